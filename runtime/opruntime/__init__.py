@@ -1,0 +1,1 @@
+"""Run a NumPy or CuPy training step at native speed, unedited."""

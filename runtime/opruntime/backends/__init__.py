@@ -1,0 +1,36 @@
+"""The devices that graphs run on. A back end is imported when it is first asked for."""
+
+import re
+import sys
+from functools import cache
+from typing import Any
+
+from opruntime.backends.base import Device
+
+
+def get_device(name: str) -> Device:
+    """The device called "cpu", "cuda" (the current GPU) or "cuda:N"."""
+    if name == "cpu":
+        return _cpu()
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name) if isinstance(name, str) else None
+    if match is None:
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {name!r}')
+    from opruntime.backends.cuda import open_device
+
+    return open_device(None if match[1] is None else int(match[1]))
+
+
+@cache
+def _cpu() -> Device:
+    from opruntime.backends.cpu import CpuDevice
+
+    return CpuDevice()
+
+
+def is_cuda_array(item: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and issubclass(type(item), cupy.ndarray)
+
+
+def device_of(array: Any) -> Device:
+    return get_device(f"cuda:{array.device.id}") if is_cuda_array(array) else _cpu()

@@ -1,0 +1,144 @@
+"""What every back end provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from opruntime._arguments import PackedArguments
+from opruntime._runtime_info import DeviceAddress
+from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
+from opruntime.ir.symbolic import Size
+
+Array = Any  # numpy.ndarray or cupy.ndarray
+
+
+class Fault(Exception):  # noqa: N818 - the executor turns it into the error that the user sees
+    """A `check_index` failed. The arguments are its fault code, the index and the size."""
+
+
+class Stream(Protocol):
+    def launch(self, function: Any, arguments: PackedArguments) -> None:
+        """Run or capture one call. The words are `arguments.resolve()`, and must be copied if kept."""
+
+
+class Launch(NamedTuple):
+    """A call of `function`, whatever that is to the back end's streams, on an array of int64 words.
+
+    A word is a size, or a `Ref`, which stands for the address of its first element.
+    """
+
+    function: Any
+    words: Sequence[Size | Ref]
+
+
+class KernelMod:
+    """How one node runs. It is made once; a resize only evaluates the sizes named here."""
+
+    __slots__ = ("keep_alive", "launches", "work", "workspaces", "zeroed")
+
+    def __init__(self, work: Size = 1) -> None:
+        self.work = work  # when this is 0 the node is skipped
+        self.launches: list[Launch] = []
+        self.workspaces: list[Buffer] = []
+        self.zeroed: list[Buffer] = []  # cleared whole before every launch and replay
+        self.keep_alive: Any = None  # owns whatever the words point to outside the graph's buffers
+
+    def workspace(self, dtype: np.dtype[Any], count: Size, *, zeroed: bool = False) -> Ref:
+        """Arena memory, 64-byte aligned, that lasts for this node's launches."""
+        buffer = Buffer(Home.ARENA, dtype, count)
+        self.workspaces.append(buffer)
+        if zeroed:
+            self.zeroed.append(buffer)
+        return Ref(buffer, (count,), (1,))
+
+
+class Port(ABC):
+    """Connects one graph's slots to the caller's arrays, and its launches to the device.
+
+    A run is `enter`, then any number of `place_result`, launches on `stream`, replays and
+    `wait`, then `leave`. A run that fails ends with `abandon` instead.
+    """
+
+    stream: Stream
+    generation = 0  # changes whenever earlier captures have become invalid
+
+    @abstractmethod
+    def enter(self, arrays: Sequence[Array]) -> None:
+        """Point the input slots at `arrays`, or at copies. NumPy arrays are accepted on every device."""
+
+    @abstractmethod
+    def place_result(self, index: int, shape: tuple[int, ...]) -> None:
+        """Point result slot `index` at row-major memory of this shape."""
+
+    @abstractmethod
+    def capture(self, walk: Callable[[Stream], None]) -> Callable[[], None]:
+        """Record what `walk` launches, running nothing, and return what replays it."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Before the host reads memory: raise `Fault` if a launch so far has faulted."""
+
+    @abstractmethod
+    def leave(self) -> list[Array]:
+        """Finish the writes to the caller's arrays and return the results, which the caller now owns."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """End a failed run, leaving the port ready for the next one."""
+
+    def whole_run(
+        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]]
+    ) -> Callable[[list[Array]], list[Array]] | None:
+        """Optionally, one fast callable for `enter`, every `place_result`, `steps` in order, and `leave`."""
+        return None
+
+
+class Device(ABC):
+    name: str  # "cpu" or "cuda:N"
+    xp: ModuleType  # numpy or cupy
+    sums_columns = False  # whether loops may hold `column_sum`
+    half_matmul = False
+    runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
+    max_loop_operands = 48  # loads and stores in one loop
+    max_kernel_loops = 16
+
+    @abstractmethod
+    def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
+        """A kernel for each spec of one graph, compiled and loaded."""
+
+    @abstractmethod
+    def zero_fill(self, buffer: Buffer) -> Launch: ...
+
+    @abstractmethod
+    def port(
+        self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
+    ) -> Port:
+        """`written` marks the inputs that kernels write. Ports of one `arena` must not run at the same time."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Array:
+        """`size` uninitialised bytes as a uint8 array, aligned to at least 64."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """The address of the array's first element."""
+
+    @abstractmethod
+    def view(
+        self, owner: Any, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Array:
+        """An array over memory that `owner` keeps alive. Strides are in bytes, and may be negative."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> Array:
+        """`array` on this device: itself if it is here already."""
+
+    @abstractmethod
+    def download(self, array: Array) -> np.ndarray[Any, Any]:
+        """A NumPy array with the values of this device's `array`: itself on the CPU."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...

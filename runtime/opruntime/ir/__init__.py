@@ -1,0 +1,1 @@
+"""The pure graph that tracing records: symbolic sizes, layouts, values and nodes."""

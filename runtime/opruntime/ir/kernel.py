@@ -1,0 +1,139 @@
+"""What a back end is asked to run: buffers, references into them, and kernel specifications.
+
+Any size, stride or offset here may be an expression, and may turn out to be 0 or 1. A kernel takes
+them as arguments, so one kernel serves every shape.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opruntime.errors import Line
+from opruntime.ir.layout import Layout
+from opruntime.ir.symbolic import Shape, Size
+
+
+class Home(Enum):
+    ARENA = auto()
+    INPUT = auto()  # the caller's memory
+    RESULT = auto()
+    CONSTANT = auto()
+    # The rest have no memory. Loops compute their elements, so back ends never see such a buffer.
+    LITERAL = auto()
+    SIZE = auto()
+    IOTA = auto()
+
+
+class Buffer:
+    """`count` elements of `dtype`. `slot` is its `DeviceAddress`, once the runtime info is cached."""
+
+    __slots__ = ("contents", "count", "dtype", "format", "home", "slot")
+
+    def __init__(self, home: Home, dtype: np.dtype[Any], count: Size, contents: Any = None) -> None:
+        self.home = home
+        self.dtype = dtype
+        self.count = count
+        self.contents = contents
+        self.format = "ND"
+        self.slot: Any = None
+
+
+class Ref(NamedTuple):
+    """An array that lies in a buffer. Strides and offset count elements, and may be zero or negative."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.buffer.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.offset)
+
+
+class Level(IntEnum):
+    """How often a value changes in a loop. An argument of a lower level is broadcast."""
+
+    SCALAR = 0
+    ROW = 1
+    ELEMENT = 2
+
+
+class Instruction(NamedTuple):
+    """One step of a loop. `arguments` are the positions of earlier instructions.
+
+    | op            | arguments     | detail       | yields |
+    |---------------|---------------|--------------|--------|
+    | load          |               | Ref          | the element |
+    | literal       |               | NumPy scalar | that scalar |
+    | size          |               | Size         | that size, as int64 |
+    | iota          |               | Layout       | `offset + sum(index * strides)`, as int64 |
+    | cast          | x             |              | `x.astype(dtype)` |
+    | where         | mask, a, b    |              | as NumPy |
+    | erf           | x             |              | the error function, float32 or float64 |
+    | random_bits   | key, counter  |              | Philox2x32-10 of the uint64 counter; see the primitive |
+    | a ufunc name  | as the ufunc  |              | as NumPy; the arguments have the dtypes of one of its loops |
+    | check_index   | index, size   | fault code   | `index`, plus `size` if negative; if out of range, 0 and a fault |
+    | reduce        | x             | ufunc name   | add, multiply, maximum or minimum over the row, in x's dtype |
+    | store         | x             | Ref          | nothing; at level ROW it writes once a row |
+    | column_sum    | x             | Ref          | nothing; writes the sum over all rows, for each place in a row |
+
+    A Ref or Layout here has the loop's shape. The reduction of an empty row is the identity (the
+    lowest or highest value for maximum and minimum). bfloat16 meets only load, literal, cast, where and store.
+    """
+
+    op: str
+    dtype: np.dtype[Any]
+    arguments: tuple[int, ...]
+    detail: Any
+    level: Level
+
+
+class Loop(NamedTuple):
+    """A fused program over every index of `shape`.
+
+    The first `row_rank` axes number the rows and the rest run along a row. A plain elementwise loop
+    and a reduction of everything both have one row. A store may hit the very element that a load of
+    the same index reads, and loads always yield what was there before the loop. No other overlap occurs.
+    """
+
+    shape: Shape
+    row_rank: int
+    instructions: tuple[Instruction, ...]
+
+
+@dataclass(eq=False, slots=True)
+class KernelSpec:
+    """One node of the execution order.
+
+    | op           | inputs                | outputs   | attributes |
+    |--------------|-----------------------|-----------|------------|
+    | fused        | what the loops load   | and store | the `Loop`s, independent of each other |
+    | matmul       | a, b, maybe an addend | c         | (relu,): c = a @ b + addend, then maximum(c, 0) if relu |
+    | gather       | x, k indices          | out       | out[i..., j...] = x[index0[i...], ..., j...] |
+    | scatter      | values, k indices     | x         | (combine,): x[index0[i...], ..., j...] <- values[i..., j...] |
+    | scan         | x                     | out       | (ufunc name,): accumulate along the last axis |
+    | argsort      | x                     | out       | stable, along the last axis, NaN last, int64 |
+    | searchsorted | sorted (1-d), x       | out       | (right,): int64 |
+
+    matmul: all operands have the same leading batch axes, and any strides; one of c's last two
+    strides is 1. The addend has c's shape and dtype, and may be c itself. Inputs are float32, float64,
+    or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32).
+    gather, scatter: x has any strides. The indices are int64, in range, and of one shape. `combine` is
+    None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.
+    Other primitives reach the back end under their own name, with their own attributes.
+    """
+
+    op: str
+    inputs: list[Ref]
+    outputs: list[Ref]
+    attributes: tuple[Any, ...] = ()
+    line: Line | None = None
+    after_check: bool = False  # an earlier kernel may have faulted
+    nodes: list[Any] = field(default_factory=list)  # the graph's nodes that it computes
