@@ -1,29 +1,117 @@
-"""Builds the Cython modules in pyx/. The rest of the package's description is in pyproject.toml."""
+"""Builds the Cython modules in pyx/ and the CPU kernels in pyx/kernels/. The rest is in pyproject.toml.
 
+The kernels become one shared library per instruction set. The linker thus cannot hand a function
+compiled for AVX-512 to a caller on a processor without it.
+"""
+
+import os
+import platform
+import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("pyx")
+KERNELS = SOURCES / "kernels"
+
+KERNEL_FLAGS = [
+    *("-std=c++17", "-O2", "-g0", "-pthread", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-Wall", "-Wno-psabi"),
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
 
 
-def extension(source: Path) -> Extension:
+def instruction_sets() -> dict[str, list[str]]:
+    sets = {"baseline": ["-DOPRUNTIME_VECTOR_BYTES=16"]}
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        sets["avx2"] = [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=32"]
+        sets["avx512"] = [*AVX512, "-DOPRUNTIME_VECTOR_BYTES=64"]
+        if os.environ.get("OPRUNTIME_EMULATE_AVX512") == "1":
+            sets["avx512_emulated"] = [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=64"]
+    return sets
+
+
+def user_flags() -> list[str]:
+    """These come last, so that a sanitizer build can override the optimisation level."""
+    return shlex.split(os.environ.get("CFLAGS", ""))
+
+
+def kernel_library(name: str, flags: list[str]) -> Extension:
+    return Extension(
+        f"opruntime.backends.cpu._kernels_{name}",
+        sorted(str(source) for source in KERNELS.glob("*.cpp")),
+        language="c++",
+        extra_compile_args=[*KERNEL_FLAGS, *flags, *user_flags()],
+        extra_link_args=["-pthread", *user_flags()],
+    )
+
+
+def cython_module(source: Path) -> Extension:
     return Extension(
         f"opruntime.{source.stem}",
         [str(source)],
         include_dirs=[numpy.get_include(), str(SOURCES)],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O2", "-g0", *user_flags()],
     )
+
+
+def is_newer(target: Path, sources: list[Path]) -> bool:
+    return target.exists() and all(path.exists() and path.stat().st_mtime <= target.stat().st_mtime for path in sources)
+
+
+class ParallelBuild(build_ext):
+    """Compiles files side by side, and only those whose source, headers or flags have changed."""
+
+    def build_extensions(self) -> None:
+        with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
+            jobs = [[pool.submit(self.compile, ext, source) for source in ext.sources] for ext in self.extensions]
+            for extension, objects in zip(self.extensions, jobs, strict=True):
+                self.link(extension, [job.result() for job in objects])
+
+    def compile(self, extension: Extension, source: str) -> Path:
+        folder = os.path.join(self.build_temp, extension.name)
+        target = Path(self.compiler.object_filenames([source], output_dir=folder)[0])
+        rule, stamp = target.with_suffix(".d"), target.with_suffix(".flags")
+        flags = repr((extension.extra_compile_args, extension.define_macros, extension.include_dirs))
+        if not self.force and rule.exists() and stamp.exists() and stamp.read_text() == flags:
+            prerequisites = rule.read_text().partition(":")[2].replace("\\\n", " ")
+            if is_newer(target, [Path(name) for name in shlex.split(prerequisites)]):
+                return target
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.compiler.compile(
+            [source],
+            output_dir=folder,
+            macros=extension.define_macros,
+            include_dirs=extension.include_dirs,
+            extra_postargs=[*extension.extra_compile_args, "-MMD"],
+        )
+        stamp.write_text(flags)
+        return target
+
+    def link(self, extension: Extension, objects: list[Path]) -> None:
+        self.compiler.link_shared_object(  # which does nothing if the library is newer than the objects
+            [str(path) for path in objects],
+            self.get_ext_fullpath(extension.name),
+            extra_postargs=extension.extra_link_args,
+            target_lang=extension.language,
+        )
 
 
 setup(
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(SOURCES.glob("*.pyx"))],
-        build_dir="build/cython",
-        include_path=[str(SOURCES)],
-        compiler_directives={"language_level": 3},
-    )
+    cmdclass={"build_ext": ParallelBuild},
+    ext_modules=[
+        *(kernel_library(name, flags) for name, flags in instruction_sets().items()),
+        *cythonize(
+            [cython_module(source) for source in sorted(SOURCES.glob("*.pyx"))],
+            build_dir="build/cython",
+            include_path=[str(SOURCES)],
+            compiler_directives={"language_level": 3},
+        ),
+    ],
 )

@@ -1,0 +1,14 @@
+// What this processor and its operating system can run. Python asks the baseline build.
+#include "abi.h"
+
+#if defined(__x86_64__)
+#define HAS(feature) (__builtin_cpu_supports(feature) != 0)
+#else
+#define HAS(feature) false
+#endif
+
+OPRUNTIME_EXPORT int supports_avx2() { return HAS("avx2") && HAS("fma"); }
+
+OPRUNTIME_EXPORT int supports_avx512() {
+    return supports_avx2() && HAS("avx512f") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512bw");
+}

@@ -1,0 +1,191 @@
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+
+namespace threads {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kSpinsBeforeYield = 256;
+// Long enough to bridge the serial kernels of a step and the Python between two steps.
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+
+int pool_size = 1;
+
+// Waits politely at first, then offers the core to whoever is being waited for.
+class Backoff {
+public:
+    // Returns whether the core was offered.
+    bool wait() {
+        if (++spins_ % kSpinsBeforeYield == 0) return sched_yield(), true;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
+#endif
+        return false;
+    }
+
+private:
+    unsigned spins_ = 0;
+};
+
+// The tasks that one thread starts on. It takes them from the front, and idle threads from the back.
+struct alignas(128) Lane {
+    std::atomic<uint64_t> unclaimed{0};  // the first task in the low half, one past the last in the high half
+    // These are read only after a claim, which keeps the job from ending and them from changing.
+    Task task = nullptr;
+    const void* context = nullptr;
+
+    alignas(128) std::atomic<bool> asleep{false};
+    std::mutex mutex;
+    std::condition_variable alarm;
+
+    static bool holds_tasks(uint64_t range) { return static_cast<uint32_t>(range) < (range >> 32); }
+    bool has_work() const { return holds_tasks(unclaimed.load()); }
+
+    // Returns how many tasks it ran.
+    int64_t drain(bool own) {
+        int64_t done = 0;
+        for (uint64_t range = unclaimed.load(); holds_tasks(range);) {
+            const uint64_t rest = own ? range + 1 : range - (uint64_t{1} << 32);
+            if (!unclaimed.compare_exchange_weak(range, rest)) continue;
+            task(context, own ? static_cast<uint32_t>(range) : rest >> 32);
+            ++done;
+            range = rest;
+        }
+        return done;
+    }
+
+    void await_work() {
+        Backoff backoff;
+        const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+        while (!has_work()) {
+            if (backoff.wait() && std::chrono::steady_clock::now() > deadline) return sleep();
+        }
+    }
+
+    // Returns on any wake-up: the caller may have taken the tasks meanwhile, but more are likely to follow.
+    void sleep() {
+        std::unique_lock lock(mutex);
+        asleep = true;
+        if (has_work()) asleep = false;
+        alarm.wait(lock, [this] { return !asleep; });
+    }
+
+    void wake() {
+        if (!asleep) return;
+        {
+            std::lock_guard lock(mutex);
+            asleep = false;
+        }
+        alarm.notify_one();
+    }
+};
+
+class Pool {
+public:
+    // Returns false, having run nothing, if another job has the pool.
+    bool try_run(int64_t tasks, Task task, const void* context) {
+        if (busy_.exchange(true, std::memory_order_acquire)) return false;
+        const int width = static_cast<int>(std::min<int64_t>(tasks, pool_size));
+        while (started_ < width) start_worker(started_++);
+        width_.store(width, std::memory_order_relaxed);
+        unfinished_.store(tasks, std::memory_order_relaxed);
+        for (int index = width - 1; index >= 0; --index) {
+            const Range range = share(tasks, index, width);
+            lanes_[index].task = task;
+            lanes_[index].context = context;
+            lanes_[index].unclaimed = static_cast<uint64_t>(range.end) << 32 | range.begin;
+            lanes_[index].wake();
+        }
+        work(0);
+        for (Backoff backoff; unfinished_.load(std::memory_order_acquire) != 0;) backoff.wait();
+        busy_.store(false, std::memory_order_release);
+        return true;
+    }
+
+private:
+    void work(int home) {
+        const int width = width_.load(std::memory_order_relaxed);
+        for (int step = 0; step < width; ++step) {
+            const int64_t done = lanes_[step == 0 ? home : (home + step) % width].drain(step == 0);
+            if (done != 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) return;
+        }
+    }
+
+    static void* serve(void* home);
+
+    // If the system refuses a thread, the others take its lane's tasks.
+    static void start_worker(int home) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for Python's threads
+        pthread_t thread;
+        if (pthread_create(&thread, nullptr, serve, reinterpret_cast<void*>(intptr_t{home})) == 0) pthread_detach(thread);
+        pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    }
+
+    alignas(128) std::atomic<bool> busy_{false};
+    int started_ = 1;
+    alignas(128) std::atomic<int64_t> unfinished_{0};
+    std::atomic<int> width_{0};
+    Lane lanes_[kMaxThreads];
+};
+
+// The pool is never destroyed, since its threads may outlive every destructor.
+alignas(Pool) char pool_memory[sizeof(Pool)];
+Pool& pool() { return *reinterpret_cast<Pool*>(pool_memory); }
+void reset_pool() { new (pool_memory) Pool; }
+
+void* Pool::serve(void* home) {
+    const int index = static_cast<int>(reinterpret_cast<intptr_t>(home));
+    for (;;) {
+        pool().lanes_[index].await_work();
+        pool().work(index);
+    }
+}
+
+struct Scratch {
+    void* memory = nullptr;
+    size_t size = 0;
+    ~Scratch() { std::free(memory); }
+};
+
+}  // namespace
+
+int count() { return pool_size; }
+
+void run(int64_t tasks, Task task, const void* context) {
+    if (pool_size > 1 && tasks > 1 && tasks <= UINT32_MAX && pool().try_run(tasks, task, context)) return;
+    for (int64_t index = 0; index < tasks; ++index) task(context, index);
+}
+
+void* scratch(Owner owner, size_t bytes) {
+    thread_local Scratch blocks[2];
+    Scratch& block = blocks[static_cast<int>(owner)];
+    if (block.memory == nullptr || bytes > block.size) {
+        std::free(block.memory);
+        block.size = round_up(bytes + 1, 4096);
+        block.memory = std::aligned_alloc(4096, block.size);
+    }
+    return block.memory;
+}
+
+}  // namespace threads
+
+// Called once, before any kernel. Returns the size that the pool will have.
+OPRUNTIME_EXPORT int configure_threads(int count) {
+    threads::reset_pool();
+    pthread_atfork(nullptr, nullptr, threads::reset_pool);  // a child has none of the parent's threads
+    return threads::pool_size = std::clamp(count, 1, threads::kMaxThreads);
+}

@@ -1,0 +1,53 @@
+// The thread pool, and each thread's scratch memory.
+//
+// Which thread runs a task is left to chance, so a result may depend on how the work was cut into
+// tasks but never on the thread. That is what gives the same bits for a given thread count.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "abi.h"
+
+namespace threads {
+
+// The size of the pool, the caller included. It never changes.
+int count();
+
+// How many threads pay off for work that takes one thread about this long.
+inline int worthwhile(double nanoseconds) {
+    constexpr double kLeastShare = 2500;
+    return nanoseconds < 2 * kLeastShare ? 1 : static_cast<int>(std::min<double>(count(), nanoseconds / kLeastShare));
+}
+
+using Task = void (*)(const void* context, int64_t task);
+void run(int64_t tasks, Task task, const void* context);
+
+// Calls body(0) to body(tasks - 1), and returns when all have. Thread i starts on the i-th run of
+// consecutive tasks, so kernels that cut their data in order find it in the same core's cache.
+template <class Body>
+OPRUNTIME_INLINE void parallel_for(int64_t tasks, const Body& body) {
+    const Task task = [](const void* context, int64_t index) { (*static_cast<const Body*>(context))(index); };
+    if (tasks == 1) task(&body, 0);
+    else run(tasks, task, &body);
+}
+
+struct Range {
+    int64_t begin, end;
+};
+
+// The `part`-th of `parts` nearly equal runs of [0, size), which start at multiples of `grain`.
+inline Range share(int64_t size, int64_t part, int64_t parts, int64_t grain = 1) {
+    if (parts == 1) return {0, size};
+    const int64_t grains = ceil_div(size, grain), each = grains / parts, longer = grains % parts;
+    const int64_t first = part * each + std::min(part, longer);
+    return {std::min(size, first * grain), std::min(size, (first + each + (part < longer)) * grain)};
+}
+
+// A kernel's own scratch stays valid while its tasks, some of them on the same thread, use theirs.
+enum class Owner { kKernel, kTask };
+
+// This thread's memory, aligned to 64 and valid until it next asks for the same owner. Null if there is none left.
+void* scratch(Owner owner, size_t bytes);
+
+}  // namespace threads

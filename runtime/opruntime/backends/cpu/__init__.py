@@ -1,0 +1,1 @@
+"""The CPU back end: precompiled SIMD kernels, a thread pool, and replay from a tape."""

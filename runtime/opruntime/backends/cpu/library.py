@@ -1,0 +1,51 @@
+"""Loads the build of pyx/kernels that suits this processor, and finds its kernels by name."""
+
+import ctypes
+import os
+from functools import cache
+from importlib.util import find_spec
+
+from opruntime.errors import DeviceError
+
+
+def _path(instruction_set: str) -> str | None:
+    spec = find_spec(f"{__package__}._kernels_{instruction_set}")
+    return spec.origin if spec else None
+
+
+def runnable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor can run, the fastest last."""
+    path = _path("baseline")
+    if path is None:
+        raise DeviceError("opruntime's CPU kernels are not built; install the package with `pip install .`")
+    baseline = ctypes.CDLL(path)
+    avx2, avx512 = baseline.supports_avx2(), baseline.supports_avx512()
+    supported = {"baseline": True, "avx512_emulated": avx2, "avx2": avx2, "avx512": avx512}
+    return [name for name in supported if supported[name] and _path(name)]
+
+
+def _choose_instruction_set() -> str:
+    runnable = runnable_instruction_sets()
+    choice = os.environ.get("OPRUNTIME_ISA") or runnable[-1]
+    if choice not in runnable:
+        raise DeviceError(
+            f"OPRUNTIME_ISA is {choice!r}, which cannot run here; unset it, or choose from {', '.join(runnable)}"
+        )
+    return choice
+
+
+def _wanted_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost), cores) if outermost.isdecimal() and int(outermost) > 0 else cores
+
+
+INSTRUCTION_SET = _choose_instruction_set()
+LIBRARY = ctypes.CDLL(_path(INSTRUCTION_SET))
+THREADS: int = LIBRARY.configure_threads(_wanted_threads())
+
+
+@cache
+def kernel(name: str) -> int:
+    """The address of an exported function. A `Launch` takes a kernel's as its `function`."""
+    return ctypes.c_void_p.from_buffer(LIBRARY[name]).value or 0
