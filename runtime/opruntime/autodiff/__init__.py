@@ -1,0 +1,1 @@
+"""Reverse-mode gradients: a tape over immutable values."""

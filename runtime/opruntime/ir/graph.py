@@ -1,0 +1,118 @@
+"""Immutable values, the primitives that make them, and graphs of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opruntime.errors import Line
+from opruntime.ir.symbolic import Expr, Shape
+
+ArrayType = tuple[Shape, np.dtype[Any]]
+
+_serials = count()
+
+
+class Value:
+    """An array that never changes: a node's output, a graph's input, or a concrete `array`.
+
+    A concrete value is a constant of any graph that uses it, and a literal if `array` is a NumPy scalar.
+    """
+
+    __slots__ = ("array", "borrowed", "constant", "dtype", "node", "serial", "shape")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], node: "Node | None" = None, constant: bool = False) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.node = node
+        self.constant = constant  # the same on every run
+        self.array: Any = None
+        self.borrowed = False  # `array` is memory that the user can still change
+        self.serial = next(_serials)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def concrete(array: Any, *, borrowed: bool = False) -> Value:
+    value = Value(array.shape, array.dtype, constant=True)
+    value.array = array
+    value.borrowed = borrowed
+    return value
+
+
+class Node:
+    __slots__ = ("attributes", "line", "operands", "outputs", "primitive")
+
+    def __init__(
+        self, primitive: "Primitive", operands: tuple[Value, ...], attributes: tuple[Any, ...], line: Line | None
+    ) -> None:
+        self.primitive = primitive
+        self.operands = operands
+        self.attributes = attributes
+        self.line = line
+        self.outputs: tuple[Value, ...] = ()
+
+
+class Primitive:
+    """An op with a shape and dtype rule and, if it is differentiable, a gradient rule.
+
+    Attributes are hashable, and any size in them lies in plain nested tuples. A primitive that is not
+    a view, an update, elementwise or a reduction reaches the back ends as a `KernelSpec` of its name.
+    """
+
+    name: str
+    mergeable = True  # equal nodes may share one result
+    foldable = True  # a node of constants may run ahead of time
+    format = "ND"  # of its outputs
+    strided_operands: tuple[int, ...] = ()  # its kernel takes the others row-major
+    overwrites_first = False  # its kernel turns the first operand into the output, in place
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        raise NotImplementedError
+
+    def has_effect(self, *attributes: Any) -> bool:
+        """Whether a node must run even if nothing uses its outputs."""
+        return False
+
+    def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
+        """The operands (the outputs follow them) whose contents the gradient for `position` reads. None is all."""
+        return None
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Any:
+        """The cotangent of operand `position`: a value, a `Patch`, or None for zero."""
+        raise NotImplementedError(f"{self.name} has no gradient rule")
+
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+        """`gradient` for each position. A primitive with several outputs overrides this instead."""
+        assert cotangents[0] is not None
+        return [self.gradient(cotangents[0], position, node) for position in positions]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Input(NamedTuple):
+    value: Value
+    strides: Shape  # in elements
+    name: str
+
+
+@dataclass(eq=False)
+class Graph:
+    """`nodes` are in program order. `writes` maps an input to the value that its memory holds afterwards.
+
+    `guards` maps expressions to the values for which the graph is right.
+    """
+
+    inputs: list[Input] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    writes: dict[Value, Value] = field(default_factory=dict)
+    guards: dict[Expr, Any] = field(default_factory=dict)

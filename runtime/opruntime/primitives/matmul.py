@@ -1,0 +1,52 @@
+"""The matrix product."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, shown
+from opruntime.primitives.elementwise import cast
+from opruntime.primitives.views import TRANSPOSE
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class _Matmul(Primitive):
+    name = "matmul"
+    strided_operands = (0, 1)
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        a, b = operands
+        return [((*a.shape[:-1], b.shape[-1]), _FLOAT64 if a.dtype == _FLOAT64 else _FLOAT32)]
+
+    def saves(self, position: int, *attributes: Any) -> Sequence[int]:
+        return (1 - position,)
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        a, b = node.operands
+        cotangent = cast(cotangent, a.dtype)
+        return cast(matmul(_turned(a), cotangent) if position else matmul(cotangent, _turned(b)), a.dtype)
+
+
+def _turned(x: Value) -> Value:
+    return apply(TRANSPOSE, (x,), (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+MATMUL = _Matmul()
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Of two stacks of matrices with the same leading axes and one real floating dtype.
+
+    The product of float16 or bfloat16 matrices is float32.
+    """
+    if a.dtype != b.dtype or a.dtype.kind in "biuc":
+        raise TypeError(f"matmul: needs two operands of one floating dtype, not {a.dtype} and {b.dtype}")
+    if min(a.ndim, b.ndim) < 2 or not same_shape(a.shape[:-2], b.shape[:-2]):
+        raise shape_error(f"matmul: {shown(a.shape)} and {shown(b.shape)} are not equal stacks of matrices")
+    if not holds(a.shape[-1], operator.eq, b.shape[-2]):
+        raise shape_error(f"matmul: inner sizes differ for {shown(a.shape)} and {shown(b.shape)}")
+    return apply(MATMUL, (a, b))

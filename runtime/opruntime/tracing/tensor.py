@@ -1,0 +1,281 @@
+"""`Tensor`: a mutable handle to an immutable value, with NumPy's views and in-place writes.
+
+Tensors that share memory in NumPy share a `Storage` here. Reading one follows its path of views
+from the storage's current value; writing one gives the storage a new value.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opruntime.backends import is_cuda_array
+from opruntime.errors import at_line, trace_error, user_line
+from opruntime.ir.graph import Value
+from opruntime.ir.layout import Layout, inverse_permutation, row_major
+from opruntime.ir.symbolic import Size, expressions_in, product
+from opruntime.primitives.dispatch import apply, decide, holds, literal, state
+from opruntime.primitives.elementwise import cast
+from opruntime.primitives.views import COMMIT, RESHAPE, Path, View, broadcast_to, follow, update
+from opruntime.tracing.protocols import Overrides
+from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped
+
+
+class Storage:
+    """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any."""
+
+    __slots__ = ("__weakref__", "layout", "origin", "owner", "unless_written", "value")
+
+    def __init__(self, value: Value, layout: Layout, origin: Value | None = None) -> None:
+        self.value = value
+        self.layout = layout
+        self.origin = origin
+        self.owner = state.context
+        # Sizes that would have made a reshape a view, had they been 1. That matters only after a write.
+        self.unless_written: tuple[Size, ...] = ()
+
+
+class Tensor(Overrides):
+    """The array that a step sees while it is traced, and the array of eager mode."""
+
+    __slots__ = ("__weakref__", "_dtype", "_is_scalar", "_layout", "_path", "_storage", "_writeable")
+    __array_priority__ = 1000
+    __hash__ = None  # type: ignore[assignment]
+
+    _storage: Storage
+    _path: Path
+    _layout: Layout  # the strides that NumPy would have: they decide whether a reshape is a view
+    _dtype: np.dtype[Any]
+    _is_scalar: bool  # it stands for a NumPy scalar, which `+=` rebinds, and not for a 0-d array
+    _writeable: bool
+
+    def __init__(self) -> None:
+        raise TypeError("make a Tensor with opruntime.asarray")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """While tracing, `isinstance` sees the array or scalar that the tensor stands for."""
+        kind: type = self._storage.owner.apparent_type(self)
+        return kind
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: Any = self._layout.shape
+        return tuple(map(wrapped, shape)) if state.context.has_symbols else shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return wrapped(product(self._layout.shape))
+
+    @property
+    def itemsize(self) -> int:
+        return self._dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple([wrapped(stride * self._dtype.itemsize) for stride in self._layout.strides])
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("len() of unsized object")
+        return int(decide(self._layout.shape[0]))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        if not self._layout.shape:
+            raise TypeError("iteration over a 0-d array")
+        return (self[index] for index in range(len(self)))
+
+    def _on_host(self, use: str, rewrite: str) -> Any:
+        """The contents as a NumPy array, which a trace has only for a constant."""
+        array = state.context.contents(read(self))
+        if array is None:
+            raise trace_error(f"{use} needs the value of a traced array, which differs from call to call", rewrite)
+        return array
+
+    def __bool__(self) -> bool:
+        return bool(self._on_host("A Python branch", "Use np.where, rt.cond or rt.while_loop."))
+
+    def __int__(self) -> int:
+        return int(self._on_host("int()", "Use x.astype(int), or return x and convert it outside the step."))
+
+    def __float__(self) -> float:
+        return float(self._on_host("float()", "Use np.* in place of math.*, or return x and convert it outside."))
+
+    def __complex__(self) -> complex:
+        return complex(self._on_host("complex()", "Use x.astype(complex), or convert it outside the step."))
+
+    def __index__(self) -> int:
+        if self._layout.shape or self._dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self._on_host("A Python index or range", "Index an array, not a list, or use rt.while_loop."))
+
+    def _as_size(self) -> Size:
+        """An integer scalar as a size. If it is not constant, it is brought to the host on each run."""
+        if self._layout.shape or self._dtype.kind not in "iu":
+            raise TypeError(f"a size must be an integer scalar, not {self._dtype} of shape {self.shape}")
+        size: Size = state.context.size_from(read(self), nonnegative=self._dtype.kind == "u")
+        return size
+
+    def item(self, *position: Any) -> Any:
+        return self._on_host("item()", "Return the array and call item() outside the step.").item(*position)
+
+    def tolist(self) -> Any:
+        return self._on_host("tolist()", "Return the array and call tolist() outside the step.").tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        rewrite = "Make the array that receives it inside the step, or pass that array as an argument."
+        return np.array(self._on_host("Conversion to a NumPy array", rewrite), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        text: str = self._storage.owner.describe(self)
+        return text
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    if TYPE_CHECKING:  # the `ops` package attaches NumPy's methods and operators
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __neg__(self) -> Any: ...
+        def __add__(self, other: Any) -> Any: ...
+
+        __invert__ = __abs__ = __neg__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__
+
+
+_new: Callable[[type], Tensor] = object.__new__
+
+
+def handle(storage: Storage, path: Path = (), layout: Layout | None = None, *, writeable: bool = True) -> Tensor:
+    """A tensor for the view of `storage` at `path`, whose layout is `layout`."""
+    tensor = _new(Tensor)
+    tensor._storage = storage
+    tensor._path = path
+    tensor._layout = layout or storage.layout
+    tensor._dtype = storage.value.dtype
+    tensor._is_scalar = False
+    tensor._writeable = writeable
+    return tensor
+
+
+def wrap(value: Value, *, scalar: bool = False, order: Any = None) -> Tensor:
+    """A tensor in new memory. A 0-d one is a NumPy scalar if `scalar`; `order` lists the axes outermost first."""
+    if order is None:
+        layout = row_major(value.shape)
+    else:
+        layout = row_major(tuple([value.shape[axis] for axis in order])).transposed(inverse_permutation(order))
+    tensor = handle(Storage(state.context.detached(value) if value.borrowed else value, layout))
+    if scalar and not value.shape:
+        tensor._is_scalar = True
+        tensor._writeable = False
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    """The tensor's storage as the current context sees it."""
+    storage = tensor._storage
+    context = state.context
+    return storage if storage.owner is context else context.adopt(storage)
+
+
+def read(tensor: Tensor) -> Value:
+    value = storage_of(tensor).value
+    return follow(value, tensor._path) if tensor._path else value
+
+
+def write(tensor: Tensor, value: Value) -> None:
+    """`tensor[...] = value`, cast and broadcast."""
+    if not tensor._writeable:
+        raise ValueError(at_line("assignment destination is read-only", user_line()))
+    storage = storage_of(tensor)
+    for size in storage.unless_written:
+        if holds(size, operator.eq, 1):
+            state.context.needs_static(size)
+    value = broadcast_to(cast(value, tensor._dtype), tensor._layout.shape)
+    if storage.value.borrowed:
+        state.context.write_through(storage, tensor._path, value)
+        return
+    value = update(storage.value, tensor._path, state.context.detached(value) if value.borrowed else value)
+    storage.value = value if storage.origin is None else apply(COMMIT, (value,), storage.origin)
+
+
+def view(tensor: Tensor, primitive: View, *attributes: Any, writeable: bool = True) -> Tensor:
+    """A view that shares the tensor's memory; but a reshape copies where NumPy's would."""
+    layout = None if tensor._is_scalar else primitive.layout(tensor._layout, *attributes)
+    if layout is not None:
+        path = (*tensor._path, (primitive, attributes))
+        return handle(tensor._storage, path, layout, writeable=writeable and tensor._writeable)
+    copy = wrap(apply(primitive, (read(tensor),), *attributes))
+    copy._writeable = writeable
+    if primitive is RESHAPE and state.context.has_symbols:
+        sizes = tuple(expressions_in(tensor._layout.shape))
+        copy._storage.unless_written = sizes
+        storage_of(tensor).unless_written += sizes
+    return copy
+
+
+def is_tensor(item: Any) -> bool:
+    return issubclass(type(item), Tensor)
+
+
+def is_array(item: Any) -> bool:
+    """Whether it is a real NumPy or CuPy array. `isinstance` would also say yes to a traced tensor."""
+    return issubclass(type(item), np.ndarray) or is_cuda_array(item)
+
+
+_DEFAULT_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+
+
+def as_tensor(item: Any) -> Tensor:
+    """A tensor for a tensor, an array, a scalar, or nested sequences of those."""
+    kind = type(item)
+    if issubclass(kind, Tensor):
+        return item
+    if kind is Symbolic or kind in (bool, float, complex) or (kind is int and -(2**63) <= item < 2**63):
+        return wrap(scalar_value(item, _DEFAULT_DTYPES[item.__class__]), scalar=True)
+    if issubclass(kind, np.generic):
+        check_dtype(item.dtype)
+        return wrap(literal(item, item.dtype), scalar=True)
+    if kind in (list, tuple) and _holds_traced(item):
+        return np.stack([as_tensor(part) for part in item])  # type: ignore[return-value]
+    array = item if is_array(item) else np.asarray(item)
+    check_array(array)
+    tensor: Tensor = state.context.capture(array)
+    return tensor
+
+
+def _holds_traced(items: Any) -> bool:
+    return any(isinstance(i, Overrides) or (type(i) in (list, tuple) and _holds_traced(i)) for i in items)
+
+
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    is_number = dtype.kind in "biufc" and dtype.char not in "gG"
+    if not (is_number or dtype.name == "bfloat16"):
+        raise trace_error(f"Arrays of dtype {dtype} cannot be traced", "Convert the array to a numeric dtype first.")
+    if not dtype.isnative:
+        raise trace_error(f"The byte-swapped dtype {dtype} cannot be traced", "Convert it with x.astype(x.dtype.type).")
+
+
+def check_array(array: Any) -> None:
+    if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
+        problem = f"A {type(array).__name__} would lose its meaning in a graph"
+        raise trace_error(problem, "Pass plain arrays: np.asarray(x), and a mask as an array of its own.")
+    check_dtype(array.dtype)

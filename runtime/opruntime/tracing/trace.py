@@ -1,0 +1,181 @@
+"""The context in which a step's tensors record a graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from opruntime.backends import device_of
+from opruntime.backends.base import Array, Device
+from opruntime.errors import AssumptionFailed, trace_error
+from opruntime.ir.graph import Graph, Input, Node, Value, concrete
+from opruntime.ir.layout import Layout
+from opruntime.ir.symbolic import Expr, Size, Symbol
+from opruntime.passes.simplify import needed_nodes
+from opruntime.pipeline import build, run_constants
+from opruntime.primitives.dispatch import Context, Recorder, shown, state
+from opruntime.primitives.host import HostCall
+from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
+
+
+def layout_of(array: Array) -> Layout:
+    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
+
+
+class SizeMustBeStatic(Exception):  # noqa: N818 - a signal to trace again, which users never see
+    """The step's meaning depends on the symbolic size in `args[0]` being a literal 1."""
+
+
+class Trace(Recorder):
+    """Inside `with trace:` this thread's primitives are recorded into `graph`.
+
+    `arrays` holds what is known of the traced call: the real array of each input, and of each
+    value evaluated so far. `scalars` lists the inputs that the host computes from Python scalars.
+    Whoever makes a `Symbol` for a trace sets `has_symbols`.
+    """
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+        self.arrays: dict[Value, Array] = {}
+        self.scalars: dict[tuple[Expr, np.dtype[Any]], Value] = {}
+        self._input_storages: list[Storage] = []
+        self._late_sizes: dict[Value, Symbol] = {}
+        self._late_guards: dict[Expr, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._outer = state.context, state.tapes
+        state.context, state.tapes = self, ()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        state.context, state.tapes = self._outer
+
+    def _input(self, array: Array, name: str, layout: Layout) -> Value:
+        value = Value(layout.shape, array.dtype)
+        self.graph.inputs.append(Input(value, layout.strides, name))
+        self.arrays[value] = array
+        return value
+
+    def add_input(self, array: Array, name: str, layout: Layout | None = None) -> Tensor:
+        """A tensor for the caller's `array`. `layout` is the array's own, with symbols for sizes that change."""
+        layout = layout or layout_of(array)
+        value = self._input(array, name, layout)
+        storage = Storage(value, layout, origin=value)
+        storage.owner = self
+        self._input_storages.append(storage)
+        return handle(storage, writeable=getattr(array.flags, "writeable", True))
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        """The graph that returns `outputs` and writes every input that the step changed."""
+        self.graph.outputs = list(outputs)
+        self.graph.writes = {s.origin: s.value for s in self._input_storages if s.origin and s.value is not s.origin}
+        return self.graph
+
+    def adopt(self, storage: Storage) -> Storage:
+        """This trace's stand-in for the storage of a tensor that was made outside it."""
+        raise trace_error("A tensor from outside this trace was used in it", "Pass it as an argument.")
+
+    def capture(self, array: Array) -> Tensor:
+        """A tensor for a real array that an op was given: a constant."""
+        contents = np.array(device_of(array).download(array), order="K")
+        order = None if contents.flags.c_contiguous else layout_of(contents).axis_order()
+        tensor = wrap(concrete(contents if contents.ndim else contents[()]), order=order)
+        tensor._writeable = False
+        return tensor
+
+    def detached(self, value: Value) -> Value:
+        return concrete(value.array.copy())
+
+    def needs_static(self, size: Expr) -> None:
+        raise SizeMustBeStatic(size)
+
+    def apparent_type(self, tensor: Tensor) -> type:
+        kind: type = tensor._dtype.type if tensor._is_scalar else self.device.xp.ndarray
+        return kind
+
+    def describe(self, tensor: Tensor) -> str:
+        return f"<traced {tensor._dtype} array of shape {shown(tensor._layout.shape)}>"
+
+    def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
+        """A 0-d value that holds a Python scalar of the call."""
+        if expression.late:
+            to_array = HostCall("scalar", lambda number: [np.array(number, dtype)], [((), dtype)])
+            return to_array([], [expression])[0]
+        if (expression, dtype) not in self.scalars:
+            with np.errstate(all="ignore"):
+                array = np.array(Context().decide(expression), dtype)
+            self.scalars[expression, dtype] = self._input(array, str(expression), Layout((), ()))
+        return self.scalars[expression, dtype]
+
+    def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
+        """The size that a 0-d integer value holds. It is read on each run, once its kernel has finished."""
+        if value.constant:
+            return int(self.evaluate([value])[0])
+        if value not in self._late_sizes:
+            symbol = Symbol(f"size{len(self._late_sizes)}", None, dimension=nonnegative, late=True)
+            self._late_sizes[value] = symbol
+            HostCall("read_size", lambda count: [int(count)], defines=[symbol])([value])
+        return self._late_sizes[value]
+
+    def decide(self, expression: Expr) -> Any:
+        if not expression.late:
+            return super().decide(expression)
+        if expression not in self._late_guards:
+            self.evaluate([])
+            expected = self._late_guards[expression] = Context().decide(expression)
+
+            def check(found: Any) -> list[Any]:
+                if found != expected:
+                    raise AssumptionFailed(f"{expression} was {expected}, and is now {found}")
+                return []
+
+            HostCall("assume", check, assumes=True)([], [expression])
+        return self._late_guards[expression]
+
+    def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
+        """A constant's elements, read-only. None if the value is not constant."""
+        if not value.constant:
+            return None
+        (array,) = self.evaluate([value])
+        array = np.asarray(device_of(array).download(array)).view()
+        array.flags.writeable = False
+        return array
+
+    def evaluate(self, values: Sequence[Value]) -> list[Array]:
+        """What `values` hold in the traced call, without writing to its arguments. Late symbols get their examples."""
+        missing = list(dict.fromkeys(v for v in values if v.array is None and v not in self.arrays))
+        if values and all(value.constant for value in values):
+            self.arrays.update(zip(missing, run_constants(missing), strict=True))
+        else:
+            self._run(missing)
+        return [self.arrays.get(value, value.array) for value in values]
+
+    def _run(self, values: list[Value]) -> None:
+        def defines_unknown_size(node: Node) -> bool:
+            return any(symbol.example is None for symbol in getattr(node.primitive, "defines", ()))
+
+        nodes = needed_nodes(self.graph.nodes, values, defines_unknown_size, known=self.arrays)
+        if not nodes:
+            return
+        made = {output for node in nodes for output in node.outputs}
+        given = {x: self.arrays[x] for node in nodes for x in node.operands if x in self.arrays and x not in made}
+        inputs = [Input(value, layout_of(array).strides, "") for value, array in given.items()]
+        executor = build(Graph(inputs, [_rehearsed(node) for node in nodes], values), self.device, simplify=False)
+        self.arrays.update(zip(values, executor.call(list(given.values())), strict=True))
+        for symbol, example in executor.late_sizes().items():
+            symbol.example = example
+
+
+def _rehearsed(node: Node) -> Node:
+    call = node.primitive
+    if not (isinstance(call, HostCall) and call.effect):
+        return node
+    if call.rehearsal is None:
+        problem = f"Tracing needs a value that depends on {call.name}, which may run only once for each call"
+        raise trace_error(problem, f"Split the step in two after {call.name}.")
+    twin = Node(replace(call, function=call.rehearsal), node.operands, node.attributes, node.line)
+    twin.outputs = node.outputs
+    return twin
