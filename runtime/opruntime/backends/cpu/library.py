@@ -2,10 +2,14 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 
+from opruntime.backends.base import KernelMod, Launch
 from opruntime.errors import DeviceError
+from opruntime.ir.kernel import Ref
+from opruntime.ir.symbolic import Size
 
 
 def _path(instruction_set: str) -> str | None:
@@ -49,3 +53,9 @@ THREADS: int = LIBRARY.configure_threads(_wanted_threads())
 def kernel(name: str) -> int:
     """The address of an exported function. A `Launch` takes a kernel's as its `function`."""
     return ctypes.c_void_p.from_buffer(LIBRARY[name]).value or 0
+
+
+def single_launch(name: str, words: Sequence[Size | Ref], work: Size) -> KernelMod:
+    module = KernelMod(work)
+    module.launches.append(Launch(kernel(name), words))
+    return module

@@ -1,0 +1,111 @@
+"""Points a graph's slots at NumPy arrays, and runs a whole call without returning to Python."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_INCREF
+
+from opruntime._runtime_info cimport DeviceAddress
+from opruntime._tape cimport Tape
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object new_array "PyArray_Empty" (int rank, cnp.npy_intp* shape, cnp.PyArray_Descr* stolen_dtype, int fortran)
+
+
+cpdef intptr_t address(array) except? -1:
+    if not cnp.PyArray_Check(array):
+        raise TypeError(f"the CPU works on NumPy arrays, not {type(array).__name__}")
+    return <intptr_t>cnp.PyArray_DATA(<cnp.ndarray>array)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class HostSlots:
+    """The input and result slots of one graph. They own their arrays only during a run."""
+
+    def __cinit__(self, inputs, results):
+        self.inputs = tuple([<DeviceAddress?>slot for slot in inputs])
+        self.results = tuple([<DeviceAddress?>slot for slot in results])
+
+    cpdef int enter(self, arrays) except -1:
+        cdef Py_ssize_t index
+        cdef DeviceAddress slot
+        if len(arrays) != len(self.inputs):
+            raise TypeError(f"the graph takes {len(self.inputs)} arrays, not {len(arrays)}")
+        for index in range(len(self.inputs)):
+            slot, array = <DeviceAddress>self.inputs[index], arrays[index]
+            slot.ptr = address(array)
+            slot.owner = array
+        return 0
+
+    cdef int place(self, Py_ssize_t index, int rank, intptr_t* shape) except -1:
+        cdef DeviceAddress slot = <DeviceAddress>self.results[index]
+        Py_INCREF(slot.dtype)
+        slot.owner = new_array(rank, <cnp.npy_intp*>shape, <cnp.PyArray_Descr*>slot.dtype, False)
+        slot.ptr = address(slot.owner)
+        return 0
+
+    def place_result(self, Py_ssize_t index, shape):
+        cdef intptr_t[64] sizes  # NumPy's greatest rank
+        cdef Py_ssize_t axis
+        if len(shape) > 64:
+            raise ValueError(f"a result cannot have {len(shape)} axes")
+        for axis in range(len(shape)):
+            sizes[axis] = shape[axis]
+        self.place(index, len(shape), sizes)
+
+    cpdef list leave(self):
+        arrays = [(<DeviceAddress>slot).owner for slot in self.results]
+        self.release()
+        return arrays
+
+    cpdef void release(self) noexcept:
+        for slot in self.inputs:
+            (<DeviceAddress>slot).owner = None
+        for slot in self.results:
+            (<DeviceAddress>slot).owner = None
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class WholeRun:
+    """Binds the inputs, allocates the results, runs the steps and returns the results."""
+
+    def __cinit__(self, HostSlots slots not None, steps, result_shapes):
+        cdef Py_ssize_t index
+        if len(result_shapes) != len(slots.results):
+            raise ValueError(f"the graph has {len(slots.results)} results, not {len(result_shapes)}")
+        self.slots = slots
+        self.steps = tuple(steps)
+        numbers = [number for shape in result_shapes for number in (len(shape), *shape)]
+        self.shapes = <intptr_t*>PyMem_Malloc(len(numbers) * sizeof(intptr_t))
+        if self.shapes == NULL:
+            raise MemoryError()
+        for index in range(len(numbers)):
+            self.shapes[index] = numbers[index]
+
+    def __dealloc__(self):
+        PyMem_Free(self.shapes)
+
+    cpdef list run(self, list arrays):
+        cdef Py_ssize_t index
+        cdef intptr_t* shape = self.shapes
+        try:
+            self.slots.enter(arrays)
+            for index in range(len(self.slots.results)):
+                self.slots.place(index, shape[0], shape + 1)
+                shape += shape[0] + 1
+            for step in self.steps:
+                if type(step) is Tape:
+                    (<Tape>step).replay()
+                else:
+                    step()
+            return self.slots.leave()
+        except BaseException:
+            self.slots.release()
+            raise
+
+    def __call__(self, arrays):
+        return self.run(arrays if type(arrays) is list else list(arrays))

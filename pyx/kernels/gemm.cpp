@@ -1,0 +1,185 @@
+// Batched matrix products: turns the words into problems, and shares those out among threads.
+#include <atomic>
+
+#include "gemm_serial.h"
+
+namespace gemm {
+namespace {
+
+// The words that backends/cpu/matmul.py gives. Strides count elements.
+struct Arguments {
+    struct Operand {
+        int64_t address, row_stride, column_stride;
+    };
+    struct BatchAxis {
+        int64_t size, a, b, c, addend;
+    };
+
+    int64_t rows, columns, depth, relu, packed_b;
+    Operand a, b, c, addend;
+    int64_t batch_rank;
+
+    const BatchAxis* batch_axes() const { return reinterpret_cast<const BatchAxis*>(this + 1); }
+};
+
+template <class T>
+Matrix<T> matrix(Arguments::Operand operand) {
+    return {pointer<T>(operand.address), operand.row_stride, operand.column_stride};
+}
+
+// Roughly how many cycles one thread needs.
+template <class T>
+OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
+    constexpr double lanes = simd::kLanes<T>;
+    const double rows = problem.rows, columns = problem.columns, depth = problem.depth;
+    if (suits_dot_products(problem)) return rows * columns * (depth / lanes + 4);
+    const double vectors = ceil_div(problem.columns, simd::kLanes<T>);
+    const double per_row = vectors == 1 ? 0.7 : 0.5 * vectors;
+    const double per_b_vector = problem.packed_b || problem.b.column_stride == 1 ? 1.5 : problem.b.row_stride == 1 && columns >= lanes ? 3 : lanes;
+    const double per_c_row = problem.out.c.column_stride == 1 ? vectors : 2 * columns;
+    return depth * (rows * per_row + vectors * per_b_vector) + rows * per_c_row;
+}
+
+// Equal problems at regular strides.
+template <class T>
+class Batch {
+public:
+    explicit Batch(const Arguments& arguments) : axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
+        first = {arguments.rows,
+                 arguments.columns,
+                 arguments.depth,
+                 matrix<const T>(arguments.a),
+                 matrix<const T>(arguments.b),
+                 {matrix<T>(arguments.c), matrix<const T>(arguments.addend), arguments.relu != 0},
+                 pointer<const T>(arguments.packed_b),
+                 arguments.depth * kPanel<T>};
+        for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
+        for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
+        is_transposed_ = !first.packed_b && cycles(first.transposed()) < 0.9 * cycles(first);
+        if (is_transposed_) first = first.transposed();
+    }
+
+    Problem<T> operator[](int64_t index) const {
+        Problem<T> problem = first;
+        for (int64_t axis = rank_ - 1; axis >= 0; --axis) {
+            const Arguments::BatchAxis& along = axes_[axis];
+            const int64_t place = axis == 0 ? index : index % along.size;
+            if (axis != 0) index /= along.size;
+            problem.a.data += place * (is_transposed_ ? along.b : along.a);
+            problem.b.data += place * (is_transposed_ ? along.a : along.b);
+            problem.out.c.data += place * along.c;
+            problem.out.addend.data += place * along.addend;
+        }
+        return problem;
+    }
+
+    Problem<T> first;
+    int64_t count = 1;
+
+private:
+    bool continues_rows(const Arguments::BatchAxis& axis) const {
+        return axis.b == 0 && axis.a == first.rows * first.a.row_stride &&
+               axis.c == first.rows * first.out.c.row_stride && axis.addend == first.rows * first.out.addend.row_stride;
+    }
+
+    const Arguments::BatchAxis* axes_;
+    int64_t rank_;
+    bool is_transposed_;
+};
+
+// Calls body(task, scratch) for each task.
+template <class T, class Body>
+OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
+    std::atomic<Outcome> outcome{kDone};
+    threads::parallel_for(tasks, [&](int64_t task) {
+        if (void* scratch = threads::scratch(threads::Owner::kTask, kScratchBytes)) body(task, static_cast<T*>(scratch));
+        else outcome = kOutOfMemory;
+    });
+    return outcome;
+}
+
+// How one problem is cut among threads.
+struct Grid {
+    int64_t rows, columns, depth;
+};
+
+// Picks the cut with the least for a thread to compute and to fetch. The kernels before and after
+// are cut by rows, so that cut is preferred: it finds a, and leaves c, in the right core's cache.
+template <class T>
+Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth) {
+    KNOB(kFetch, 12); KNOB(kColumnBias, 3); KNOB(kDepthBias, 4);
+    const double fetch = kFetch * 0.01 * simd::kLanes<T> * 2;  // in multiply-adds, for one element
+    const double depth = problem.depth;
+    Grid best{};
+    double least = 0;
+    const auto consider = [&](Grid grid) {
+        const double rows = ceil_div(problem.rows, grid.rows);
+        const double columns = std::min(problem.columns, round_up(ceil_div(problem.columns, grid.columns), kPanel<T>));
+        double cost = (rows * columns + fetch * (rows * (grid.columns > 1 ? kColumnBias : 1) + columns)) * depth / grid.depth;
+        cost += fetch * rows * columns * (grid.depth - 1) * kDepthBias;
+        if (best.rows == 0 || cost < least) best = grid, least = cost;
+    };
+    for (int64_t across = 1; across <= threads; ++across) consider({threads / across, across, 1});
+    if (may_cut_depth && problem.depth >= 64 * threads) consider({1, 1, threads});
+    return best;
+}
+
+// For a small c from a long sum: each thread sums a part of the depth, and the parts are added in order.
+template <class T>
+int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
+    const int64_t rows = problem.rows, columns = problem.columns, stride = round_up(columns, simd::kLanes<T>);
+    const int64_t each = round_up(rows * stride, 32);
+    T* sums = static_cast<T*>(threads::scratch(threads::Owner::kKernel, (parts - 1) * each * sizeof(T)));
+    if (sums == nullptr) return kOutOfMemory;
+    const int outcome = run_tasks<T>(parts, [&](int64_t index, T* scratch) {
+        Problem<T> part = problem.part({0, rows}, {0, columns}, threads::share(problem.depth, index, parts, 8));
+        part.out = index == 0 ? part.out.term(true, false) : Output<T>{{sums + (index - 1) * each, stride, 1}, {}, false};
+        multiply_serially(part, scratch);
+    });
+    for (int64_t index = 1; index < parts && outcome == kDone; ++index) {
+        finish(sums + (index - 1) * each, stride, rows, columns, problem.out.term(false, index == parts - 1));
+    }
+    return outcome;
+}
+
+template <class T>
+int multiply(const Arguments& arguments) {
+    const Batch<T> batch(arguments);
+    const Problem<T>& first = batch.first;
+    if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
+    KNOB(kCyclesPerNanosecond, 3);
+    const int64_t threads = threads::worthwhile(batch.count * cycles(first) / kCyclesPerNanosecond);
+    if (batch.count % threads == 0 || batch.count >= 4 * threads) {
+        return run_tasks<T>(threads, [&](int64_t task, T* scratch) {
+            const Range some = threads::share(batch.count, task, threads);
+            for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
+        });
+    }
+    const Grid grid = choose_grid(first, threads, batch.count == 1);
+    if (grid.depth > 1) return multiply_by_depth(first, grid.depth);
+    const int64_t cells = grid.rows * grid.columns;
+    return run_tasks<T>(batch.count * cells, [&](int64_t task, T* scratch) {
+        const Range rows = threads::share(first.rows, task % cells / grid.columns, grid.rows);
+        const Range columns = threads::share(first.columns, task % grid.columns, grid.columns, kPanel<T>);
+        if (rows.begin == rows.end || columns.begin == columns.end) return;
+        multiply_serially(batch[task / cells].part(rows, columns, {0, first.depth}), scratch);
+    });
+}
+
+template <class T>
+int pack_whole(const int64_t* words) {
+    pack_panels(matrix<const T>({words[0], words[1], words[2]}), words[3], words[4], pointer<T>(words[5]));
+    return kDone;
+}
+
+}  // namespace
+}  // namespace gemm
+
+OPRUNTIME_KERNEL(matmul_float32) { return gemm::multiply<float>(*reinterpret_cast<const gemm::Arguments*>(words)); }
+OPRUNTIME_KERNEL(matmul_float64) { return gemm::multiply<double>(*reinterpret_cast<const gemm::Arguments*>(words)); }
+
+// The words are b's address, its two strides, its depth and columns, and where its panels go.
+OPRUNTIME_KERNEL(pack_float32) { return gemm::pack_whole<float>(words); }
+OPRUNTIME_KERNEL(pack_float64) { return gemm::pack_whole<double>(words); }
+
+OPRUNTIME_EXPORT int gemm_panel_bytes() { return gemm::kTileVectors * simd::kVectorBytes; }

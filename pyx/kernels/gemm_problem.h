@@ -1,0 +1,106 @@
+// One matrix product, and the parts that it can be cut into.
+#pragma once
+
+#include "simd.h"
+#include "threads.h"
+
+namespace gemm {
+
+using threads::Range;
+
+// A tile of c is computed in registers: kTileRows by kTileVectors sums, a row of b and an element of a.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = simd::kRegisters / 8;
+
+// A panel is the columns of b that one tile reads. Packed, its rows follow one another, padded with zeros.
+template <class T>
+constexpr int64_t kPanel = kTileVectors * simd::kLanes<T>;
+
+template <class T>
+struct Matrix {
+    T* data;
+    int64_t row_stride, column_stride;
+
+    T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+    Matrix from(int64_t row, int64_t column) const { return {at(row, column), row_stride, column_stride}; }
+    Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Where a product goes: c = product + addend, then maximum(c, 0) if relu.
+template <class T>
+struct Output {
+    Matrix<T> c;
+    Matrix<const T> addend;  // all zeros if there is none
+    bool relu;
+
+    Output from(int64_t row, int64_t column) const { return {c.from(row, column), addend.from(row, column), relu}; }
+    Output transposed() const { return {c.transposed(), addend.transposed(), relu}; }
+
+    // The output of one of several products that are summed.
+    Output term(bool first, bool last) const {
+        return {c, first ? addend : Matrix<const T>{c.data, c.row_stride, c.column_stride}, relu && last};
+    }
+};
+
+template <class T>
+struct Problem {
+    int64_t rows, columns, depth;
+    Matrix<const T> a, b;
+    Output<T> out;
+    const T* packed_b;  // null, or b's panels, `packed_stride` apart
+    int64_t packed_stride;
+
+    // `some_columns` must start at a whole panel.
+    Problem part(Range some_rows, Range some_columns, Range some_depth) const {
+        const int64_t row = some_rows.begin, column = some_columns.begin, level = some_depth.begin;
+        const T* panels = packed_b ? packed_b + column / kPanel<T> * packed_stride + level * kPanel<T> : nullptr;
+        return {some_rows.end - row, some_columns.end - column, some_depth.end - level,
+                a.from(row, level),  b.from(level, column),     out.from(row, column),
+                panels,              packed_stride};
+    }
+
+    Problem transposed() const {
+        return {columns, rows, depth, b.transposed(), a.transposed(), out.transposed(), nullptr, 0};
+    }
+};
+
+// For numbers and vectors. NaN stays NaN.
+template <class V>
+OPRUNTIME_INLINE V rectify(V value) {
+    return V{} > value ? V{} : value;
+}
+
+// Writes out a product that is in memory, with adjacent columns. This takes any strides and any width.
+template <class T>
+__attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t rows, int64_t columns, const Output<T>& to) {
+    constexpr int64_t lanes = simd::kLanes<T>;
+    const Output<T> out = to;
+    const int64_t addend_step = out.addend.column_stride;
+    if (out.c.column_stride != 1 || (addend_step != 0 && addend_step != 1)) {
+        for (int64_t column = 0; column < columns; ++column) {
+            for (int64_t row = 0; row < rows; ++row) {
+                T value = product[row * stride + column];
+                if (out.addend.data) value += *out.addend.at(row, column);
+                *out.c.at(row, column) = out.relu ? rectify(value) : value;
+            }
+        }
+        return;
+    }
+    const int64_t whole = columns / lanes * lanes;
+    const simd::FirstLanes<T> tail(columns - whole);
+    for (int64_t row = 0; row < rows; ++row, product += stride) {
+        const T* addend = out.addend.at(row, 0);
+        T* c = out.c.at(row, 0);
+        const auto value_at = [&](int64_t column, auto load) {
+            simd::Vec<T> value = load(product + column);
+            if (addend) value += addend_step ? load(addend + column) : simd::splat(*addend);
+            return out.relu ? rectify(value) : value;
+        };
+        for (int64_t column = 0; column < whole; column += lanes) {
+            simd::store(c + column, value_at(column, [](const T* from) { return simd::load(from); }));
+        }
+        if (whole < columns) tail.store(c + whole, value_at(whole, [&](const T* from) { return tail.load(from); }));
+    }
+}
+
+}  // namespace gemm

@@ -1,0 +1,153 @@
+// gather, scatter and zero_fill.
+#include "elements.h"
+#include "threads.h"
+
+namespace {
+
+using threads::Range;
+
+constexpr double kNanosecondsPerByte = 0.04, kNanosecondsPerSlice = 2;
+
+// The slices of `x` that `count` tuples of indices pick, and the row-major array `dense` of them all.
+// Strides are in bytes. A slice has at least one axis, and its last is called a run.
+struct Selection {
+    struct Index {
+        int64_t values, stride;
+    };
+    struct Axis {
+        int64_t size, stride;
+    };
+
+    int64_t x, dense, itemsize, count, index_count, rank;
+
+    const Index* indices() const { return reinterpret_cast<const Index*>(this + 1); }
+    const Axis* axes() const { return reinterpret_cast<const Axis*>(indices() + index_count); }
+    Axis run() const { return axes()[rank - 1]; }
+
+    int64_t runs_per_slice() const {
+        int64_t runs = 1;
+        for (int64_t axis = 0; axis < rank - 1; ++axis) runs *= axes()[axis].size;
+        return runs;
+    }
+
+    double nanoseconds() const {
+        return double(count) * runs_per_slice() * (kNanosecondsPerSlice + run().size * itemsize * kNanosecondsPerByte);
+    }
+
+    // Calls visit(place in x, place in dense) for the runs of these slices, from column `first` on.
+    template <class Visit>
+    OPRUNTIME_INLINE void for_each_run(Range slices, int64_t first, const Visit& visit) const {
+        const int64_t runs = runs_per_slice(), run_bytes = run().size * itemsize;
+        char* const start = pointer<char>(x) + first * run().stride;
+        char* packed = pointer<char>(dense) + slices.begin * runs * run_bytes + first * itemsize;
+        const int64_t* const leading = pointer<const int64_t>(indices()[0].values);
+        const int64_t leading_stride = indices()[0].stride;
+        const bool is_plain = index_count == 1 && runs == 1;
+        for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+            for (int64_t number = 0; number < runs; ++number, packed += run_bytes) {
+                visit(start + leading[slice] * leading_stride + (is_plain ? 0 : further_offset(slice, number)), packed);
+            }
+        }
+    }
+
+private:
+    int64_t further_offset(int64_t slice, int64_t run_number) const {
+        int64_t offset = 0;
+        for (int64_t axis = 1; axis < index_count; ++axis) {
+            offset += pointer<const int64_t>(indices()[axis].values)[slice] * indices()[axis].stride;
+        }
+        for (int64_t axis = rank - 2; axis > 0; --axis) {
+            offset += run_number % axes()[axis].size * axes()[axis].stride;
+            run_number /= axes()[axis].size;
+        }
+        return offset + run_number * axes()[0].stride;
+    }
+};
+
+// `itemsize` is a std::integral_constant for the usual sizes, which turns each copy into one move.
+template <bool Gathers, class Bytes>
+void move_items(const Selection& selection, Range slices, Range columns, Bytes itemsize) {
+    const int64_t length = columns.end - columns.begin, stride = selection.run().stride;
+    const bool is_one_block = stride == int64_t{itemsize} && length > 4;
+    selection.for_each_run(slices, columns.begin, [=](char* x, char* dense) {
+        const auto move = [](char* x, char* dense, size_t bytes) {
+            std::memcpy(Gathers ? dense : x, Gathers ? x : dense, bytes);
+        };
+        if (is_one_block) return move(x, dense, length * itemsize);
+        for (int64_t item = 0; item < length; ++item) move(x + item * stride, dense + item * itemsize, itemsize);
+    });
+}
+
+template <bool Gathers>
+void move(const Selection& selection, Range slices, Range columns) {
+    switch (selection.itemsize) {
+        case 1: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 1>{});
+        case 2: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 2>{});
+        case 4: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 4>{});
+        case 8: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 8>{});
+        default: return move_items<Gathers>(selection, slices, columns, selection.itemsize);
+    }
+}
+
+template <class T, elements::Combiner How>
+void combine_into(const Selection& selection, Range columns) {
+    const int64_t length = columns.end - columns.begin, step = selection.run().stride / int64_t{sizeof(T)};
+    selection.for_each_run({0, selection.count}, columns.begin, [=](char* place, const char* dense) {
+        T* x = reinterpret_cast<T*>(place);
+        const T* values = reinterpret_cast<const T*>(dense);
+        int64_t item = 0;
+        if constexpr (std::is_floating_point_v<T>) {
+            for (; step == 1 && item + simd::kLanes<T> <= length; item += simd::kLanes<T>) {
+                simd::store(x + item, elements::combine<How>(simd::load(x + item), simd::load(values + item)));
+            }
+        }
+        for (; item < length; ++item) x[item * step] = elements::combine<How>(x[item * step], values[item]);
+    });
+}
+
+// Indices may repeat, so threads share out a scatter's columns: each element then sees its writes in order.
+template <class Scatter>
+int scatter_by_columns(const Selection& selection, const Scatter& scatter) {
+    constexpr int64_t kLeastBytes = 512, kGrain = 32;
+    const int64_t length = selection.run().size;
+    const int64_t tasks =
+        std::clamp<int64_t>(length * selection.itemsize / kLeastBytes, 1, threads::worthwhile(selection.nanoseconds()));
+    threads::parallel_for(tasks, [&](int64_t task) { scatter(threads::share(length, task, tasks, kGrain)); });
+    return kDone;
+}
+
+}  // namespace
+
+OPRUNTIME_KERNEL(gather) {
+    const Selection& selection = *reinterpret_cast<const Selection*>(words);
+    const int64_t tasks = std::min<int64_t>(selection.count, threads::worthwhile(selection.nanoseconds()));
+    threads::parallel_for(tasks, [&](int64_t task) {
+        move<true>(selection, threads::share(selection.count, task, tasks), {0, selection.run().size});
+    });
+    return kDone;
+}
+
+OPRUNTIME_KERNEL(scatter) {
+    const Selection& selection = *reinterpret_cast<const Selection*>(words);
+    return scatter_by_columns(selection, [&](Range columns) { move<false>(selection, {0, selection.count}, columns); });
+}
+
+OPRUNTIME_KERNEL(scatter_combine) {
+    const Selection& selection = *reinterpret_cast<const Selection*>(words + 2);
+    void (*combine)(const Selection&, Range) = nullptr;
+    elements::visit(elements::Type{words[0]}, elements::Combiner{words[1]}, [&](auto value, auto how) {
+        combine = combine_into<decltype(value), decltype(how)::value>;
+        return kDone;
+    });
+    return scatter_by_columns(selection, [&](Range columns) { combine(selection, columns); });
+}
+
+OPRUNTIME_KERNEL(zero_fill) {
+    const int64_t bytes = words[1], tasks = threads::worthwhile(bytes * kNanosecondsPerByte / 2);
+    if (bytes == 0) return kDone;
+    threads::parallel_for(tasks, [&](int64_t task) {
+        const Range part = threads::share(bytes, task, tasks, 64);
+        std::memset(pointer<char>(words[0]) + part.begin, 0, part.end - part.begin);
+    });
+    return kDone;
+}

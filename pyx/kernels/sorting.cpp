@@ -1,0 +1,127 @@
+// argsort and searchsorted. Both compare keys whose plain order is NumPy's order of the values.
+#include <atomic>
+#include <cstdlib>
+#include <limits>
+#include <tuple>
+#include <utility>
+
+#include "elements.h"
+#include "threads.h"
+
+namespace {
+
+using threads::Range;
+
+template <class T>
+uint64_t key_of(T value) {
+    if constexpr (std::is_floating_point_v<T>) {
+        using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+        constexpr Bits sign = Bits{1} << (8 * sizeof(T) - 1);
+        if (std::isnan(value)) return ~Bits{0};
+        const Bits bits = simd::bit_cast<Bits>(value + T{0});  // -0.0 equals 0.0
+        return bits & sign ? Bits(~bits) : bits | sign;
+    } else {
+        return static_cast<uint64_t>(value) - static_cast<uint64_t>(std::numeric_limits<T>::min());
+    }
+}
+
+uint64_t key_of(elements::Bool value) { return value.byte != 0; }
+uint64_t key_of(elements::Half value) { return key_of(value.widen()); }
+
+// Numbers with a NaN in either part come after all others.
+template <class T>
+std::tuple<bool, uint64_t, uint64_t> key_of(elements::Complex<T> value) {
+    return {std::isnan(value.real) || std::isnan(value.imag), key_of(value.real), key_of(value.imag)};
+}
+
+template <class Key>
+using Entry = std::pair<Key, int64_t>;  // the position breaks ties, which makes any sort stable
+
+// Sorts by one byte after another, passing over those in which no keys differ. Returns one of its two arrays.
+Entry<uint64_t>* radix_sort(Entry<uint64_t>* entries, Entry<uint64_t>* spare, int64_t length) {
+    uint64_t differing = 0;
+    for (int64_t item = 0; item < length; ++item) differing |= entries[item].first ^ entries[0].first;
+    for (int shift = 0; shift < 64; shift += 8) {
+        if ((differing >> shift & 255) == 0) continue;
+        int64_t places[257] = {};
+        for (int64_t item = 0; item < length; ++item) ++places[(entries[item].first >> shift & 255) + 1];
+        for (int digit = 1; digit < 256; ++digit) places[digit] += places[digit - 1];
+        for (int64_t item = 0; item < length; ++item) spare[places[entries[item].first >> shift & 255]++] = entries[item];
+        std::swap(entries, spare);
+    }
+    return entries;
+}
+
+template <class Key>
+Entry<Key>* sort(Entry<Key>* entries, int64_t length) {
+    constexpr int64_t kLeastForRadix = 96;
+    if constexpr (std::is_same_v<Key, uint64_t>) {
+        if (length >= kLeastForRadix) return radix_sort(entries, entries + length, length);
+    }
+    std::sort(entries, entries + length);
+    return entries;
+}
+
+struct Argsort {
+    elements::Type type;
+    int64_t x, out, rows, length;
+};
+
+template <class T>
+bool sort_rows(const Argsort& job, Range rows) {
+    using Key = decltype(key_of(T{}));
+    const int64_t length = job.length;
+    // Not a thread's scratch, which would stay as large as the longest row ever sorted.
+    auto* entries = static_cast<Entry<Key>*>(std::malloc(2 * length * sizeof(Entry<Key>)));
+    if (entries == nullptr) return false;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const T* x = pointer<const T>(job.x) + row * length;
+        int64_t* out = pointer<int64_t>(job.out) + row * length;
+        for (int64_t item = 0; item < length; ++item) entries[item] = {key_of(x[item]), item};
+        const Entry<Key>* sorted = sort(entries, length);
+        for (int64_t item = 0; item < length; ++item) out[item] = sorted[item].second;
+    }
+    std::free(entries);
+    return true;
+}
+
+struct Search {
+    elements::Type type;
+    int64_t table, length, x, out, count, right;
+};
+
+template <class T>
+void search(const Search& job, Range items) {
+    const T* table = pointer<const T>(job.table);
+    for (int64_t item = items.begin; item < items.end; ++item) {
+        const auto key = key_of(pointer<const T>(job.x)[item]);
+        const auto comes_before = [&](T entry) { return job.right ? key_of(entry) <= key : key_of(entry) < key; };
+        pointer<int64_t>(job.out)[item] = std::partition_point(table, table + job.length, comes_before) - table;
+    }
+}
+
+}  // namespace
+
+OPRUNTIME_KERNEL(argsort) {
+    const Argsort& job = *reinterpret_cast<const Argsort*>(words);
+    if (job.length == 0) return kDone;
+    const int64_t tasks = std::min<int64_t>(job.rows, threads::worthwhile(15.0 * job.rows * job.length));
+    return elements::visit(job.type, [&](auto value) {
+        std::atomic<Outcome> outcome{kDone};
+        threads::parallel_for(tasks, [&](int64_t task) {
+            if (!sort_rows<decltype(value)>(job, threads::share(job.rows, task, tasks))) outcome = kOutOfMemory;
+        });
+        return outcome.load();
+    });
+}
+
+OPRUNTIME_KERNEL(searchsorted) {
+    const Search& job = *reinterpret_cast<const Search*>(words);
+    const int64_t tasks = threads::worthwhile(30.0 * job.count);
+    return elements::visit(job.type, [&](auto value) {
+        threads::parallel_for(tasks, [&](int64_t task) {
+            search<decltype(value)>(job, threads::share(job.count, task, tasks));
+        });
+        return kDone;
+    });
+}

@@ -1,0 +1,68 @@
+"""Arguments for the kernels of pyx/kernels/indexing.cpp, scan.cpp and sorting.cpp."""
+
+import numpy as np
+
+from opruntime.backends.base import KernelMod
+from opruntime.backends.cpu.library import single_launch
+from opruntime.ir.kernel import KernelSpec, Ref
+from opruntime.ir.symbolic import Size, product
+
+# These two follow the enums of pyx/kernels/elements.h.
+_ELEMENTS = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+_COMBINERS = ("add", "multiply", "maximum", "minimum")
+
+
+def _element(op: str, dtype: np.dtype) -> int:
+    name = f"{dtype.kind}{dtype.itemsize}"
+    if name not in _ELEMENTS:
+        raise TypeError(f"{op}: the CPU has no kernel for {dtype}")
+    return _ELEMENTS.index(name)
+
+
+def _selection(x: Ref, indices: list[Ref], dense: Ref) -> list[Size | Ref]:
+    """The words of a `Selection`: the slices of `x` that `indices` pick, and the row-major array of them."""
+    itemsize = x.dtype.itemsize
+    axes: list[tuple[Size, Size]] = []
+    for size, stride in zip(x.shape[len(indices) :], x.strides[len(indices) :], strict=True):
+        if axes and axes[-1][1] == size * stride * itemsize:
+            axes[-1] = (axes[-1][0] * size, stride * itemsize)
+        elif size != 1:
+            axes.append((size, stride * itemsize))
+    axes = axes or [(1, itemsize)]
+    words: list[Size | Ref] = [x, dense, itemsize, product(indices[0].shape), len(indices), len(axes)]
+    for index, stride in zip(indices, x.strides, strict=False):
+        words += [index, stride * itemsize]
+    return words + [number for axis in axes for number in axis]
+
+
+def gather_kernel(spec: KernelSpec) -> KernelMod:
+    (x, *indices), (out,) = spec.inputs, spec.outputs
+    return single_launch("gather", _selection(x, indices, out), product(out.shape))
+
+
+def scatter_kernel(spec: KernelSpec) -> KernelMod:
+    (values, *indices), (x,), (combine,) = spec.inputs, spec.outputs, spec.attributes
+    words, work = _selection(x, indices, values), product(values.shape)
+    if combine is None:
+        return single_launch("scatter", words, work)
+    return single_launch("scatter_combine", [_element(spec.op, x.dtype), _COMBINERS.index(combine), *words], work)
+
+
+def _rows(spec: KernelSpec) -> list[Size | Ref]:
+    (x,), (out,) = spec.inputs, spec.outputs
+    return [_element(spec.op, x.dtype), x, out, product(x.shape[:-1]), x.shape[-1]]
+
+
+def scan_kernel(spec: KernelSpec) -> KernelMod:
+    return single_launch("scan", [*_rows(spec), _COMBINERS.index(spec.attributes[0])], product(spec.inputs[0].shape))
+
+
+def argsort_kernel(spec: KernelSpec) -> KernelMod:
+    return single_launch("argsort", _rows(spec), product(spec.inputs[0].shape))
+
+
+def searchsorted_kernel(spec: KernelSpec) -> KernelMod:
+    (table, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
+    count = product(x.shape)
+    words = [_element(spec.op, x.dtype), table, table.shape[0], x, out, count, int(right)]
+    return single_launch("searchsorted", words, count)

@@ -1,0 +1,147 @@
+import itertools
+
+import numpy as np
+import pytest
+from support.cpu_kernels import Guards, refer, run_spec
+
+from opruntime.backends import get_device
+from opruntime.ir.kernel import Home, KernelSpec
+
+DTYPES = [np.float32, np.float64]
+ROWS, COLUMNS = (0, 1), (1, 0)
+ORDERS = list(itertools.product([ROWS, COLUMNS], repeat=3))
+
+
+def whole_numbers(rng, shape, dtype):
+    """Their sums are exact in any order, so results can be compared exactly."""
+    return rng.integers(-4, 5, shape, np.int8).astype(dtype)
+
+
+def multiply(guards, a, b, c, addend=None, relu=False, home=Home.INPUT):
+    expected = a @ b if addend is None else a @ b + addend
+    inputs = [refer(a), refer(b, home)] + ([] if addend is None else [refer(np.broadcast_to(addend, c.shape))])
+    run_spec(KernelSpec("matmul", inputs, [refer(c)], (relu,)), guards)
+    return np.maximum(expected, 0) if relu else expected
+
+
+def check(rows, depth, columns, dtype, orders=(ROWS,) * 3, addend=None, relu=False, steps=None, home=Home.INPUT):
+    rng, guards = np.random.default_rng(0), Guards()
+    a = guards.copy(whole_numbers(rng, (rows, depth), dtype), orders[0], steps)
+    b = guards.copy(whole_numbers(rng, (depth, columns), dtype), orders[1], steps)
+    c = guards.copy(whole_numbers(rng, (rows, columns), dtype), orders[2])
+    addends = {
+        None: lambda: None,
+        "itself": lambda: c,
+        "row": lambda: guards.copy(whole_numbers(rng, columns, dtype)),
+        "column": lambda: guards.copy(whole_numbers(rng, (rows, 1), dtype)),
+        "strided": lambda: guards.copy(whole_numbers(rng, c.shape, dtype), COLUMNS, (-2, 3)),
+    }
+    expected = multiply(guards, a, b, c, addends[addend](), relu, home)
+    assert np.array_equal(c, expected), (rows, depth, columns, orders)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_tile_shape_and_edge(dtype):
+    for rows, columns in itertools.product([1, 2, 3, 4, 5, 6, 7, 9, 13], [1, 3, 8, 10, 16, 23, 32, 45, 50, 64, 88]):
+        check(rows, 5, columns, dtype, addend="row")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (16, 32, 3),
+        (50, 37, 88),
+        (1, 1, 1),
+        (1, 4500, 1),
+        (1, 70, 301),
+        (3, 4200, 21),
+        (301, 70, 1),
+        (90, 1, 70),
+        (9, 3001, 16),  # threads share out the depth
+        (7, 300, 530),  # and here the columns
+        (70, 512, 280),  # several blocks each way
+        (256, 128, 256),
+        (5, 0, 70),
+        (0, 4, 5),
+    ],
+    ids=str,
+)
+def test_transposed_operands(sizes, dtype):
+    for orders, addend in zip(ORDERS, itertools.cycle([None, "itself", "row"])):
+        check(*sizes, dtype, orders, addend, relu=addend == "itself")
+
+
+@pytest.mark.parametrize("addend", [None, "itself", "row", "column", "strided"])
+@pytest.mark.parametrize("relu", [False, True])
+def test_addends_and_relu(addend, relu):
+    for sizes in [(13, 9, 70), (8, 600, 67), (2, 40, 19), (4, 0, 3)]:
+        for orders in [(ROWS, ROWS, ROWS), (ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, COLUMNS)]:
+            check(*sizes, np.float32, orders, addend, relu)
+
+
+@pytest.mark.parametrize("steps", [(2, 1), (-1, 1), (1, -1), (3, -2)])
+def test_strided_and_reversed_operands(steps):
+    for sizes, orders in itertools.product([(29, 40, 70), (1, 70, 9)], ORDERS[::2]):
+        check(*sizes, np.float32, orders, steps=steps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("order", [ROWS, COLUMNS])
+def test_constant_weights(dtype, order):
+    for sizes in [(1, 70, 90), (16, 384, 520), (40, 30, 67), (4, 2000, 64), (5, 9, 3)]:
+        check(*sizes, dtype, (ROWS, order, ROWS), "row", home=Home.CONSTANT)
+
+
+def test_constant_weights_are_packed_once():
+    weights = np.ones((70, 90), np.float32)
+    specs = [
+        KernelSpec("matmul", [refer(a), refer(weights, Home.CONSTANT)], [refer(a @ weights)], (False,))
+        for a in (np.ones((3, 70), np.float32), np.ones((8, 70), np.float32))
+    ]
+    first, second = get_device("cpu").kernels(specs)
+    assert first.keep_alive is not None
+    assert first.keep_alive is second.keep_alive
+
+
+@pytest.mark.parametrize("batch", [(1,), (3,), (2, 5), (3, 1, 4), (2, 0)], ids=str)
+@pytest.mark.parametrize("shared", ["neither", "a", "b", "constant b"])
+def test_batches(batch, shared):
+    rng = np.random.default_rng(0)
+    rank = len(batch)
+    heads_inside = (rank, *range(rank), rank + 1)
+    by_columns = (*range(rank), rank + 1, rank)
+    for order in [None, heads_inside, by_columns]:
+        guards = Guards()
+        a = guards.copy(whole_numbers(rng, (*batch, 35, 30), np.float32), order)
+        b = guards.copy(whole_numbers(rng, (*batch, 30, 70), np.float32), order)
+        c = guards.copy(np.zeros((*batch, 35, 70), np.float32), order)
+        if shared == "a":
+            a = np.broadcast_to(whole_numbers(rng, (35, 30), np.float32), a.shape)
+        elif shared != "neither":
+            b = np.broadcast_to(whole_numbers(rng, (30, 70), np.float32), b.shape)
+        home = Home.CONSTANT if shared == "constant b" else Home.INPUT
+        expected = multiply(guards, a, b, c, whole_numbers(rng, 70, np.float32), home=home)
+        np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 64])
+def test_nan_and_infinity_pass_through_relu(columns):
+    a, b = np.ones((7, 40), np.float32), np.ones((40, columns), np.float32)
+    a[:4, 39] = np.nan, np.inf, -np.inf, -100
+    c = np.empty((7, columns), np.float32)
+    with np.errstate(invalid="ignore"):
+        multiply(Guards(), a, b, c, relu=True)
+    np.testing.assert_array_equal(c.T, [[np.nan, np.inf, 0, 0, 40, 40, 40]] * columns)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1_000_000, 1), (8, 100_000, 8), (100, 300, 100)], ids=str)
+def test_long_sums_are_accurate_and_repeatable(sizes):
+    rows, depth, columns = sizes
+    rng = np.random.default_rng(0)
+    a, b = rng.random((rows, depth), np.float32), rng.random((depth, columns), np.float32)
+    results = np.empty((4, rows, columns), np.float32)
+    for c in results:
+        multiply(Guards(), a, b, c)
+    np.testing.assert_allclose(results[0], a.astype(float) @ b.astype(float), rtol=3e-6)
+    assert (results == results[0]).all()
