@@ -1,0 +1,140 @@
+"""`np.array` and its kin: tensors from tensors, scalars and nested sequences of those."""
+
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import Shape
+from opruntime.ops.registry import implements
+from opruntime.ops.shape_arguments import is_column_major, memory_order, order_letter
+from opruntime.primitives.dispatch import same_shape, shape_error, shown
+from opruntime.primitives.elementwise import cast
+from opruntime.primitives.views import RESHAPE, SLICE, empty, reshape, update
+from opruntime.tracing.protocols import Overrides
+from opruntime.tracing.scalars import Symbolic, scalar_value
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, is_tensor, read, view, wrap
+
+PYTHON_SCALARS = (bool, int, float, complex, Symbolic)
+
+
+def new_dtype(dtype: Any) -> np.dtype[Any]:
+    result: np.dtype[Any] = np.dtype(dtype)
+    check_dtype(result)
+    return result
+
+
+def converted(item: Any, dtype: np.dtype[Any]) -> Value:
+    """`item` as an assignment converts it: arrays are cast, and Python's numbers must fit."""
+    if type(item) in PYTHON_SCALARS:
+        return scalar_value(item, dtype)
+    if isinstance(item, list | tuple):
+        return _from_nested(item, dtype)
+    return cast(read(as_tensor(item)), dtype)
+
+
+def _holds_traced(item: Any) -> bool:
+    return any(map(_holds_traced, item)) if isinstance(item, list | tuple) else isinstance(item, Overrides)
+
+
+def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Shape:
+    """The shape of a nested sequence. Its scalars and arrays are put in `found`, by position."""
+    if not isinstance(item, list | tuple | range) or not item:
+        leaf = found[position] = item if type(item) in PYTHON_SCALARS else as_tensor(item)
+        return leaf._layout.shape if is_tensor(leaf) else ()
+    first, *others = [_leaves(part, (*position, index), found) for index, part in enumerate(item)]
+    for other in others:
+        if not same_shape(first, other):
+            raise shape_error(f"array: the sequence is inhomogeneous, with shapes {shown(first)} and {shown(other)}")
+    return (len(item), *first)
+
+
+def _from_nested(items: Any, dtype: np.dtype[Any] | None) -> Value:
+    if not _holds_traced(items):
+        return read(as_tensor(np.array(items, dtype)))
+    leaves: dict[tuple[int, ...], Any] = {}
+    shape = _leaves(items, (), leaves)
+    if dtype is None:
+        dtype = np.result_type(*{leaf._dtype if is_tensor(leaf) else leaf.__class__ for leaf in leaves.values()})
+    numbers = [position for position, leaf in leaves.items() if not isinstance(leaf, Overrides)]
+    if numbers and all(type(size) is int for size in shape):
+        background = np.zeros(shown(shape), dtype)
+        for position in numbers:
+            background[position] = leaves.pop(position)
+        result = read(as_tensor(background))
+    else:
+        result = empty(shape, dtype)
+    for position, leaf in leaves.items():
+        rest = shape[len(position) :]
+        place = (position + (0,) * len(rest), (1,) * len(shape), (1,) * len(position) + rest)
+        result = update(result, ((SLICE, place),), reshape(converted(leaf, dtype), place[2]))
+    return result
+
+
+def _has_order(tensor: Tensor, order: Any) -> bool:
+    if order is None or str(order).upper() in ("A", "K"):
+        return True
+    return tensor._layout.is_row_major() if order_letter(order) == "C" else is_column_major(tensor._layout)
+
+
+@implements(np.array)
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    like: Any = None,
+) -> Tensor:
+    dtype = None if dtype is None else new_dtype(dtype)
+    if is_tensor(object) or is_array(object):
+        result = as_tensor(object)
+        dtype = result._dtype if dtype is None else dtype
+        is_copied = copy or result._is_scalar or dtype != result._dtype or not _has_order(result, order)
+        if is_copied:
+            result = wrap(cast(read(result), dtype), order=memory_order(order or "K", result.ndim, result._layout))
+    else:
+        if isinstance(object, list | tuple):
+            value = _from_nested(object, dtype)
+        else:
+            value = read(as_tensor(object)) if dtype is None else converted(object, dtype)
+        result, is_copied = wrap(value, order=memory_order("F", value.ndim) if order in ("F", "f") else None), True
+    if is_copied and copy is False:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    missing = ndmin - result.ndim
+    return view(result, RESHAPE, (1,) * missing + result._layout.shape) if missing > 0 else result
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
+) -> Tensor:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.copy)
+def copy(a: Any, order: Any = "K", subok: bool = False) -> Tensor:
+    return array(a, order=order)
+
+
+@implements(method="copy")
+def _copy_method(tensor: Tensor, order: Any = "C") -> Tensor:
+    return wrap(read(tensor), scalar=tensor._is_scalar, order=memory_order(order, tensor.ndim, tensor._layout))
+
+
+@implements(method="__copy__")
+@implements(method="__deepcopy__")
+def _copy_protocol(tensor: Tensor, memo: Any = None) -> Tensor:
+    return _copy_method(tensor, "K")
