@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -76,9 +77,9 @@ def _stretched(a: Shape, b: Shape) -> Shape:
     return tuple([y if x == 1 or (type(y) is int and y != 1) else x for x, y in zip(a, b, strict=True)])
 
 
-def aligned(name: str, operands: Sequence[Value]) -> tuple[Value, ...]:
-    """The operands, checked to broadcast, with a literal 1 for each size that stretches."""
-    shapes = [list(operand.shape) for operand in operands]
+def _settled(name: str, given: Sequence[Shape], named: Sequence[Shape]) -> list[Shape]:
+    """The shapes, checked to broadcast, with a literal 1 for each size that stretches."""
+    shapes = [list(shape) for shape in given]
     for axis in range(-1, -1 - max(map(len, shapes)), -1):
         size: Size = 1
         settled: list[list[Size]] = []
@@ -90,15 +91,34 @@ def aligned(name: str, operands: Sequence[Value]) -> tuple[Value, ...]:
                     shape[axis] = 1
                     continue
                 if not holds(size, operator.eq, 1):
-                    listed = " and ".join(str(shown(operand.shape)) for operand in operands)
+                    listed = " and ".join(str(shown(shape)) for shape in named)
                     raise shape_error(f"{name}: operands could not be broadcast together with shapes {listed}")
                 while settled:
                     settled.pop()[axis] = 1
             size = shape[axis]
             settled.append(shape)
-    return tuple(
-        [x if x.shape == tuple(s) else apply(RESHAPE, (x,), tuple(s)) for x, s in zip(operands, shapes, strict=True)]
-    )
+    return [tuple(shape) for shape in shapes]
+
+
+@lru_cache(maxsize=1024)
+def _broadcast_as_written(*shapes: Shape) -> bool:
+    """Whether the shapes broadcast whatever values their symbols have."""
+    columns = zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
+    return all(len({*sizes, 1}) <= 2 for sizes in columns)
+
+
+def aligned(name: str, operands: Sequence[Value]) -> tuple[Value, ...]:
+    """The operands, checked to broadcast, with a literal 1 for each size that stretches."""
+    shapes = [operand.shape for operand in operands]
+    if _broadcast_as_written(*shapes):
+        return tuple(operands)
+    pairs = zip(operands, _settled(name, shapes, shapes), strict=True)
+    return tuple([x if x.shape == shape else apply(RESHAPE, (x,), shape) for x, shape in pairs])
+
+
+def common_shape(name: str, shapes: Sequence[Shape], named: Sequence[Shape] = ()) -> Shape:
+    """The broadcast of `shapes`. An error lists `named`, if they are only parts of those."""
+    return reduce(_stretched, _settled(name, shapes, named or shapes))
 
 
 class Ufunc(Elementwise):
@@ -197,11 +217,9 @@ def _radius_squared(x: Value, y: Value) -> Value:
     return add(square(x), square(y))
 
 
-equal, not_equal, less, less_equal, greater, greater_equal, logical_and, logical_or, logical_not, isnan = map(
-    _define,
-    (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
-    + (np.logical_and, np.logical_or, np.logical_not, np.isnan),
-)
+equal, not_equal, less, less_equal = map(_define, (np.equal, np.not_equal, np.less, np.less_equal))
+greater, greater_equal, isnan, isfinite = map(_define, (np.greater, np.greater_equal, np.isnan, np.isfinite))
+logical_and, logical_or, logical_not = map(_define, (np.logical_and, np.logical_or, np.logical_not))
 add = _define(np.add, lambda g: g, lambda g: g)
 subtract = _define(np.subtract, lambda g: g, lambda g: negative(g))
 multiply = _define(np.multiply, lambda g, y: multiply(g, y), lambda g, x: multiply(g, x))
@@ -221,7 +239,7 @@ tanh = _define(np.tanh, lambda g, out: multiply(g, subtract(1, square(out))))
 sign = _define(np.sign, None)
 absolute = _define(np.absolute, lambda g, x: multiply(g, sign(x)))
 floor_divide = _define(np.floor_divide, None, None)
-trunc = _define(np.trunc, None)
+trunc, floor, rint = (_define(ufunc, None) for ufunc in (np.trunc, np.floor, np.rint))
 maximum = _define(
     np.maximum, lambda g, x, y: _share(g, less(x, y), equal(x, y)), lambda g, x, y: _share(g, less(y, x), equal(x, y))
 )
@@ -236,17 +254,19 @@ clip_above = Ufunc(
     np.minimum, lambda g, x, y: where(less_equal(x, y), g, 0), lambda g, x, y: where(less(y, x), g, 0), name="clip"
 )
 rectify = Ufunc(np.maximum, lambda g, out: where(less_equal(out, 0), 0, g), None, name="relu")
+# The last step of a norm or a standard deviation, whose gradient PyTorch takes to be 0 at 0.
+root_of_squares = Ufunc(np.sqrt, lambda g, out: divide(g, where(equal(out, 0), math.inf, add(out, out))))
 
 _define(np.positive, lambda g: g)
-_define(np.conjugate, lambda g: g)
+conjugate = _define(np.conjugate, lambda g: g)
 _define(np.fabs, *absolute.rules)
 _define(np.float_power, *power.rules)
 _define(np.reciprocal, lambda g, out: negative(multiply(g, square(out))))
 _define(np.cbrt, lambda g, out: divide(g, multiply(3, square(out))))
 _define(np.expm1, lambda g, out: multiply(g, add(out, 1)))
-_define(np.log2, lambda g, x: divide(g, multiply(x, math.log(2))))
+log2 = _define(np.log2, lambda g, x: divide(g, multiply(x, math.log(2))))
 _define(np.log10, lambda g, x: divide(g, multiply(x, math.log(10))))
-_define(np.log1p, lambda g, x: divide(g, add(x, 1)))
+log1p = _define(np.log1p, lambda g, x: divide(g, add(x, 1)))
 _define(np.tan, lambda g, out: multiply(g, add(1, square(out))))
 _define(np.arcsin, lambda g, x: divide(g, sqrt(_unit_circle(x))))
 _define(np.arccos, lambda g, x: negative(divide(g, sqrt(_unit_circle(x)))))
@@ -272,13 +292,13 @@ _define(
 )
 for _extreme in (np.fmax, np.fmin):
     _define(_extreme, lambda g, x, out: where(equal(x, out), g, 0), lambda g, x, out: where(equal(x, out), 0, g))
-_define(np.remainder, lambda g: g, lambda g, x, y: negative(multiply(g, floor_divide(x, y))))
+remainder = _define(np.remainder, lambda g: g, lambda g, x, y: negative(multiply(g, floor_divide(x, y))))
 _define(np.fmod, lambda g: g, lambda g, x, y: negative(multiply(g, trunc(divide(x, y)))))
-_define(np.copysign, lambda g, x, out: multiply(g, multiply(sign(x), sign(out))), None)
+copysign = _define(np.copysign, lambda g, x, out: multiply(g, multiply(sign(x), sign(out))), None)
 _define(np.heaviside, None, lambda g, x: where(equal(x, 0), g, 0))
 _define(np.nextafter, lambda g: g, None)
-_ldexp = _define(np.ldexp, lambda g, y: _ldexp(g, y), None)
-for _stepped in (np.floor, np.ceil, np.rint, np.spacing):
+ldexp = _define(np.ldexp, lambda g, y: ldexp(g, y), None)
+for _stepped in (np.ceil, np.spacing):
     _define(_stepped, None)
 for _to_radians in (np.deg2rad, np.radians):
     _define(_to_radians, lambda g: multiply(g, math.pi / 180))

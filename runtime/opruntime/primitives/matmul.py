@@ -28,10 +28,10 @@ class _Matmul(Primitive):
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         a, b = node.operands
         cotangent = cast(cotangent, a.dtype)
-        return cast(matmul(_turned(a), cotangent) if position else matmul(cotangent, _turned(b)), a.dtype)
+        return cast(matmul(turned(a), cotangent) if position else matmul(cotangent, turned(b)), a.dtype)
 
 
-def _turned(x: Value) -> Value:
+def turned(x: Value) -> Value:
     return apply(TRANSPOSE, (x,), (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 

@@ -43,7 +43,8 @@ def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
     safe, zeros, counted = ew.where(zero, 1, x), ew.where(zero, x, 0), ew.cast(zero, x.dtype)
     other_zeros = ew.subtract(reduce("add", counted, axes), counted)
     one_other = ew.where(ew.equal(other_zeros, 1), ew.subtract(reduce("add", zeros, axes), zeros), 0)
-    return ew.multiply(ew.divide(reduce("multiply", safe, axes), safe), ew.where(ew.equal(other_zeros, 0), 1, one_other))
+    nonzero_others = ew.divide(reduce("multiply", safe, axes), safe)
+    return ew.multiply(nonzero_others, ew.where(ew.equal(other_zeros, 0), 1, one_other))
 
 
 class _Scan(Primitive):
