@@ -1,0 +1,108 @@
+"""The arguments of a library call, taken apart into what changes from run to run and what does not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.symbolic import Expr
+from opruntime.primitives.dispatch import Context, Recorder, state
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
+
+
+def nested_leaves(item: Any) -> list[Any]:
+    """Whatever is not a list, tuple or dict, in order."""
+    kind = type(item)
+    if kind is dict:
+        return nested_leaves(tuple(item.values()))
+    if not issubclass(kind, list | tuple):
+        return [item]
+    found = []
+    for part in item:
+        if isinstance(part, list | tuple | dict):
+            found += nested_leaves(part)
+        else:
+            found.append(part)
+    return found
+
+
+def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
+    kind = type(item)
+    if kind is dict:
+        return {key: map_nested(function, part) for key, part in item.items()}
+    if not issubclass(kind, list | tuple):
+        return function(item)
+    parts = [map_nested(function, part) for part in item]
+    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+
+
+def is_tracing() -> bool:
+    return isinstance(state.context, Recorder)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For code that works on real arrays, and may run in the middle of a trace."""
+    outer = state.context, state.tapes
+    state.context, state.tapes = type(state).context, ()
+    try:
+        yield
+    finally:
+        state.context, state.tapes = outer
+
+
+class _Slot:
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Signature:
+    """A call's arguments with a slot for each array and each symbolic scalar. It keeps none of them alive."""
+
+    def __init__(self, arguments: Sequence[Any], keywords: dict[str, Any], array_count: int) -> None:
+        self.template = (tuple(arguments), keywords)
+        self.array_count = array_count
+        slots = [item.index if type(item) is _Slot else None for item in arguments]
+        self.is_plain = not keywords and slots == list(range(len(slots)))
+
+    def call(self, function: Callable[..., Any], given: Sequence[Any]) -> Any:
+        """Call `function` with `given`, the arrays and then the scalars, in the slots."""
+        if self.is_plain:
+            return function(*given)
+        arguments, keywords = map_nested(lambda item: given[item.index] if type(item) is _Slot else item, self.template)
+        return function(*arguments, **keywords)
+
+
+class Arguments:
+    """`tensors`, whose values are `operands`, and `sizes` are what fill the slots of `signature`."""
+
+    def __init__(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+        given = nested_leaves((tuple(arguments), keywords))
+        arrays = {id(item): item for item in given if is_tensor(item) or _is_numeric_array(item)}
+        scalars = {id(item): item for item in given if type(item) is Symbolic}
+        slots = {key: _Slot(index) for index, key in enumerate([*arrays, *scalars])}
+        template = map_nested(lambda item: slots.get(id(item), item), (tuple(arguments), keywords))
+        self.signature = Signature(*template, array_count=len(arrays))
+        self.tensors: list[Tensor] = [as_tensor(item) for item in arrays.values()]
+        self.operands = [read(tensor) for tensor in self.tensors]
+        self.sizes: list[Expr] = [item.expr for item in scalars.values()]
+
+    def examples(self) -> tuple[list[Any], list[Any]]:
+        """The arrays and the scalars of the call that is being traced."""
+        arrays = state.context.evaluate(self.operands)
+        if any(size.late for size in self.sizes):
+            state.context.evaluate([])
+        return arrays, [Context().decide(size) for size in self.sizes]
+
+
+def _is_numeric_array(item: Any) -> bool:
+    return is_array(item) and item.dtype.kind in "biufc"
+
+
+def on_host(array: Any) -> np.ndarray[Any, Any]:
+    """A NumPy array for an array or scalar of any device."""
+    return np.asarray(array.get() if is_array(array) and not isinstance(array, np.ndarray) else array)

@@ -1,0 +1,53 @@
+"""Rules for the few SciPy functions that losses are built from, so that they fuse and have gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opruntime.ops.registry import NoNativeRule
+from opruntime.primitives.dispatch import apply
+from opruntime.primitives.views import STOP_GRADIENT
+from opruntime.tracing.tensor import as_tensor, read, wrap
+
+
+def _shifted(x: Any, axis: Any, *, finite_only: bool) -> tuple[Any, Any]:
+    """`x` less its maximum, and that maximum."""
+    x = as_tensor(x)
+    if x.dtype.kind != "f" or not x.ndim or 0 in read(x).shape:
+        raise NoNativeRule
+    top = np.max(wrap(apply(STOP_GRADIENT, (read(x),))), axis=axis, keepdims=True)
+    if finite_only:
+        top = np.where(np.isfinite(top), top, 0)
+    return x - top, top
+
+
+def _softmax(x: Any, axis: Any = None) -> Any:
+    weights = np.exp(_shifted(x, axis, finite_only=False)[0])
+    return weights / np.sum(weights, axis=axis, keepdims=True)
+
+
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    shifted, _ = _shifted(x, axis, finite_only=True)
+    return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
+
+
+def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+    if b is not None or return_sign:
+        raise NoNativeRule
+    shifted, top = _shifted(a, axis, finite_only=True)
+    total = np.sum(np.exp(shifted), axis=axis, keepdims=keepdims)
+    return np.log(total) + (top if keepdims else np.squeeze(top, axis))
+
+
+def _no_rule(*arguments: Any, **keywords: Any) -> Any:
+    raise NoNativeRule
+
+
+_RULES: dict[str, Callable[..., Any]] = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}
+
+
+def rule_for(function: Any) -> Callable[..., Any]:
+    """The rule for a function of SciPy or `cupyx.scipy`. It raises `NoNativeRule` if there is none."""
+    is_special = "scipy.special" in (getattr(function, "__module__", None) or "")
+    return _RULES.get(function.__name__, _no_rule) if is_special else _no_rule
