@@ -1,0 +1,1 @@
+"""Every op against NumPy, from one table."""
