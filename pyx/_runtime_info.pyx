@@ -71,6 +71,9 @@ cdef class SizeTable:
         for index in range(len(positions)):
             self.values[positions[index]] = values[index]
 
+    cpdef object at(self, Py_ssize_t position):
+        return self.values[position]
+
     cpdef object value(self, object size):
         """The current value of a size, or of each in a tuple."""
         return size if type(size) is int else evaluate(size, self.known.get)
@@ -165,6 +168,6 @@ def cache_graph_op_runtime_info(graph):
     sizes = graph._select_kernels()
     if sizes is None:
         return
-    for node in graph.inputs + graph.execution_order:
+    for node in graph.inputs + graph._nodes:
         node.runtime_info = describe(node.op, node._reads, node._writes, node._workspaces, sizes)
     graph._place_buffers()

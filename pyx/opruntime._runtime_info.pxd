@@ -19,6 +19,7 @@ cdef class SizeTable:
 
     cpdef Py_ssize_t position(self, object expression) except -1
     cpdef object value(self, object size)
+    cpdef object at(self, Py_ssize_t position)
 
 
 cpdef void point_at(DeviceAddress slot, intptr_t ptr, object owner) noexcept

@@ -136,4 +136,4 @@ class KernelSpec:
     attributes: tuple[Any, ...] = ()
     line: Line | None = None
     after_check: bool = False  # an earlier kernel may have faulted
-    nodes: list[Any] = field(default_factory=list)  # the graph's nodes that it computes
+    names: list[str] = field(default_factory=list)  # of the ops that it computes

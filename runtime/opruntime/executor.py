@@ -1,0 +1,189 @@
+"""The executor: the one place that decides what is launched. Replay is this walk, captured."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from opruntime._runtime_info import cache_graph_op_runtime_info, slot_of
+from opruntime.backends.base import Array, Fault, Stream
+from opruntime.errors import AssumptionFailed, at_line
+from opruntime.ir.kernel import Home
+from opruntime.ir.symbolic import Symbol
+from opruntime.kernels.graph import KernelGraph
+from opruntime.kernels.host_step import HostStep
+from opruntime.kernels.nodes import KernelNode
+from opruntime.kernels.plan import Plan, Stage
+from opruntime.kernels.run_arguments import prepare
+
+Step = Callable[[], None]
+
+KEPT_SHAPES = 128
+
+
+def _remember(cache: dict[Any, Any], key: Any, entry: Any) -> None:
+    cache[key] = entry
+    if len(cache) > KEPT_SHAPES:
+        del cache[next(iter(cache))]
+
+
+class Segment:
+    """One host node, or a stretch of kernels between two, with what replays it for each recent shape."""
+
+    def __init__(self, nodes: list[KernelNode], plan: Plan) -> None:
+        self.nodes = nodes
+        self.is_host = nodes[0].is_host
+        self.steps: dict[tuple[Any, ...], Step | int] = {}  # or how often that shape has been walked
+        self.atoms = []
+        if plan.parameters or len(plan.stages) > 1:
+            buffers = [b for n in nodes for b in [*n._workspaces, *(ref.buffer for ref in n._reads + n._writes)]]
+            stages = {plan.stage_of(buffer.count) for buffer in buffers if buffer.home is Home.ARENA}
+            sizes = [size for node in nodes for size in node._expressions()]
+            atoms = plan.atoms(sizes + [atom for stage in stages for atom in stage.layout_atoms])
+            own = plan.stage_after.get(nodes[0])
+            self.atoms = [atom for atom in atoms if plan.stage_of(atom) is not own]
+
+
+class Executor:
+    """Runs a `KernelGraph` on its cached addresses. With `replay=False` it walks the graph on every run."""
+
+    def __init__(self, graph: KernelGraph, *, replay: bool = True) -> None:
+        if not isinstance(graph, KernelGraph):
+            raise TypeError(f"Executor takes a KernelGraph, not {type(graph).__name__}")
+        self.graph = graph
+        self.replay = replay
+        self.ready: dict[tuple[Any, ...], Callable[[list[Array]], list[Array]]] = {}
+        self.resizes = 0
+        self._seen: dict[tuple[Any, ...], None] = {}
+        self._segments: list[Segment] = []
+        self._plan: Plan = None  # type: ignore[assignment]
+        cache_graph_op_runtime_info(graph)
+        graph._arena.users.add(self)
+
+    def run(self, *arrays: Array) -> list[Array]:
+        """The graph's outputs for these inputs. They belong to the caller."""
+        with self.graph._arena.lock:
+            prepared, parameters = prepare(self.graph, arrays)
+            try:
+                results = self.call(prepared, parameters)
+            except AssumptionFailed as error:
+                raise ValueError(f"the graph does not fit these values: {error}") from None
+            for array, copy, written in zip(arrays, prepared, self.graph._written, strict=True):
+                if written and copy is not array:
+                    array[...] = copy
+            return results
+
+    def walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
+        """Launch each node that has work, in order."""
+        sizes = self._plan.sizes
+        for node in nodes:
+            if node._work < 0 or sizes.at(node._work):
+                for function, arguments in node._launches:
+                    stream.launch(function, arguments)
+
+    def call(self, arrays: list[Array], parameters: tuple[Any, ...] | None = None) -> list[Array]:
+        """`run` for a caller that has checked the arrays, and holds the arena's lock."""
+        if self._plan is not self.graph._plan:
+            self._attach()
+        plan, port = self._plan, self._port
+        if parameters is None:
+            parameters = self.graph._examples
+        plan.sizes.known.update(zip(plan.parameters, parameters, strict=True))
+        plan.resize(plan.stages[0])
+        if plan.stages[0].current not in self._seen:
+            self.resizes += bool(self._seen)
+            _remember(self._seen, plan.stages[0].current, None)
+        try:
+            port.enter(arrays)
+            self._place_results(plan.stages[0])
+            steps = [self._run_segment(segment) for segment in self._segments]
+            results = port.leave()
+        except BaseException as error:
+            port.abandon()
+            if isinstance(error, Fault):
+                raise self._error_for(error) from None
+            raise
+        if self._may_shortcut and None not in steps:
+            self._offer_shortcut(parameters, steps)  # type: ignore[arg-type]
+        return results
+
+    def late_sizes(self) -> dict[Symbol, Any]:
+        """What the last run found for each late symbol."""
+        known = self._plan.sizes.known
+        return {symbol: known[symbol] for node in self._plan.stage_after for symbol in node._spec.attributes[0].defines}
+
+    def arena_moved(self) -> None:
+        self._drop_captures()
+        if self.graph._plan is not None:
+            self.graph._plan.forget_addresses()
+
+    def _drop_captures(self) -> None:
+        self.ready.clear()
+        for segment in self._segments:
+            segment.steps.clear()
+
+    def _attach(self) -> None:
+        graph, plan = self.graph, self.graph._plan
+        assert plan is not None
+        inputs = [slot_of(node._writes[0].buffer) for node in graph.inputs]
+        results = [slot_of(ref.buffer) for ref in plan.results]
+        self._port = graph._device.port(inputs, graph._written, results, graph._arena)
+        self._generation = self._port.generation
+        stretches = groupby(graph._nodes, lambda node: node.is_host and node)
+        self._segments = [Segment(list(nodes), plan) for _, nodes in stretches]
+        self._may_shortcut = self.replay and len(plan.stages) == 1 and all(p.kind is int for p in plan.parameters)
+        self.ready.clear()
+        self._plan = plan
+
+    def _place_results(self, stage: Stage) -> None:
+        for index in stage.results:
+            self._port.place_result(index, self._plan.sizes.value(self._plan.results[index].shape))
+
+    def _found_sizes(self, node: KernelNode, values: Sequence[Any]) -> None:
+        stage = self._plan.stage_after[node]
+        self._plan.sizes.known.update(zip(node._spec.attributes[0].defines, values, strict=True))
+        self._plan.resize(stage)
+        self._place_results(stage)
+
+    def _run_segment(self, segment: Segment) -> Step | None:
+        """Replay the segment, capturing it first if that is due, or else walk it. Returns what replays it."""
+        plan, port = self._plan, self._port
+        if port.generation != self._generation:
+            self._generation = port.generation
+            self._drop_captures()
+        values = [plan.sizes.known[atom] for atom in segment.atoms]
+        key = tuple([value if type(value) is int else repr(value) for value in values])
+        step = segment.steps.pop(key, 0)
+        if isinstance(step, int):
+            node = segment.nodes[0]
+            if segment.is_host:
+                found_sizes = self._found_sizes if node in plan.stage_after else None
+                step = HostStep(node, plan.sizes, self.graph._device, port.wait, found_sizes)
+            elif self.replay and (not key or step >= self.graph._device.runs_before_capture):
+                step = port.capture(partial(self.walk, segment.nodes))
+            else:
+                _remember(segment.steps, key, step + 1)
+                self.walk(segment.nodes, port.stream)
+                return None
+        _remember(segment.steps, key, step)
+        step()
+        return step
+
+    def _offer_shortcut(self, parameters: tuple[Any, ...], steps: list[Step]) -> None:
+        shapes = [self._plan.sizes.value(ref.shape) for ref in self._plan.results]
+        whole_run = self._port.whole_run(steps, shapes)
+        if whole_run is None:
+            self._may_shortcut = False
+        else:
+            _remember(self.ready, parameters, partial(self._checked, whole_run) if self.graph._faults else whole_run)
+
+    def _checked(self, whole_run: Callable[[list[Array]], list[Array]], arrays: list[Array]) -> list[Array]:
+        try:
+            return whole_run(arrays)
+        except Fault as fault:
+            raise self._error_for(fault) from None
+
+    def _error_for(self, fault: Fault) -> Exception:
+        code, index, size = fault.args
+        kind, message, line = self.graph._faults[code - 1]
+        return kind(at_line(message.format(index=index, size=size), line))

@@ -1,0 +1,1 @@
+"""From a pure graph to kernel specifications: simplify, assign buffers, fuse."""

@@ -1,0 +1,300 @@
+"""Gives every value a place in a buffer, and puts updates in place where the old value is dead."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opruntime.backends.base import Device
+from opruntime.errors import Line
+from opruntime.ir.graph import Graph, Node, Value
+from opruntime.ir.kernel import Buffer, Home, Ref
+from opruntime.ir.layout import common_axis_order, inverse_permutation, row_major
+from opruntime.ir.symbolic import Shape, hint, product
+from opruntime.passes.epilogues import GEMM
+from opruntime.passes.statements import (
+    COMPUTED,
+    Statement,
+    are_disjoint,
+    memory_order,
+    row_major_strides,
+    same_elements,
+)
+from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
+from opruntime.primitives.host import HostCall
+from opruntime.primitives.matmul import MATMUL
+from opruntime.primitives.reductions import Reduce
+from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANSPOSE, UPDATE, Alias, Path, View
+
+_LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
+
+
+@dataclass(eq=False)
+class Program:
+    """`faults[code - 1]` is the exception type, message and line of the check with that fault code."""
+
+    inputs: list[Ref]
+    statements: list[Statement]
+    results: list[Ref]
+    faults: list[tuple[type[Exception], str, Line | None]]
+
+
+def assign_buffers(graph: Graph, device: Device) -> Program:
+    return _Assigner(graph, device).run()
+
+
+def _fresh(shape: Shape, dtype: np.dtype[Any], order: list[int] | None = None) -> Ref:
+    buffer = Buffer(Home.ARENA, dtype, product(shape))
+    if order is None:
+        return Ref(buffer, shape, row_major_strides(shape))
+    return Ref(buffer, *row_major(tuple([shape[axis] for axis in order])).transposed(inverse_permutation(order)))
+
+
+def _fresh_like(shape: Shape, dtype: np.dtype[Any], operands: list[Ref]) -> Ref:
+    """Laid out as the operands are, so that one pass walks them all in memory order."""
+    if len(shape) > 1:
+        strides = row_major_strides(shape)
+        for ref in operands:
+            if ref.strides == strides:
+                break
+        else:
+            return _fresh(shape, dtype, common_axis_order([ref.layout for ref in operands]))
+    return _fresh(shape, dtype)
+
+
+def _stretched(ref: Ref, shape: Shape) -> Ref:
+    if not ref.shape:
+        return Ref(ref.buffer, shape, (0,) * len(shape), ref.offset)
+    return ref if ref.shape == shape else Ref(ref.buffer, *ref.layout.broadcast(shape))
+
+
+class _Assigner:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph = graph
+        self.device = device
+        self.program = Program([], [], [], [])
+        self.refs: dict[Value, Ref] = {}
+        self.row_major_copies: dict[Value, Ref] = {}
+        self.last_use = {x: index for index, node in enumerate(graph.nodes) for x in node.operands}
+        self.last_use.update(dict.fromkeys([*graph.outputs, *graph.writes.values()], len(graph.nodes)))
+        self.busy_until: dict[Buffer, int] = {}  # the last use of any value that lies in the buffer
+        self.now = 0
+        self.line: Line | None = None
+        for value, strides, _ in graph.inputs:
+            self._bind(value, Ref(Buffer(Home.INPUT, value.dtype, product(value.shape)), value.shape, strides))
+            self.program.inputs.append(self.refs[value])
+        self.committed = self._committed_values()
+
+    def _committed_values(self) -> dict[Value, Ref]:
+        """The values that may go straight into the caller's memory, each with its place there."""
+        committed: dict[Value, Ref] = {}
+        for node in reversed(self.graph.nodes if self.graph.writes else ()):
+            primitive = node.primitive
+            if primitive is COMMIT and node.attributes[0] in self.graph.writes:
+                committed[node.outputs[0]] = committed[node.operands[0]] = self.refs[node.attributes[0]]
+            elif (primitive is RESHAPE or primitive is TRANSPOSE) and node.outputs[0] in committed:
+                (x,), place = node.operands, committed[node.outputs[0]]
+                if primitive is TRANSPOSE:
+                    committed[x] = Ref(place.buffer, *place.layout.transposed(inverse_permutation(*node.attributes)))
+                elif layout := place.layout.reshaped(x.shape):
+                    committed[x] = Ref(place.buffer, *layout)
+            elif isinstance(primitive, HostCall) and primitive.assumes:
+                break  # the call may start again from here, so nothing before it may be written
+        return committed
+
+    def run(self) -> Program:
+        for self.now, node in enumerate(self.graph.nodes):  # noqa: B020
+            self.line = node.line
+            primitive = node.primitive
+            if isinstance(primitive, Elementwise):
+                ref = self._elementwise(node, primitive)
+            elif isinstance(primitive, View):
+                ref = self._view(node, primitive)
+            elif primitive is GEMM or primitive is MATMUL:
+                ref = self._matmul(node)
+            elif isinstance(primitive, Reduce):
+                ref = self._reduce(node, primitive)
+            elif primitive is UPDATE:
+                ref = self._update(node)
+            elif primitive is EMPTY:
+                ref = _fresh(*node.attributes)
+            elif primitive is IOTA or primitive is SIZE:
+                shape, dtype, *size = node.attributes
+                ref = Ref(Buffer(Home.SIZE if size else Home.IOTA, dtype, 0, *size), shape, (1,) * len(shape))
+            else:
+                self._kernel(node)
+                continue
+            self._bind(node.outputs[0], ref)
+        self.line = None
+        self._deliver()
+        return self.program
+
+    def _bind(self, value: Value, ref: Ref) -> None:
+        self.refs[value] = ref
+        until = self.last_use.get(value, -1)
+        if until > self.busy_until.get(ref.buffer, -1):
+            self.busy_until[ref.buffer] = until
+
+    def _ref(self, value: Value) -> Ref:
+        ref = self.refs.get(value)
+        if ref is None:
+            array = value.array
+            if array is None:
+                raise ValueError(f"the value {value} belongs to another graph")
+            if isinstance(array, np.generic):
+                buffer = Buffer(Home.LITERAL, value.dtype, 1, array)
+            else:
+                buffer = Buffer(
+                    Home.CONSTANT, value.dtype, array.size, array if array.flags.c_contiguous else array.copy()
+                )
+            ref = self.refs[value] = Ref(buffer, value.shape, row_major_strides(value.shape))
+        return ref
+
+    def _is_free(self, buffer: Buffer) -> bool:
+        return self.busy_until.get(buffer, -1) <= self.now
+
+    def _may_overwrite(self, ref: Ref, result: Value) -> bool:
+        if not self._is_free(ref.buffer):
+            return False
+        if ref.buffer.home is Home.ARENA:
+            return ref.layout.is_dense()
+        return result in self.committed and same_elements(ref, self.committed[result])
+
+    def _copy(self, source: Ref, target: Ref, whole: Ref | None = None) -> Ref:
+        if source.buffer is target.buffer:
+            if same_elements(source, target):
+                return target
+            if not are_disjoint(source, target):
+                source = self._copy(source, _fresh_like(source.shape, source.dtype, [source]))
+        statement = Statement("copy", "copy", [source], [whole or target], None, self.line)
+        self.program.statements.append(statement.loop_over([_stretched(source, target.shape)], target))
+        return target
+
+    def _elementwise(self, node: Node, primitive: Elementwise) -> Ref:
+        out = node.outputs[0]
+        shape = out.shape
+        inputs = [self.refs.get(x) or self._ref(x) for x in node.operands]
+        reads = [ref if ref.shape == shape else _stretched(ref, shape) for ref in inputs]
+        result = _fresh_like(shape, out.dtype, reads)
+        for ref in inputs:
+            if ref.buffer.format != "ND" and ref.shape == shape and ref.strides == result.strides:
+                result.buffer.format = ref.buffer.format
+        detail = None
+        if primitive is CHECK_INDEX:
+            self.program.faults.append((*node.attributes, node.line))
+            detail = len(self.program.faults)
+        statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
+        self.program.statements.append(statement.loop_over(reads, result))
+        return result
+
+    def _view(self, node: Node, primitive: View) -> Ref:
+        ref = self._ref(node.operands[0])
+        if isinstance(primitive, Alias):
+            target = self.committed.get(node.outputs[0]) if primitive is COMMIT else None
+            if target is not None and target is self.refs[node.attributes[0]] and self._is_free(target.buffer):
+                return self._copy(ref, target)
+            return ref
+        layout = primitive.layout(ref.layout, *node.attributes)
+        if layout is None:
+            ref = self._copy(ref, _fresh(ref.shape, ref.dtype))
+            layout = primitive.layout(ref.layout, *node.attributes)
+            assert layout is not None
+        return Ref(ref.buffer, *layout)
+
+    def _reduce(self, node: Node, primitive: Reduce) -> Ref:
+        source, (reduced,) = self._ref(node.operands[0]), node.attributes
+        order = memory_order(source)
+        rows, along = [a for a in order if a not in reduced], [a for a in order if a in reduced]
+        rest = [axis for axis in range(len(source.shape)) if axis not in rows]
+        result = _fresh(node.outputs[0].shape, source.dtype, None if rows == sorted(rows) else rows + rest)
+        op = "reduce"
+        if rows and order == along + rows and primitive.combine == "add" and self.device.sums_columns:
+            width = hint(product([source.shape[axis] for axis in rows]))
+            if source.dtype in (np.float32, np.float64) and 1 < width <= _LONGEST_SUMMED_ROW:
+                op, rows, along = "column_sum", along, rows
+        statement = Statement(op, primitive.name, [source], [result], primitive.combine, node.line)
+        statement.loop_over([source], _stretched(result, source.shape), rows + along).row_rank = len(rows)
+        self.program.statements.append(statement)
+        return result
+
+    def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:
+        """`ref`, or a copy of it, that `node` may overwrite while it reads `others`."""
+        if self._may_overwrite(ref, node.outputs[0]) and all(other.buffer is not ref.buffer for other in others):
+            return ref
+        return self._copy(ref, _fresh_like(ref.shape, ref.dtype, [ref]))
+
+    def _update(self, node: Node) -> Ref:
+        base = self._owned(self._ref(node.operands[0]), node, [])
+        self._write_at(base, node.attributes[0], self._ref(node.operands[1]), base)
+        return base
+
+    def _write_at(self, target: Ref, path: Path, source: Ref, whole: Ref) -> None:
+        for step, (view, attributes) in enumerate(path):
+            layout = view.layout(target.layout, *attributes)
+            if layout is None:  # a reshape that NumPy's strides allowed and ours do not
+                copy = self._copy(target, _fresh(target.shape, target.dtype))
+                self._write_at(copy, path[step:], source, copy)
+                source = copy
+                break
+            target = Ref(target.buffer, *layout)
+        self._copy(source, target, whole)
+
+    def _operand(self, value: Value, strided: bool) -> Ref:
+        """The value in real memory, row-major unless `strided`."""
+        ref = self._ref(value)
+        if ref.buffer.home not in COMPUTED and (strided or ref.layout.is_row_major()):
+            return ref if strided else ref._replace(strides=row_major_strides(ref.shape))
+        if value not in self.row_major_copies:
+            self.row_major_copies[value] = self._copy(ref, _fresh(ref.shape, ref.dtype))
+        return self.row_major_copies[value]
+
+    def _matmul(self, node: Node) -> Ref:
+        out = node.outputs[0]
+        inputs = [self._operand(x, strided=True) for x in node.operands]
+        result = _fresh(out.shape, out.dtype)
+        if len(inputs) == 3:
+            addend = inputs[2] = _stretched(inputs[2], out.shape)
+            is_own = addend.buffer.home is Home.ARENA and self._ref(node.operands[2]).buffer is addend.buffer
+            is_alone = addend.buffer is not inputs[0].buffer and addend.buffer is not inputs[1].buffer
+            if is_own and is_alone and self._is_free(addend.buffer) and addend.strides == result.strides:
+                result = addend
+        attributes = node.attributes or (False,)
+        self.program.statements.append(Statement("matmul", "matmul", inputs, [result], attributes, node.line))
+        return result
+
+    def _kernel(self, node: Node) -> None:
+        primitive = node.primitive
+        is_host = isinstance(primitive, HostCall)
+        inputs = [
+            self._operand(x, is_host or position in primitive.strided_operands)
+            for position, x in enumerate(node.operands)
+            if position or not primitive.overwrites_first
+        ]
+        outputs = [_fresh(out.shape, out.dtype) for out in node.outputs]
+        if primitive.overwrites_first:
+            outputs[0] = self._owned(self._ref(node.operands[0]), node, inputs)
+        op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
+        self.program.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
+        for out, ref in zip(node.outputs, outputs, strict=True):
+            if primitive.format != "ND":
+                ref.buffer.format = primitive.format
+            self._bind(out, ref)
+
+    def _deliver(self) -> None:
+        """Copy out the results, and make the writes that could not happen at their place in the program."""
+        for value in self.graph.outputs:
+            ref = self._ref(value)
+            fills_buffer = ref.offset == 0 and product(ref.shape) == ref.buffer.count and ref.layout.is_row_major()
+            if not (ref.buffer.home is Home.ARENA and fills_buffer):
+                ref = self._copy(ref, _fresh(ref.shape, ref.dtype))
+            ref.buffer.home = Home.RESULT
+            self.program.results.append(ref)
+        moves = [(self._ref(value), self.refs[target]) for target, value in self.graph.writes.items()]
+        moves = [(source, target) for source, target in moves if not same_elements(source, target)]
+        overwritten = {target.buffer for _, target in moves}
+        moves = [
+            (self._copy(source, _fresh(source.shape, source.dtype)) if source.buffer in overwritten else source, target)
+            for source, target in moves
+        ]
+        for source, target in moves:
+            self._copy(source, target)

@@ -1,0 +1,51 @@
+"""Gathers statements into loops.
+
+Statements are placed from the last to the first. Each may sink into a later loop, but no further
+than the first loop or kernel that depends on it, so the order stays valid and the pass is linear.
+"""
+
+from collections.abc import Callable
+
+from opruntime.ir.kernel import Buffer, Home
+from opruntime.passes.groups import Group
+from opruntime.passes.statements import COMPUTED, Statement
+
+Policy = Callable[[Statement, Statement], bool]  # whether a statement may share a loop with that one
+
+
+def fuse(statements: list[Statement], max_operands: int, may_share: Policy | None) -> list[Group]:
+    """The groups, in execution order. With no policy, statements fuse wherever they can."""
+    groups: list[Group] = []
+    next_read: dict[Buffer, Group] = {}
+    next_write: dict[Buffer, Group] = {}
+    loads: dict[Buffer, int] = {}  # how many later reads need the buffer to be in memory
+    fence = len(statements)  # a check must finish before the host or the caller's memory sees anything
+
+    for position in range(len(statements) - 1, -1, -1):
+        statement = statements[position]
+        reads = [ref.buffer for ref in statement.reads if ref.buffer.home not in COMPUTED]
+        writes = [ref.buffer for ref in statement.outputs]
+        group = None
+        if statement.shape is not None:
+            limit = fence - 1 if statement.op == "check_index" else len(statements)
+            dependent = None
+            for found in (next_read.get(writes[0]), next_write.get(writes[0]), *map(next_write.get, reads)):
+                if found is not None and found.position <= limit:
+                    dependent, limit = found, found.position
+            siblings = [g for g in map(next_read.get, reads) if g and g is not dependent and g.position <= limit]
+            for candidate in (dependent, *siblings):
+                if candidate is None or candidate.shape is None or candidate.operand_count + 4 > max_operands:
+                    continue
+                if (may_share is None or may_share(statement, candidate.root)) and candidate.admit(statement, loads):
+                    group = candidate
+                    break
+        if group is None:
+            group = Group(statement, position, loads, keeps_all=may_share is not None)
+            groups.append(group)
+        for buffers, table in ((reads, next_read), (writes, next_write)):
+            for buffer in buffers:
+                if buffer not in table or group.position < table[buffer].position:
+                    table[buffer] = group
+        if statement.op == "host" or (writes and writes[0].home is Home.INPUT):
+            fence = min(fence, group.position)
+    return groups[::-1]
