@@ -1,32 +1,215 @@
-"""`grad` and `value_and_grad`."""
+"""`grad`, `value_and_grad`, `vjp` and `stop_gradient`."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
+import numpy as np
+
 from opruntime import trees
-from opruntime.autodiff.tape import Tape
-from opruntime.primitives.dispatch import apply, literal
-from opruntime.primitives.views import IDENTITY
-from opruntime.tracing.tensor import as_tensor, read, wrap
+from opruntime.autodiff.sources import Argument, Reached, Source, plain
+from opruntime.autodiff.tape import Tape, kept, outline
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Value
+from opruntime.primitives.dispatch import apply, literal, same_shape, shown, state
+from opruntime.primitives.elementwise import cast
+from opruntime.primitives.views import STOP_GRADIENT
+from opruntime.tracing.eager import eager
+from opruntime.tracing.protocols import Overrides, handlers
+from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
+
+Function = Callable[..., Any]
 
 
-def value_and_grad(function: Callable[..., Any], argnums: int = 0) -> Callable[..., Any]:
-    """A function that returns `function`'s scalar result and its gradient with respect to argument `argnums`."""
+class _Forward:
+    """One run of a function under a tape. `inputs` is the tree of what is differentiated."""
 
-    @wraps(function)
+    def __init__(self, function: Function, has_aux: bool) -> None:
+        self.function, self.has_aux = function, has_aux
+        self.context = state.context
+        self.tape = Tape()
+        self.sources: list[Source] = []
+
+    def on_arguments(self, arguments: Sequence[Any], keywords: dict[str, Any], positions: Sequence[int]) -> Any:
+        peers: list[Argument] = []
+
+        def primal(position: int, path: tuple[Any, ...], leaf: Any) -> Any:
+            if leaf is None:
+                return None
+            peers.append(Argument(leaf, partial(self._spell, position, path), self.tape, peers))
+            return peers[-1].primal
+
+        given = list(arguments)
+        for position in positions:
+            given[position] = trees.map_with_paths(partial(primal, position), arguments[position])
+        self.inputs = tuple([arguments[position] for position in positions])
+        self.sources += peers
+        result = self._run(given, keywords)
+        for argument in peers:
+            argument.check()
+        return result
+
+    def on_tensors(self, arguments: Sequence[Any], keywords: dict[str, Any], wrt: Any) -> Any:
+        self.inputs = wrt
+        watching: dict[Any, Value] = {}
+        for path, leaf in trees.leaves_by_path(wrt).items():
+            if leaf is not None:
+                self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), watching))
+        return self._run(arguments, keywords)
+
+    def _spell(self, position: int, path: tuple[Any, ...]) -> str:
+        code = getattr(self.function, "__code__", None)
+        names = code.co_varnames[hasattr(self.function, "__self__") : code.co_argcount] if code else ()
+        return f"argument {position}" + (
+            f" ({trees.spell(names[position], path)})" if position < len(names) else trees.spell("", path)
+        )
+
+    def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """The function's result. `outputs` gets the value of each of its differentiable leaves."""
+        for source in self.sources:
+            self.tape.watch(source.watched)
+        try:
+            with self.tape, handlers.intercepting(self.function):
+                result = self.function(*arguments, **keywords)
+                if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                    raise TypeError(f"has_aux=True needs a pair (output, aux), not a {result.__class__.__name__}")
+                found = trees.leaves_by_path(result[0] if self.has_aux else result)
+                self.outputs = {path: outline(read(as_tensor(x))) for path, x in found.items() if _is_numeric(x)}
+        finally:
+            for source in self.sources:
+                source.finish()
+        return tuple(result) if self.has_aux else result
+
+    def _keeps_tensors(self) -> bool:
+        return self.context is not eager or bool(state.tapes)
+
+    def handed_back(self, result: Any) -> Any:
+        """The result in the kind of array that was differentiated."""
+        if self._keeps_tensors() or any(is_tensor(source.leaf) for source in self.sources):
+            return result
+        return trees.map_leaves(plain, result)
+
+    def gradients(self, seeds: Sequence[tuple[Value, Value]], *, once: bool) -> Any:
+        cotangents = self.tape.backward(seeds, [source.watched for source in self.sources], once=once)
+        found = [source.gradient(cotangents.pop()) for source in reversed(self.sources)]
+        if not self._keeps_tensors():
+            found = [x if is_tensor(s.leaf) else plain(x) for x, s in zip(found, reversed(self.sources), strict=True)]
+        return trees.map_leaves(lambda leaf: None if leaf is None else found.pop(), self.inputs)
+
+
+def _is_numeric(item: Any) -> bool:
+    return isinstance(item, Overrides | np.generic | float | int | complex) or is_array(item)
+
+
+def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
+    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-count <= number < count for number in numbers):
+        raise TypeError(f"argnums={argnums} is out of range for a call with {count} positional arguments")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums={argnums} names an argument twice")
+    return positions
+
+
+def value_and_grad(
+    fun: Function, argnums: int | Sequence[int] | None = None, has_aux: bool = False, *, wrt: Any = None
+) -> Function:
+    """A function that returns `fun`'s scalar result and its gradient.
+
+    The gradient is with respect to the positional arguments `argnums` (by default the first), or else to
+    `wrt`, a tree of Tensors that `fun` reaches in any way. With `has_aux`, `fun` returns `(loss, aux)`.
+    """
+    if not callable(fun):
+        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
+    if wrt is not None and argnums is not None:
+        raise ValueError("give argnums or wrt, not both; wrt may list Tensors that are arguments too")
+    numbers = 0 if argnums is None else argnums
+
+    @wraps(fun, updated=())
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
-        tree = arguments[argnums]
-        watched = [apply(IDENTITY, (read(as_tensor(leaf)),)) for leaf in trees.leaves(tree)]
-        with Tape() as tape:
-            for value in watched:
-                tape.watch(value)
-            primals = trees.with_leaves(tree, map(wrap, watched))
-            loss = function(*arguments[:argnums], primals, *arguments[argnums + 1 :], **keywords)
-            output = read(as_tensor(loss))
-        if output.shape:
-            raise TypeError(f"grad needs a scalar loss, but the function returned shape {output.shape}")
-        gradients = tape.backward([(output, literal(1, output.dtype))], watched)
-        return loss, trees.with_leaves(tree, map(wrap, gradients))
+        forward = _Forward(fun, has_aux)
+        if wrt is None:
+            result = forward.on_arguments(arguments, keywords, _positions(numbers, len(arguments)))
+        else:
+            result = forward.on_tensors(arguments, keywords, wrt)
+        loss = _loss(fun, result[0] if has_aux else result, forward.outputs.get(()))
+        gradients = forward.gradients([(loss, literal(1, loss.dtype))], once=True)
+        several = wrt is not None or isinstance(numbers, Sequence)
+        return forward.handed_back(result), gradients if several else gradients[0]
 
     return differentiated
+
+
+def _loss(function: Function, result: Any, value: Value | None) -> Value:
+    if value is None:
+        found = f"a {result.__class__.__name__}; use has_aux=True to return more, or rt.vjp"
+    elif value.shape:
+        found = f"shape {shown(value.shape)}; reduce it with sum() or mean(), or use rt.vjp"
+    elif value.dtype.kind in "biuc":
+        found = f"dtype {value.dtype}"
+    else:
+        return value
+    name = getattr(function, "__name__", "the function")
+    raise TypeError(f"grad needs a real floating-point scalar as the loss, but {name} returned {found}")
+
+
+def grad(
+    fun: Function, argnums: int | Sequence[int] | None = None, has_aux: bool = False, *, wrt: Any = None
+) -> Function:
+    """As `value_and_grad`, but the function returns the gradient alone, or `(gradient, aux)` with `has_aux`."""
+    both = value_and_grad(fun, argnums, has_aux, wrt=wrt)
+
+    @wraps(fun, updated=())
+    def differentiated(*arguments: Any, **keywords: Any) -> Any:
+        result, gradients = both(*arguments, **keywords)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return differentiated
+
+
+def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(fun(*primals), pullback)`, and then `aux` with `has_aux`.
+
+    `pullback(cotangent)` takes a tree like the output, and returns a tuple with a gradient for each primal.
+    """
+    forward = _Forward(fun, has_aux)
+    result = forward.on_arguments(primals, {}, range(len(primals)))
+
+    def pullback(cotangent: Any) -> Any:
+        if state.context is not forward.context:
+            problem = "The function that rt.vjp returned was called across the edge of a jitted step"
+            raise trace_error(problem, "Call rt.vjp and its result in the same step.")
+        return forward.gradients(matched("cotangent", cotangent, forward.outputs), once=False)
+
+    result = forward.handed_back(result)
+    return (result[0], pullback, result[1]) if has_aux else (result, pullback)
+
+
+def matched(name: str, cotangents: Any, values: dict[tuple[Any, ...], Value]) -> list[tuple[Value, Value]]:
+    """Each differentiable value with its cotangent, from a tree with the same paths. None stands for zero."""
+    given = trees.leaves_by_path(cotangents)
+    extra = [path for path, leaf in given.items() if path not in values and leaf is not None]
+    missing = [path for path in values if not any(path[:n] in given for n in range(len(path) + 1))]
+    if extra or missing:
+        expected = ", ".join(trees.spell(name, path) for path in values)
+        found = ", ".join(trees.spell(name, path) for path in given) or "nothing"
+        raise TypeError(f"{name} has the wrong structure: expected arrays at {expected}, but got {found}")
+    pairs = []
+    for path, value in values.items():
+        if given.get(path) is None or value.dtype.kind in "biu":
+            continue
+        cotangent = read(as_tensor(given[path]))
+        if not same_shape(cotangent.shape, value.shape):
+            shapes = f"shape {shown(cotangent.shape)}, and must have shape {shown(value.shape)}"
+            raise ValueError(f"{trees.spell(name, path)} has {shapes}")
+        pairs.append((value, kept(cast(cotangent, value.dtype))))
+    return pairs
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, an array or a tree of them, as a constant to every gradient that is being taken."""
+
+    def stopped(leaf: Any) -> Any:
+        return wrap(apply(STOP_GRADIENT, (read(leaf),)), scalar=leaf._is_scalar) if is_tensor(leaf) else leaf
+
+    return trees.map_leaves(stopped, x)

@@ -2,7 +2,8 @@
 
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,9 @@ from opruntime.ir.symbolic import Expr, Shape, Size, compare, evaluate, expressi
 class Context:
     """What becomes of a primitive: eager mode executes it, a recorder adds it to a graph."""
 
-    def apply(self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]) -> tuple[Value, ...]:
+    def apply(
+        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
+    ) -> tuple[Value, ...]:
         raise NotImplementedError
 
     def decide(self, expression: Expr) -> Any:
@@ -32,7 +35,9 @@ class Recorder(Context):
         self.recorded: dict[Any, tuple[Value, ...]] = {}
         self.has_symbols = False
 
-    def apply(self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]) -> tuple[Value, ...]:
+    def apply(
+        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
+    ) -> tuple[Value, ...]:
         key = (primitive, operands, attributes)
         outputs = self.recorded.get(key)
         if outputs is not None:
@@ -61,6 +66,7 @@ class _ThreadState(threading.local):
     context: Any = None  # the class attribute is eager mode, which installs itself
     tapes: tuple[Any, ...] = ()
     line: Line | None = None  # in a backward pass, the line of the forward op
+    autocast: np.dtype[Any] | None = None
 
 
 state = _ThreadState()
@@ -68,6 +74,23 @@ state = _ThreadState()
 
 def set_default_context(context: Context) -> None:
     _ThreadState.context = context
+
+
+@contextmanager
+def using(context: Context, tapes: tuple[Any, ...] = ()) -> Iterator[None]:
+    """Send this thread's primitives to `context`, and note them on `tapes` alone."""
+    outer = state.context, state.tapes
+    state.context, state.tapes = context, tapes
+    try:
+        yield
+    finally:
+        state.context, state.tapes = outer
+
+
+def note(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], outputs: Any) -> None:
+    """Tell the tapes that `outputs` are the primitive's results, without applying it."""
+    for tape in state.tapes:
+        tape.record(primitive, operands, attributes, outputs)
 
 
 def apply_many(primitive: Primitive, operands: tuple[Value, ...], *attributes: Any) -> tuple[Value, ...]:

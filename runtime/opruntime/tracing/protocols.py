@@ -1,12 +1,15 @@
 """How NumPy hands its calls over to us. The `ops` package fills these tables."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 
 class Handlers:
     ufunc: Callable[..., Any]  # (ufunc, method, inputs, keywords)
     function: Callable[..., Any]  # (function, arguments, keywords)
+    # While a function is differentiated: catches the calls that NumPy's protocols miss, such as `np.zeros`.
+    intercepting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = nullcontext
 
 
 handlers = Handlers()

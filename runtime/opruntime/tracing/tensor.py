@@ -5,33 +5,39 @@ from the storage's current value; writing one gives the storage a new value.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from opcode import opname
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opruntime.backends import is_cuda_array
+from opruntime.backends import get_device, is_cuda_array
 from opruntime.errors import at_line, trace_error, user_line
-from opruntime.ir.graph import Value
+from opruntime.ir.graph import Value, concrete
 from opruntime.ir.layout import Layout, inverse_permutation, row_major
 from opruntime.ir.symbolic import Size, expressions_in, product
 from opruntime.primitives.dispatch import apply, decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
+from opruntime.primitives.indexing import scatter
 from opruntime.primitives.views import COMMIT, RESHAPE, Path, View, broadcast_to, follow, update
-from opruntime.tracing.protocols import Overrides
+from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped
 
 
 class Storage:
     """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any."""
 
-    __slots__ = ("__weakref__", "layout", "origin", "owner", "unless_written", "value")
+    __slots__ = ("__weakref__", "is_exposed", "layout", "on_write", "origin", "owner", "unless_written", "value")
 
     def __init__(self, value: Value, layout: Layout, origin: Value | None = None) -> None:
         self.value = value
         self.layout = layout
         self.origin = origin
         self.owner = state.context
+        self.is_exposed = False  # in eager mode: somebody else has its address
+        self.on_write: Callable[[Storage], None] | None = None
         # Sizes that would have made a reshape a view, had they been 1. That matters only after a write.
         self.unless_written: tuple[Size, ...] = ()
 
@@ -69,6 +75,11 @@ class Tensor(Overrides):
         return self._dtype
 
     @property
+    def device(self) -> str:
+        name: str = self._storage.owner.device_for("device", self._storage.value).name
+        return name
+
+    @property
     def ndim(self) -> int:
         return len(self._layout.shape)
 
@@ -98,12 +109,25 @@ class Tensor(Overrides):
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        result = handlers.function(function, arguments, keywords)
+        state.context.settle(result, self)  # `zeros_like` reads nothing that would tell it the device
+        return result
+
     def _on_host(self, use: str, rewrite: str) -> Any:
         """The contents as a NumPy array, which a trace has only for a constant."""
         array = state.context.contents(read(self))
         if array is None:
             raise trace_error(f"{use} needs the value of a traced array, which differs from call to call", rewrite)
         return array
+
+    def _require_untracked(self, use: str) -> None:
+        if self._is_tracked():
+            rewrite = "Use NumPy functions on it as it is, or give up its gradient with rt.stop_gradient."
+            raise trace_error(f"{use} would lose the gradient of an array that is being differentiated", rewrite)
+
+    def _is_tracked(self) -> bool:
+        return any(storage_of(self).value.serial in tape.tracked for tape in state.tapes)
 
     def __bool__(self) -> bool:
         return bool(self._on_host("A Python branch", "Use np.where, rt.cond or rt.while_loop."))
@@ -112,6 +136,8 @@ class Tensor(Overrides):
         return int(self._on_host("int()", "Use x.astype(int), or return x and convert it outside the step."))
 
     def __float__(self) -> float:
+        if state.tapes and _is_storing(sys._getframe(1)):
+            self._require_untracked("Storing it in a NumPy array")
         return float(self._on_host("float()", "Use np.* in place of math.*, or return x and convert it outside."))
 
     def __complex__(self) -> complex:
@@ -137,14 +163,67 @@ class Tensor(Overrides):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         rewrite = "Make the array that receives it inside the step, or pass that array as an argument."
-        return np.array(self._on_host("Conversion to a NumPy array", rewrite), dtype, copy=copy)
+        self._require_untracked("Conversion to a NumPy array")
+        memory = self._shared("cpu")
+        if memory is None and copy is False and self._shared("cuda") is not None:
+            raise ValueError("a Tensor on a GPU cannot become a NumPy array without a copy")
+        if memory is None:
+            return np.array(self._on_host("Conversion to a NumPy array", rewrite), dtype)
+        return np.array(memory, dtype, copy=copy)
+
+    def _shared(self, kind: str) -> Any:
+        """The real array, if there is one on this kind of device and handing it out loses no gradient."""
+        return None if self._is_tracked() else state.context.shared(self, kind)
+
+    def _interface(self, kind: str, name: str) -> Any:
+        memory = self._shared(kind)
+        if memory is None or self._dtype.kind == "V":  # the interface cannot spell bfloat16
+            raise AttributeError(name)
+        return getattr(memory, name)
+
+    @property
+    def __array_interface__(self) -> Any:
+        return self._interface("cpu", "__array_interface__")
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return self._interface("cuda", "__cuda_array_interface__")
+
+    def _exported(self, use: str) -> Any:
+        self._require_untracked(use)
+        memory = self._shared("")
+        if memory is None:
+            raise trace_error(f"{use} needs the memory of a traced array", "Return the array from the step first.")
+        return memory
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._exported("DLPack").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._exported("DLPack").__dlpack_device__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._require_untracked("Pickling")
+        contents = self._on_host("Pickling", "Return the array from the step first.")
+        return _unpickled, (np.array(contents), self.device, self._is_scalar)
+
+    def __copy__(self) -> "Tensor":
+        return wrap(read(self), scalar=self._is_scalar, order=self._layout.axis_order())
+
+    def __deepcopy__(self, memo: Any) -> "Tensor":
+        return self.__copy__()
 
     def __repr__(self) -> str:
         text: str = self._storage.owner.describe(self)
         return text
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        contents = state.context.contents(read(self)) if spec else None
+        return str(self) if contents is None else format(contents, spec)
+
+    def __str__(self) -> str:
+        contents = state.context.contents(read(self)) if self._storage.owner is state.context else None
+        return repr(self) if contents is None else str(contents)
 
     if TYPE_CHECKING:  # the `ops` package attaches NumPy's methods and operators
 
@@ -159,6 +238,17 @@ class Tensor(Overrides):
         __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
         __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__
+
+
+def _is_storing(frame: FrameType) -> bool:
+    """Whether the frame is at `array[index] = item`, for which NumPy asks a scalar item for `float`."""
+    return opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
+
+
+def _unpickled(contents: np.ndarray[Any, Any], device: str, scalar: bool) -> Tensor:
+    value = concrete(get_device(device).upload(np.require(contents, requirements="COW")))
+    value.constant = False
+    return wrap(value, scalar=scalar)
 
 
 _new: Callable[[type], Tensor] = object.__new__
@@ -201,20 +291,34 @@ def read(tensor: Tensor) -> Value:
     return follow(value, tensor._path) if tensor._path else value
 
 
-def write(tensor: Tensor, value: Value) -> None:
-    """`tensor[...] = value`, cast and broadcast."""
+def _storage_to_write(tensor: Tensor) -> Storage:
     if not tensor._writeable:
         raise ValueError(at_line("assignment destination is read-only", user_line()))
     storage = storage_of(tensor)
     for size in storage.unless_written:
         if holds(size, operator.eq, 1):
             state.context.needs_static(size)
+    return storage
+
+
+def write(tensor: Tensor, value: Value) -> None:
+    """`tensor[...] = value`, cast and broadcast."""
+    storage = _storage_to_write(tensor)
     value = broadcast_to(cast(value, tensor._dtype), tensor._layout.shape)
-    if storage.value.borrowed:
-        state.context.write_through(storage, tensor._path, value)
-        return
-    value = update(storage.value, tensor._path, state.context.detached(value) if value.borrowed else value)
-    storage.value = value if storage.origin is None else apply(COMMIT, (value,), storage.origin)
+    if not state.context.write_in_place(storage, tensor._path, value):
+        value = update(storage.value, tensor._path, state.context.detached(value) if value.borrowed else value)
+        storage.value = value if storage.origin is None else apply(COMMIT, (value,), storage.origin)
+    if storage.on_write is not None:
+        storage.on_write(storage)
+
+
+def write_at(tensor: Tensor, indices: Sequence[Value], values: Value, combine: str | None = None) -> None:
+    """Write the result of `scatter` into the tensor, without copying the rest of it."""
+    storage = _storage_to_write(tensor)
+    if not state.context.scatter_in_place(storage, tensor._path, indices, values, combine):
+        write(tensor, scatter(read(tensor), indices, values, combine))
+    elif storage.on_write is not None:
+        storage.on_write(storage)
 
 
 def view(tensor: Tensor, primitive: View, *attributes: Any, writeable: bool = True) -> Tensor:
@@ -254,7 +358,7 @@ def as_tensor(item: Any) -> Tensor:
     if issubclass(kind, np.generic):
         check_dtype(item.dtype)
         return wrap(literal(item, item.dtype), scalar=True)
-    if kind in (list, tuple) and _holds_traced(item):
+    if issubclass(kind, list | tuple) and _holds_traced(item):
         return np.stack([as_tensor(part) for part in item])  # type: ignore[return-value]
     array = item if is_array(item) else np.asarray(item)
     check_array(array)
@@ -263,7 +367,7 @@ def as_tensor(item: Any) -> Tensor:
 
 
 def _holds_traced(items: Any) -> bool:
-    return any(isinstance(i, Overrides) or (type(i) in (list, tuple) and _holds_traced(i)) for i in items)
+    return any(isinstance(i, Overrides) or (isinstance(i, list | tuple) and _holds_traced(i)) for i in items)
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -1,0 +1,121 @@
+"""What a gradient is taken with respect to: an argument of the function, or a tensor that it reaches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.autodiff.tape import Tape, outline
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Value
+from opruntime.primitives.dispatch import apply, state, using
+from opruntime.primitives.views import IDENTITY, follow
+from opruntime.tracing.eager import array_of, eager, home_of, place
+from opruntime.tracing.eager_values import may_overlap
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
+
+
+class Source:
+    """`name` is a callable, since most calls never need to spell it."""
+
+    watched: Value
+
+    def __init__(self, leaf: Any, name: Any) -> None:
+        if not (
+            is_tensor(leaf) or is_array(leaf) or type(leaf) is Symbolic or isinstance(leaf, np.generic | float | int)
+        ):
+            raise TypeError(f"{name()} is a {type(leaf).__name__}; a gradient needs floating-point arrays")
+        self.leaf, self.name = leaf, name
+        self.original = as_tensor(leaf)
+        if self.original.dtype.kind in "biuc":
+            remedy = "cast it to a floating dtype, or leave it out of what is differentiated"
+            raise TypeError(f"{name()} has dtype {self.original.dtype}, which has no gradient; {remedy}")
+        self.storage = storage_of(self.original)
+        if state.context is eager:
+            place(self.storage, home_of(self.original))
+
+    def finish(self) -> None:
+        """The function has returned or raised."""
+
+    def gradient(self, cotangent: Value) -> Tensor:
+        tensor = wrap(cotangent, scalar=self.original._is_scalar)
+        if state.context is eager:
+            place(tensor._storage, home_of(self.original))
+        return tensor
+
+
+class Argument(Source):
+    """The function gets `primal`, a copy whose writes also reach the caller's array.
+
+    So the gradient flows through the argument alone, even if the function has another name for the array.
+    """
+
+    def __init__(self, leaf: Any, name: Any, tape: Tape, peers: Sequence["Argument"]) -> None:
+        super().__init__(leaf, name)
+        self._tape, self._peers = tape, peers
+        value, layout = apply(IDENTITY, (read(self.original),)), self.original._layout
+        order = None if len(layout.shape) < 2 or layout.is_row_major() else layout.axis_order()
+        self.primal = wrap(value, scalar=self.original._is_scalar, order=order)
+        self.primal._writeable = self.original._writeable
+        self.primal._storage.on_write = self._write_back
+        self.watched = outline(value)
+        self._expected = self.storage.value.serial
+
+    def _write_back(self, storage: Storage) -> None:
+        for peer in self._peers:
+            if peer is not self and self._overlaps(peer):
+                problem = f"The function writes to {self.name()}, which shares memory with {peer.name()}"
+                raise trace_error(f"{problem}, and both are differentiated", "Pass a copy of one.")
+        self.check()
+        with using(state.context, tuple([tape for tape in state.tapes if tape is not self._tape])):
+            write(self.original, apply(IDENTITY, (storage.value,)))
+        self._expected = self.storage.value.serial
+
+    def _overlaps(self, other: "Argument") -> bool:
+        if self.storage is other.storage:
+            return True
+        mine, theirs = self.storage.value, other.storage.value
+        return mine.borrowed and theirs.borrowed and may_overlap(mine.array, theirs.array)
+
+    def check(self) -> None:
+        if self.storage.value.serial != self._expected:
+            problem = f"The function changes the memory of {self.name()} under another name"
+            raise trace_error(f"{problem} while that is differentiated", "Write through the argument, or pass a copy.")
+
+    def finish(self) -> None:
+        self.primal._storage.on_write = None
+        del self.primal, self._peers, self._tape
+
+
+class Reached(Source):
+    """A tensor in `wrt`. Its whole storage is watched, so that its views and its base count too."""
+
+    def __init__(self, leaf: Any, name: Any, watching: dict[Storage, Value]) -> None:
+        if not is_tensor(leaf):
+            remedy = "Make it with rt.asarray, or pass it to the function as an argument."
+            raise TypeError(f"{name()} is a {type(leaf).__name__}, and wrt takes Tensors. {remedy}")
+        super().__init__(leaf, name)
+        self._before = None
+        if self.storage not in watching:  # another storage may hold the same value, and must not be watched
+            self._before = self.storage.value
+            self.storage.value = apply(IDENTITY, (self._before,))
+            watching[self.storage] = outline(self.storage.value)
+        self.watched = watching[self.storage]
+
+    def finish(self) -> None:
+        before, now = self._before, self.storage.value
+        if before is not None and now.serial == self.watched.serial and before.borrowed == now.borrowed:
+            self.storage.value = before
+        self._before = None
+
+    def gradient(self, cotangent: Value) -> Tensor:
+        return super().gradient(follow(cotangent, self.original._path))
+
+
+def plain(item: Any) -> Any:
+    """An eager tensor as the array or scalar that NumPy or CuPy would give."""
+    if not is_tensor(item):
+        return item
+    array = array_of(item)
+    return array[()] if item._is_scalar and isinstance(array, np.ndarray) else array

@@ -1,0 +1,48 @@
+"""`autocast`: matrix products in half precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Value
+from opruntime.primitives.dispatch import state
+from opruntime.primitives.elementwise import cast
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@contextmanager
+def autocast(dtype: Any) -> Iterator[None]:
+    """In this block or decorated function, products of float32 matrices round their operands to `dtype`.
+
+    `dtype` is float16 or bfloat16, or None to turn that off again. Sums and results stay float32.
+    """
+    outer, state.autocast = state.autocast, None if dtype is None else _half_dtype(dtype)
+    try:
+        yield
+    finally:
+        state.autocast = outer
+
+
+def _half_dtype(name: Any) -> np.dtype[Any]:
+    if isinstance(name, str) and name == "bfloat16":
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise ImportError("autocast to bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
+        name = ml_dtypes.bfloat16
+    dtype = np.dtype(name)
+    if dtype.name not in ("float16", "bfloat16"):
+        raise ValueError(f"autocast: dtype must be float16 or bfloat16, not {dtype}")
+    return dtype
+
+
+def matmul_operands(a: Value, b: Value) -> tuple[Value, Value]:
+    """Two floating values of one dtype as `matmul` takes them here. A device with no half products uses float32."""
+    if state.autocast is not None and a.dtype == _FLOAT32:
+        a, b = cast(a, state.autocast), cast(b, state.autocast)
+    if a.dtype.itemsize == 2 and not state.context.device_for("matmul", a, b).half_matmul:
+        a, b = cast(a, _FLOAT32), cast(b, _FLOAT32)
+    return a, b

@@ -1,0 +1,83 @@
+"""What tensors and scalars ask of the context that they are used in: eager mode or a trace."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opruntime.backends.base import Array, Device
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import Expr, Size
+from opruntime.primitives.dispatch import Context
+from opruntime.primitives.views import Path
+
+if TYPE_CHECKING:
+    from opruntime.tracing.tensor import Storage, Tensor
+
+
+class TensorContext(Context):
+    device: Device
+    has_symbols: bool  # whether any size may be an expression
+
+    def adopt(self, storage: "Storage") -> "Storage":
+        """This context's stand-in for the storage of a tensor that another context made."""
+        raise NotImplementedError
+
+    def capture(self, array: Array) -> "Tensor":
+        """A tensor for a real array that an op was given."""
+        raise NotImplementedError
+
+    def detached(self, value: Value) -> Value:
+        """A borrowed value as it is now, in memory that nobody can change."""
+        raise NotImplementedError
+
+    def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
+        """The elements on the host, read-only. None if they differ from run to run."""
+        raise NotImplementedError
+
+    def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
+        """A 0-d value that holds a symbolic Python scalar."""
+        raise NotImplementedError
+
+    def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
+        """The size that a 0-d integer value holds."""
+        raise NotImplementedError
+
+    def needs_static(self, size: Expr) -> None:
+        """Start again with `size` as a plain int."""
+        raise NotImplementedError
+
+    def apparent_type(self, tensor: "Tensor") -> type:
+        """What `isinstance` takes one of this context's tensors for."""
+        raise NotImplementedError
+
+    def device_for(self, name: str, *operands: Value) -> Device:
+        """Where the op called `name` runs on these operands."""
+        return self.device
+
+    def settle(self, result: Any, source: "Tensor") -> None:
+        """If `result` is a tensor that belongs to no device yet, put it where `source` is."""
+
+    def escaped(self, storage: "Storage") -> Array:
+        """The real array to use for one of this context's storages in eager mode, if there can be one."""
+        rewrite = "Return it from the step, or store it in an array that the step is given."
+        raise trace_error("A traced array was used outside the trace that made it", rewrite)
+
+    def shared(self, tensor: "Tensor", kind: str) -> Array | None:
+        """The tensor's real array, if it has one on a device whose name starts with `kind`."""
+        return None
+
+    def describe(self, tensor: "Tensor") -> str:
+        """One of this context's tensors as text."""
+        raise NotImplementedError
+
+    def write_in_place(self, storage: "Storage", path: Path, value: Value) -> bool:
+        """Do `tensor.write` in the storage's own memory, if this context has any and that is the way."""
+        return False
+
+    def scatter_in_place(
+        self, storage: "Storage", path: Path, indices: Sequence[Value], values: Value, combine: str | None
+    ) -> bool:
+        """The same for `tensor.write_at`."""
+        return False

@@ -1,0 +1,218 @@
+"""Eager mode's bounded cache of one-op graphs.
+
+An op's *family* is its primitive, attributes, device, dtypes and the pattern of its operands' layouts.
+A family keeps a graph for each of its first few shapes, and then one resizable graph for all of them.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opruntime.backends.base import Array, Device
+from opruntime.ir.graph import Graph, Input, Primitive, Value
+from opruntime.ir.layout import Layout, row_major
+from opruntime.ir.symbolic import Size, Symbol, compile_expressions
+from opruntime.primitives.dispatch import Recorder, using
+from opruntime.primitives.views import COMMIT
+
+MAX_GRAPHS = 1024
+MAX_LAUNCHES = 4096
+STATIC_SHAPES = 3  # of one family, before it moves to a resizable graph
+
+
+class OpCacheInfo(NamedTuple):
+    hits: int
+    traces: int
+    resizes: int
+    size: int
+
+
+class Op(NamedTuple):
+    """With `in_place`, the primitive's result is stored into a first array, and nothing is returned.
+
+    That array is the first operand too if the primitive overwrites its first operand.
+    """
+
+    primitive: Primitive
+    attributes: tuple[Any, ...]
+    device: Device
+    in_place: bool
+
+
+class Launch(NamedTuple):
+    executor: Any
+    parameters: tuple[Any, ...]
+
+
+def layout_of(array: Array) -> Layout:
+    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
+
+
+def _pattern(layouts: Sequence[Layout]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """The layouts with a letter's number for each size and stride that may change, and those letters' values.
+
+    Equal sizes share a letter, so whatever held of the operands' shapes holds of any that fit the pattern.
+    """
+    letters: dict[Any, int] = {}
+    numbers: list[int] = []
+
+    def letter(key: Any, number: int) -> str:
+        if key not in letters:
+            letters[key] = len(numbers)
+            numbers.append(number)
+        return str(letters[key])
+
+    def stride_pattern(stride: int, size: int) -> Any:
+        if size == 1:
+            return 0
+        return stride if abs(stride) < 2 else (letter(len(numbers) + 0.5, abs(stride)), stride > 0)
+
+    pattern = []
+    for layout in layouts:
+        shape = tuple([size if size < 2 else letter(size, size) for size in layout.shape])
+        order = layout.axis_order()
+        if layout.is_row_major():
+            pattern.append((shape, "order", tuple(range(len(shape)))))
+        elif layout.transposed(order).is_row_major():
+            pattern.append((shape, "order", order))
+        else:
+            pattern.append((shape, "strides", tuple(map(stride_pattern, layout.strides, layout.shape))))
+    return tuple(pattern), tuple(numbers)
+
+
+def _filled(pattern: tuple[Any, ...], sizes: Sequence[Size]) -> list[Layout]:
+    layouts = []
+    for letters, kind, detail in pattern:
+        shape = tuple([sizes[int(size)] if type(size) is str else size for size in letters])
+        if kind == "order":
+            strides = dict(zip(detail, row_major(tuple([shape[axis] for axis in detail])).strides, strict=True))
+            layouts.append(Layout(shape, tuple([strides[axis] for axis in range(len(shape))])))
+        else:
+            steps = [s if type(s) is int else sizes[int(s[0])] * (1 if s[1] else -1) for s in detail]
+            layouts.append(Layout(shape, tuple(steps)))
+    return layouts
+
+
+class _Entry:
+    """One graph, for the sizes `numbers` alone or, if it is resizable, for all that pass its guards."""
+
+    def __init__(self, op: Op, dtypes: Sequence[np.dtype[Any]], layouts: Sequence[Layout], arena: Any) -> None:
+        from opruntime.pipeline import build
+
+        recorder = Recorder()
+        recorder.has_symbols = True
+        inputs = [Value(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
+        operands = inputs[1:] if op.in_place and not op.primitive.overwrites_first else inputs
+        with using(recorder):
+            outputs = recorder.apply(op.primitive, tuple(operands), op.attributes)
+            self.graph: Graph = recorder.graph
+            if op.in_place:
+                self.graph.writes = {inputs[0]: recorder.apply(COMMIT, outputs, (inputs[0],))[0]}
+            else:
+                self.graph.outputs = list(outputs)
+        for node in self.graph.nodes:
+            node.line = None  # the graph serves every line that runs this op
+        self.graph.inputs = [Input(x, layout.strides, "") for x, layout in zip(inputs, layouts, strict=True)]
+        # A GPU capture is tied to addresses, and those of an eager op are new each time.
+        self.executor = build(self.graph, op.device, arena=arena, replay=op.device.name == "cpu", simplify=False)
+
+    def bind(self, symbols: Sequence[Symbol]) -> None:
+        self._expected = tuple(self.graph.guards.values())
+        self._guards = compile_expressions(symbols, list(self.graph.guards))
+        self._parameters = compile_expressions(symbols, self.executor.graph._parameters)
+
+    def launch_for(self, numbers: tuple[int, ...]) -> Launch | None:
+        return Launch(self.executor, self._parameters(*numbers)) if self._guards(*numbers) == self._expected else None
+
+
+class OpCache:
+    """`launches` is the fast way in, from exact layouts to a graph and its parameters. Hold `lock` to use it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # the graphs of a device share one arena
+        self.launches: dict[Any, Launch] = {}
+        self._families: OrderedDict[Any, dict[tuple[int, ...] | None, _Entry]] = OrderedDict()
+        self._arenas: dict[Device, Any] = {}
+        self.hits = self._traces = self._resizes = self._size = 0
+
+    def run(self, op: Op, arrays: list[Array]) -> list[Array]:
+        key = (op, *[(array.dtype, array.shape, array.strides) for array in arrays])
+        with self.lock:
+            launch = self.launches.get(key)
+            if launch is None:
+                launch = self.prepare(key, op, arrays)
+            else:
+                self.hits += 1
+            whole_run = launch.executor.ready.get(launch.parameters)
+            return whole_run(arrays) if whole_run else launch.executor.call(arrays, launch.parameters)
+
+    def prepare(self, key: Any, op: Op, arrays: Sequence[Array]) -> Launch:
+        pattern, numbers = _pattern([layout_of(array) for array in arrays])
+        dtypes = tuple([array.dtype for array in arrays])
+        name = (op, dtypes, pattern)
+        family = self._families.get(name, {})
+        launch = family[None].launch_for(numbers) if None in family else None
+        if launch is not None:
+            self._resizes += 1
+        elif numbers in family:
+            self.hits += 1
+            launch = Launch(family[numbers].executor, ())
+        else:
+            launch = self._add(family, op, dtypes, pattern, numbers)
+        self._families[name] = family
+        self._families.move_to_end(name)
+        while self._size > MAX_GRAPHS:
+            self._drop(self._families.popitem(last=False)[1])
+        if len(self.launches) >= MAX_LAUNCHES:
+            self.launches.clear()
+        self.launches[key] = launch
+        return launch
+
+    def _add(self, family: Any, op: Op, dtypes: Any, pattern: Any, numbers: tuple[int, ...]) -> Launch:
+        from opruntime.kernels.arena import Arena
+
+        if op.device not in self._arenas:
+            self._arenas[op.device] = Arena(op.device)
+        resizable = len(family) >= STATIC_SHAPES and None not in family
+        symbols = [Symbol(f"n{index}", number) for index, number in enumerate(numbers)] if resizable else []
+        entry = _Entry(op, dtypes, _filled(pattern, symbols or numbers), self._arenas[op.device])
+        if resizable:
+            entry.bind(symbols)
+            self._drop(family)
+        family[None if resizable else numbers] = entry
+        self._traces += 1
+        self._size += 1
+        return (entry.launch_for(numbers) if resizable else None) or Launch(entry.executor, ())
+
+    def _drop(self, family: dict[Any, _Entry]) -> None:
+        """Ops that are still in use come back through `prepare`, which marks their families as recent."""
+        self._size -= len(family)
+        family.clear()
+        self.launches.clear()
+
+    def info(self) -> OpCacheInfo:
+        with self.lock:
+            return OpCacheInfo(self.hits, self._traces, self._resizes, self._size)
+
+    def clear(self) -> None:
+        with self.lock:
+            self.launches.clear()
+            self._families.clear()
+            self._arenas.clear()
+            self.hits = self._traces = self._resizes = self._size = 0
+
+
+cache = OpCache()
+
+
+def op_cache_info() -> OpCacheInfo:
+    """How often eager mode found, built and resized a one-op graph, and how many graphs it holds."""
+    return cache.info()
+
+
+def op_cache_clear() -> None:
+    """Empty eager mode's cache, free its scratch memory and reset its counts."""
+    cache.clear()
