@@ -8,6 +8,7 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ops.operands import as_operand, chosen_order, kind_of, real_dtype, result_order, value_of
 from opruntime.ops.registry import implements
+from opruntime.ops.shape_arguments import check_cast
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.host import HostCall
@@ -22,8 +23,8 @@ def astype(
 ) -> Tensor:
     dtype = np.dtype(dtype)
     check_dtype(dtype)
-    if casting != "unsafe" and not np.can_cast(x._dtype, dtype, casting):
-        raise TypeError(f"Cannot cast array data from {x._dtype!r} to {dtype!r} according to the rule {casting!r}")
+    if casting != "unsafe":
+        check_cast(x._dtype, dtype, casting)
     layout = x._layout
     axes = chosen_order(order, layout.shape, [x])
     is_in_order = order == "K" or (layout if axes is None else layout.transposed(axes)).is_row_major()

@@ -1,9 +1,8 @@
-"""Ufuncs that are computed from other primitives, SciPy's everyday ones among them.
+"""Ufuncs that are computed from other primitives.
 
 Each function here takes values that have the dtypes of one of the ufunc's loops.
 """
 
-import math
 import operator
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ops.operands import BOOL, refuse
+from opruntime.ops.special import SCIPY_SPECIAL
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.views import full
 
@@ -89,31 +89,6 @@ def _frexp(x: Value) -> tuple[Value, Value]:
     return ew.ldexp(x, ew.negative(exponent)), exponent
 
 
-def _expit(x: Value) -> Value:
-    """Through exp(-|x|), which cannot overflow and so leaves no NaN in the gradient."""
-    is_negative = ew.less(x, 0)
-    small = ew.exp(ew.where(is_negative, x, ew.negative(x)))
-    return ew.divide(ew.where(is_negative, small, 1), ew.add(small, 1))
-
-
-def _log_expit(x: Value) -> Value:
-    is_negative = ew.less(x, 0)
-    return ew.subtract(ew.where(is_negative, x, 0), ew.log1p(ew.exp(ew.where(is_negative, x, ew.negative(x)))))
-
-
-def _logit(x: Value) -> Value:
-    return ew.log1p(ew.divide(ew.subtract(ew.add(x, x), 1), ew.subtract(1, x)))
-
-
-def _times_log(logarithm: Formula, x: Value, y: Value) -> Value:
-    product = ew.multiply(x, logarithm(y))
-    return ew.where(ew.logical_and(ew.equal(x, 0), ew.logical_not(ew.isnan(y))), 0, product)
-
-
-def _erfc(x: Value) -> Value:
-    return ew.subtract(1, ew.erf(x))
-
-
 _NUMPY: dict[Any, Formula] = {
     np.power: power,
     np.divmod: lambda x, y: (ew.floor_divide(x, y), ew.remainder(x, y)),
@@ -123,16 +98,6 @@ _NUMPY: dict[Any, Formula] = {
     np.conjugate: lambda x: ew.conjugate(x) if x.dtype.kind == "c" else x,
     **{ufunc: partial(_compare, ufunc) for ufunc in COMPARISONS},
     **{ufunc: partial(_logical, ufunc) for ufunc in (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)},
-}
-SCIPY_SPECIAL: dict[str, Formula] = {
-    "erf": ew.erf,
-    "erfc": _erfc,
-    "expit": _expit,
-    "log_expit": _log_expit,
-    "logit": _logit,
-    "ndtr": lambda x: ew.multiply(_erfc(ew.multiply(x, -math.sqrt(0.5))), 0.5),
-    "xlog1py": partial(_times_log, ew.log1p),
-    "xlogy": partial(_times_log, ew.log),
 }
 
 

@@ -10,11 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
-from opruntime.ir.symbolic import Expr, Shape, Size, product
-from opruntime.primitives.dispatch import decide, holds, literal, same_shape, shape_error, shown
+from opruntime.ir.symbolic import Shape, Size, product
+from opruntime.ops.shape_arguments import distinct_axes, is_column_major, is_late
+from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown
 from opruntime.primitives.elementwise import cast, check_index
 from opruntime.primitives.views import INDEX, size_value
-from opruntime.tracing.scalars import Symbolic, as_size, scalar_value
+from opruntime.tracing.scalars import Symbolic, scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write
 
 DType = np.dtype[Any]
@@ -83,21 +84,11 @@ def as_mask(where: Any) -> Value:
     return cast(mask, BOOL)
 
 
-def axis_of(axis: Any, ndim: int) -> int:
-    """A non-negative axis. For one that is traced, the graph is kept for this call's value."""
-    return normalize_axis_index(decide(as_size(axis)), ndim)
-
-
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """The non-negative axes that an `axis=` names, in the order given."""
     if axis is None:
         return tuple(range(ndim))
-    if type(axis) is int or not (isinstance(axis, tuple | list | range) or getattr(axis, "ndim", 0)):
-        return (axis_of(axis, ndim),)
-    axes = tuple([axis_of(item, ndim) for item in axis])
-    if len(set(axes)) < len(axes):
-        raise ValueError("duplicate value in 'axis'")
-    return axes
+    return (normalize_axis_index(axis, ndim),) if type(axis) is int else tuple(distinct_axes(axis, ndim))
 
 
 def size_along(shape: Shape, axes: Iterable[int]) -> Size:
@@ -110,7 +101,7 @@ def size_as(size: Size, dtype: DType) -> Value:
 
 def require_elements(size: Size, message: str) -> None:
     """Raise ValueError if `size` is 0. A late size is checked in the run, which saves asking the host."""
-    if isinstance(size, Expr) and size.late:
+    if is_late(size):
         check_index(literal(0, INDEX), size, message, ValueError)
     elif holds(size, operator.eq, 0):
         raise shape_error(message)
@@ -146,12 +137,9 @@ def chosen_order(order: Any, shape: Shape, operands: Sequence[Operand]) -> Order
         return result_order(shape, operands)
     if letter not in ("C", "F", "A"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
-    backwards = tuple(reversed(range(len(shape))))
-    if letter == "A":
-        layouts = [operand._layout for operand in operands if type(operand) not in WEAK]
-        if not all(Layout(layout.shape[::-1], layout.strides[::-1]).is_row_major() for layout in layouts):
-            return None
-    return None if letter == "C" else backwards
+    if letter == "A" and all(is_column_major(operand._layout) for operand in operands if type(operand) not in WEAK):
+        letter = "F"
+    return range(len(shape))[::-1] if letter == "F" else None
 
 
 def elementwise_result(value: Value, *operands: Operand) -> Tensor:

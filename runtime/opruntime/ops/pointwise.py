@@ -24,10 +24,10 @@ from opruntime.ops.operands import (
     widened,
 )
 from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.shape_arguments import fixed_int
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import decide, same_shape
-from opruntime.tracing.scalars import as_size
+from opruntime.primitives.dispatch import same_shape
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
 
 
@@ -100,7 +100,7 @@ def clip(
 
 @implements(np.round, np.around, method="round")
 def round_to(a: Any, decimals: Any = 0, out: Any = None) -> Tensor:
-    x, places = as_tensor(a), decide(as_size(decimals))
+    x, places = as_tensor(a), fixed_int(decimals)
     if x._dtype.kind in "bc":
         raise NoNativeRule
     value = read(x)

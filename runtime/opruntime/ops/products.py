@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import product
 from opruntime.ops.contraction import (
     check_inner_sizes,
     contract,
@@ -15,28 +14,25 @@ from opruntime.ops.contraction import (
     regrouped,
     sum_of_products,
 )
-from opruntime.ops.operands import as_target, axes_of, axis_of, deliver, promoted, value_as
+from opruntime.ops.masks import flat
+from opruntime.ops.operands import as_target, axes_of, deliver, promoted, value_as
 from opruntime.ops.registry import NoNativeRule, implements, in_numpy
+from opruntime.ops.shape_arguments import fixed_int, is_sequence, one_axis
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import decide, shape_error, shown
+from opruntime.primitives.dispatch import shape_error, shown
 from opruntime.primitives.views import transpose
-from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
-def _promoted_pair(a: Any, b: Any) -> tuple[Value, Value]:
+def promoted_pair(a: Any, b: Any) -> tuple[Value, Value]:
     a, b = as_tensor(a), as_tensor(b)
     dtype = a._dtype if a._dtype is b._dtype else promoted(a, b)
     return value_as(a, dtype), value_as(b, dtype)
 
 
-def _conjugated(x: Value) -> Value:
+def conjugated(x: Value) -> Value:
     return ew.conjugate(x) if x.dtype.kind == "c" else x
-
-
-def _flat(x: Value) -> Value:
-    return regrouped(x, (product(x.shape),))
 
 
 def _generalised(name: str, ranks: tuple[int, int], compute: Callable[..., Value]) -> Callable[..., Tensor]:
@@ -48,7 +44,7 @@ def _generalised(name: str, ranks: tuple[int, int], compute: Callable[..., Value
         if options and (name != "vecdot" or options.keys() - {"axis", "keepdims"}):
             raise NoNativeRule
         if out is None and dtype is None:
-            a, b = _promoted_pair(x1, x2)
+            a, b = promoted_pair(x1, x2)
         else:
             x1, x2 = as_tensor(x1), as_tensor(x2)
             kinds = (x1._dtype, x2._dtype, None if out is None else as_target(out)._dtype)
@@ -83,30 +79,30 @@ def _vector_times_matrix(name: str, a: Value, b: Value) -> Value:
     return regrouped(rows, (*rows.shape[:-2], rows.shape[-1]))
 
 
-def _moved(x: Value, source: int, destination: int) -> Value:
+def moved(x: Value, source: int, destination: int) -> Value:
     others = [axis for axis in range(x.ndim) if axis != source]
     return transpose(x, (*others[:destination], source, *others[destination:]))
 
 
 def _vecdot(a: Value, b: Value, axis: Any = -1, keepdims: bool = False) -> Value:
-    a, b = (_moved(x, axis_of(axis, x.ndim), x.ndim - 1) for x in (a, b))
+    a, b = (moved(x, one_axis(axis, x.ndim), x.ndim - 1) for x in (a, b))
     check_inner_sizes("vecdot", a, b, [-1], [-1])
     last = max(a.ndim, b.ndim) - 1
-    sums = sum_of_products(_conjugated(a), b, [last])
-    return _moved(sums, last, axis_of(axis, sums.ndim)) if keepdims else regrouped(sums, sums.shape[:-1])
+    sums = sum_of_products(conjugated(a), b, [last])
+    return moved(sums, last, one_axis(axis, sums.ndim)) if keepdims else regrouped(sums, sums.shape[:-1])
 
 
 matmul = implements(np.matmul, np.linalg.matmul)(_generalised("matmul", (1, 1), _matmul))
 implements(np.vecdot, np.linalg.vecdot)(_generalised("vecdot", (1, 1), _vecdot))
 implements(*in_numpy("matvec"))(_generalised("matvec", (2, 1), partial(_matrix_times_vector, "matvec")))
 implements(*in_numpy("vecmat"))(
-    _generalised("vecmat", (1, 2), lambda a, b: _vector_times_matrix("vecmat", _conjugated(a), b))
+    _generalised("vecmat", (1, 2), lambda a, b: _vector_times_matrix("vecmat", conjugated(a), b))
 )
 
 
 def _over_one_axis(name: str, a: Any, b: Any, b_axis: int) -> Value:
     """The last axis of `a` against an axis of `b`. A scalar multiplies."""
-    x, y = _promoted_pair(a, b)
+    x, y = promoted_pair(a, b)
     if not (x.ndim and y.ndim):
         return sum_of_products(x, y, [])
     b_axis = max(y.ndim + b_axis, 0)
@@ -131,21 +127,21 @@ def inner(a: Any, b: Any, /) -> Tensor:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Tensor:
-    x, y = _promoted_pair(a, b)
-    return deliver(_matmul(_conjugated(_flat(x)), _flat(y), "vdot"))
+    x, y = promoted_pair(a, b)
+    return deliver(_matmul(conjugated(flat(x)), flat(y), "vdot"))
 
 
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
-    x, y = map(_flat, _promoted_pair(a, b))
+    x, y = map(flat, promoted_pair(a, b))
     return deliver(sum_of_products(regrouped(x, (*x.shape, 1)), y, []), out)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
-    x, y = _promoted_pair(a, b)
-    if not (isinstance(axes, tuple | list) or getattr(axes, "ndim", 0)):
-        count = decide(as_size(axes))
+    x, y = promoted_pair(a, b)
+    if not is_sequence(axes):
+        count = fixed_int(axes)
         axes = range(-count, 0), range(count)
     first, second = axes
     a_axes, b_axes = axes_of(first, x.ndim), axes_of(second, y.ndim)
@@ -157,7 +153,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 @implements(np.kron)
 def kron(a: Any, b: Any) -> Tensor:
-    x, y = _promoted_pair(a, b)
+    x, y = promoted_pair(a, b)
     rank = max(x.ndim, y.ndim)
     outer_sizes, inner_sizes = ((1,) * (rank - value.ndim) + value.shape for value in (x, y))
     left = regrouped(x, tuple([size for each in outer_sizes for size in (each, 1)]))
@@ -170,10 +166,10 @@ def kron(a: Any, b: Any) -> Tensor:
 def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
-    x, y = _promoted_pair(a, b)
+    x, y = promoted_pair(a, b)
     if not (x.ndim and y.ndim):
         raise ValueError("At least one array has zero dimension")
-    u, v = (list(wrap(_moved(value, axis_of(along, value.ndim), 0))) for value, along in ((x, axisa), (y, axisb)))
+    u, v = (list(wrap(moved(value, one_axis(along, value.ndim), 0))) for value, along in ((x, axisa), (y, axisb)))
     if not {len(u), len(v)} <= {2, 3}:
         raise shape_error(f"cross: vectors must have 2 or 3 components, not {len(u)} and {len(v)}")
     if len(u) == len(v) == 2:

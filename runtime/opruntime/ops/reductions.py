@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
-from opruntime.ir.symbolic import product
+from opruntime.ops.masks import flat
 from opruntime.ops.operands import (
     BOOL,
     DType,
@@ -17,7 +17,6 @@ from opruntime.ops.operands import (
     as_operand,
     as_target,
     axes_of,
-    axis_of,
     deliver,
     order_like,
     require_elements,
@@ -27,6 +26,7 @@ from opruntime.ops.operands import (
     widened,
 )
 from opruntime.ops.registry import NoNativeRule, implements, ufunc_method
+from opruntime.ops.shape_arguments import one_axis, replaced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.reductions import reduce, scan
@@ -85,7 +85,7 @@ def extreme_identity(combine: str, dtype: DType) -> Any:
     return combine == "minimum" if dtype == BOOL else math.inf if combine == "minimum" else -math.inf
 
 
-def _combine_for(ufunc: np.ufunc, dtype: DType) -> str:
+def combine_for(ufunc: np.ufunc, dtype: DType) -> str:
     combine = (_BOOL_COMBINES if dtype == BOOL else _COMBINES).get(ufunc)
     if combine is None or (dtype.kind == "c" and ufunc.identity is None):
         raise NoNativeRule
@@ -120,7 +120,7 @@ def _reducer(ufunc: np.ufunc, dtype: DType) -> tuple[Callable[[Value, Axes], Val
     if ufunc in (np.fmax, np.fmin) and dtype.kind != "c":
         combine = "maximum" if ufunc is np.fmax else "minimum"
         return partial(_extreme_of_numbers, combine), extreme_identity(combine, dtype)
-    combine = _combine_for(ufunc, dtype)
+    combine = combine_for(ufunc, dtype)
     return partial(reduce, combine), extreme_identity(combine, dtype) if ufunc.identity is None else ufunc.identity
 
 
@@ -189,7 +189,7 @@ def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None,
     x = as_tensor(a)
     if x._dtype.kind == "c":
         raise NoNativeRule
-    axes = reduction_axes(x, axis if axis is None or type(axis) is int else axis_of(axis, x.ndim))
+    axes = reduction_axes(x, axis if axis is None or type(axis) is int else one_axis(axis, x.ndim))
     value = value_as(x, widened(x._dtype))
     count = size_along(value.shape, axes)
     require_elements(count, f"attempt to get arg{combine[:3]} of an empty sequence")
@@ -207,7 +207,7 @@ implements(np.argmin, method="argmin")(partial(position_of_extreme, "minimum"))
 
 
 def _scanned(ufunc: np.ufunc, value: Value, axis: int, dtype: DType) -> Value:
-    combine = _combine_for(ufunc, dtype)
+    combine = combine_for(ufunc, dtype)
     axis_last = (*range(axis), *range(axis + 1, value.ndim), axis)
     totals = scan(combine, transpose(ew.cast(ew.cast(value, dtype), widened(dtype)), axis_last))
     return ew.cast(transpose(totals, inverse_permutation(axis_last)), dtype)
@@ -228,11 +228,9 @@ def accumulate_by(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None,
 def running_total(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Tensor:
     x = as_tensor(a)
     if axis is not None and x.ndim:
-        return accumulate_by(ufunc, x, axis_of(axis, x.ndim), dtype, out)
-    flat = reshape(read(x), (product(x._layout.shape),))
-    return deliver(
-        _scanned(ufunc, flat, 0 if axis is None else axis_of(axis, 1), total_dtype(ufunc, x, dtype, out)), out
-    )
+        return accumulate_by(ufunc, x, one_axis(axis, x.ndim), dtype, out)
+    along = 0 if axis is None else one_axis(axis, 1)
+    return deliver(_scanned(ufunc, flat(read(x)), along, total_dtype(ufunc, x, dtype, out)), out)
 
 
 def _cumulative(
@@ -243,8 +241,8 @@ def _cumulative(
     if not include_initial:
         return running_total(ufunc, x, axis, dtype, out)
     totals = read(running_total(ufunc, x, axis, dtype))
-    along = 0 if axis is None else axis_of(axis, totals.ndim)
-    start = full((*totals.shape[:along], 1, *totals.shape[along + 1 :]), ufunc.identity, totals.dtype)
+    along = 0 if axis is None else one_axis(axis, totals.ndim)
+    start = full(replaced(totals.shape, along, 1), ufunc.identity, totals.dtype)
     return deliver(concatenate([start, totals], along), out)
 
 
