@@ -1,19 +1,28 @@
 """Run a NumPy or CuPy training step at native speed, unedited."""
 
+from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGraph trace declared nodes
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
+from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
 from opruntime.errors import DeviceError, TraceError
+from opruntime.executor import Executor
+from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.autocast import autocast
 from opruntime.tracing.eager import asarray
 from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
 from opruntime.tracing.tensor import Tensor
 
 __all__ = [
+    "DeviceAddress",
     "DeviceError",
+    "Executor",
+    "KernelGraph",
+    "OpRuntimeInfo",
     "Tensor",
     "TraceError",
     "asarray",
     "autocast",
+    "cache_graph_op_runtime_info",
     "grad",
     "op_cache_clear",
     "op_cache_info",

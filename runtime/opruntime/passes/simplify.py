@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from opruntime.ir.graph import Graph, Node, Value, concrete
+from opruntime.ir.symbolic import Expr, expressions_in, symbols_of
+from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import IDENTITY, STOP_GRADIENT, UPDATE, View
 
 
@@ -26,7 +28,27 @@ def needed_nodes(
 
 
 def drop_dead_work(graph: Graph) -> Graph:
-    return replace(graph, nodes=needed_nodes(graph.nodes, [*graph.outputs, *graph.writes.values()], has_effect))
+    roots = [*graph.outputs, *graph.writes.values()]
+    nodes = needed_nodes(graph.nodes, roots, has_effect)
+    if any(map(_only_finds_sizes, nodes)):
+        used = symbols_of(size for node in nodes for size in _sizes_used(node))
+        kept = [node for node in nodes if not _only_finds_sizes(node) or _defines_any(node, used)]
+        if len(kept) < len(nodes):
+            return drop_dead_work(replace(graph, nodes=kept))
+    return replace(graph, nodes=nodes)
+
+
+def _defines_any(node: Any, symbols: frozenset[Expr]) -> bool:
+    return not symbols.isdisjoint(node.primitive.defines)
+
+
+def _only_finds_sizes(node: Node) -> bool:
+    call = node.primitive
+    return isinstance(call, HostCall) and bool(call.defines) and not (call.types or call.effect or call.assumes)
+
+
+def _sizes_used(node: Node) -> list[Expr]:
+    return expressions_in((node.attributes, *[output.shape for output in node.outputs]))
 
 
 def with_operands(node: Node, operands: tuple[Value, ...]) -> Node:
