@@ -1,10 +1,17 @@
 // Batched matrix products: turns the words into problems, and shares those out among threads.
 #include <atomic>
+#include <cstdlib>
 
 #include "gemm_serial.h"
 
 namespace gemm {
 namespace {
+
+inline int64_t knob(const char* name, int64_t v) {
+    const char* s = getenv(name);
+    return s ? atol(s) : v;
+}
+#define KNOB(name, v) static const int64_t name = knob(#name, v)
 
 // The words that backends/cpu/matmul.py gives. Strides count elements.
 struct Arguments {
@@ -35,8 +42,11 @@ OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
     if (suits_dot_products(problem)) return rows * columns * (depth / lanes + 4);
     const double vectors = ceil_div(problem.columns, simd::kLanes<T>);
     const double per_row = vectors == 1 ? 0.7 : 0.5 * vectors;
-    const double per_b_vector = problem.packed_b || problem.b.column_stride == 1 ? 1.5 : problem.b.row_stride == 1 && columns >= lanes ? 3 : lanes;
-    const double per_c_row = problem.out.c.column_stride == 1 ? vectors : 2 * columns;
+    const double per_b_vector = problem.packed.data || problem.b.column_stride == 1 ? 1.5
+                                : problem.b.row_stride == 1 && columns >= lanes     ? 3
+                                                                                    : lanes;
+    const double per_c_row =
+        problem.out.c.column_stride == 1 ? vectors * (problem.columns % simd::kLanes<T> ? 4 : 1) : 6 * vectors;
     return depth * (rows * per_row + vectors * per_b_vector) + rows * per_c_row;
 }
 
@@ -51,11 +61,10 @@ public:
                  matrix<const T>(arguments.a),
                  matrix<const T>(arguments.b),
                  {matrix<T>(arguments.c), matrix<const T>(arguments.addend), arguments.relu != 0},
-                 pointer<const T>(arguments.packed_b),
-                 arguments.depth * kPanel<T>};
+                 {pointer<const T>(arguments.packed_b), round_up(arguments.columns, kPanel<T>), 0}};
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
-        is_transposed_ = !first.packed_b && cycles(first.transposed()) < 0.9 * cycles(first);
+        is_transposed_ = !first.packed.data && cycles(first.transposed()) < 0.9 * cycles(first);
         if (is_transposed_) first = first.transposed();
     }
 
@@ -92,7 +101,8 @@ template <class T, class Body>
 OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
     std::atomic<Outcome> outcome{kDone};
     threads::parallel_for(tasks, [&](int64_t task) {
-        if (void* scratch = threads::scratch(threads::Owner::kTask, kScratchBytes)) body(task, static_cast<T*>(scratch));
+        if (void* scratch = threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>)))
+            body(task, *static_cast<Scratch<T>*>(scratch));
         else outcome = kOutOfMemory;
     });
     return outcome;
@@ -107,7 +117,9 @@ struct Grid {
 // are cut by rows, so that cut is preferred: it finds a, and leaves c, in the right core's cache.
 template <class T>
 Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth) {
-    KNOB(kFetch, 12); KNOB(kColumnBias, 3); KNOB(kDepthBias, 4);
+    KNOB(kFetch, 12);
+    KNOB(kColumnBias, 3);
+    KNOB(kDepthBias, 4);
     const double fetch = kFetch * 0.01 * simd::kLanes<T> * 2;  // in multiply-adds, for one element
     const double depth = problem.depth;
     Grid best{};
@@ -115,7 +127,8 @@ Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth)
     const auto consider = [&](Grid grid) {
         const double rows = ceil_div(problem.rows, grid.rows);
         const double columns = std::min(problem.columns, round_up(ceil_div(problem.columns, grid.columns), kPanel<T>));
-        double cost = (rows * columns + fetch * (rows * (grid.columns > 1 ? kColumnBias : 1) + columns)) * depth / grid.depth;
+        double cost =
+            (rows * columns + fetch * (rows * (grid.columns > 1 ? kColumnBias : 1) + columns)) * depth / grid.depth;
         cost += fetch * rows * columns * (grid.depth - 1) * kDepthBias;
         if (best.rows == 0 || cost < least) best = grid, least = cost;
     };
@@ -131,9 +144,10 @@ int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
     const int64_t each = round_up(rows * stride, 32);
     T* sums = static_cast<T*>(threads::scratch(threads::Owner::kKernel, (parts - 1) * each * sizeof(T)));
     if (sums == nullptr) return kOutOfMemory;
-    const int outcome = run_tasks<T>(parts, [&](int64_t index, T* scratch) {
+    const int outcome = run_tasks<T>(parts, [&](int64_t index, Scratch<T>& scratch) {
         Problem<T> part = problem.part({0, rows}, {0, columns}, threads::share(problem.depth, index, parts, 8));
-        part.out = index == 0 ? part.out.term(true, false) : Output<T>{{sums + (index - 1) * each, stride, 1}, {}, false};
+        part.out =
+            index == 0 ? part.out.term(true, false) : Output<T>{{sums + (index - 1) * each, stride, 1}, {}, false};
         multiply_serially(part, scratch);
     });
     for (int64_t index = 1; index < parts && outcome == kDone; ++index) {
@@ -150,15 +164,15 @@ int multiply(const Arguments& arguments) {
     KNOB(kCyclesPerNanosecond, 3);
     const int64_t threads = threads::worthwhile(batch.count * cycles(first) / kCyclesPerNanosecond);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
-        return run_tasks<T>(threads, [&](int64_t task, T* scratch) {
+        return run_tasks<T>(threads, [&](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, threads);
             for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
         });
     }
-    const Grid grid = choose_grid(first, threads, batch.count == 1);
+    const Grid grid = choose_grid(first, threads, batch.count == 1 && !first.packed.data);
     if (grid.depth > 1) return multiply_by_depth(first, grid.depth);
     const int64_t cells = grid.rows * grid.columns;
-    return run_tasks<T>(batch.count * cells, [&](int64_t task, T* scratch) {
+    return run_tasks<T>(batch.count * cells, [&](int64_t task, Scratch<T>& scratch) {
         const Range rows = threads::share(first.rows, task % cells / grid.columns, grid.rows);
         const Range columns = threads::share(first.columns, task % grid.columns, grid.columns, kPanel<T>);
         if (rows.begin == rows.end || columns.begin == columns.end) return;
@@ -167,8 +181,8 @@ int multiply(const Arguments& arguments) {
 }
 
 template <class T>
-int pack_whole(const int64_t* words) {
-    pack_panels(matrix<const T>({words[0], words[1], words[2]}), words[3], words[4], pointer<T>(words[5]));
+int pack(const int64_t* words) {
+    pack_whole(matrix<const T>({words[0], words[1], words[2]}), words[3], words[4], pointer<T>(words[5]));
     return kDone;
 }
 
@@ -179,7 +193,7 @@ OPRUNTIME_KERNEL(matmul_float32) { return gemm::multiply<float>(*reinterpret_cas
 OPRUNTIME_KERNEL(matmul_float64) { return gemm::multiply<double>(*reinterpret_cast<const gemm::Arguments*>(words)); }
 
 // The words are b's address, its two strides, its depth and columns, and where its panels go.
-OPRUNTIME_KERNEL(pack_float32) { return gemm::pack_whole<float>(words); }
-OPRUNTIME_KERNEL(pack_float64) { return gemm::pack_whole<double>(words); }
+OPRUNTIME_KERNEL(pack_float32) { return gemm::pack<float>(words); }
+OPRUNTIME_KERNEL(pack_float64) { return gemm::pack<double>(words); }
 
 OPRUNTIME_EXPORT int gemm_panel_bytes() { return gemm::kTileVectors * simd::kVectorBytes; }

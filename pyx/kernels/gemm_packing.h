@@ -12,14 +12,17 @@ constexpr int kGroup = 16 / sizeof(T);
 // A vector whose groups come from addresses `stride` apart.
 template <class T>
 OPRUNTIME_INLINE simd::Vec<T> load_groups(const T* from, int64_t stride) {
-    [[maybe_unused]] const auto group = [&](int index) { return reinterpret_cast<const float*>(from + index * stride); };
+    [[maybe_unused]] const auto group = [&](int index) {
+        return reinterpret_cast<const float*>(from + index * stride);
+    };
 #if defined(OPRUNTIME_AVX512)
     __m512 value = _mm512_castps128_ps512(_mm_loadu_ps(group(0)));
     value = _mm512_insertf32x4(value, _mm_loadu_ps(group(1)), 1);
     value = _mm512_insertf32x4(value, _mm_loadu_ps(group(2)), 2);
     return simd::Vec<T>(_mm512_insertf32x4(value, _mm_loadu_ps(group(3)), 3));
 #elif defined(OPRUNTIME_AVX2)
-    return simd::Vec<T>(_mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(group(0))), _mm_loadu_ps(group(1)), 1));
+    return simd::Vec<T>(
+        _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(group(0))), _mm_loadu_ps(group(1)), 1));
 #else
     simd::Vec<T> value;
     for (int index = 0; index < simd::kVectorBytes / 16; ++index) {
@@ -61,10 +64,9 @@ OPRUNTIME_INLINE void transpose(const T* from, int64_t from_stride, T* to, int64
     OPRUNTIME_UNROLL for (int line = 0; line < group; ++line) simd::store(to + line * to_stride, lines[line]);
 }
 
-// Fills one vector's columns of a panel, of which `columns` exist.
+// Fills one vector's columns of a panel, of which `columns` exist, from row `level` on.
 template <class T>
-void pack_vector(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
-    int64_t level = 0;
+OPRUNTIME_INLINE void pack_vector(const Matrix<const T>& b, int64_t level, int64_t depth, int64_t columns, T* to) {
     if (b.column_stride == 1) {
         const simd::FirstLanes<T> present(columns);
         for (; level < depth; ++level) simd::store(to + level * kPanel<T>, present.load(b.at(level, 0)));
@@ -79,43 +81,77 @@ void pack_vector(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
     }
 }
 
+// Takes a few rows at a time, for several streams of reads and whole runs of writes.
 template <class T>
-void pack_panels(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
-    constexpr int64_t lanes = simd::kLanes<T>, panel = kPanel<T>;
-    int64_t column = 0;
-    if (b.column_stride == 1) {
-        constexpr int64_t kRowsAtOnce = 8;  // several streams of reads, and whole runs of writes
-        column = columns / panel * panel;
-        for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
-            const int64_t last = std::min(depth, first + kRowsAtOnce);
-            for (int64_t start = 0; start < column; start += panel) {
-                for (int64_t level = first; level < last; ++level) {
-                    const T* from = b.data + level * b.row_stride + start;
-                    T* row = to + start * depth + level * panel;
-                    OPRUNTIME_UNROLL for (int lane = 0; lane < panel; lane += lanes) simd::store(row + lane, simd::load(from + lane));
+void copy_panels(const T* b, int64_t stride, int64_t depth, int64_t columns, T* to) {
+    constexpr int64_t panel = kPanel<T>, kRowsAtOnce = 8;
+    for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
+        const int64_t last = std::min(depth, first + kRowsAtOnce);
+        for (int64_t column = 0; column < columns; column += panel) {
+            for (int64_t level = first; level < last; ++level) {
+                const T* from = b + level * stride + column;
+                T* row = to + column * depth + level * panel;
+                OPRUNTIME_UNROLL for (int lane = 0; lane < panel; lane += simd::kLanes<T>) {
+                    simd::store(row + lane, simd::load(from + lane));
                 }
             }
         }
     }
-    for (; column < columns; column += lanes) {
+}
+
+// Reads and writes whole cache lines. Returns how many rows that covers.
+template <class T>
+int64_t transpose_panels(const T* b, int64_t stride, int64_t depth, int64_t columns, T* to) {
+    constexpr int64_t panel = kPanel<T>, line = 64 / sizeof(T);
+    for (int64_t column = 0; column < columns; column += panel) {
+        for (int64_t first = 0; first + line <= depth; first += line) {
+            for (int64_t lane = 0; lane < panel; lane += simd::kLanes<T>) {
+                const T* from = b + (column + lane) * stride + first;
+                T* place = to + column * depth + first * panel + lane;
+                OPRUNTIME_UNROLL for (int level = 0; level < line; level += kGroup<T>) {
+                    transpose(from + level, stride, place + level * panel, panel);
+                }
+            }
+        }
+    }
+    return depth / line * line;
+}
+
+template <class T>
+void pack_panels(const Matrix<const T>& b, int64_t depth, int64_t columns, T* to) {
+    constexpr int64_t lanes = simd::kLanes<T>, panel = kPanel<T>;
+    const int64_t whole = columns / panel * panel;
+    int64_t done = 0;  // rows of the whole panels
+    if (whole != 0 && b.column_stride == 1) copy_panels(b.data, b.row_stride, depth, whole, to), done = depth;
+    else if (whole != 0 && b.row_stride == 1) done = transpose_panels(b.data, b.column_stride, depth, whole, to);
+    for (int64_t column = done == depth ? whole : 0; column < columns; column += lanes) {
         T* place = to + column / panel * panel * depth + column % panel;
-        pack_vector(b.from(0, column), depth, std::min(lanes, columns - column), place);
+        pack_vector(b.from(0, column), column < whole ? done : 0, depth, std::min(lanes, columns - column), place);
     }
 }
 
-// Copies the rows of a strip so that each column's elements are adjacent.
+// The gap keeps the strips out of each other's cache sets.
+constexpr int64_t strip_stride(int64_t depth) { return kTileRows * depth + 16; }
+
+// Copies strips of a so that the elements of each column of a strip are adjacent.
 template <class T>
-Matrix<const T> pack_strip(Matrix<const T> a, int64_t rows, int64_t depth, T* to) {
-    if (a.row_stride == 1 && rows == kTileRows) {
+void pack_strips(Matrix<const T> a, int64_t rows, int64_t depth, T* to) {
+    for_each_strip_height(rows, [&](int64_t strips, int64_t height) {
+        const bool moves_whole_columns = a.row_stride == 1 && height == kTileRows;
         for (int64_t level = 0; level < depth; ++level) {
-            std::memcpy(to + level * kTileRows, a.at(0, level), kTileRows * sizeof(T));
+            for (int64_t row = 0; row < strips * height; row += 64 / sizeof(T))
+                __builtin_prefetch(a.at(row, level + 8));
+            for (int64_t strip = 0; strip < strips; ++strip) {
+                const T* from = a.at(strip * height, level);
+                T* column = to + strip * strip_stride(depth) + level * kTileRows;
+                if (moves_whole_columns) std::memcpy(column, from, kTileRows * sizeof(T));
+                else
+                    for (int64_t row = 0; row < height; ++row) column[row] = from[row * a.row_stride];
+            }
         }
-    } else {
-        for (int64_t level = 0; level < depth; ++level) {
-            for (int64_t row = 0; row < rows; ++row) to[level * kTileRows + row] = *a.at(row, level);
-        }
-    }
-    return {to, 1, kTileRows};
+        a = a.from(strips * height, 0);
+        to += strips * strip_stride(depth);
+    });
 }
 
 }  // namespace gemm

@@ -42,26 +42,37 @@ struct Output {
     }
 };
 
+// A constant b that was packed ahead of time: all panels of its first block of rows, then of the next.
+template <class T>
+struct Packed {
+    const T* data;  // null if there is none
+    int64_t padded_columns, first_column;
+
+    const T* at(int64_t level, int64_t levels, int64_t column) const {
+        return data + level * padded_columns + (first_column + column) * levels;
+    }
+};
+
 template <class T>
 struct Problem {
     int64_t rows, columns, depth;
     Matrix<const T> a, b;
     Output<T> out;
-    const T* packed_b;  // null, or b's panels, `packed_stride` apart
-    int64_t packed_stride;
+    Packed<T> packed;
 
-    // `some_columns` must start at a whole panel.
+    // If b is packed, this must have the whole depth and start at a panel.
     Problem part(Range some_rows, Range some_columns, Range some_depth) const {
         const int64_t row = some_rows.begin, column = some_columns.begin, level = some_depth.begin;
-        const T* panels = packed_b ? packed_b + column / kPanel<T> * packed_stride + level * kPanel<T> : nullptr;
-        return {some_rows.end - row, some_columns.end - column, some_depth.end - level,
-                a.from(row, level),  b.from(level, column),     out.from(row, column),
-                panels,              packed_stride};
+        return {some_rows.end - row,
+                some_columns.end - column,
+                some_depth.end - level,
+                a.from(row, level),
+                b.from(level, column),
+                out.from(row, column),
+                {packed.data, packed.padded_columns, packed.first_column + column}};
     }
 
-    Problem transposed() const {
-        return {columns, rows, depth, b.transposed(), a.transposed(), out.transposed(), nullptr, 0};
-    }
+    Problem transposed() const { return {columns, rows, depth, b.transposed(), a.transposed(), out.transposed(), {}}; }
 };
 
 // For numbers and vectors. NaN stays NaN.
@@ -72,7 +83,8 @@ OPRUNTIME_INLINE V rectify(V value) {
 
 // Writes out a product that is in memory, with adjacent columns. This takes any strides and any width.
 template <class T>
-__attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t rows, int64_t columns, const Output<T>& to) {
+__attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t rows, int64_t columns,
+                                      const Output<T>& to) {
     constexpr int64_t lanes = simd::kLanes<T>;
     const Output<T> out = to;
     const int64_t addend_step = out.addend.column_stride;

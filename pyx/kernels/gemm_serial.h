@@ -4,32 +4,22 @@
 // every panel of the block in turn, so c is written along its rows and a row-major a is never copied.
 #pragma once
 
-#include <cstdlib>
-
 #include "gemm_packing.h"
 
 namespace gemm {
 
-inline int64_t knob(const char* name, int64_t v) { const char* s = getenv(name); return s ? atol(s) : v; }
-#define KNOB(name, v) static const int64_t name = knob(#name, v)
+// What one operand may take of the smallest caches that are usual with this instruction set.
+constexpr int64_t kLevel1Bytes = 24 * 1024;
+constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
 
-constexpr int64_t kLevel1Bytes = 24 * 1024;  // what one operand may take of the smallest usual caches
-KNOB(kBlockBytes, 192 * 1024);
-KNOB(kBlockDepth, 256);
-KNOB(kPackRows, 24);
-KNOB(kPackPanels, 4);
-KNOB(kShallow, 32);
-constexpr int64_t kScratchBytes = 1024 * 1024;
-constexpr int64_t kDotDepth = 4096;
+constexpr int64_t kBlockDepth = 384;
+constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
+constexpr int64_t kFewRows = 4 * kTileRows;   // so few read b too seldom for packing it to pay
+constexpr int64_t kDotRows = 3, kDotDepth = 4096;
 
 // The length of the fewest equal pieces of `size` that are at most `limit` long.
 inline int64_t even_piece(int64_t size, int64_t limit, int64_t grain) {
     return size <= limit ? size : round_up(ceil_div(size, ceil_div(size, limit)), grain);
-}
-
-// A last strip of very few rows has too few sums in flight, so the last two share their rows.
-inline int64_t strip_height(int64_t rows_left) {
-    return rows_left <= kTileRows ? rows_left : rows_left < kTileRows + 4 ? (rows_left + 1) / 2 : kTileRows;
 }
 
 // Whether `count` lines that are `stride` elements apart can stay in the level 1 cache together.
@@ -41,58 +31,135 @@ bool stays_in_level_1(int64_t count, int64_t stride) {
 }
 
 template <class T>
-void multiply_blocked(const Problem<T>& problem, T* scratch) {
-    constexpr int64_t panel = kPanel<T>, size = sizeof(T);
-    const auto& [rows, columns, depth, a, b, out, packed_b, packed_stride] = problem;
-    const bool b_is_small = depth * columns * size <= kLevel1Bytes;
-    const bool reads_b_in_place = !packed_b && b.column_stride == 1 &&
-                                  (rows <= kPackRows || (b_is_small && stays_in_level_1<T>(depth, b.row_stride)));
-    // Reading a large b in place, a few rows at a time, gives the prefetcher streams that it can follow.
-    const bool is_shallow = reads_b_in_place && depth * columns * size > kBlockBytes;
-    const int64_t block_depth = even_piece(depth, is_shallow ? kShallow : kBlockDepth, kGroup<T>);
-    const int64_t block_columns = block_depth * columns * size <= kBlockBytes
-                                      ? columns
-                                      : even_piece(columns, kBlockBytes / size / block_depth / panel * panel, panel);
-    const bool packs_a = a.column_stride != 1 && block_columns >= kPackPanels * panel &&
-                         !stays_in_level_1<T>(block_depth, a.column_stride);
-    T *const a_scratch = scratch, *const b_scratch = scratch + round_up(kTileRows * kBlockDepth, 64);
+void pack_whole(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
+    const int64_t block_depth = even_piece(depth, kBlockDepth, kGroup<T>);
+    for (int64_t level = 0; level < depth; level += block_depth) {
+        pack_panels(b.from(level, 0), std::min(block_depth, depth - level), columns,
+                    to + level * round_up(columns, kPanel<T>));
+    }
+}
 
-    for (int64_t column = 0; column < columns; column += block_columns) {
-        const int64_t width = std::min(block_columns, columns - column), whole = width / panel * panel;
-        for (int64_t level = 0; level < depth; level += block_depth) {
-            const int64_t levels = std::min(block_depth, depth - level);
-            const Output<T> term = out.from(0, column).term(level == 0, level + levels == depth);
-            Strip<T> body{levels, whole, {}, b_scratch, panel, levels * panel, term};
-            if (packed_b) {
-                body.b = packed_b + column / panel * packed_stride + level * panel;
-                body.b_panel_stride = packed_stride;
-            } else if (reads_b_in_place) {
-                body.b = b.at(level, column);
-                body.b_row_stride = b.row_stride;
-                body.b_panel_stride = panel;
+// A thread's scratch memory.
+template <class T>
+struct Scratch {
+    alignas(64) T staged[kBandRows * kPanel<T>];
+    alignas(64) T transposed[kPanel<T> * kPanel<T>];
+    alignas(64) T strips[kBandRows / kTileRows * strip_stride(kBlockDepth)];
+    alignas(64) T panels[kLevel2Bytes / sizeof(T)];
+};
+
+// Writes out one panel of a band that the tiles could not store themselves.
+template <class T>
+void finish_staged(Scratch<T>& scratch, int64_t rows, int64_t columns, const Output<T>& out) {
+    constexpr int64_t panel = kPanel<T>;
+    if (out.c.column_stride == 1) return finish(scratch.staged, panel, rows, columns, out);
+    for (int64_t row = 0; row < rows; row += panel) {
+        const int64_t height = std::min(panel, rows - row);
+        pack_panels<T>({scratch.staged + row * panel, 1, panel}, columns, height, scratch.transposed);
+        finish(scratch.transposed, panel, columns, height, out.from(row, 0).transposed());
+    }
+}
+
+// A band of rows times a block of b. `tiles` describes the block. If that is not packed, its ragged edge is.
+template <class T>
+OPRUNTIME_INLINE void multiply_band(Tiles<T>& tiles, Matrix<const T> a, int64_t rows, int64_t columns,
+                                    const Output<T>& out, const T* packed_edge, Scratch<T>& scratch) {
+    constexpr int64_t panel = kPanel<T>, lanes = simd::kLanes<T>;
+    const bool stores_directly = out.c.column_stride == 1 && (!out.addend.data || out.addend.column_stride == 1);
+    const T* const b = tiles.b;
+    const int64_t b_row_stride = tiles.b_row_stride;
+    for (int64_t column = 0; column < columns; column += tiles.panels * panel) {
+        const int64_t width = std::min(panel, columns - column);
+        const bool is_ragged = width % lanes != 0, is_staged = is_ragged || !stores_directly;
+        tiles.panels = is_staged || width < panel ? 1 : columns / panel;
+        tiles.a = a;
+        tiles.b = b + column / panel * tiles.b_panel_stride;
+        if (is_ragged && packed_edge) tiles.b = packed_edge, tiles.b_row_stride = panel;
+        tiles.c = is_staged ? scratch.staged : out.c.data + column;
+        tiles.c_stride = is_staged ? panel : out.c.row_stride;
+        tiles.addend = is_staged ? nullptr : out.addend.at(0, column);
+        tiles.addend_stride = is_staged ? 0 : out.addend.row_stride;
+        tiles.relu = out.relu && !is_staged;
+        multiply_rows(tiles, rows, ceil_div(width, lanes));
+        if (is_staged) finish_staged(scratch, rows, width, out.from(0, column));
+    }
+    tiles.b = b;
+    tiles.b_row_stride = b_row_stride;
+}
+
+// How a problem is cut into blocks, and which operands are copied.
+struct Blocking {
+    int64_t depth, columns;
+    bool reads_b_in_place, packs_a;
+};
+
+template <class T>
+OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
+    constexpr int64_t panel = kPanel<T>, size = sizeof(T);
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    const int64_t b_bytes = depth * columns * size;
+    const bool b_is_near =
+        b.row_stride == panel || (b_bytes <= kLevel1Bytes && stays_in_level_1<T>(depth, b.row_stride));
+    Blocking blocking;
+    blocking.reads_b_in_place = !packed.data && b.column_stride == 1 && (rows <= kFewRows || b_is_near);
+
+    // Reading a large b in place, a few rows at a time, gives the prefetcher streams that it can follow.
+    const bool is_shallow = blocking.reads_b_in_place && b_bytes > kLevel2Bytes && columns > 2 * panel;
+    blocking.depth = even_piece(depth, !is_shallow ? kBlockDepth : rows < 4 ? 8 : 32, kGroup<T>);
+
+    // A block of constant b shares the cache with the next, which is fetched meanwhile.
+    const int64_t room = !packed.data ? kLevel2Bytes : rows <= kFewRows ? kLevel1Bytes : kLevel2Bytes / 2;
+    const int64_t panel_bytes = blocking.depth * panel * size;
+    blocking.columns = ceil_div(columns, panel) * panel_bytes <= room
+                           ? columns
+                           : even_piece(columns, std::max<int64_t>(1, room / panel_bytes) * panel, panel);
+
+    blocking.packs_a =
+        a.column_stride != 1 && blocking.columns >= 64 && !stays_in_level_1<T>(blocking.depth, a.column_stride);
+    return blocking;
+}
+
+template <class T>
+void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
+    constexpr int64_t panel = kPanel<T>;
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    const auto [block_depth, block_columns, reads_b_in_place, packs_a] = choose_blocking(problem);
+    Tiles<T> tiles;
+    tiles.ahead = reinterpret_cast<const char*>(&tiles);
+    tiles.ahead_step = 0;
+    for (int64_t level = 0; level < depth; level += block_depth) {
+        const int64_t levels = tiles.depth = std::min(block_depth, depth - level);
+        const Output<T> term = out.term(level == 0, level + levels == depth);
+        tiles.a_strip_stride = packs_a ? strip_stride(levels) : 0;
+        tiles.b_row_stride = reads_b_in_place ? b.row_stride : panel;
+        tiles.b_panel_stride = reads_b_in_place ? panel : levels * panel;
+        for (int64_t column = 0; column < columns; column += block_columns) {
+            const int64_t width = std::min(block_columns, columns - column);
+            const T* packed_edge = nullptr;
+            if (packed.data) {
+                tiles.b = packed.at(level, levels, column);
+                const bool is_last = column + width == columns;
+                tiles.ahead = reinterpret_cast<const char*>(is_last ? packed.at(level + levels, levels, 0)
+                                                                    : tiles.b + width * levels);
+                tiles.ahead_step = std::min<int64_t>(64, ceil_div(panel * sizeof(T), ceil_div(rows, kTileRows)));
+            } else if (!reads_b_in_place) {
+                pack_panels(b.from(level, column), levels, width, scratch.panels);
+                tiles.b = scratch.panels;
             } else {
-                pack_panels(b.from(level, column), levels, width, b_scratch);
-            }
-            Strip<T> edge = body;
-            edge.columns = width - whole;
-            edge.b += whole / panel * body.b_panel_stride;
-            if (reads_b_in_place && edge.columns % simd::kLanes<T> != 0) {
-                pack_panels(b.from(level, column + whole), levels, edge.columns, b_scratch);
-                edge.b = b_scratch;
-                edge.b_row_stride = panel;
-            }
-            for (int64_t row = 0, height; row < rows; row += height) {
-                height = strip_height(rows - row);
-                body.a = packs_a ? pack_strip(a.from(row, level), height, levels, a_scratch) : a.from(row, level);
-                if (whole != 0) {
-                    body.out = term.from(row, 0);
-                    multiply_strip(body, height);
+                tiles.b = b.at(level, column);
+                if (width % simd::kLanes<T> != 0) {
+                    pack_panels(b.from(level, column + width - width % panel), levels, width % panel, scratch.panels);
+                    packed_edge = scratch.panels;
                 }
-                if (edge.columns != 0) {
-                    edge.a = body.a;
-                    edge.out = term.from(row, whole);
-                    multiply_strip(edge, height);
+            }
+            for (int64_t row = 0; row < rows; row += kBandRows) {
+                const int64_t height = std::min(kBandRows, rows - row);
+                Matrix<const T> band = a.from(row, level);
+                if (packs_a) {
+                    pack_strips(band, height, levels, scratch.strips);
+                    band = {scratch.strips, 1, kTileRows};
                 }
+                multiply_band(tiles, band, height, width, term.from(row, column), packed_edge, scratch);
             }
         }
     }
@@ -101,14 +168,14 @@ void multiply_blocked(const Problem<T>& problem, T* scratch) {
 // For very few rows and a b whose columns are contiguous: transposing b would cost more than the product.
 template <class T>
 bool suits_dot_products(const Problem<T>& problem) {
-    return !problem.packed_b && problem.rows <= 3 && problem.depth >= 2 * simd::kLanes<T> &&
-           (problem.b.row_stride == 1);
+    return !problem.packed.data && problem.rows <= kDotRows && problem.depth >= 2 * simd::kLanes<T> &&
+           problem.b.row_stride == 1;
 }
 
 template <class T>
 void multiply_by_dot_products(const Problem<T>& problem, T* scratch) {
     constexpr int64_t kColumns = 16;
-    const auto& [rows, columns, depth, a, b, out, packed_b, packed_stride] = problem;
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
     for (int64_t level = 0; level < depth; level += kDotDepth) {
         const int64_t levels = std::min(kDotDepth, depth - level);
         Matrix<const T> x = a.from(0, level);
@@ -120,12 +187,13 @@ void multiply_by_dot_products(const Problem<T>& problem, T* scratch) {
         }
         for (int64_t first = 0; first < columns; first += kColumns) {
             const int64_t width = std::min(kColumns, columns - first);
-            T products[3 * kColumns];
+            T products[kDotRows * kColumns];
             for (int64_t column = 0, count; column < width; column += count) {
                 count = width - column >= 4 ? 4 : 1;
                 for (int64_t row = 0; row < rows; ++row) {
-                    (count == 4 ? dot_products<T, 4> : dot_products<T, 1>)(
-                        x.at(row, 0), b.at(level, first + column), b.column_stride, levels, products + row * kColumns + column);
+                    (count == 4 ? dot_products<T, 4> : dot_products<T, 1>)(x.at(row, 0), b.at(level, first + column),
+                                                                           b.column_stride, levels,
+                                                                           products + row * kColumns + column);
                 }
             }
             finish(products, kColumns, rows, width, out.from(0, first).term(level == 0, level + levels == depth));
@@ -133,16 +201,15 @@ void multiply_by_dot_products(const Problem<T>& problem, T* scratch) {
     }
 }
 
-// `scratch` has kScratchBytes.
 template <class T>
-void multiply_serially(const Problem<T>& problem, T* scratch) {
+void multiply_serially(const Problem<T>& problem, Scratch<T>& scratch) {
     if (problem.depth == 0) {
         const T zeros[kPanel<T>] = {};
         for (int64_t column = 0; column < problem.columns; column += kPanel<T>) {
             finish(zeros, 0, problem.rows, std::min(kPanel<T>, problem.columns - column), problem.out.from(0, column));
         }
     } else if (suits_dot_products(problem)) {
-        multiply_by_dot_products(problem, scratch);
+        multiply_by_dot_products(problem, scratch.panels);
     } else {
         multiply_blocked(problem, scratch);
     }

@@ -10,77 +10,97 @@
 
 namespace gemm {
 
-// A few rows of a, times some panels of b, which may be packed or lie where they are.
+// A rectangle of whole tiles: each strip of a's rows meets each panel of b, which may be packed or lie where it is.
 template <class T>
-struct Strip {
-    int64_t depth, columns;
+struct Tiles {
+    int64_t strips, panels, depth;
     Matrix<const T> a;
+    int64_t a_strip_stride;
     const T* b;
     int64_t b_row_stride, b_panel_stride;
-    Output<T> out;
+    T* c;
+    int64_t c_stride;
+    const T* addend;
+    int64_t addend_stride;
+    bool relu;
+    // Memory that later tiles will read. Each step of each tile fetches a little more of it.
+    const char* ahead;
+    int64_t ahead_step;
 };
 
-// Each tile is `Vectors` wide. b must be readable to the end of the last vector.
+// Leaves `tiles` at the rows that follow.
 template <class T, int Rows, int Vectors>
-void multiply_strip(const Strip<T>& strip) {
+void multiply_tiles(Tiles<T>& tiles) {
     using V = simd::Vec<T>;
-    constexpr int64_t lanes = simd::kLanes<T>, width = Vectors * lanes;
-    const Output<T>& out = strip.out;
-    const bool is_plain = out.c.column_stride == 1 && (!out.addend.data || out.addend.column_stride == 1);
-    const int64_t a_row_stride = strip.a.row_stride, a_step = strip.a.column_stride, b_step = strip.b_row_stride;
-    const T* panel = strip.b;
-    for (int64_t column = 0; column < strip.columns; column += width, panel += strip.b_panel_stride) {
-        V sums[Rows][Vectors];
-        const auto for_each_sum = [&](auto action) __attribute__((always_inline)) {
-            OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
-                OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-                    action(sums[row][vector], row, vector * lanes);
+    constexpr int64_t lanes = simd::kLanes<T>;
+    const int64_t a_stride = tiles.a.row_stride, a_step = tiles.a.column_stride, b_step = tiles.b_row_stride;
+    const int64_t ahead_step = tiles.ahead_step;
+    const char* ahead = tiles.ahead;
+    for (int64_t strip = 0; strip < tiles.strips; ++strip) {
+        for (int64_t panel = 0; panel < tiles.panels; ++panel) {
+            V sums[Rows][Vectors];
+            const auto for_each_sum = [&](auto action) __attribute__((always_inline)) {
+                OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+                    OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
+                        action(sums[row][vector], row, vector * lanes);
+                    }
                 }
-            }
-        };
-        for_each_sum([](V& sum, int, int) { sum = V{}; });
+            };
+            for_each_sum([](V& sum, int, int) { sum = V{}; });
 
-        const T *a = strip.a.data, *b = panel;
-        int64_t left = strip.depth;
-        do {
-            V across[Vectors];
-            OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) across[vector] = simd::load(b + vector * lanes);
-            for_each_sum([&](V& sum, int row, int lane) {
-                sum = simd::multiply_add(simd::splat(a[row * a_row_stride]), across[lane / lanes], sum);
-            });
-            a += a_step;
-            b += b_step;
-        } while (--left);
+            const T *a = tiles.a.data, *b = tiles.b + panel * tiles.b_panel_stride;
+            int64_t left = tiles.depth;
+            do {
+                for_each_sum([&](V& sum, int row, int lane) {
+                    sum = simd::multiply_add(simd::splat(a[row * a_stride]), simd::load(b + lane), sum);
+                });
+                __builtin_prefetch(ahead, 0, 2);
+                ahead += ahead_step;
+                a += a_step;
+                b += b_step;
+            } while (--left);
 
-        if (is_plain && column + width <= strip.columns) {
-            if (out.addend.data) {
-                const T* addend = out.addend.data + column;
-                const int64_t stride = out.addend.row_stride;
+            if (tiles.addend) {
+                const T* addend = tiles.addend + panel * kPanel<T>;
+                const int64_t stride = tiles.addend_stride;
                 for_each_sum([&](V& sum, int row, int lane) { sum += simd::load(addend + row * stride + lane); });
             }
-            if (out.relu) for_each_sum([](V& sum, int, int) { sum = rectify(sum); });
-            T* c = out.c.data + column;
-            const int64_t stride = out.c.row_stride;
+            if (tiles.relu) for_each_sum([](V& sum, int, int) { sum = rectify(sum); });
+            T* c = tiles.c + panel * kPanel<T>;
+            const int64_t stride = tiles.c_stride;
             for_each_sum([&](V& sum, int row, int lane) { simd::store(c + row * stride + lane, sum); });
-        } else {
-            alignas(64) T tile[Rows * width];
-            for_each_sum([&](V& sum, int row, int lane) { simd::store(tile + row * width + lane, sum); });
-            finish(tile, width, Rows, std::min(width, strip.columns - column), out.from(0, column));
         }
+        tiles.a.data += tiles.a_strip_stride ? tiles.a_strip_stride : Rows * a_stride;
+        tiles.c += Rows * tiles.c_stride;
+        tiles.addend += Rows * tiles.addend_stride;
     }
+    tiles.ahead = ahead;
 }
 
 template <class T, int... Shapes>
-constexpr auto strip_kernels(std::integer_sequence<int, Shapes...>) {
-    return std::array{multiply_strip<T, Shapes / kTileVectors + 1, Shapes % kTileVectors + 1>...};
+constexpr auto tile_kernels(std::integer_sequence<int, Shapes...>) {
+    return std::array{multiply_tiles<T, Shapes / kTileVectors + 1, Shapes % kTileVectors + 1>...};
 }
 
-// Unless the strip is of whole panels, it must be narrower than one.
+// Calls visit(how many strips, their height) until `rows` are used up.
+// A last strip of very few rows would have too few sums in flight, so the last two then share their rows.
+template <class Visit>
+OPRUNTIME_INLINE void for_each_strip_height(int64_t rows, const Visit& visit) {
+    int64_t full = rows / kTileRows, rest = rows % kTileRows;
+    if (full != 0 && rest != 0 && rest < 4) --full, rest += kTileRows;
+    if (full != 0) visit(full, kTileRows);
+    if (rest > kTileRows) visit(1, rest / 2), rest -= rest / 2;
+    if (rest != 0) visit(1, rest);
+}
+
+// Each panel is `vectors` wide.
 template <class T>
-OPRUNTIME_INLINE void multiply_strip(const Strip<T>& strip, int64_t rows) {
-    static constexpr auto kernels = strip_kernels<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-    const int64_t vectors = ceil_div(std::min(strip.columns, kPanel<T>), simd::kLanes<T>);
-    kernels[(rows - 1) * kTileVectors + vectors - 1](strip);
+OPRUNTIME_INLINE void multiply_rows(Tiles<T>& tiles, int64_t rows, int64_t vectors) {
+    static constexpr auto kernels = tile_kernels<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+    for_each_strip_height(rows, [&](int64_t strips, int64_t height) {
+        tiles.strips = strips;
+        kernels[(height - 1) * kTileVectors + vectors - 1](tiles);
+    });
 }
 
 // `Count` dot products of x with rows that are `stride` apart.

@@ -51,7 +51,7 @@ struct Selection {
     }
 
 private:
-    int64_t further_offset(int64_t slice, int64_t run_number) const {
+    __attribute__((noinline)) int64_t further_offset(int64_t slice, int64_t run_number) const {
         int64_t offset = 0;
         for (int64_t axis = 1; axis < index_count; ++axis) {
             offset += pointer<const int64_t>(indices()[axis].values)[slice] * indices()[axis].stride;

@@ -46,7 +46,8 @@ Entry<uint64_t>* radix_sort(Entry<uint64_t>* entries, Entry<uint64_t>* spare, in
         int64_t places[257] = {};
         for (int64_t item = 0; item < length; ++item) ++places[(entries[item].first >> shift & 255) + 1];
         for (int digit = 1; digit < 256; ++digit) places[digit] += places[digit - 1];
-        for (int64_t item = 0; item < length; ++item) spare[places[entries[item].first >> shift & 255]++] = entries[item];
+        for (int64_t item = 0; item < length; ++item)
+            spare[places[entries[item].first >> shift & 255]++] = entries[item];
         std::swap(entries, spare);
     }
     return entries;
@@ -119,9 +120,8 @@ OPRUNTIME_KERNEL(searchsorted) {
     const Search& job = *reinterpret_cast<const Search*>(words);
     const int64_t tasks = threads::worthwhile(30.0 * job.count);
     return elements::visit(job.type, [&](auto value) {
-        threads::parallel_for(tasks, [&](int64_t task) {
-            search<decltype(value)>(job, threads::share(job.count, task, tasks));
-        });
+        threads::parallel_for(
+            tasks, [&](int64_t task) { search<decltype(value)>(job, threads::share(job.count, task, tasks)); });
         return kDone;
     });
 }

@@ -14,29 +14,66 @@
 namespace threads {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr int kMaxThreads = 256;
-constexpr int kSpinsBeforeYield = 256;
+// A thread that offers its core to a busy process is without it for milliseconds, so it does not do so at once.
+constexpr auto kTimeBeforeYield = std::chrono::microseconds(100);
 // Long enough to bridge the serial kernels of a step and the Python between two steps.
-constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr auto kTimeBeforeSleep = std::chrono::microseconds(500);
 
 int pool_size = 1;
 
-// Waits politely at first, then offers the core to whoever is being waited for.
-class Backoff {
+class Spinner {
 public:
-    // Returns whether the core was offered.
-    bool wait() {
-        if (++spins_ % kSpinsBeforeYield == 0) return sched_yield(), true;
+    // Lets a moment pass. Returns about how long this spinner has been waiting.
+    Clock::duration wait() {
+        constexpr unsigned kSpinsPerLook = 64;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
         asm volatile("yield");
 #endif
-        return false;
+        if (++spins_ % kSpinsPerLook != 0) return {};
+        const auto now = Clock::now();
+        if (spins_ == kSpinsPerLook) start_ = now;
+        if (now - start_ > kTimeBeforeYield) sched_yield();
+        return now - start_;
     }
 
 private:
-    unsigned spins_ = 0;
+    uint64_t spins_ = 0;
+    Clock::time_point start_;
+};
+
+// Keeps a worker off the core of the thread that gives it work. In a virtual machine above all, Linux
+// tends to wake a thread on the waker's core, and leaves the two to share it for many milliseconds.
+class Placement {
+public:
+    void follow(pthread_t worker) {
+        worker_ = worker;
+        exists_ = true;
+    }
+
+    void avoid_this_core() {
+#if defined(__linux__)
+        if (!exists_) return;
+        const int core = sched_getcpu();
+        if (core == avoided_ || core < 0 || Clock::now() < not_before_) return;
+        avoided_ = core;
+        not_before_ = Clock::now() + std::chrono::milliseconds(1);  // callers on several cores may be taking turns
+        cpu_set_t allowed;
+        if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < 2) return;
+        CPU_CLR(core, &allowed);
+        pthread_setaffinity_np(worker_, sizeof allowed, &allowed);
+#endif
+    }
+
+private:
+    pthread_t worker_{};
+    bool exists_ = false;
+    [[maybe_unused]] int avoided_ = -1;
+    Clock::time_point not_before_{};
 };
 
 // The tasks that one thread starts on. It takes them from the front, and idle threads from the back.
@@ -49,6 +86,7 @@ struct alignas(128) Lane {
     alignas(128) std::atomic<bool> asleep{false};
     std::mutex mutex;
     std::condition_variable alarm;
+    Placement placement;
 
     static bool holds_tasks(uint64_t range) { return static_cast<uint32_t>(range) < (range >> 32); }
     bool has_work() const { return holds_tasks(unclaimed.load()); }
@@ -67,10 +105,8 @@ struct alignas(128) Lane {
     }
 
     void await_work() {
-        Backoff backoff;
-        const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-        while (!has_work()) {
-            if (backoff.wait() && std::chrono::steady_clock::now() > deadline) return sleep();
+        for (Spinner spinner; !has_work();) {
+            if (spinner.wait() > kTimeBeforeSleep) return sleep();
         }
     }
 
@@ -84,6 +120,7 @@ struct alignas(128) Lane {
 
     void wake() {
         if (!asleep) return;
+        placement.avoid_this_core();
         {
             std::lock_guard lock(mutex);
             asleep = false;
@@ -109,7 +146,7 @@ public:
             lanes_[index].wake();
         }
         work(0);
-        for (Backoff backoff; unfinished_.load(std::memory_order_acquire) != 0;) backoff.wait();
+        for (Spinner spinner; unfinished_.load(std::memory_order_acquire) != 0;) spinner.wait();
         busy_.store(false, std::memory_order_release);
         return true;
     }
@@ -118,7 +155,9 @@ private:
     void work(int home) {
         const int width = width_.load(std::memory_order_relaxed);
         for (int step = 0; step < width; ++step) {
-            const int64_t done = lanes_[step == 0 ? home : (home + step) % width].drain(step == 0);
+            Lane& lane = lanes_[step == 0 ? home : (home + step) % width];
+            const int64_t done = lane.drain(step == 0);
+            if (home == 0 && done != 0) lane.placement.avoid_this_core();  // perhaps its worker is stuck behind us
             if (done != 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) return;
         }
     }
@@ -126,12 +165,15 @@ private:
     static void* serve(void* home);
 
     // If the system refuses a thread, the others take its lane's tasks.
-    static void start_worker(int home) {
+    void start_worker(int home) {
         sigset_t all, before;
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for Python's threads
         pthread_t thread;
-        if (pthread_create(&thread, nullptr, serve, reinterpret_cast<void*>(intptr_t{home})) == 0) pthread_detach(thread);
+        if (pthread_create(&thread, nullptr, serve, reinterpret_cast<void*>(intptr_t{home})) == 0) {
+            lanes_[home].placement.follow(thread);
+            lanes_[home].placement.avoid_this_core();
+        }
         pthread_sigmask(SIG_SETMASK, &before, nullptr);
     }
 
