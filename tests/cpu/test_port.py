@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import weakref
 
@@ -9,7 +10,7 @@ from opruntime._arguments import PackedArguments
 from opruntime._runtime_info import SizeTable, point_at, slot_of
 from opruntime.backends import get_device
 from opruntime.backends.base import Fault
-from opruntime.ir.kernel import Buffer, Home, Instruction, KernelSpec, Level, Loop, Ref
+from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
 
 DEVICE = get_device("cpu")
 INT64 = np.dtype(np.int64)
@@ -108,29 +109,24 @@ def test_a_run_refuses_the_wrong_arguments(arrays):
         TwoSums().whole_run()(arrays)
 
 
-def test_a_tape_stops_at_the_first_fault():
-    index, checked, out = np.array([1, 7]), np.zeros(2, np.int64), np.zeros(2, np.int64)
-    source, target = refer(index), refer(checked)
-    instructions = (
-        Instruction("load", INT64, (), source, Level.ELEMENT),
-        Instruction("size", INT64, (), 5, Level.SCALAR),
-        Instruction("check_index", INT64, (0, 1), 3, Level.ELEMENT),
-        Instruction("store", INT64, (2,), target, Level.ELEMENT),
-    )
-    modules = DEVICE.kernels([KernelSpec("fused", [source], [target], (Loop((2,), 0, instructions),))])
-    later = walker(running_sum(source, refer(out)))
+@pytest.mark.parametrize(("outcome", "error", "message"), [(1, Fault, r"\(3, 7, 5\)"), (2, MemoryError, "scratch")])
+def test_a_tape_stops_at_the_first_failure_and_then_works_again(outcome, error, message):
+    outcomes = iter([outcome, 0])
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    def fails_once(words, status):
+        ctypes.memmove(status, words, 24)
+        return next(outcomes)
 
     def walk(stream):
-        for launch in modules[0].launches:
-            stream.launch(launch.function, PackedArguments(launch.words, SizeTable()))
-        later(stream)
+        stream.launch(ctypes.cast(fails_once, ctypes.c_void_p).value, PackedArguments([3, 7, 5], SizeTable()))
+        walker(running_sum(refer(np.array([1, 4])), refer(out)))(stream)
 
+    out = np.zeros(2, np.int64)
     tape = DEVICE.port([], [], [], None).capture(walk)
-    with pytest.raises(Fault) as raised:
+    with pytest.raises(error, match=message):
         tape()
-    assert raised.value.args == (3, 7, 5)
     assert not out.any()
-    index[1] = 4
     tape()
     assert out.tolist() == [1, 5]
 
