@@ -1,0 +1,34 @@
+"""The CUDA back end: kernels compiled by NVRTC, matrix products by cuBLAS, and replay by CUDA graph."""
+
+import threading
+
+from opruntime.backends.base import Device
+from opruntime.errors import DeviceError
+
+_devices: dict[int, Device] = {}
+_opening = threading.Lock()
+
+
+def open_device(index: int | None) -> Device:
+    """The GPU with this index, or the current one."""
+    if index in _devices:
+        return _devices[index]
+    try:
+        import cupy  # noqa: F401
+    except ImportError as error:
+        raise DeviceError(
+            f"the GPU needs CuPy, which could not be imported ({error}). Install it with `pip install "
+            '"opruntime[cuda13]"`, or "opruntime[cuda12]" if `nvidia-smi` shows CUDA 12.'
+        ) from error
+    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda.device import CudaDevice
+
+    count = seam.device_count()
+    if index is None:
+        index = seam.current_device()
+    if index >= count:
+        raise DeviceError(f"there is no cuda:{index}; this process sees {count} GPU(s), numbered from 0")
+    with _opening:
+        if index not in _devices:
+            _devices[index] = CudaDevice(index)
+        return _devices[index]

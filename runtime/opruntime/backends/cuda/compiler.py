@@ -1,0 +1,93 @@
+"""Turns kernels into loaded functions, compiling those that the disk cache lacks."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from opruntime.backends.cuda import seam
+from opruntime.backends.cuda.disk_cache import DiskCache, default_folder
+from opruntime.backends.cuda.kernel import Kernel
+from opruntime.errors import DeviceError
+
+_KERNELS_PER_MODULE = 24  # each compile has a fixed cost, but several run at once
+
+
+class Compiler:
+    """Kernels are compiled in modules of several. The cache maps each kernel to its module, and that to its image."""
+
+    def __init__(self, capability: int) -> None:
+        version, known = seam.compiler_version()
+        self._options = (_architecture(capability, known), "--std=c++17")
+        headers = sorted(Path(__file__).with_name("include").glob("*.cuh"))
+        self._headers = {path.name: path.read_text(encoding="utf-8") for path in headers}
+        self._cache = DiskCache(default_folder() / _digest((version, self._options, self._headers)))
+
+    def images(self, kernels: Iterable[Kernel]) -> list[tuple[bytes, list[Kernel]]]:
+        """Modules that hold the kernels, each with those of them that it holds."""
+        by_module: dict[bytes | None, list[Kernel]] = {}
+        for kernel in kernels:
+            by_module.setdefault(self._cache.read(kernel.name), []).append(kernel)
+        found, missing = [], []
+        for module, held in by_module.items():
+            if module and (image := self._cache.read(module.decode())):
+                found.append((image, held))
+            else:
+                missing += held
+        groups = [missing[start : start + _KERNELS_PER_MODULE] for start in range(0, len(missing), _KERNELS_PER_MODULE)]
+        if len(groups) <= 1:
+            return found + [(self._compile(group), group) for group in groups]
+        with ThreadPoolExecutor() as pool:
+            return found + list(zip(pool.map(self._compile, groups), groups, strict=True))
+
+    def _compile(self, kernels: Sequence[Kernel]) -> bytes:
+        source = "".join(kernel.source for kernel in kernels)
+        image = seam.compile_module(source, self._headers, self._options)
+        module = f"module_{_digest(source)}"
+        self._cache.write(module, image)
+        for kernel in kernels:
+            self._cache.write(kernel.name, module.encode())
+        return image
+
+
+class Library:
+    """The kernels loaded on one device. They stay loaded, since a captured graph does not keep them so."""
+
+    def __init__(self, capability: int) -> None:
+        self._compiler = Compiler(capability)
+        self._functions: dict[str, Any] = {}
+        self._modules: dict[bytes, Any] = {}
+        self._lock = threading.Lock()
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        with self._lock:
+            new = {kernel.name: kernel for kernel in kernels if kernel.name not in self._functions}
+            for image, held in self._compiler.images(new.values()):
+                key = hashlib.sha256(image).digest()
+                if key not in self._modules:
+                    self._modules[key] = seam.load_module(image)
+                for kernel in held:
+                    self._functions[kernel.name] = seam.find_function(self._modules[key], kernel.name)
+
+    def function(self, kernel: Kernel) -> Any:
+        if kernel.name not in self._functions:
+            self.load([kernel])
+        return self._functions[kernel.name]
+
+
+def _architecture(capability: int, known: Sequence[int]) -> str:
+    """For a GPU that is newer than NVRTC, the driver finishes the compile from PTX."""
+    if capability in known:
+        return f"-arch=sm_{capability}"
+    if capability < min(known):
+        raise DeviceError(
+            f"this GPU has compute capability {capability / 10}, and the installed NVRTC needs {min(known) / 10} "
+            'or more. The NVRTC of "opruntime[cuda12]" knows older GPUs.'
+        )
+    return f"-arch=compute_{max(older for older in known if older < capability)}"
+
+
+def _digest(item: object) -> str:
+    return hashlib.sha256(repr(item).encode()).hexdigest()[:24]

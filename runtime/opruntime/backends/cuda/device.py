@@ -1,0 +1,107 @@
+"""One GPU, as the stages above see it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from opruntime._runtime_info import DeviceAddress
+from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
+from opruntime.backends.cuda import indexing, loops, matmul, scan, seam, sorting
+from opruntime.backends.cuda.gpu import Gpu
+from opruntime.backends.cuda.port import CudaPort
+from opruntime.backends.cuda.stream import Timeline, ZeroFill
+from opruntime.errors import DeviceError, at_line
+from opruntime.ir.kernel import Buffer, KernelSpec, Ref
+
+BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+    "fused": loops.fused,
+    "matmul": matmul.matmul,
+    "gather": indexing.gather,
+    "scatter": indexing.scatter,
+    "scan": scan.scan,
+    "argsort": sorting.argsort,
+    "searchsorted": sorting.searchsorted,
+}
+
+
+class CudaDevice(Device):
+    xp = seam.xp
+    runs_before_capture = 1
+    max_loop_operands = 32  # a thread holds several elements of each in registers
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+        self.index = index
+        with seam.on_device(index):
+            self._gpu = Gpu(index)
+        self.half_matmul = self._gpu.capability >= 80  # older GPUs have no bfloat16
+        self._timelines: WeakValueDictionary[int, Timeline] = WeakValueDictionary()
+
+    def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
+        mods = [_build(spec) for spec in specs]
+        operations = [launch.function for mod in mods for launch in mod.launches]
+        with seam.on_device(self.index):
+            self._gpu.library.load(operation.kernel for operation in operations if operation.kernel)
+            if any(operation.multiplies for operation in operations):
+                _ = self._gpu.blas  # a missing cuBLAS is reported before anything is written
+        return mods
+
+    def zero_fill(self, buffer: Buffer) -> Launch:
+        return Launch(ZeroFill(), [Ref(buffer, (buffer.count,), (1,)), buffer.count * buffer.dtype.itemsize])
+
+    def port(
+        self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
+    ) -> Port:
+        timeline = self._timelines.get(id(arena))
+        if timeline is None:
+            with seam.on_device(self.index):
+                timeline = self._timelines.setdefault(id(arena), Timeline(self._gpu, arena))
+        return CudaPort(self._gpu, timeline, inputs, written, results)
+
+    def allocate(self, size: int) -> Array:
+        with seam.on_device(self.index):
+            return self._gpu.allocate(size)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def view(
+        self, owner: Any, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Array:
+        return seam.view(self.index, owner, address, dtype, shape, strides)
+
+    def upload(self, array: Array) -> Array:
+        if isinstance(array, seam.xp.ndarray):
+            if array.data.device_id == self.index:
+                return array
+            with seam.on_device(self.index):
+                return seam.copy_to_current_device(array)
+        if array.dtype.hasobject:
+            raise TypeError(f"an array of dtype {array.dtype} cannot be put on the GPU")
+        dense = array[...].astype(array.dtype.newbyteorder("="), order="K")
+        with seam.on_device(self.index):
+            result = seam.empty(dense.shape, dense.dtype, dense.nbytes, dense.strides if dense.size else None)
+            if dense.size:
+                stream = seam.current_stream(self.index)
+                seam.copy(result.data.ptr, dense.ctypes.data, dense.nbytes, stream)
+                seam.wait_for(stream)  # it may be used on another stream next
+        return result
+
+    def download(self, array: Array) -> np.ndarray[Any, Any]:
+        with seam.on_device(self.index):
+            return seam.download(array)
+
+    def synchronize(self) -> None:
+        with seam.on_device(self.index):
+            self._gpu.synchronize()
+
+
+def _build(spec: KernelSpec) -> KernelMod:
+    if spec.op not in BUILDERS:
+        raise DeviceError(at_line(f"{spec.op} has no kernel for the GPU", spec.line))
+    try:
+        return BUILDERS[spec.op](spec)
+    except TypeError as error:
+        raise TypeError(at_line(str(error), spec.line)) from error

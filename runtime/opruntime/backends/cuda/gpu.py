@@ -1,0 +1,79 @@
+"""What all the graphs on one GPU share: kernels, the cuBLAS handle, memory that outlives a run, and capturing."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opruntime.backends.base import Array
+from opruntime.backends.cuda import seam
+from opruntime.backends.cuda.compiler import Library
+
+_MOST_PINNED_IN_FLIGHT = 16  # how far the host may run ahead of the copies from its batches
+
+
+class Gpu:
+    """Its methods expect the device to be current."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.capability = seam.compute_capability(index)
+        self.library = Library(self.capability)
+        self._pool_stream = seam.new_stream()
+        self._capture_stream = seam.new_stream()
+        self._capture_lock = threading.Lock()
+        self._only_stream: object = None
+        self._has_seen_several_streams = False
+        self._in_flight: deque[tuple[seam.Event, Any]] = deque()
+        self._pinned_lock = threading.Lock()
+
+    @cached_property
+    def blas(self) -> seam.Blas:
+        return seam.Blas()
+
+    def capture(self, enqueue: Callable[[seam.Stream], None]) -> seam.Graph:
+        with self._capture_lock:
+            return seam.capture(self._capture_stream, lambda: enqueue(self._capture_stream))
+
+    def synchronize(self) -> None:
+        with self._capture_lock:  # waiting for the device would invalidate another thread's capture
+            seam.synchronize_device()
+
+    def allocate(self, size: int) -> Array:
+        """Memory that may be used on any stream.
+
+        CuPy gives a freed block to the next request on the stream that it was allocated on, even while another
+        stream still uses it. These blocks come from a stream of their own, so only this method reuses them.
+        """
+        self.note_stream(seam.stream_identity(seam.current_stream(self.index)))
+        memory = seam.allocate_apart(size, self._pool_stream)
+        if self._has_seen_several_streams:
+            self.synchronize()
+        return memory
+
+    def note_stream(self, identity: object) -> None:
+        """While all work is on one stream, its order alone makes reusing memory safe."""
+        if self._only_stream is None:
+            self._only_stream = identity
+        elif not self._has_seen_several_streams and identity != self._only_stream:
+            self._has_seen_several_streams = True
+            self.synchronize()
+
+    def allocate_pinned(self, size: int) -> tuple[np.ndarray[Any, Any], int]:
+        """Host memory and its address. It must go to `keep_until` if the GPU may still be using it."""
+        with self._pinned_lock:
+            while self._in_flight:
+                event = self._in_flight[0][0]
+                if len(self._in_flight) >= _MOST_PINNED_IN_FLIGHT:
+                    seam.wait_for(event)
+                elif not seam.has_happened(event):
+                    break
+                self._in_flight.popleft()
+        return seam.allocate_pinned(size)
+
+    def keep_until(self, event: seam.Event, memory: Any) -> None:
+        """It takes no lock, so that a finalizer may call it."""
+        self._in_flight.append((event, memory))

@@ -1,0 +1,58 @@
+// Accumulation along the rows of a row-major array.
+#pragma once
+#include "ufuncs.cuh"
+
+struct Scan {
+  i64 rows, length, input, output;
+  i64 totals;  // the address of rows * splits elements
+  i64 splits;  // blocks for each row, or 0 for one thread
+  i64 totals_only;
+};
+
+// In NumPy's order, so `step` need not be associative.
+template <class T, class Step> DEVICE void scan_by_threads(const Scan& scan, Step step) {
+  for (i64 row = thread_index(); row < scan.rows; row += thread_count()) {
+    const T* input = pointer<T>(scan.input) + row * scan.length;
+    T* output = pointer<T>(scan.output) + row * scan.length;
+    T value = output[0] = input[0];
+    for (i64 at = 1; at < scan.length; ++at) output[at] = value = step(value, input[at]);
+  }
+}
+
+// Returns `carry` combined with the values up to this thread's, and moves `carry` past the whole block's.
+template <class Op, class T> DEVICE T scan_block(T value, T& carry) {
+  __shared__ T of_warp[BLOCK / WARP];
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const T earlier = T(__shfl_up_sync(WHOLE_WARP, value, distance));
+    if (lane >= distance) value = Op::apply(earlier, value);
+  }
+  __syncthreads();  // the previous call may still be reading
+  if (lane == WARP - 1) of_warp[warp] = value;
+  __syncthreads();
+  for (int other = 0; other < BLOCK / WARP; ++other) {
+    if (other == warp) value = Op::apply(carry, value);
+    carry = Op::apply(carry, of_warp[other]);
+  }
+  return value;
+}
+
+// A split row takes two launches: one for the total of each slice, and one that starts each from those before it.
+template <class Op, class T> DEVICE void scan_by_blocks(const Scan& scan) {
+  i64 row = blockIdx.x;
+  const i64 slice = peel(row, scan.splits), width = (scan.length + scan.splits - 1) / scan.splits;
+  const i64 end = np::minimum((slice + 1) * width, scan.length);
+  const T* input = pointer<T>(scan.input) + row * scan.length;
+  // Only adding -0.0 leaves both zeros as they are.
+  const T nothing = is_same<Op, Add> ? T(-0.0) : Op::template identity<T>();
+  T carry = nothing;
+  for (i64 earlier = 0; earlier < slice && !scan.totals_only; ++earlier) {
+    carry = Op::apply(carry, pointer<T>(scan.totals)[row * scan.splits + earlier]);
+  }
+  for (i64 start = slice * width; start < end; start += BLOCK) {
+    const i64 at = start + threadIdx.x;
+    const T value = scan_block<Op>(at < end ? input[at] : nothing, carry);
+    if (at < end && !scan.totals_only) pointer<T>(scan.output)[row * scan.length + at] = value;
+  }
+  if (scan.totals_only && threadIdx.x == 0) pointer<T>(scan.totals)[blockIdx.x] = carry;
+}

@@ -1,0 +1,75 @@
+"""Gather and scatter. The kernels are in indexing.cuh."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opruntime.backends.base import KernelMod, Launch
+from opruntime.backends.cuda.axes import merged_layout
+from opruntime.backends.cuda.expressions import COMBINERS, c_type
+from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
+from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.ir.kernel import KernelSpec, Ref
+from opruntime.ir.symbolic import Size, product
+
+
+class _OverSelection(Operation):
+    kernel: Kernel
+
+    def __init__(self, kernel: Kernel, guarded: bool, per_element: bool) -> None:
+        self.kernel = kernel
+        self.guarded = guarded
+        self._per_element = per_element
+
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        count, inner = words[:2]
+        stream.run(self.kernel, blocks_for(count * inner if self._per_element else count), words, self.guarded)
+
+
+class _Selection:
+    """The words of `Selection` in indexing.cuh."""
+
+    def __init__(self, strided: Ref, indices: Sequence[Ref], dense: Ref, guarded: bool) -> None:
+        indexed = len(indices)
+        axes = merged_layout(strided.shape[indexed:], strided.strides[indexed:])
+        self.count = product(indices[0].shape) if indices else 1
+        self.claims: Ref | Size = 0
+        self._head: list[Size | Ref] = [self.count, product(strided.shape[indexed:]), strided, dense]
+        self._tail = [word for pair in zip(indices, strided.strides, strict=False) for word in pair] or [0, 0]
+        self._tail += [word for axis in axes for word in axis] or [0]
+        self._type = f"Selection<{indexed}, {len(axes)}>"
+        self._guarded = guarded
+
+    def launch(self, function: str, template_arguments: str = "", *, per_element: bool = True) -> Launch:
+        words = [*self._head, self.claims, *self._tail]
+        body = f"{function}<{template_arguments}>(words.as<{self._type}>());"
+        kernel = define_kernel(function, "indexing.cuh", len(words), body)
+        return Launch(_OverSelection(kernel, self._guarded, per_element), words)
+
+
+def gather(spec: KernelSpec) -> KernelMod:
+    (x, *indices), (out,) = spec.inputs, spec.outputs
+    mod = KernelMod(work=product(out.shape))
+    mod.launches.append(_Selection(x, indices, out, spec.after_check).launch("gather", _bits_type(x)))
+    return mod
+
+
+def scatter(spec: KernelSpec) -> KernelMod:
+    (values, *indices), (x,), (combine,) = spec.inputs, spec.outputs, spec.attributes
+    mod = KernelMod(work=product(values.shape))
+    selection = _Selection(x, indices, values, spec.after_check)
+    if combine is not None:
+        mod.launches.append(selection.launch("scatter_combining", f"{COMBINERS[combine]}, {c_type(x.dtype)}"))
+        return mod
+    if selection.count != 1:
+        # Threads run in no order, so the last position that names each place is found first.
+        selection.claims = mod.workspace(np.dtype(np.uint64), 2 * selection.count, zeroed=True)
+        mod.launches.append(selection.launch("claim_places", per_element=False))
+    mod.launches.append(selection.launch("scatter_last", _bits_type(x)))
+    return mod
+
+
+def _bits_type(ref: Ref) -> str:
+    """Dtypes of one size share the kernels that only move elements."""
+    c_type(ref.dtype)  # refuses complex
+    return f"u{8 * ref.dtype.itemsize}"

@@ -1,0 +1,52 @@
+"""Stable argsort and binary search. The kernels are in sorting.cuh."""
+
+from opruntime.backends.base import KernelMod, Launch
+from opruntime.backends.cuda.expressions import c_type
+from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
+from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.ir.kernel import KernelSpec
+from opruntime.ir.symbolic import is_nonnegative, product
+
+_FIRST_RUN = 64  # elements that are put in order by counting, before any merge
+
+
+class _Sort(Operation):
+    kernel: Kernel
+
+    def __init__(self, element: str) -> None:
+        self.kernel = define_kernel("argsort", "sorting.cuh", 6, f"sort_runs<{element}>(words.as<SortPass>());")
+
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        rows, length, keys, *buffers = words
+        merges = (max(length - 1, 0) // _FIRST_RUN).bit_length()
+        source = 0
+        for done in range(merges + 1):
+            target = buffers[(merges - done) % 2]  # the last pass lands in the output
+            stream.run(self.kernel, blocks_for(rows * length), [rows, length, keys, target, source, _FIRST_RUN << done])
+            source = target
+
+
+class _Search(Operation):
+    kernel: Kernel
+
+    def __init__(self, element: str) -> None:
+        self.kernel = define_kernel("search", "sorting.cuh", 6, f"search_sorted<{element}>(words.as<Search>());")
+
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        stream.run(self.kernel, blocks_for(words[0]), words)
+
+
+def argsort(spec: KernelSpec) -> KernelMod:
+    (x,), (out,) = spec.inputs, spec.outputs
+    rows, length = product(x.shape[:-1]), x.shape[-1]
+    mod = KernelMod(work=rows * length)
+    spare = 0 if is_nonnegative(_FIRST_RUN - length) else mod.workspace(out.dtype, rows * length)
+    mod.launches.append(Launch(_Sort(c_type(x.dtype)), [rows, length, x, out, spare]))
+    return mod
+
+
+def searchsorted(spec: KernelSpec) -> KernelMod:
+    (haystack, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
+    mod = KernelMod(work=product(x.shape))
+    mod.launches.append(Launch(_Search(c_type(x.dtype)), [mod.work, haystack.shape[0], haystack, x, out, int(right)]))
+    return mod

@@ -1,0 +1,134 @@
+"""Copies between the caller's arrays and the fixed buffers that captured graphs read and write."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opruntime.backends.base import Array
+from opruntime.backends.cuda import seam
+from opruntime.backends.cuda.gpu import Gpu
+from opruntime.backends.cuda.kernel import blocks_for, ceil_divide, define_kernel
+from opruntime.backends.cuda.stream import CudaStream
+
+_COPY_WORDS = 4
+_WORDS_PER_LAUNCH = 32 * _COPY_WORDS
+_COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>());")
+_COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
+_CHUNK = 16  # bytes that a thread copies at once
+_LARGEST_READ_BY_KERNEL = 1 << 16  # for more host bytes, the copy engine is worth a call of its own
+
+
+class Span(NamedTuple):
+    """The bytes from an array's lowest address to its highest. Its first element lies `lead` bytes in."""
+
+    lead: int
+    size: int
+
+
+def span_of(array: Array) -> Span:
+    if array.flags.c_contiguous or array.size == 0:
+        return Span(0, array.nbytes)
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return Span(-sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.itemsize)
+
+
+class FixedBuffer:
+    """Device memory that moves only when it has to grow."""
+
+    __slots__ = ("address", "capacity", "memory")
+
+    def __init__(self) -> None:
+        self.memory: Array = None
+        self.address = self.capacity = 0
+
+    def reserve(self, gpu: Gpu, size: int) -> bool:
+        """Returns whether it moved."""
+        if size <= self.capacity:
+            return False
+        capacity = max(size, 2 * self.capacity)
+        self.memory = gpu.allocate(capacity)
+        self.address, self.capacity = self.memory.data.ptr, capacity
+        return True
+
+
+class Staged(NamedTuple):
+    """An array, and where its span lies on the device with the same strides."""
+
+    array: Array
+    span: Span
+    start: int
+
+
+class Copies:
+    """Gathers copies, so that one launch makes many. `guarded` ones are not made after a fault."""
+
+    def __init__(self, stream: CudaStream, *, guarded: bool) -> None:
+        self._stream = stream
+        self._guarded = guarded
+        self._words: list[int] = []
+
+    def add(self, target: int, source: int, size: int) -> None:
+        if size:
+            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size)
+
+    def add_elements(self, target: int, source: int, like: Array, span: Span) -> None:
+        """Between the first elements of two arrays that have the layout of `like`."""
+        if span.size == like.nbytes:
+            self.add(target - span.lead, source - span.lead, span.size)
+        else:
+            axes = [word for axis in zip(like.shape, like.strides, strict=True) for word in axis]
+            words = [like.size, like.itemsize, target, source, like.ndim, *axes]
+            self._stream.run(_COPY_STRIDED, blocks_for(like.size), words, self._guarded)
+
+    def launch(self) -> None:
+        for start in range(0, len(self._words), _WORDS_PER_LAUNCH):
+            words = self._words[start : start + _WORDS_PER_LAUNCH]
+            self._stream.run(_COPY_SPANS, sum(words[::_COPY_WORDS]), words, self._guarded)
+
+
+def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) -> None:
+    """The host's arrays may be changed as soon as this returns, though it does not wait for the GPU."""
+    copies = Copies(stream, guarded=False)
+    for array, span, start in on_device:
+        copies.add_elements(start + span.lead, array.data.ptr, array, span)
+    if not on_host:
+        copies.launch()
+        return
+    memory, mirrors = _pinned_mirrors(stream.gpu, on_host)
+    copied = seam.new_event()
+    try:
+        for (array, span, start), (mirror, address) in zip(on_host, mirrors, strict=True):
+            mirror[...] = array
+            if span.size > _LARGEST_READ_BY_KERNEL:
+                seam.copy(start, address, span.size, stream.current)
+            else:
+                copies.add(start, address, span.size)
+        copies.launch()
+    finally:
+        seam.record(copied, stream.current)
+        stream.gpu.keep_until(copied, memory)
+
+
+def fetch(stream: CudaStream, on_host: list[Staged]) -> list[np.ndarray[Any, Any]]:
+    """What the device now holds for these NumPy arrays. It waits for the GPU."""
+    _, mirrors = _pinned_mirrors(stream.gpu, on_host)
+    try:
+        for (_, span, start), (_, address) in zip(on_host, mirrors, strict=True):
+            seam.copy(address, start, span.size, stream.current)
+    finally:
+        seam.wait_for(stream.current)
+    return [mirror for mirror, _ in mirrors]
+
+
+def _pinned_mirrors(gpu: Gpu, on_host: list[Staged]) -> tuple[Any, list[tuple[np.ndarray[Any, Any], int]]]:
+    """One block of pinned memory, and in it an array of each layout with the address of its span."""
+    rooms = [ceil_divide(staged.span.size, _CHUNK) * _CHUNK for staged in on_host]
+    memory, address = gpu.allocate_pinned(sum(rooms))
+    mirrors = []
+    offset = 0
+    for (array, span, _), room in zip(on_host, rooms, strict=True):
+        mirrors.append(
+            (np.ndarray(array.shape, array.dtype, memory, offset + span.lead, array.strides), address + offset)
+        )
+        offset += room
+    return memory, mirrors

@@ -1,0 +1,134 @@
+"""Launches on the caller's current stream, or into a CUDA graph."""
+
+import copy
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime._arguments import PackedArguments
+from opruntime.backends.base import Array, Fault
+from opruntime.backends.cuda import seam
+from opruntime.backends.cuda.gpu import Gpu
+from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel
+
+_NO_STATUS = (0,) * STATUS_WORDS
+
+
+class Operation(ABC):
+    """The `function` of a `Launch`. Once the sizes are known it picks the geometry, and launches as often as needed."""
+
+    kernel: Kernel | None = None  # compiled with the rest of its graph
+    guarded = False  # whether it must do nothing after a fault
+    checks = False  # whether it can fault
+    multiplies = False  # whether it calls cuBLAS
+
+    @abstractmethod
+    def enqueue(self, stream: "CudaStream", words: list[int]) -> None:
+        """It may change `words`. It must not allocate or wait, since the stream may be capturing."""
+
+
+Launches = Sequence[tuple[Operation, PackedArguments]]
+
+
+class Timeline:
+    """Keeps the runs that share an arena in order, whichever streams and threads they come from."""
+
+    def __init__(self, gpu: Gpu, arena: Any) -> None:
+        self._gpu = gpu
+        self._arena = arena  # timelines are looked up by its id, which must not be reused
+        self._last_stream: object = None
+        self.last_run_ended = seam.new_event()
+        self.blas_workspace: Array | None = None
+
+    def begin_run(self) -> seam.Stream:
+        stream = seam.current_stream(self._gpu.index)
+        identity = seam.stream_identity(stream)
+        if identity is not self._last_stream:
+            self._gpu.note_stream(identity)
+            seam.order_after(stream, self.last_run_ended)
+            self._last_stream = identity
+        return stream
+
+    def end_run(self, stream: seam.Stream) -> None:
+        seam.record(self.last_run_ended, stream)
+
+
+class Status:
+    """The memory behind `Status` in common.cuh. The report lies on the host, so reading it waits for nothing."""
+
+    def __init__(self, gpu: Gpu, timeline: Timeline) -> None:
+        self._flag = gpu.allocate(8)
+        memory, self.report_address = gpu.allocate_pinned(32)
+        self.flag_address: int = self._flag.data.ptr
+        self._report = memory.view(np.int64)
+        self._report[0] = 0
+        weakref.finalize(self, gpu.keep_until, timeline.last_run_ended, memory)
+
+    def lower_flag(self, stream: seam.Stream) -> None:
+        seam.clear(self.flag_address, 8, stream)
+
+    def raise_reported(self) -> None:
+        if self._report[0]:
+            fault = Fault(*self._report[1:].tolist())
+            self._report[0] = 0
+            raise fault
+
+
+class CudaStream:
+    def __init__(self, gpu: Gpu, timeline: Timeline) -> None:
+        self.gpu = gpu
+        self.current: seam.Stream = None  # CuPy's stream, during a run
+        self.status: Status | None = None  # made when a launch first needs it
+        self._timeline = timeline
+        self._blas_workspace: Array | None = None  # outside a capture, cuBLAS uses its own
+
+    def launch(self, function: Operation, arguments: PackedArguments) -> None:
+        self._provide_status(function)
+        function.enqueue(self, arguments.resolve())
+
+    def run(
+        self, kernel: Kernel, blocks: int, words: Sequence[int], guarded: bool = False, checks: bool = False
+    ) -> None:
+        if not blocks:
+            return
+        status: Sequence[int] = _NO_STATUS
+        if self.status is not None and (guarded or checks):
+            status = (self.status.flag_address * guarded, self.status.flag_address, self.status.report_address)
+        seam.launch(self.gpu.library.function(kernel), blocks, BLOCK, kernel.pack(status, words), self.current)
+
+    def gemm(
+        self, sizes: tuple[int, int, int, int], matrices: tuple[seam.Matrix, seam.Matrix, seam.Matrix], accumulate: bool
+    ) -> None:
+        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._blas_workspace)
+
+    def capture(self, launches: Launches) -> seam.Graph:
+        """The launches as a CUDA graph, with the addresses and sizes that they have now."""
+        for operation, _ in launches:
+            self._provide_status(operation)
+        if self._timeline.blas_workspace is None and any(operation.multiplies for operation, _ in launches):
+            mebibytes = 32 if self.gpu.capability >= 90 else 4  # as the cuBLAS manual recommends
+            self._timeline.blas_workspace = self.gpu.allocate(mebibytes << 20)
+
+        def enqueue(stream: seam.Stream) -> None:
+            capturing = copy.copy(self)
+            capturing.current, capturing._blas_workspace = stream, self._timeline.blas_workspace
+            for operation, arguments in launches:
+                capturing.launch(operation, arguments)
+
+        return self.gpu.capture(enqueue)
+
+    def _provide_status(self, operation: Operation) -> None:
+        if self.status is None and (operation.checks or operation.guarded):
+            status = Status(self.gpu, self._timeline)
+            status.lower_flag(self.current)
+            self.status = status
+
+
+class ZeroFill(Operation):
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        address, size = words
+        if size:
+            seam.clear(address, size, stream.current)

@@ -1,0 +1,27 @@
+"""A simulated GPU. It stands in for CuPy and cuBLAS below the back end's seam, so all of the back end runs as it is.
+
+It shows nothing about speed, the GPU's rounding, or races between threads that no barrier separates.
+"""
+
+import os
+import sys
+
+
+def install():
+    """From now on, `import cupy` in this process gives the stand-in."""
+    from support.simulated import blas, namespace, toolchain
+
+    if is_installed():
+        return
+    if "cupy" in sys.modules:
+        raise RuntimeError("the real CuPy was imported before the simulated GPU was installed")
+    sys.modules.update(namespace.build_modules())
+    os.environ.setdefault("OPRUNTIME_CACHE_DIR", str(toolchain.CACHE / "kernels"))
+
+    from opruntime.backends.cuda import seam
+
+    seam.open_blas_library = blas.open_library
+
+
+def is_installed():
+    return getattr(sys.modules.get("cupy"), "__version__", "").endswith("simulated")

@@ -1,0 +1,130 @@
+"""Builds the stand-in `cupy` package. As in CuPy, its functions ignore NumPy's protocols."""
+
+import importlib.machinery
+import types
+
+import numpy as np
+
+from support.simulated import cuda_api
+from support.simulated.array import computed, from_host, is_array, ndarray, ufunc
+from support.simulated.machine import NUMPY
+
+_NOT_IN_CUPY = """block bmat einsum_path errstate frompyfunc geomspace histogram_bin_edges insert isnat matvec matrix
+nanpercentile nanquantile polyder polydiv polyint seterr geterr spacing unstack vecdot vecmat asmatrix test"""
+_NOT_IN_LINALG = "svdvals multi_dot trace diagonal outer tensordot matrix_norm vector_norm vecdot test"
+_SHARED_WITH_NUMPY = """dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes ndindex s_ index_exp newaxis
+pi e inf nan euler_gamma"""
+_CALL_A_METHOD = "sum prod mean max min amax amin var std argmax argmin reshape transpose swapaxes clip take dot"
+_DRAWS = "rand randn random random_sample randint uniform normal standard_normal permutation choice seed"
+
+
+def _named(function, name, module):
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = module
+    return function
+
+
+def _computing(function):
+    return lambda *args, **kwargs: computed(function, args, kwargs)
+
+
+def _calling_method(name):
+    def call(a, *args, **kwargs):
+        if name == "reshape" and not args:
+            args = (kwargs.pop("shape"),)
+        if name == "transpose" and "axes" in kwargs:
+            args = (kwargs.pop("axes"),)
+        return getattr(a, name.removeprefix("a") if name in ("amax", "amin") else name)(*args, **kwargs)
+
+    return call
+
+
+def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocking=False):
+    if is_array(obj) and obj.device != cuda_api.Device():
+        obj = obj.get()
+    if type(obj) is np.ndarray:
+        return from_host(NUMPY["array"](obj, dtype, ndmin=ndmin), "A" if order in ("K", None) else order)
+    keywords = {"dtype": dtype, "copy": copy, "order": order, "ndmin": ndmin}
+    return computed(NUMPY["array"], (obj,), keywords, takes_numpy=True)
+
+
+def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
+    return array(a, dtype, copy, order)
+
+
+def asnumpy(a, stream=None, order="C"):
+    return a.get(order=order) if is_array(a) else NUMPY["asarray"](a, order=order)
+
+
+class Generator:
+    def __init__(self, seed=None, _make=np.random.default_rng):
+        self._generator = _make(seed)
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _drawing(getattr(self._generator, name))
+
+
+def _drawing(draw):
+    def call(*args, **kwargs):
+        result = computed(draw, args, kwargs)
+        return from_host(result) if isinstance(result, int | float) else result
+
+    return call
+
+
+def _module(name, members):
+    module = types.ModuleType(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+    module.__path__ = []
+    vars(module).update(members)
+    return module
+
+
+def _mirror(source, name, missing=""):
+    members = {}
+    for member in set(source.__all__) - set(missing.split()):
+        item = getattr(source, member)
+        if isinstance(item, np.ufunc) and item.signature is None:
+            members[member] = ufunc(item)
+        elif isinstance(item, type):
+            if issubclass(item, np.generic | Exception):
+                members[member] = item
+        elif callable(item):
+            members[member] = _named(_computing(item), member, name)
+    return members
+
+
+def build_modules():
+    """The package and its submodules, by name."""
+    top = _mirror(np, "cupy", _NOT_IN_CUPY)
+    for member, function in top.items():  # aliases such as abs and absolute are one object
+        if isinstance(function, ufunc):
+            top[member] = top.get(function._function.__name__, function)
+    top |= {member: getattr(np, member) for member in _SHARED_WITH_NUMPY.split()}
+    top |= {member: _named(_calling_method(member), member, "cupy") for member in _CALL_A_METHOD.split()}
+    top |= {item.__name__: _named(item, item.__name__, "cupy") for item in (array, asarray, asnumpy)}
+    top |= {"ndarray": ndarray, "ufunc": ufunc, "asanyarray": asarray, "__version__": "14.0.0+simulated"}
+    top["get_array_module"] = lambda *args: modules["cupy"] if any(map(is_array, args)) else np
+
+    state = np.random.RandomState()
+    random = {member: _named(_drawing(getattr(state, member)), member, "cupy.random") for member in _DRAWS.split()}
+    random |= {"Generator": Generator, "default_rng": _named(lambda seed=None: Generator(seed), "default_rng", "cupy")}
+
+    contents = {
+        "cupy": top,
+        "cupy.linalg": _mirror(np.linalg, "cupy.linalg", _NOT_IN_LINALG),
+        "cupy.fft": _mirror(np.fft, "cupy.fft"),
+        "cupy.random": random,
+        "cupy.cuda": cuda_api.CUDA,
+        "cupy.cuda.runtime": cuda_api.RUNTIME,
+        "cupy.cuda.driver": cuda_api.DRIVER,
+        "cupy.cuda.nvrtc": cuda_api.NVRTC,
+    }
+    modules = {name: _module(name, members) for name, members in contents.items()}
+    for name, module in modules.items():
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(modules[parent], child, module)
+    return modules

@@ -1,0 +1,5 @@
+// Takes the place of the back end's header of this name, whose inline PTX the host cannot run.
+#pragma once
+
+inline float half_bits_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+template <class T> unsigned short to_half_bits(T value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
