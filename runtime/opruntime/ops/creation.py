@@ -9,10 +9,10 @@ import numpy as np
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size
-from opruntime.ops.conversion import array, converted, new_dtype
+from opruntime.ops.conversion import array, asarray, converted, new_dtype
 from opruntime.ops.keys import open_grid, progression, range_length
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import memory_order, new_shape
+from opruntime.ops.shape_arguments import is_sequence, memory_order, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, state
@@ -25,7 +25,7 @@ from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, read, wrap
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
 ) -> Tensor:
-    sizes = new_shape(shape)
+    sizes = sizes_of(shape)
     value = read(as_tensor(fill_value)) if dtype is None else converted(fill_value, new_dtype(dtype))
     return wrap(views.broadcast_to(value, sizes), order=memory_order(order, len(sizes)))
 
@@ -42,7 +42,7 @@ def full_like(
     device: Any = None,
 ) -> Tensor:
     model = as_tensor(a)
-    sizes = model._layout.shape if shape is None else new_shape(shape)
+    sizes = model._layout.shape if shape is None else sizes_of(shape)
     value = converted(fill_value, model._dtype if dtype is None else new_dtype(dtype))
     return wrap(views.broadcast_to(value, sizes), order=memory_order(order or "K", len(sizes), model._layout))
 
@@ -114,8 +114,13 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    (count,) = new_shape((num,))
-    working = np.result_type(start, stop, 1.0)
+    if all(
+        isinstance(item, int | float | np.generic) and not isinstance(item, Overrides) for item in (start, stop, num)
+    ):
+        line, spacing = np.linspace(start, stop, num, endpoint, True, dtype)
+        return (array(line), spacing) if retstep else array(line)
+    (count,) = sizes_of((num,))
+    working = np.result_type(*[asarray(end) if is_sequence(end) else end for end in (start, stop)], 1.0)
     first, last = ew.aligned("linspace", [converted(end, working) for end in (start, stop)])
     span = ew.subtract(last, first)
     gaps = count - 1 if endpoint else count
@@ -141,7 +146,7 @@ def diagonal_mask(relation: ew.Ufunc, rows: Size, columns: Size, offset: Any) ->
 def eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", *, device: Any = None, like: Any = None
 ) -> Tensor:
-    rows, columns = new_shape((N, N if M is None else M))
+    rows, columns = sizes_of((N, N if M is None else M))
     return wrap(ew.cast(diagonal_mask(ew.equal, rows, columns, k), new_dtype(dtype)), order=memory_order(order, 2))
 
 
@@ -152,13 +157,13 @@ def identity(n: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
 
 @implements(np.tri)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, like: Any = None) -> Tensor:
-    rows, columns = new_shape((N, N if M is None else M))
+    rows, columns = sizes_of((N, N if M is None else M))
     return wrap(ew.cast(diagonal_mask(ew.less_equal, rows, columns, k), new_dtype(dtype)))
 
 
 @implements(np.indices)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
-    shape = new_shape(dimensions)
+    shape = sizes_of(dimensions)
     lines = [ew.cast(line, new_dtype(dtype)) for line in open_grid(shape)]
     if sparse:
         return tuple(map(wrap, lines))

@@ -150,6 +150,15 @@ def checked(index: Value, size: Size, axis: int = 0) -> Value:
     return index
 
 
+def require(condition: Value, message: str, error: type[Exception] = ValueError) -> None:
+    """Raise `error` unless every element of `condition` is true: now if it is constant, and else on each run."""
+    contents = known_contents(condition)
+    if contents is None:
+        ew.check_index(ew.logical_not(condition), 1, message, error)
+    elif not contents.all():
+        raise error(at_line(message, user_line()))
+
+
 def index_tensor(item: Any) -> Tensor:
     """An argument that holds indices. An empty list holds integers."""
     if type(item) is range and item.start == 0 and item.step == 1:
@@ -184,13 +193,13 @@ def _axes_used(item: Any) -> int:
     return item.ndim if is_tensor(item) and item._dtype.kind == "b" else 1
 
 
-def _is_counter(item: Any) -> bool:
+def is_counter(item: Any) -> bool:
     """Whether it comes from a Python int of the call. As a value in the graph, it changes with no resize."""
     return isinstance(item, Expr) and not all(symbol.is_dimension or symbol.is_late for symbol in item.symbols)
 
 
 def select(tensor: Tensor, key: Any) -> Selection:
-    items = list(key) if type(key) is tuple or isinstance(key, tuple) else [key]
+    items = list(key) if isinstance(key, tuple) else [key]
     sizes = tensor._layout.shape
     used = ellipses = 0
     for number, item in enumerate(items):
@@ -231,7 +240,7 @@ def select(tensor: Tensor, key: Any) -> Selection:
                 is_mask = item._dtype.kind == "b"
                 picks.append(_mask(item, covered, axis) if is_mask else checked(read(item), sizes[axis], axis))
                 is_view = is_view and item._is_scalar and not is_mask
-            elif used == len(items) == len(sizes) and _is_counter(item) and slice not in map(type, items):
+            elif used == len(items) == len(sizes) and is_counter(item) and slice not in map(type, items):
                 covered = sizes[axis : axis + 1]
                 picks.append(scalar_value(Symbolic(_position(item, sizes[axis], axis)), INDEX))  # type: ignore[arg-type]
             else:

@@ -40,7 +40,7 @@ def distinct_axes(axes: Any, ndim: int) -> list[int]:
     return found
 
 
-def new_shape(shape: Any) -> Shape:
+def sizes_of(shape: Any) -> Shape:
     sizes = tuple([as_size(size) for size in listed(shape)])
     if any(holds(size, operator.lt, 0) for size in sizes):
         raise shape_error("negative dimensions are not allowed")

@@ -17,10 +17,10 @@ from opruntime.ops.shape_arguments import (
     is_late,
     is_sequence,
     listed,
-    new_shape,
     one_axis,
     order_letter,
     replaced,
+    sizes_of,
 )
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown
@@ -196,7 +196,7 @@ def _stretched(tensor: Tensor, shape: Shape) -> Tensor:
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tensor:
-    return _stretched(asarray(array), new_shape(shape))
+    return _stretched(asarray(array), sizes_of(shape))
 
 
 @implements(np.broadcast_arrays)
