@@ -114,7 +114,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     x, axis = with_axis(arr, axis)
     size = x.shape[axis]
     key = obj if isinstance(obj, slice) else index_tensor(obj)
-    is_mask = is_tensor(key) and key.dtype == bool
+    is_mask = is_tensor(key) and key._dtype.kind == "b"
     if is_mask and not same_shape(key._layout.shape, (size,)):
         raise shape_error(f"delete: a boolean index must have shape {shown((size,))}")
     if is_tensor(key) and not key.ndim:
@@ -131,7 +131,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
     x, axis = with_axis(arr, axis)
     size = x.shape[axis]
-    if isinstance(obj, slice) or index_tensor(obj)._dtype == bool:
+    if isinstance(obj, slice) or index_tensor(obj)._dtype.kind == "b":
         obj = getitem(wrap(iota(size)), obj)
     before, new = integers(obj), array(values, x.dtype, ndmin=x.ndim)
     if before.ndim > 1:

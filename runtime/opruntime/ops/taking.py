@@ -200,7 +200,7 @@ def ix(*sequences: Any) -> tuple[Tensor, ...]:
     lines = [index_tensor(sequence) for sequence in sequences]
     if any(line.ndim != 1 for line in lines):
         raise shape_error("Cross index must be 1 dimensional")
-    values = [true_positions(read(line)) if line._dtype == bool else read(line) for line in lines]
+    values = [true_positions(read(line)) if line._dtype.kind == "b" else read(line) for line in lines]
     return tuple([wrap(reshape(x, replaced((1,) * len(values), axis, *x.shape))) for axis, x in enumerate(values)])
 
 
