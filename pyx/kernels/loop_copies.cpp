@@ -1,0 +1,136 @@
+// Routines that only move elements, and so care for nothing but their size.
+#include <algorithm>
+
+#include "loop.h"
+#include "simd.h"
+
+namespace loop {
+namespace {
+
+using simd::Vec;
+
+using Pair = std::array<uint64_t, 2>;
+
+template <class T>
+OPRUNTIME_INLINE T read(const char* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+OPRUNTIME_INLINE void write(char* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// Covers `bytes` with pieces that may overlap, calling `move(offset, size)` with the size as a constant.
+template <int Least, int Piece = simd::kVectorBytes, class Move>
+OPRUNTIME_INLINE void cover(int64_t bytes, const Move& move) {
+    constexpr std::integral_constant<int, Piece> piece;
+    if (bytes >= Piece) {
+        if constexpr (Piece == simd::kVectorBytes) {
+#pragma GCC unroll 2
+            for (int64_t offset = 0; offset < bytes - Piece; offset += Piece) move(offset, piece);
+        } else {
+            move(0, piece);
+        }
+        move(bytes - Piece, piece);
+    } else if constexpr (Piece > Least) {
+        cover<Least, Piece / 2>(bytes, move);
+    }
+}
+
+template <class T>
+OPRUNTIME_INLINE void copy_run(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
+    constexpr int64_t size = sizeof(T);
+    if (to_stride == size && from_stride == size) {
+        if (count * size >= 2048) return void(std::memcpy(to, from, count * size));
+        return cover<size>(count * size, [&](int64_t at, auto piece) { std::memcpy(to + at, from + at, piece); });
+    }
+    if constexpr (std::is_integral_v<T>) {
+        if (to_stride == size && from_stride == 0) {
+            const Vec<T> values = simd::splat(read<T>(from));
+            return cover<size>(count * size, [&](int64_t at, auto piece) { std::memcpy(to + at, &values, piece); });
+        }
+    }
+#pragma GCC unroll 4
+    for (; count > 0; --count, from += from_stride, to += to_stride) write(to, read<T>(from));
+}
+
+// Copies a square of 16-byte lines, turning it over.
+template <class T>
+OPRUNTIME_INLINE void transpose_square(const char* from, int64_t from_pitch, char* to, int64_t to_pitch) {
+    using Line = Vec<T, 16 / sizeof(T)>;
+    const Line a = read<Line>(from), b = read<Line>(from + from_pitch);
+    if constexpr (sizeof(T) == 8) {
+        write(to, Line{a[0], b[0]});
+        write(to + to_pitch, Line{a[1], b[1]});
+    } else {
+        const Line c = read<Line>(from + 2 * from_pitch), d = read<Line>(from + 3 * from_pitch);
+        const Line ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+        const Line cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+        using Halves = Vec<uint64_t, 2>;
+        write(to, Halves{Halves(ab_low)[0], Halves(cd_low)[0]});
+        write(to + to_pitch, Halves{Halves(ab_low)[1], Halves(cd_low)[1]});
+        write(to + 2 * to_pitch, Halves{Halves(ab_high)[0], Halves(cd_high)[0]});
+        write(to + 3 * to_pitch, Halves{Halves(ab_high)[1], Halves(cd_high)[1]});
+    }
+}
+
+// The source has `lines` contiguous lines of `length` elements. The last squares overlap those before them.
+template <class T>
+void transpose(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t lines, int64_t length) {
+    constexpr int64_t size = sizeof(T), side = 16 / size;
+    for (int64_t next_place = 0; next_place < length; next_place += side) {
+        const int64_t place = std::min(next_place, length - side);
+        for (int64_t next_line = 0; next_line < lines; next_line += side) {
+            const int64_t line = std::min(next_line, lines - side);
+            transpose_square<T>(from + line * from_pitch + place * size, from_pitch, to + place * to_pitch + line * size,
+                                to_pitch);
+        }
+    }
+}
+
+template <class T>
+void copy(const Step& step, const Frame& frame, Extent extent) {
+    constexpr int64_t size = sizeof(T);
+    if constexpr (size == 4 || size == 8) {
+        const View &from = frame.views[step.views[0]], &to = frame.views[step.views[1]];
+        if (std::min(extent.outer, extent.inner) >= 16 / size) {
+            if (from.outer == size && to.inner == size && from.inner != 0) {
+                return transpose<T>(from.data, from.inner, to.data, to.outer, extent.inner, extent.outer);
+            }
+            if (from.inner == size && to.outer == size) {
+                return transpose<T>(from.data, from.outer, to.data, to.inner, extent.outer, extent.inner);
+            }
+        }
+    }
+    for_each_run<2>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        copy_run<T>(data[0], strides[0], data[1], strides[1], count);
+    });
+}
+
+template <class T>
+void where(const Step& step, const Frame& frame, Extent extent) {
+    for_each_run<4>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        for (int64_t index = 0; index < count; ++index) {
+            const char* const choices[] = {data[2] + index * strides[2], data[1] + index * strides[1]};
+            write(data[3] + index * strides[3], read<T>(choices[data[0][index * strides[0]] != 0]));
+        }
+    });
+}
+
+}  // namespace
+
+OPRUNTIME_ROUTINE(copy_1) { copy<uint8_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(copy_2) { copy<uint16_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(copy_4) { copy<uint32_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(copy_8) { copy<uint64_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(copy_16) { copy<Pair>(step, frame, extent); }
+OPRUNTIME_ROUTINE(where_1) { where<uint8_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(where_2) { where<uint16_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(where_4) { where<uint32_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(where_8) { where<uint64_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(where_16) { where<Pair>(step, frame, extent); }
+
+}  // namespace loop

@@ -1,0 +1,125 @@
+// Routines on 64-bit integers that NumPy has no loop for, or none that is safe without the GIL.
+#include "loop.h"
+#include "simd.h"
+
+namespace loop {
+namespace {
+
+using Words = simd::Vec<uint64_t>;
+constexpr int64_t kLanes = simd::kLanes<uint64_t>;
+
+template <class T>
+OPRUNTIME_INLINE T& item(char* data, int64_t stride, int64_t index) {
+    return *reinterpret_cast<T*>(data + index * stride);
+}
+
+// The full products of the lanes' low halves.
+OPRUNTIME_INLINE Words multiply_low_halves(Words a, Words b) {
+#if defined(OPRUNTIME_AVX512)
+    return Words(_mm512_maskz_mul_epu32(-1, __m512i(a), __m512i(b)));
+#elif defined(OPRUNTIME_AVX2)
+    return Words(_mm256_mul_epu32(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__) && OPRUNTIME_VECTOR_BYTES == 16
+    return Words(_mm_mul_epu32(__m128i(a), __m128i(b)));
+#else
+    return (a & UINT32_MAX) * (b & UINT32_MAX);
+#endif
+}
+
+// Philox2x32-10, in place, on several vectors so that their multiplications overlap.
+// Each 32-bit word lies in a lane's low half, with anything above it.
+template <int Vectors>
+OPRUNTIME_INLINE void philox(Words key, Words (&low)[Vectors]) {
+    const Words multiplier = simd::splat<uint64_t>(0xD256D193);
+    key ^= key >> 32;
+    Words high[Vectors];
+#pragma GCC unroll 8
+    for (int index = 0; index < Vectors; ++index) high[index] = low[index] >> 32;
+#pragma GCC unroll 10
+    for (int round = 0; round < 10; ++round, key += 0x9E3779B9) {
+#pragma GCC unroll 8
+        for (int index = 0; index < Vectors; ++index) {
+            const Words product = multiply_low_halves(low[index], multiplier);
+            low[index] = (product >> 32) ^ (key ^ high[index]);
+            high[index] = product;
+        }
+    }
+#pragma GCC unroll 8
+    for (int index = 0; index < Vectors; ++index) low[index] = high[index] << 32 | (low[index] & UINT32_MAX);
+}
+
+}  // namespace
+
+OPRUNTIME_ROUTINE(random_bits) {
+    for_each_run<3>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        int64_t at = 0;
+        if (strides[0] == 0 && strides[1] == 8 && strides[2] == 8) {
+            const Words key = simd::splat(item<uint64_t>(data[0], 0, 0));
+            for (Words block[4]; at + 4 * kLanes <= count; at += 4 * kLanes) {
+#pragma GCC unroll 4
+                for (int index = 0; index < 4; ++index) {
+                    block[index] = simd::load(&item<uint64_t>(data[1], 8, at + index * kLanes));
+                }
+                philox(key, block);
+#pragma GCC unroll 4
+                for (int index = 0; index < 4; ++index) {
+                    simd::store(&item<uint64_t>(data[2], 8, at + index * kLanes), block[index]);
+                }
+            }
+        }
+        for (; at < count; ++at) {
+            Words one[] = {simd::splat(item<uint64_t>(data[1], strides[1], at))};
+            philox(simd::splat(item<uint64_t>(data[0], strides[0], at)), one);
+            item<uint64_t>(data[2], strides[2], at) = one[0][0];
+        }
+    });
+}
+
+// The first view's address is the first value, and its strides are the steps.
+OPRUNTIME_ROUTINE(iota) {
+    for_each_run<2>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        const int64_t first = reinterpret_cast<intptr_t>(data[0]);
+        int64_t at = 0;
+        if (strides[1] == 8 && count >= kLanes) {
+            simd::Vec<int64_t> values;
+#pragma GCC unroll 8
+            for (int lane = 0; lane < kLanes; ++lane) values[lane] = first + lane * strides[0];
+            for (; at + kLanes <= count; at += kLanes, values += kLanes * strides[0]) {
+                simd::store(&item<int64_t>(data[1], 8, at), values);
+            }
+        }
+        for (; at < count; ++at) item<int64_t>(data[1], strides[1], at) = first + at * strides[0];
+    });
+}
+
+// The first detail is the fault code.
+OPRUNTIME_ROUTINE(check_index) {
+    for_each_run<3>(step, frame, extent, [&](auto data, auto strides, int64_t count) {
+        for (int64_t at = 0; at < count; ++at) {
+            const int64_t index = item<int64_t>(data[0], strides[0], at), size = item<int64_t>(data[1], strides[1], at);
+            int64_t wrapped = index < 0 ? index + size : index;
+            if (wrapped < 0 || wrapped >= size) {
+                if (!frame.faulted) frame.fault = {step.details[0], index, size};
+                frame.faulted = true;
+                wrapped = 0;
+            }
+            item<int64_t>(data[2], strides[2], at) = wrapped;
+        }
+    });
+}
+
+// NumPy's loop would set a Python error for a negative exponent. Here such a power is merely meaningless.
+OPRUNTIME_ROUTINE(integer_power) {
+    for_each_run<3>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        for (int64_t at = 0; at < count; ++at) {
+            uint64_t base = item<uint64_t>(data[0], strides[0], at), power = 1;
+            for (uint64_t exponent = item<uint64_t>(data[1], strides[1], at); exponent != 0; exponent >>= 1) {
+                if (exponent & 1) power *= base;
+                base *= base;
+            }
+            item<uint64_t>(data[2], strides[2], at) = power;
+        }
+    });
+}
+
+}  // namespace loop

@@ -1,0 +1,78 @@
+"""Turns a run of float operations into the links of a chain. See Note [Chains] in pyx/kernels/loop_chain.h."""
+
+from typing import NamedTuple
+
+from opruntime.backends.cpu.loops.routines import BOOL, Kind
+from opruntime.backends.cpu.loops.values import Place, Value
+
+_SYMMETRIC = frozenset(
+    [
+        *("add", "multiply", "equal", "not_equal", "logical_and", "logical_or", "logical_xor"),
+        *("multiply_add", "multiply_subtract"),  # in their first two arguments
+    ]
+)
+
+
+class Source(NamedTuple):
+    kind: Kind
+    where: Place | int  # the number of a spill
+
+
+class Link(NamedTuple):
+    name: str
+    operands: tuple[Source, ...] = ()
+
+
+def _with_mask_loads(chain: list[Value]) -> list[tuple[Value, list[Value]]]:
+    """Each value with its arguments. Only a load takes booleans from memory, so one is added for each outsider."""
+    members = set(chain)
+    masks: dict[Value, Value] = {}
+    steps = []
+    for value in chain:
+        for argument in value.arguments:
+            if argument.dtype == BOOL and argument not in members and argument not in masks:
+                masks[argument] = Value("load", BOOL, [], argument.span, argument.level)
+                steps.append((masks[argument], [argument]))
+        steps.append((value, [masks.get(argument, argument) for argument in value.arguments]))
+    return steps
+
+
+def links_of(chain: list[Value]) -> tuple[list[Link], int]:
+    """The links, and how many spills they need."""
+    span = chain[0].span
+    steps = _with_mask_loads(chain)
+    # Which argument each value finds in the accumulator, if any, and when each is last read from memory.
+    held: list[int | None] = []
+    last_reads: dict[Value, int] = {}
+    for turn, (_, arguments) in enumerate(steps):
+        previous = steps[turn - 1][0] if turn else None
+        held.append(arguments.index(previous) if previous is not None and previous in arguments else None)
+        last_reads.update({argument: turn for index, argument in enumerate(arguments) if index != held[turn]})
+
+    spills: dict[Value, int] = {}
+    free: list[int] = []
+    links = []
+
+    def source(value: Value) -> Source:
+        if value.place is None or value in spills:
+            return Source(Kind.SPILL, spills[value])
+        # A chain that spans only the outer axis runs along that.
+        varies = value.span.inner or (value.span.outer and not span.inner)
+        if value.dtype == BOOL:
+            return Source(Kind.BOOL_TILE if varies else Kind.BOOL_SCALAR, value.place)
+        return Source(Kind.TILE if varies else Kind.SCALAR, value.place)
+
+    for turn, (value, arguments) in enumerate(steps):
+        index = held[turn] or 0
+        if held[turn] is None:
+            links.append(Link("load", (source(arguments[0]),)))
+        if value.op != "load":
+            name = value.op if index == 0 or (index == 1 and value.op in _SYMMETRIC) else f"{value.op}:{index}"
+            links.append(Link(name, tuple([source(each) for at, each in enumerate(arguments) if at != index])))
+        free += [spills.pop(each) for each in arguments if each in spills and last_reads[each] == turn]
+        if value.place is not None:
+            links.append(Link("store", (Source(Kind.BOOL_TILE if value.dtype == BOOL else Kind.TILE, value.place),)))
+        if value in last_reads and (value.place is None or value.dtype == BOOL):
+            spills[value] = free.pop() if free else len(spills)
+            links.append(Link("store", (Source(Kind.SPILL, spills[value]),)))
+    return [*links, Link("end")], len(spills) + len(free)

@@ -1,0 +1,141 @@
+"""Writes a scheduled loop as the structs of pyx/kernels/loop.h and loop_driver.cpp, all of whose fields are int64."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from opruntime.backends.cpu.loops.chains import Source, links_of
+from opruntime.backends.cpu.loops.nest import Nest
+from opruntime.backends.cpu.loops.routines import VECTOR_BYTES, Kind, chain_function, link_handlers, routine
+from opruntime.backends.cpu.loops.splitting import Piece
+from opruntime.backends.cpu.loops.tiling import holds_whole_rows, nanoseconds_per_element
+from opruntime.backends.cpu.loops.values import Place, Span, Stage, Value
+from opruntime.ir.kernel import Level, Ref
+from opruntime.ir.symbolic import Size
+
+_VIEW_BYTES = 24
+_SPILL_BYTES = 8 * VECTOR_BYTES
+_STEP_VIEWS = 4
+_ABSENT = Source(Kind.ABSENT, 0)
+
+_TILE_BYTES = 24 * 1024  # most of a first-level cache
+_SMALLEST_TILE, _LARGEST_TILE = 512, 16384
+_WHOLE = 1 << 40
+
+
+class Program(NamedTuple):
+    template: list[Size]
+    addresses: list[tuple[int, int]]  # which word takes which of the kernel's addresses
+    memory: list["array[int]"]  # what the words point to
+
+    def words(self, addresses: Sequence[Size | Ref]) -> list[Size | Ref]:
+        words: list[Size | Ref] = [*self.template]
+        for word, address in self.addresses:
+            words[word] = addresses[address]
+        return words
+
+
+class _Encoder:
+    def __init__(self, places: Iterable[Place]) -> None:
+        self.views = {place: index for index, place in enumerate(places)}
+        self.memory: list[array[int]] = []
+        self.spills = 0
+
+    def keep(self, words: Sequence[int] | bytes) -> int:
+        """The address of a lasting copy."""
+        self.memory.append(array("q", words))
+        return self.memory[-1].buffer_info()[0]
+
+    def list_of(self, items: Sequence[Sequence[int]]) -> tuple[int, int]:
+        return self.keep([word for item in items for word in item]), len(items)
+
+    def steps(self, stage: Stage) -> tuple[int, int]:
+        return self.list_of([self.step(values) for values in stage.steps])
+
+    def step(self, values: list[Value]) -> list[int]:
+        first = values[0]
+        if first.floats is None:
+            shown = first.arguments if first.op == "fold" else [*first.arguments, first]
+            function, details = routine(first.op, tuple([value.dtype for value in shown]), first.detail)
+            views = [self.views[value.place] for value in shown if value.place]
+        else:
+            function, details, views = chain_function(first.floats), self.chain(values, first.floats.itemsize), []
+        return [function, first.span.outer, first.span.inner, *views, *[0] * (_STEP_VIEWS - len(views)), *details]
+
+    def chain(self, values: list[Value], itemsize: int) -> tuple[int, int]:
+        links, spills = links_of(values)
+        self.spills = max(self.spills, spills)
+        words: list[int] = []
+        operands: dict[int, int] = {}
+        for name, sources in links:
+            first, second, *_ = *sources, _ABSENT, _ABSENT
+            words += link_handlers(name, itemsize, first.kind, second.kind)
+            for kind, where in (first, second):
+                if isinstance(where, Place):
+                    words.append(self.views[where] * _VIEW_BYTES)
+                    operands[self.views[where]] = where.itemsize if kind in (Kind.TILE, Kind.BOOL_TILE) else 0
+                else:
+                    words.append(where * _SPILL_BYTES)
+        return self.keep(words), self.keep(self.list_of([*operands.items()]))
+
+
+def _tile_limits(nest: Nest, stages: list[Stage], places: list[Place]) -> tuple[int, int, int]:
+    """How many elements a tile should have, and how far it must at least reach along its outer and its inner axis."""
+    tile = Span(nest.shape[-1] != 1, nest.shape[-2] != 1)
+    full = [place for place in places if place.span == tile]
+    elements = max(_SMALLEST_TILE, _TILE_BYTES // max(sum([place.itemsize for place in full]), 1))
+    if sum([step[0].span == tile for stage in stages for step in stage.steps]) <= 1:
+        elements = _LARGEST_TILE  # no step reads what another has left in the cache
+    elements = min(elements, _LARGEST_TILE) // 64 * 64
+    if holds_whole_rows(nest):
+        return elements, 1 if nest.rows[-2] else _WHOLE, 64 if nest.rows[-1] else _WHOLE
+    if any(place.operand and place.operand.strides[-1] not in (0, 1) for place in full):
+        return min(elements, 4096), 32, 64  # so that each cache line fetched is used whole
+    folds_lines = nest.rows[-1] != nest.rows[-2] and nest.positions(["reduce" if nest.rows[-1] else "column_sum"])
+    return elements, 8 if folds_lines else 1, 64
+
+
+def encode(piece: Piece, stages: list[Stage]) -> Program:
+    nest = piece.nest
+    values = [value for stage in stages for step in stage.steps for value in step]
+    places = [*{each.place: None for value in values for each in (*value.arguments, value) if each.place}]
+    operands = sorted([(place, place.operand) for place in places if place.operand], key=lambda pair: pair[1].partial)
+    constants = [(place, place.constant) for place in places if place.constant]
+    slots: dict[Span, list[Place]] = {}
+    for place in places:
+        if not place.operand and not place.constant:
+            slots.setdefault(place.span, []).append(place)
+
+    encoder = _Encoder([*dict(operands), *dict(constants), *[slot for group in slots.values() for slot in group]])
+    setup = encoder.steps(stages[0])
+    later = [(stage.level == Level.ELEMENT, *encoder.steps(stage)) for stage in stages[1:] if stage.steps]
+    groups = [
+        (span.outer, span.inner, *encoder.list_of(sizes), sum([size for (size,) in sizes]))
+        for span, group in slots.items()
+        for sizes in [[(slot.itemsize,) for slot in group]]
+    ]
+    is_shared = piece.parts != 1 and nest.shape[piece.shared_axis] != 1
+    program = [
+        len(nest.shape),
+        sum([1 << axis for axis in nest.axes(rows=True)]),
+        *_tile_limits(nest, stages, places),
+        piece.shared_axis,
+        piece.parts,
+        round(1000 * nanoseconds_per_element(nest)) if is_shared else 0,
+        len(operands),
+        *encoder.list_of([(place.itemsize,) for place, operand in operands if operand.partial]),
+        bool(nest.positions(["column_sum"])),
+        *encoder.list_of([(encoder.keep(contents.ljust(16, b"\0")),) for _, contents in constants]),
+        *encoder.list_of(groups),
+        len(places),
+        encoder.spills * _SPILL_BYTES,
+        *setup,
+        *encoder.list_of(later),
+    ]
+
+    words = [encoder.keep(program), piece.partial_count, piece.partial_stride, *nest.shape]
+    addresses = []
+    for place, operand in operands:
+        addresses.append((len(words), operand.address))
+        words += [0, *[stride * place.itemsize for stride in operand.strides]]
+    return Program(words, addresses, encoder.memory)
