@@ -37,17 +37,15 @@ Matrix<T> matrix(Arguments::Operand operand) {
 // Roughly how many cycles one thread needs.
 template <class T>
 OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
-    constexpr double lanes = simd::kLanes<T>;
-    const double rows = problem.rows, columns = problem.columns, depth = problem.depth;
-    if (suits_dot_products(problem)) return rows * columns * (depth / lanes + 4);
-    const double vectors = ceil_div(problem.columns, simd::kLanes<T>);
-    const double per_row = vectors == 1 ? 0.7 : 0.5 * vectors;
-    const double per_b_vector = problem.packed.data || problem.b.column_stride == 1 ? 1.5
-                                : problem.b.row_stride == 1 && columns >= lanes     ? 3
-                                                                                    : lanes;
-    const double per_c_row =
-        problem.out.c.column_stride == 1 ? vectors * (problem.columns % simd::kLanes<T> ? 4 : 1) : 6 * vectors;
-    return depth * (rows * per_row + vectors * per_b_vector) + rows * per_c_row;
+    constexpr int64_t lanes = simd::kLanes<T>;
+    const double rows = problem.rows, depth = problem.depth, vectors = ceil_div(problem.columns, lanes);
+    if (suits_dot_products(problem)) return rows * problem.columns * (depth / lanes + 4);
+    const double per_multiply = vectors == 1 ? 0.7 : 0.5;  // a narrow tile waits for its own sums
+    const bool b_has_rows = problem.packed.data || problem.b.column_stride == 1;
+    const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes;
+    const double per_read = b_has_rows ? 1.5 : b_transposes ? 3 : lanes;
+    const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 4 : 1;
+    return vectors * (rows * depth * per_multiply + depth * per_read + rows * per_write);
 }
 
 // Equal problems at regular strides.

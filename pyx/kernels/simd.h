@@ -73,7 +73,7 @@ public:
 #if defined(OPRUNTIME_AVX512)
     OPRUNTIME_INLINE explicit FirstLanes(int64_t count) {
         const int64_t units = count * sizeof(T) / kUnit;
-        mask_ = units == 64 ? ~uint64_t{0} : (uint64_t{1} << units) - 1;
+        mask_ = static_cast<decltype(mask_)>(units == 64 ? ~uint64_t{0} : (uint64_t{1} << units) - 1);
     }
 
     OPRUNTIME_INLINE Vec<T> load(const T* from) const {

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support.cpu_kernels import Guards, refer, run_spec
 
 from opruntime.ir.kernel import KernelSpec
+from support.cpu_kernels import Guards, refer, run_spec
 
 DTYPES = [np.dtype(code) for code in "?bhiqBHIQefdFD"]
 COMBINERS = ["add", "multiply", "maximum", "minimum"]

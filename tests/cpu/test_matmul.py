@@ -2,10 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
-from support.cpu_kernels import Guards, refer, run_spec
 
 from opruntime.backends import get_device
 from opruntime.ir.kernel import Home, KernelSpec
+from support.cpu_kernels import Guards, refer, run_spec
 
 DTYPES = [np.float32, np.float64]
 ROWS, COLUMNS = (0, 1), (1, 0)

@@ -4,13 +4,13 @@ import weakref
 
 import numpy as np
 import pytest
-from support.cpu_kernels import Guards, refer
 
 from opruntime._arguments import PackedArguments
 from opruntime._runtime_info import SizeTable, point_at, slot_of
 from opruntime.backends import get_device
 from opruntime.backends.base import Fault
 from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
+from support.cpu_kernels import Guards, refer
 
 DEVICE = get_device("cpu")
 INT64 = np.dtype(np.int64)

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.cpu_kernels import record, refer
 
 from opruntime.backends import get_device
 from opruntime.backends.cpu import library
 from opruntime.ir.kernel import KernelSpec
+from support.cpu_kernels import record, refer
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="the system has no CPU affinity")
 

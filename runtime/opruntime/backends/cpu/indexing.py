@@ -64,5 +64,5 @@ def argsort_kernel(spec: KernelSpec) -> KernelMod:
 def searchsorted_kernel(spec: KernelSpec) -> KernelMod:
     (table, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
     count = product(x.shape)
-    words = [_element(spec.op, x.dtype), table, table.shape[0], x, out, count, int(right)]
+    words: list[Size | Ref] = [_element(spec.op, x.dtype), table, table.shape[0], x, out, count, int(right)]
     return single_launch("searchsorted", words, count)

@@ -1,6 +1,7 @@
 """Arguments for the kernels of pyx/kernels/gemm.cpp, and constant weights packed ahead of time."""
 
 import ctypes
+from typing import Any
 from weakref import WeakValueDictionary
 
 from opruntime._cpu import address
@@ -16,13 +17,13 @@ _PANEL_BYTES: int = LIBRARY.gemm_panel_bytes()
 class _PackedWeights:
     """A constant right operand, laid out as the kernel reads it fastest."""
 
-    def __init__(self, b: Ref) -> None:
+    def __init__(self, b: Ref, matrix: tuple[int, ...]) -> None:
         self.source = b.buffer.contents  # its id is in the cache's key, and must not be reused
-        depth, columns = b.shape[-2:]
+        depth, columns, row_stride, column_stride, offset = matrix
         itemsize = b.dtype.itemsize
-        assert isinstance(depth, int) and isinstance(columns, int)
         self.panels = memory.allocate(depth * -(-columns * itemsize // _PANEL_BYTES) * _PANEL_BYTES)
-        words = (address(self.source) + b.offset * itemsize, *b.strides[-2:], depth, columns, address(self.panels))
+        start = address(self.source) + offset * itemsize
+        words = (start, row_stride, column_stride, depth, columns, address(self.panels))
         LIBRARY[f"pack_{b.dtype.name}"]((ctypes.c_int64 * len(words))(*words), None)
 
 
@@ -33,14 +34,14 @@ def _packed_weights(b: Ref, c: Ref) -> _PackedWeights | None:
     """The graphs and nodes that use one constant share one packed copy."""
     if b.buffer.home is not Home.CONSTANT or c.strides[-1] != 1:
         return None
-    matrix = (*b.shape[-2:], *b.strides[-2:], b.offset)
+    matrix: tuple[Any, ...] = (*b.shape[-2:], *b.strides[-2:], b.offset)
     is_batched = any(size != 1 and stride != 0 for size, stride in zip(b.shape[:-2], b.strides, strict=False))
     if is_batched or not all(type(number) is int for number in matrix) or 0 in b.shape or 0 in b.strides[-2:]:
         return None
-    if b.shape[-1] in range(_PANEL_BYTES // b.dtype.itemsize):  # too narrow to fill a panel
+    if matrix[1] * b.dtype.itemsize < _PANEL_BYTES:  # its panel would be mostly padding
         return None
     key = (id(b.buffer.contents), *matrix)
-    return _packed.get(key) or _packed.setdefault(key, _PackedWeights(b))
+    return _packed.get(key) or _packed.setdefault(key, _PackedWeights(b, matrix))
 
 
 def matmul_kernel(spec: KernelSpec) -> KernelMod:
