@@ -4,6 +4,9 @@ from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGr
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
 from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
+from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
+from opruntime.control_flow import cond, while_loop
+from opruntime.custom_ops import define_op
 from opruntime.errors import DeviceError, TraceError
 from opruntime.executor import Executor
 from opruntime.kernels.graph import KernelGraph
@@ -23,10 +26,13 @@ __all__ = [
     "asarray",
     "autocast",
     "cache_graph_op_runtime_info",
+    "cond",
+    "define_op",
     "grad",
     "op_cache_clear",
     "op_cache_info",
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "while_loop",
 ]

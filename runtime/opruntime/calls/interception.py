@@ -1,6 +1,6 @@
 """Catches the calls that NumPy's protocols miss, such as `np.zeros(n)`, `cupy.exp(x)` and `np.random.rand()`.
 
-While any thread traces, each watched module has a subclass of its class, with a descriptor for each of its
+While any thread traces or differentiates, each watched module has a subclass of its class, with a descriptor for each of its
 functions. The descriptor hands a stand-in to user code on a tracing thread, and the function itself to everyone
 else. No module's contents change, and the classes are put back when the last trace ends.
 """
@@ -21,14 +21,14 @@ from typing import Any
 from opruntime.calls import stand_ins
 from opruntime.ops.draws import TracedGenerator
 from opruntime.ops.draws_streams import watching_draws
-from opruntime.ops.library_arguments import is_tracing
+from opruntime.tracing.protocols import handlers
 from opruntime.tracing.trace import Trace
 
 _NEVER_USER_CODE = frozenset({"opruntime", "numpy", "scipy", "cupy", "cupyx"})
 _CALL_OPCODES = frozenset(code for name, code in dis.opmap.items() if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
 
 _lock = threading.Lock()
-_running_traces = 0
+_watchers = 0  # traces and gradients in progress, on all threads
 _own_classes: dict[ModuleType, type] = {}  # of the modules that are being watched
 
 
@@ -42,15 +42,37 @@ _thread = _Thread()
 @contextmanager
 def intercepted(trace: Trace, function: Any = None) -> Iterator[None]:
     """Surrounds the traced call of `function`, whose package counts as user code even if it is installed."""
-    outer = _thread.package
-    _thread.package = outer or str(getattr(function, "__module__", "")).partition(".")[0]
-    try:
-        _start_watching()
-        with watching_draws(trace):
-            yield
-    finally:
-        _thread.package = outer
-        _stop_watching()
+    with _Watching(function), watching_draws(trace):
+        yield
+
+
+class _Watching:
+    def __init__(self, function: Any) -> None:
+        self._package = _package_of(getattr(function, "__module__", None))
+
+    def __enter__(self) -> None:
+        global _watchers
+        if "numpy.random" not in sys.modules:  # if the step were the first to import it, its draws would go unseen
+            importlib.import_module("numpy.random")
+        with _lock:
+            _watchers += 1
+            for module in map(sys.modules.get, stand_ins.WATCHED_MODULES):
+                if module is not None and module not in _own_classes and _is_imported(module):
+                    _own_classes[module] = type(module)
+                    module.__class__ = _watching_class(module)
+        self._outer, _thread.package = _thread.package, _thread.package or self._package
+
+    def __exit__(self, *error: object) -> None:
+        global _watchers
+        _thread.package = self._outer
+        with _lock:
+            _watchers -= 1
+            while _own_classes and not _watchers:
+                module, own_class = _own_classes.popitem()
+                module.__class__ = own_class
+
+
+handlers.intercepting = _Watching
 
 
 def replacement_for(item: Any) -> Any:
@@ -64,30 +86,13 @@ def original_of(item: Any) -> Any:
     return item.original if type(item) in (stand_ins.StandIn, TracedGenerator) else item
 
 
-def _start_watching() -> None:
-    global _running_traces
-    with _lock:
-        _running_traces += 1
-    importlib.import_module("numpy.random")  # if the step were the first to import it, its draws would go unseen
-    with _lock:
-        for name in stand_ins.WATCHED_MODULES:
-            module = sys.modules.get(name)
-            if isinstance(module, ModuleType) and module not in _own_classes:
-                _own_classes[module] = type(module)
-                module.__class__ = _watching_class(module, len(vars(module)))
+def _is_imported(module: ModuleType) -> bool:
+    """False while another thread is still importing it."""
+    return not getattr(module.__spec__, "_initializing", False)
 
 
-def _stop_watching() -> None:
-    global _running_traces
-    with _lock:
-        _running_traces -= 1
-        while _own_classes and not _running_traces:
-            module, own_class = _own_classes.popitem()
-            module.__class__ = own_class
-
-
-@lru_cache(maxsize=128)
-def _watching_class(module: ModuleType, _attribute_count: int) -> type:
+@cache
+def _watching_class(module: ModuleType) -> type:
     own_class = type(module)
     watched = {name: _Watched(name) for name, item in list(vars(module).items()) if stand_ins.may_stand_in(name, item)}
     # With a `__getattr__`, the interpreter cannot take its short cut from `module.name` to the module's dict.
@@ -111,7 +116,7 @@ class _Watched:
         if _thread.package is None:
             return item
         frame = sys._getframe(1)
-        if not (_is_user_code(frame) and is_tracing()):
+        if not (_is_user_code(frame) and stand_ins.is_recording()):
             return item
         stand_in = stand_ins.stand_in_for(item, module.__name__, self.name)
         if stand_in is None:

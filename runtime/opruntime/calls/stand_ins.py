@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.backends import get_device
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir import symbolic
 from opruntime.ops import draws
@@ -15,7 +16,8 @@ from opruntime.ops.library import call_library, constant_tensors
 from opruntime.ops.library_arguments import is_tracing, nested_leaves
 from opruntime.ops.library_scipy import rule_for
 from opruntime.ops.registry import RULES, NoNativeRule
-from opruntime.primitives.dispatch import Context, decide
+from opruntime.primitives.dispatch import Context, decide, state
+from opruntime.tracing.eager import place
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
@@ -39,6 +41,11 @@ _MATH_RESULTS: dict[str, type | None] = {
 }
 
 
+def is_recording() -> bool:
+    """Whether this thread is tracing, or taking a gradient in eager mode."""
+    return bool(state.tapes) or is_tracing()
+
+
 class StandIn:
     """Calls `traced` while this thread traces, and otherwise `original`, so it is harmless if it is kept.
 
@@ -54,10 +61,10 @@ class StandIn:
         self.only_when_called = only_when_called
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return (self.traced if is_tracing() else self.original)(*arguments, **keywords)
+        return (self.traced if is_recording() else self.original)(*arguments, **keywords)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.traced(key) if is_tracing() else self.original[key]
+        return self.traced(key) if is_recording() else self.original[key]
 
     def __getattr__(self, name: str) -> Any:
         original = object.__getattribute__(self, "original")
@@ -133,7 +140,7 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
     if module.startswith("scipy"):
         is_function = hasattr(item, "__name__")  # not, say, a distribution
         return StandIn(item, partial(_other_function, item)) if is_function else None
-    return StandIn(item, _for_cupy(item, module, name))
+    return StandIn(item, partial(_on_gpu, _for_cupy(item, module, name)))
 
 
 def _is_traced(item: Any) -> bool:
@@ -157,11 +164,11 @@ def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _numpy_ufunc(ufunc: np.ufunc, /, *inputs: Any, **keywords: Any) -> Any:
-    if any(type(item) in (list, tuple) for item in inputs[: ufunc.nin]):
+    if any(isinstance(item, list | tuple) for item in inputs[: ufunc.nin]):
         given = nested_leaves(inputs)
         if not any(map(_is_traced, given)):
             return constant_tensors(ufunc(*inputs, **keywords), given + nested_leaves(keywords))
-        inputs = tuple([as_tensor(item) if type(item) in (list, tuple) else item for item in inputs])
+        inputs = tuple([as_tensor(item) if isinstance(item, list | tuple) else item for item in inputs])
     return ufunc(*inputs, **keywords)
 
 
@@ -203,6 +210,16 @@ def _indexed(name: str, key: Any) -> Any:
     dtype = np.result_type(*[p.__class__() if p.__class__ in (int, float) else as_tensor(p).dtype for p in parts])
     tensors = [np.atleast_1d(as_tensor(part).astype(dtype)) for part in parts]
     return np.concatenate(tensors) if name == "r_" else np.column_stack(tensors)
+
+
+def _on_gpu(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """In eager mode a new tensor belongs to no device, and CuPy's belong to the GPU."""
+    result = function(*arguments, **keywords)
+    if not is_tracing():
+        for tensor in filter(is_tensor, nested_leaves(result)):
+            if not tensor._storage.is_exposed:
+                place(tensor._storage, get_device("cuda"))
+    return result
 
 
 def _for_cupy(function: Any, module: str, name: str) -> Callable[..., Any]:

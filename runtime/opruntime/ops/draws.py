@@ -193,6 +193,8 @@ def _is_new(size: Any, given: Arguments) -> bool:
 
 def _seeded(make: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """A generator that the step makes starts afresh on each run."""
+    if not is_tracing():
+        return make(*arguments, **keywords)
     seeds = [seed for seed in (*arguments, *keywords.values()) if seed is not None]
     if make.__name__ == "SeedSequence":
         if not seeds:

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
-from opruntime.ir.symbolic import Expr, Shape, Size, Symbol
+from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.library_arguments import (
     Arguments,
     Signature,
@@ -24,8 +23,9 @@ from opruntime.ops.library_arguments import (
     untraced,
 )
 from opruntime.ops.library_gradients import GRADIENTS, vjp_for
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import note, shown, state
 from opruntime.primitives.host import HostCall
+from opruntime.tracing.eager_values import array_in, held
 from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, wrap, write
 
 
@@ -35,25 +35,36 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
         arguments = [as_tensor(item) for item in arguments]
     keywords = {key: False if key.startswith("overwrite_") else item for key, item in keywords.items()}
     given = Arguments(arguments, keywords)
-    tracing = is_tracing()
-    if tracing:
-        device = state.context.device
-        arrays, numbers = given.examples()
+    device = state.context.device_for(name_of(function), *given.operands)
+    is_constant = not given.sizes and all(value.constant for value in given.operands)
+    is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)
+    if is_placeholder:
+        arrays, numbers = [_placeholder(value) for value in given.operands], []
     else:
-        arrays, numbers = [state.context.array_of(value) for value in given.operands], []
-        device = next((d for d in map(device_of, arrays) if d.name != "cpu"), get_device("cpu"))
+        arrays, numbers = given.examples() if is_tracing() else (list(map(array_in, given.operands)), [])
     call = _Call(function, given)
     with untraced():
         result, found = call.discover(arrays, numbers, device)
-    if not tracing:
-        outputs = tuple([concrete(device.upload(array)) for array in found])
-        for tape in state.tapes:
-            tape.record(call.primitive(()), tuple(given.operands), ((),), outputs)
-    elif not given.sizes and all(value.constant for value in given.operands):
+    if not is_tracing():
+        outputs = tuple([held(device.upload(array), constant=is_constant) for array in found])
+        note(HostCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
+    elif is_constant:
         outputs = tuple([concrete(_as_constant(on_host(array))) for array in found])
     else:
         outputs = _record(call, given, found, arrays, numbers)
+        if not is_placeholder:
+            state.context.arrays.update({v: device.upload(x.copy()) for v, x in zip(outputs, found, strict=True)})
     return call.as_tensors(result, outputs, given.tensors)
+
+
+def _has_known_shapes(given: Arguments) -> bool:
+    return not any(size.late for value in given.operands for size in expressions_in(value.shape))
+
+
+def _placeholder(value: Value) -> np.ndarray[Any, Any]:
+    """Identity matrices. They spare running the graph so far, and cannot be singular in a branch that is not taken."""
+    shape = shown(value.shape)
+    return np.broadcast_to(np.eye(*shape[-2:], dtype=value.dtype) if len(shape) > 1 else value.dtype.type(1), shape)
 
 
 def constant_tensors(result: Any, arguments: Sequence[Any]) -> Any:
@@ -105,7 +116,6 @@ class _Call:
         self.returned: list[int] = []  # the places of the outputs among the result's leaves
         self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
         self.leaf_count = 0
-        self.run: Callable[..., Sequence[Any]] = self._outputs_of
 
     def discover(self, arrays: list[Any], numbers: list[Any], device: Device) -> tuple[Any, list[Any]]:
         """Call the function on copies. Returns its result and this node's outputs."""
@@ -122,7 +132,6 @@ class _Call:
                 self.returned.append(place)
         found = [leaves[place] for place in self.returned] + [copies[index] for index in self.written]
         found = [item if is_array(item) else np.asarray(item) for item in found]
-        self.run = self._runner(device, arrays, numbers, found)
         return result, found
 
     def _probe(self, originals: list[Any], numbers: list[Any]) -> tuple[Any, list[Any]]:
@@ -177,7 +186,7 @@ class _Call:
             leaves = [leaves[place] for place in self.returned]
         return leaves + [given[index] for index in self.written] if self.written else leaves
 
-    def _runner(self, device: Device, arrays: list[Any], numbers: list[Any], found: list[Any]) -> Callable[..., Any]:
+    def runner(self, device: Device, arrays: list[Any], numbers: list[Any], found: list[Any]) -> Callable[..., Any]:
         xp, function, dtypes = device.xp, self.function, [array.dtype for array in found]
 
         def through_host(*given: Any) -> list[Any]:
@@ -203,9 +212,7 @@ class _Call:
             run = untraced()(run)
         return run if self.name.startswith("linalg.") else np.errstate(all="ignore")(run)
 
-    def primitive(self, types: Sequence[ArrayType], late: Sequence[Symbol] = ()) -> HostCall:
-        run = self.run
-
+    def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> HostCall:
         def run_and_measure(*given: Any) -> list[Any]:
             outputs = run(*given)
             if [output.ndim for output in outputs] != [len(shape) for shape, _ in types]:
@@ -242,11 +249,11 @@ def _cupy_twin(name: str, cupy: Any) -> Any:
 def _record(
     call: _Call, given: Arguments, found: list[Any], arrays: list[Any], numbers: list[Any]
 ) -> tuple[Value, ...]:
-    trace = state.context
+    device = state.context.device
     follows_inputs = isinstance(call.function, np.ufunc) or call.function in GRADIENTS
     late: list[Symbol] = []
     shapes: list[Shape]
-    if getattr(trace, "library_shapes_vary", False) and not follows_inputs:
+    if getattr(state.context, "library_shapes_vary", False) and not follows_inputs:
         symbols = [tuple([Symbol(f"{call.name} size", size, late=True) for size in array.shape]) for array in found]
         late = [symbol for shape in symbols for symbol in shape]
         shapes = list(symbols)
@@ -255,9 +262,9 @@ def _record(
         sources += [((size,), (n,)) for size, n in zip(given.sizes, numbers, strict=True) if size.kind is int]
         shapes = [_likely_shape(array.shape, sources) for array in found]
     types = [(shape, array.dtype) for shape, array in zip(shapes, found, strict=True)]
-    outputs = call.primitive(types, late)(given.operands, given.sizes)
-    trace.arrays.update({v: trace.device.upload(x.copy()) for v, x in zip(outputs, found, strict=True)})
-    return outputs
+    with untraced():
+        run = call.runner(device, arrays, numbers, found)
+    return call.primitive(run, types, late)(given.operands, given.sizes)
 
 
 def _likely_shape(shape: tuple[int, ...], sources: list[tuple[Shape, tuple[int, ...]]]) -> Shape:

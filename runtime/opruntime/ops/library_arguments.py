@@ -1,27 +1,26 @@
 """The arguments of a library call, taken apart into what changes from run to run and what does not."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir.symbolic import Expr
-from opruntime.primitives.dispatch import Context, Recorder, state
+from opruntime.primitives.dispatch import Context, Recorder, state, using
+from opruntime.tracing.eager import eager
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
+
+_CONTAINERS = (list, tuple, dict)
 
 
 def nested_leaves(item: Any) -> list[Any]:
     """Whatever is not a list, tuple or dict, in order."""
-    kind = type(item)
-    if kind is dict:
-        return nested_leaves(tuple(item.values()))
-    if not issubclass(kind, list | tuple):
+    if not isinstance(item, _CONTAINERS):
         return [item]
     found = []
-    for part in item:
-        if isinstance(part, list | tuple | dict):
+    for part in item.values() if isinstance(item, dict) else item:
+        if isinstance(part, _CONTAINERS):
             found += nested_leaves(part)
         else:
             found.append(part)
@@ -29,28 +28,23 @@ def nested_leaves(item: Any) -> list[Any]:
 
 
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
-    kind = type(item)
-    if kind is dict:
-        return {key: map_nested(function, part) for key, part in item.items()}
-    if not issubclass(kind, list | tuple):
+    if not isinstance(item, _CONTAINERS):
         return function(item)
+    if isinstance(item, dict):
+        return {key: map_nested(function, part) for key, part in item.items()}
     parts = [map_nested(function, part) for part in item]
-    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+    if hasattr(item, "_make"):
+        return item._make(parts)
+    return parts if isinstance(item, list) else tuple(parts)
 
 
 def is_tracing() -> bool:
     return isinstance(state.context, Recorder)
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    """For code that works on real arrays, and may run in the middle of a trace."""
-    outer = state.context, state.tapes
-    state.context, state.tapes = type(state).context, ()
-    try:
-        yield
-    finally:
-        state.context, state.tapes = outer
+def untraced() -> Any:
+    """A context manager and decorator for code that works on real arrays, and may run in the middle of a trace."""
+    return using(eager)
 
 
 class _Slot:
@@ -63,9 +57,8 @@ class _Slot:
 class Signature:
     """A call's arguments with a slot for each array and each symbolic scalar. It keeps none of them alive."""
 
-    def __init__(self, arguments: Sequence[Any], keywords: dict[str, Any], array_count: int) -> None:
+    def __init__(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.template = (tuple(arguments), keywords)
-        self.array_count = array_count
         slots = [item.index if type(item) is _Slot else None for item in arguments]
         self.is_plain = not keywords and slots == list(range(len(slots)))
 
@@ -86,7 +79,7 @@ class Arguments:
         scalars = {id(item): item for item in given if type(item) is Symbolic}
         slots = {key: _Slot(index) for index, key in enumerate([*arrays, *scalars])}
         template = map_nested(lambda item: slots.get(id(item), item), (tuple(arguments), keywords))
-        self.signature = Signature(*template, array_count=len(arrays))
+        self.signature = Signature(*template)
         self.tensors: list[Tensor] = [as_tensor(item) for item in arrays.values()]
         self.operands = [read(tensor) for tensor in self.tensors]
         self.sizes: list[Expr] = [item.expr for item in scalars.values()]

@@ -1,0 +1,142 @@
+"""`while_loop`. One graph holds the body and the next test, so each turn is one replay."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime import trees
+from opruntime.control_flow.leaves import (
+    PYTHON_NUMBERS,
+    check_same_type,
+    is_numeric,
+    mismatch,
+    paired_leaves,
+    truth_value,
+)
+from opruntime.control_flow.regions import Region
+from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Value
+from opruntime.ops.conversion import converted
+from opruntime.ops.library_arguments import is_tracing
+from opruntime.primitives.dispatch import apply
+from opruntime.primitives.views import Alias
+from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
+
+Path = tuple[Any, ...]
+
+_BOTH = "while_loop: init and the result of body_fn"
+_CARRIED = Alias("carried")  # in the body it stands for the value of any turn, so it is never a constant
+_CARRIED.foldable = False
+
+
+def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
+    """Replace `init` with `body_fn` of it for as long as `cond_fn` of it is true, and return the last.
+
+    `body_fn` must keep the structure, shapes and dtypes. Under `jit` the loop has no gradient.
+    """
+    if not (callable(cond_fn) and callable(body_fn)):
+        raise mismatch("while_loop: cond_fn and body_fn must be functions")
+    if not is_tracing():
+        while cond_fn(init):
+            init = body_fn(init)
+        return init
+    init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
+    loop = _Loop(init, body_fn)
+    starts = [apply(_CARRIED, (value,)) for value in loop.first_values()]
+    first_test = truth_value("while_loop", cond_fn(loop.tree_of(starts)))
+
+    def turn() -> list[Value]:
+        for storage, value in zip(loop.written, starts[len(loop.carried) :], strict=True):
+            storage_of(handle(storage)).value = value
+        values = loop.next_values(body_fn, starts)
+        return [*values, truth_value("while_loop", cond_fn(loop.tree_of(values)))]
+
+    region = Region()
+    outputs = region.run(turn)
+    body = Subgraph(region.nodes, outputs, given=starts)
+    if not region.writes.keys() <= set(loop.written):
+        raise trace_error("while_loop: cond_fn writes to an array", "Do that in body_fn.")
+    for path, start, end in zip(loop.carried, starts, body.outputs, strict=False):
+        check_same_type(_BOTH, path, start, end, body.defined)
+    count = len(starts)
+
+    def control(runners: list[Runner], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        going, current, fixed = arrays[0], list(arrays[1 : 1 + count]), list(arrays[1 + count :])
+        while going:
+            *current, going = runners[0](current + fixed, numbers)
+        return current
+
+    results = host_node("rt.while_loop", [body], [first_test, *body.inputs], starts, control)
+    for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
+        write(handle(storage), value)
+    return loop.tree_of(results)
+
+
+class _Loop:
+    """What changes from turn to turn, found by tracing the body once on `init` itself.
+
+    That is the `carried` leaves, which the body replaces, and the `written` storages, which it changes in place.
+    """
+
+    def __init__(self, init: Any, body_fn: Callable[[Any], Any]) -> None:
+        self.init = init
+        self.leaves = trees.leaves_by_path(init)
+        self.carried: dict[Path, tuple[np.dtype[Any], bool]] = {}  # its dtype, and whether it is a scalar
+        self._storages: dict[Path, list[Storage]] = {}
+        region = Region()
+        region.run(lambda: self._compare(body_fn(trees.map_leaves(lambda leaf: leaf, init))))
+        self.written = list(region.writes)
+        for path, storages in self._storages.items():
+            if any(storage in region.writes for storage in storages):
+                raise self._write_error(path)
+
+    @staticmethod
+    def _write_error(path: Path) -> Exception:
+        problem = f"while_loop: body_fn writes to {trees.spell('init', path)} in place, and also replaces it"
+        return trace_error(problem, "Return that same array in its place, or compute a new one without writing.")
+
+    def _compare(self, result: Any) -> None:
+        for path, (before, after) in paired_leaves(_BOTH, self.init, result).items():
+            if not (is_numeric(before) and is_numeric(after)):
+                if is_numeric(before) or is_numeric(after) or before != after:
+                    raise mismatch(f"{_BOTH} differ at {trees.spell('result', path)}: {before!r} and {after!r}")
+            elif before is not after or not is_tensor(before) or before._is_scalar or self._is_repeated(before):
+                self._carry(path, before, after)
+
+    def _is_repeated(self, tensor: Any) -> bool:
+        """Then a body that returns it may have taken it from another place, which holds something else next turn."""
+        return sum(leaf is tensor for leaf in self.leaves.values()) > 1
+
+    def _carry(self, path: Path, before: Any, after: Any) -> None:
+        tensors = [as_tensor(leaf) for leaf in (before, after) if type(leaf) not in PYTHON_NUMBERS]
+        if len(tensors) == 2 and tensors[0].dtype != tensors[1].dtype:
+            check_same_type(_BOTH, path, *map(read, tensors), defined=())
+        numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
+        dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
+        self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)
+        self._storages[path] = [storage_of(tensor) for tensor in tensors]
+
+    def first_values(self) -> list[Value]:
+        carried = [converted(self.leaves[path], dtype) for path, (dtype, _) in self.carried.items()]
+        return carried + [storage.value for storage in self.written]
+
+    def tree_of(self, values: Sequence[Value]) -> Any:
+        tensors = {
+            path: wrap(value, scalar=is_scalar)
+            for (path, (_, is_scalar)), value in zip(self.carried.items(), values, strict=False)
+        }
+        return trees.map_with_paths(tensors.get, self.init)
+
+    def next_values(self, body_fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value]:
+        result = trees.leaves_by_path(body_fn(self.tree_of(values)))
+        carried = [self._next_value(path, result[path]) for path in self.carried]
+        return carried + [storage.value for storage in self.written]
+
+    def _next_value(self, path: Path, leaf: Any) -> Value:
+        """A Python number is carried as an array, which may promote a float that the number would not have."""
+        dtype = self.carried[path][0]
+        if type(leaf) in PYTHON_NUMBERS or as_tensor(leaf).dtype.kind == dtype.kind:
+            return converted(leaf, dtype)
+        return read(as_tensor(leaf))
