@@ -40,8 +40,8 @@ def _holds_traced(item: Any) -> bool:
 def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Shape:
     """The shape of a nested sequence. Its scalars and arrays are put in `found`, by position."""
     if not isinstance(item, list | tuple | range) or not item:
-        leaf = found[position] = item if type(item) in PYTHON_SCALARS else as_tensor(item)
-        return leaf._layout.shape if is_tensor(leaf) else ()
+        found[position] = item if type(item) in PYTHON_SCALARS else as_tensor(item)
+        return found[position]._layout.shape if is_tensor(found[position]) else ()
     first, *others = [_leaves(part, (*position, index), found) for index, part in enumerate(item)]
     for other in others:
         if not same_shape(first, other):
@@ -132,9 +132,3 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Tensor:
 @implements(method="copy")
 def _copy_method(tensor: Tensor, order: Any = "C") -> Tensor:
     return wrap(read(tensor), scalar=tensor._is_scalar, order=memory_order(order, tensor.ndim, tensor._layout))
-
-
-@implements(method="__copy__")
-@implements(method="__deepcopy__")
-def _copy_protocol(tensor: Tensor, memo: Any = None) -> Tensor:
-    return _copy_method(tensor, "K")

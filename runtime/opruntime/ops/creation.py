@@ -13,6 +13,7 @@ from opruntime.ops.conversion import array, asarray, converted, new_dtype
 from opruntime.ops.keys import open_grid, progression, range_length
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import is_sequence, memory_order, sizes_of
+from opruntime.ops.shaping import moveaxis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, state
@@ -117,7 +118,7 @@ def linspace(
     if all(
         isinstance(item, int | float | np.generic) and not isinstance(item, Overrides) for item in (start, stop, num)
     ):
-        line, spacing = np.linspace(start, stop, num, endpoint, True, dtype)
+        line, spacing = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype)
         return (array(line), spacing) if retstep else array(line)
     (count,) = sizes_of((num,))
     working = np.result_type(*[asarray(end) if is_sequence(end) else end for end in (start, stop)], 1.0)
@@ -132,7 +133,7 @@ def linspace(
     if dtype is not None:
         is_floored = new_dtype(dtype).kind in "iu"
         points = ew.cast(ew.primitive_for(np.floor)(points) if is_floored else points, np.dtype(dtype))
-    result = np.moveaxis(wrap(points), 0, axis) if span.ndim else wrap(points)
+    result = moveaxis(wrap(points), 0, axis)
     return (result, wrap(step, scalar=True) if holds(gaps, operator.gt, 0) else math.nan) if retstep else result
 
 

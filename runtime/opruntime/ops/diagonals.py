@@ -96,7 +96,7 @@ def diag_indices_from(arr: Any) -> tuple[Tensor, ...]:
 
 def _register_triangle(part: Any, indices_from: Any, relation: ew.Ufunc) -> None:
     @implements(part)
-    def triangle(m: Any, k: Any = 0) -> Tensor:
+    def triangle(m: Any, k: Any = 0) -> Any:
         tensor = as_tensor(m)
         if not tensor.ndim:
             raise TypeError(f"{part.__name__} needs an array with at least one axis")

@@ -12,9 +12,9 @@ from opruntime.ops.masks import compressed, overwritten, true_indices
 from opruntime.ops.registry import implements
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import shown, state
-from opruntime.primitives.indexing import gather, scatter
+from opruntime.primitives.indexing import gather
 from opruntime.primitives.views import broadcast_to, reshape, transpose
-from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write
+from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write, write_at
 
 
 class _Row(Storage):
@@ -26,7 +26,8 @@ class _Row(Storage):
         self.table = table
         self.indices = indices
         self.layout = Layout(table._layout.shape[len(indices) :], table._layout.strides[len(indices) :])
-        self.origin = None
+        self.origin = self.on_write = None
+        self.is_exposed = False
         self.owner = state.context
         self.unless_written = ()
 
@@ -36,7 +37,7 @@ class _Row(Storage):
 
     @value.setter
     def value(self, row: Value) -> None:
-        write(self.table, scatter(read(self.table), self.indices, row))
+        write_at(self.table, self.indices, row)
 
 
 def broadcast_together(indices: Sequence[Value]) -> list[Value]:
@@ -107,7 +108,7 @@ def _scatter_into(selection: Selection, values: Value, combine: str | None) -> N
     target, indices = selection.target, _integer_indices(selection.picks)
     shape, rest = indices[0].shape, target._layout.shape[len(indices) :]
     values = broadcast_to(_as_gathered(values, len(shape), rest, selection.place), shape + rest)
-    write(target, scatter(read(target), indices, values, combine))
+    write_at(target, indices, values, combine)
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
@@ -119,8 +120,9 @@ def _is_selected_by(value: Tensor, selection: Selection) -> bool:
     if not selection.picks:
         return _is_same_view(value, selection.target)
     row = value._storage
-    is_whole_row = type(row) is _Row and not value._path and row.indices == selection.picks
-    return is_whole_row and _is_same_view(row.table, selection.target)
+    if not isinstance(row, _Row) or value._path:
+        return False
+    return row.indices == selection.picks and _is_same_view(row.table, selection.target)
 
 
 @implements(method="__setitem__")

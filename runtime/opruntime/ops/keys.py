@@ -10,7 +10,7 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, is_nonnegative, product
-from opruntime.ops.shape_arguments import is_late, known_contents
+from opruntime.ops.shape_arguments import is_late, is_recording, known_contents
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, state
 from opruntime.primitives.indexing import ARGSORT
@@ -182,8 +182,8 @@ def _classified(item: Any) -> Any:
     tensor = index_tensor(item)
     if tensor._dtype.kind not in "biu":
         raise index_error("arrays used as indices must be of integer (or boolean) type")
-    if tensor._is_scalar and tensor._dtype.kind != "b" and (value := read(tensor)).constant:
-        return int(state.context.contents(value))
+    if tensor._is_scalar and tensor._dtype.kind != "b" and (read(tensor).constant or not is_recording()):
+        return int(state.context.contents(read(tensor)))
     return tensor
 
 

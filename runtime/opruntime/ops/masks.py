@@ -131,7 +131,8 @@ class _Widening:
             if whole is None:
                 return None
             operands.append(whole)
-        return broadcast_to(apply(primitive, tuple(operands), *node.attributes) if is_elementwise else whole, shape)
+        result = apply(primitive, tuple(operands), *node.attributes) if is_elementwise else operands[0]
+        return broadcast_to(result, shape)
 
     def _shielded(self, x: Value, ndim: int) -> Value:
         """`x`, kept from the gradient of work that the mask discards, which may be NaN."""

@@ -113,7 +113,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     x, axis = with_axis(arr, axis)
     size = x.shape[axis]
-    key = obj if isinstance(obj, slice) else index_tensor(obj)
+    key: Any = obj if isinstance(obj, slice) else index_tensor(obj)
     is_mask = is_tensor(key) and key._dtype.kind == "b"
     if is_mask and not same_shape(key._layout.shape, (size,)):
         raise shape_error(f"delete: a boolean index must have shape {shown((size,))}")

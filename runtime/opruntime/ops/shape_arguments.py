@@ -80,9 +80,13 @@ def memory_order(order: Any, ndim: int, like: Layout | None = None) -> Sequence[
     return like.axis_order() if like is not None and letter == "K" and len(like.shape) == ndim else None
 
 
+def is_recording() -> bool:
+    return isinstance(state.context, Recorder)
+
+
 def known_contents(value: Value) -> np.ndarray[Any, Any] | None:
     """The elements of a trace's constant. Eager mode gets None, so that it need not wait for the device."""
-    return state.context.contents(value) if value.constant and isinstance(state.context, Recorder) else None
+    return state.context.contents(value) if value.constant and is_recording() else None
 
 
 def delivered(result: Tensor, out: Any, casting: Any = "same_kind") -> Tensor:

@@ -69,7 +69,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable:
 
 @implements(method="sort")
 def _sort_in_place(tensor: Tensor, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> None:
-    write(tensor, read(np.sort(tensor, one_axis(axis, tensor.ndim), kind, order, stable=stable)))
+    write(tensor, read(as_tensor(np.sort(tensor, one_axis(axis, tensor.ndim), kind, order, stable=stable))))
 
 
 def _check_kth(a: Any, kth: Any, axis: Any) -> None:
