@@ -10,15 +10,9 @@ from opruntime._runtime_info import DeviceAddress
 from opruntime._tape import DirectStream, Tape
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
 from opruntime.backends.cpu import indexing, library, memory
+from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
-
-
-def fused_kernel(spec: KernelSpec) -> KernelMod:
-    from opruntime.backends.cpu import loops
-
-    return loops.fused_kernel(spec)
-
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "fused": fused_kernel,
