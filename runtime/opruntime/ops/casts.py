@@ -1,6 +1,7 @@
 """Changing the dtype, and the parts of complex numbers."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from opruntime.ops.registry import implements
 from opruntime.ops.shape_arguments import check_cast
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import holds, shape_error, shown
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import broadcast_to, full
 from opruntime.tracing.scalars import Symbolic
@@ -43,6 +45,21 @@ def _part(tensor: Tensor, value: Value) -> Tensor:
     part = wrap(value, scalar=tensor._is_scalar, order=result_order(value.shape, [tensor]))
     part._writeable = False
     return part
+
+
+@implements(method="view")
+def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
+    if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x._dtype:
+        return x if x._is_scalar else x[...]
+    dtype, shape = np.dtype(dtype), x._layout.shape
+    check_dtype(dtype)
+    if dtype.itemsize == x.itemsize and x._dtype.kind in "biu" and dtype.kind in "iu":
+        return _part(x, ew.cast(read(x), dtype))
+    if dtype.itemsize != x.itemsize:
+        if not shape or holds(shape[-1] * x.itemsize % dtype.itemsize, operator.ne, 0):
+            raise shape_error(f"view: the last axis of {x._dtype}{list(shown(shape))} does not divide into {dtype}")
+        shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
+    return _part(x, HostCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])([read(x)])[0])
 
 
 @implements(np.real)

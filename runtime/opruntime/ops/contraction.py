@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, product
-from opruntime.ops.operands import BOOL, is_half, size_along, widened
+from opruntime.ops.operands import BOOL, size_along, widened
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import apply, holds, shape_error, shown, state
+from opruntime.primitives.dispatch import apply, holds, shape_error, shown
 from opruntime.primitives.matmul import matmul, turned
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import RESHAPE, broadcast_to, transpose
+from opruntime.tracing.autocast import matmul_operands
 
 
 def regrouped(x: Value, shape: Shape) -> Value:
@@ -37,9 +38,7 @@ def multiply_stacks(a: Value, b: Value) -> Value:
         stack = a.shape[:-2]
         left, right = regrouped(a, (*stack, rows, 1, inner)), regrouped(turned(b), (*stack, 1, columns, inner))
         return regrouped(sum_of_products(left, right, [a.ndim]), (*stack, rows, columns))
-    if is_half(dtype) and not state.context.device.half_matmul:
-        a, b = ew.cast(a, widened(dtype)), ew.cast(b, widened(dtype))
-    return ew.cast(matmul(a, b), dtype)
+    return ew.cast(matmul(*matmul_operands(a, b)), dtype)
 
 
 def check_inner_sizes(name: str, a: Value, b: Value, a_axes: Sequence[int], b_axes: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.ops import ufuncs
+from opruntime.ops.library import call_library
 from opruntime.ops.registry import RULES, UFUNC_METHODS, NoNativeRule
 from opruntime.tracing.protocols import handlers
 
@@ -18,7 +19,7 @@ def route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords:
         return ufuncs.call_with_keywords(ufunc, *inputs, **keywords) if keywords else ufuncs.call(ufunc, *inputs)
     except NoNativeRule:
         pass
-    return _call_library(ufunc if method == "__call__" else getattr(ufunc, method), inputs, keywords)
+    return call_library(ufunc if method == "__call__" else getattr(ufunc, method), inputs, keywords)
 
 
 def route_function(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -28,13 +29,7 @@ def route_function(function: Any, arguments: tuple[Any, ...], keywords: dict[str
             return rule(*arguments, **keywords)
         except NoNativeRule:
             pass
-    return _call_library(function, arguments, keywords)
-
-
-def _call_library(*call: Any) -> Any:
-    from opruntime.ops.library import call_library
-
-    return call_library(*call)
+    return call_library(function, arguments, keywords)
 
 
 handlers.ufunc = route_ufunc

@@ -1,0 +1,31 @@
+"""Differences, integrals, interpolation and polynomials."""
+
+import numpy as np
+
+from ops.rows import EVERY_DTYPE, Array, M, N, Row
+
+X, LINE, KNOTS = Array(N, M), Array(M), Array(N, dtype="float64", then=np.sort)
+STEPS = np.array([0.0, 1.0, 1.0, 2.0, 3.0, 4.0, 5.0])
+
+ROWS = [
+    Row(lambda x: (np.diff(x), np.diff(x, 2, axis=0)), X, dtypes=EVERY_DTYPE, grad=True),
+    Row(lambda x, y: np.diff(x, axis=0, prepend=0, append=y[None]), X, LINE, grad=True, layout=False),
+    Row(lambda x: np.diff(x, -1), X, raises=ValueError),
+    Row(lambda x: (np.ediff1d(x), np.ediff1d(x, to_begin=1, to_end=[2, 3])), X, grad=True),
+    Row(lambda x, h: (np.gradient(x), np.gradient(x, h, axis=1)), X, 0.5, grad=True, layout=False),
+    Row(lambda x: np.gradient(x, 0.5, 2, edge_order=2), X, grad=True, layout=False),
+    Row(lambda x, t: [np.gradient(x, t, axis=0, edge_order=k) for k in (1, 2)], X, KNOTS, grad=True, layout=False),
+    Row(np.gradient, Array(1), raises=ValueError),
+    Row(lambda x, t: (np.trapezoid(x), np.trapezoid(x, t, axis=0), np.trapezoid(t, dx=0.1)), X, KNOTS, grad=True),
+    Row(np.trapezoid, X, X, grad=True),
+    Row(np.interp, X, KNOTS, Array(N), grad=True, layout=False),
+    Row(lambda x, t, y: (np.interp(x, t, y, -7, 7), np.interp(0.25, t, y)), LINE, KNOTS, Array(N), grad=True),
+    Row(
+        np.interp,
+        np.array([-np.inf, 0, 0.5, 1, 1.5, 2, 2.5, 3.5, 4.5, 5, np.inf, np.nan]),
+        STEPS,
+        np.array([1, 2, 3, np.inf, np.inf, 1, np.nan]),
+    ),
+    Row(np.interp, LINE, Array(3), Array(2), raises=ValueError),
+    Row(lambda p, x: (np.polyval(p, x), np.polyval([2, 0, 1], x), np.polyval(p, 0.5)), Array(3), X, grad=True),
+]
