@@ -1,0 +1,64 @@
+"""What a call, an argument, a kernel, the import and a long graph cost."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from harness import Figure, seconds_each
+
+import opruntime as rt
+
+EXTRA = 32
+
+
+def _chain(length: int) -> Any:
+    """Each op reads the last one's result backwards, so that none fuses with the one before."""
+
+    def step(x: Any) -> Any:
+        for _ in range(length):
+            x = x[::-1] + x
+        return x
+
+    return rt.jit(step)
+
+
+def _build_seconds(ops: int) -> float:
+    def step(x: Any, w: Any) -> Any:
+        for _ in range(ops // 4):
+            x = np.tanh(x @ w) * x + 1
+        return x
+
+    start = time.perf_counter()
+    rt.jit(step)(np.ones((4, 4)), np.eye(4))
+    return time.perf_counter() - start
+
+
+def _import_seconds() -> float:
+    program = "import numpy, time; start = time.perf_counter(); import opruntime; print(time.perf_counter() - start)"
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7))
+
+
+def measure() -> Iterator[Figure]:
+    x = np.zeros(16, np.float32)
+    one = rt.jit(lambda x: x + x)
+    yield Figure("call of a one-op function", seconds_each(lambda: one(x))[0] * 1e6, "µs", at_most=1)
+
+    total = rt.jit(lambda *arrays: sum(arrays[1:], arrays[0]))
+    few, many = ([np.zeros(4, np.float32) for _ in range(count)] for count in (2, 2 + EXTRA))
+    short_total = rt.jit(total.__wrapped__)
+    small, large = seconds_each(lambda: short_total(*few), lambda: total(*many))
+    yield Figure("each further array argument, with its addition", (large - small) / EXTRA * 1e9, "ns", at_most=50)
+
+    short, long = _chain(2), _chain(2 + EXTRA)
+    assert len(long.graph(x).execution_order) - len(short.graph(x).execution_order) == EXTRA
+    small, large = seconds_each(lambda: short(x), lambda: long(x))
+    yield Figure("each further tiny kernel", (large - small) / EXTRA * 1e9, "ns", at_most=50)
+
+    small, large = (min(_build_seconds(ops) for _ in range(2)) for ops in (10_000, 100_000))
+    yield Figure("building a graph of 100,000 ops", large, "s")
+    yield Figure("that over a graph of 10,000 ops", large / small, "x", at_most=12)
+    yield Figure("import opruntime, after NumPy", _import_seconds() * 1e3, "ms", at_most=100)

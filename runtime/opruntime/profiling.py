@@ -1,0 +1,132 @@
+"""Where a step's time goes, kernel by kernel."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from opruntime.backends.base import Array, Stream
+from opruntime.executor import Executor, Segment, Step
+from opruntime.ir.kernel import Level
+from opruntime.kernels.nodes import KernelNode
+
+_RUNS = 7
+_MOVES = ("load", "store", "literal", "size", "iota")
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    op: str
+    seconds: float
+    bytes: int
+    flops: int
+    source: str  # the user's file and line
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """`kernels` are in execution order; printing shows the slowest first."""
+
+    kernels: list[KernelTime]
+
+    def __repr__(self) -> str:
+        total = sum(kernel.seconds for kernel in self.kernels)
+        rows = [f"{'µs':>10} {'share':>6} {'bytes':>12} {'GFLOP/s':>8}  {'source':24} op"]
+        for k in sorted(self.kernels, key=lambda kernel: -kernel.seconds):
+            figures = f"{k.seconds * 1e6:10.1f} {k.seconds / (total or 1):6.1%} {k.bytes:12,} {k.gflops:8.1f}"
+            rows.append(f"{figures}  {os.path.basename(k.source):24} {k.op}")
+        moved = sum(kernel.bytes for kernel in self.kernels)
+        return "\n".join([*rows, f"{total * 1e6:10.1f} {'':6} {moved:12,} {'':8}  in {len(self.kernels)} kernels"])
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernels, end to end, in the Trace Event format that Perfetto opens."""
+        events, start = [], 0.0
+        for k in self.kernels:
+            details = {"source": k.source, "bytes": k.bytes, "GFLOP/s": k.gflops}
+            events.append(
+                {"name": k.op, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": k.seconds * 1e6, "args": details}
+            )
+            start += k.seconds * 1e6
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": events}, file)
+
+
+class _TimingExecutor(Executor):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor.graph, replay=False)
+        self.best: dict[KernelNode, float] = {}
+
+    def _note(self, node: KernelNode, start: float) -> None:
+        self.graph._device.synchronize()
+        self.best[node] = min(time.perf_counter() - start, self.best.get(node, float("inf")))
+
+    def walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
+        self.graph._device.synchronize()
+        for node in nodes:
+            start = time.perf_counter()
+            Executor.walk(self, (node,), stream)
+            self._note(node, start)
+
+    def _run_segment(self, segment: Segment) -> Step | None:
+        start = time.perf_counter()
+        step = super()._run_segment(segment)
+        if segment.is_host:
+            self._note(segment.nodes[0], start)
+        return step
+
+
+def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...] | None) -> Profile:
+    """Each kernel's best time over a few walks, each from the given contents. `arrays` may be overwritten."""
+    timing, graph = _TimingExecutor(executor), executor.graph
+    has_effects = any(node.is_host and node._spec.attributes[0].effect for node in graph._nodes)
+    saved = [(array, array.copy()) for array, written in zip(arrays, graph._written, strict=True) if written]
+    for _ in range(1 if has_effects else _RUNS):
+        for array, contents in saved:
+            array[...] = contents
+        timing.call(arrays, parameters)
+    value = graph._sizes.value
+    return Profile(
+        [
+            KernelTime(
+                node.op,
+                seconds,
+                _bytes(node, value),
+                _flops(node, value),
+                "{}:{}".format(*node.line) if node.line else "",
+            )
+            for node, seconds in timing.best.items()
+        ]
+    )
+
+
+def _bytes(node: KernelNode, value: Any) -> int:
+    """What it reads and writes, with a broadcast element counted once."""
+    refs = node._reads + node._writes
+    if node._spec.op == "fused":
+        instructions = [instruction for loop in node._spec.attributes for instruction in loop.instructions]
+        refs = [i.detail for i in instructions if i.op in ("load", "store", "column_sum")]
+    return sum(
+        ref.dtype.itemsize * prod(n for n, stride in zip(value(ref.shape), ref.strides, strict=True) if stride != 0)
+        for ref in refs
+    )
+
+
+def _flops(node: KernelNode, value: Any) -> int:
+    spec = node._spec
+    if spec.op == "matmul":
+        return 2 * prod(value(spec.outputs[0].shape)) * value(spec.inputs[0].shape[-1])
+    if spec.op != "fused":
+        return 0
+    return sum(
+        prod(value(loop.shape))
+        for loop in spec.attributes
+        for i in loop.instructions
+        if i.op == "reduce" or (i.level is Level.ELEMENT and i.op not in _MOVES)
+    )
