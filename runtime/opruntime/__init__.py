@@ -5,6 +5,7 @@ from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
 from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
 from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
+from opruntime.calls.jit import jit
 from opruntime.control_flow import cond, while_loop
 from opruntime.custom_ops import define_op
 from opruntime.errors import DeviceError, TraceError
@@ -29,6 +30,7 @@ __all__ = [
     "cond",
     "define_op",
     "grad",
+    "jit",
     "op_cache_clear",
     "op_cache_info",
     "stop_gradient",

@@ -20,10 +20,14 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def rebuilt_tuple(kind: Any, items: Iterable[Any]) -> Any:
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)
+
+
 def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
-    kind = type(tree)
+    kind = tree.__class__  # a lazy stand-in for a container gives the plain type
     if issubclass(kind, list | tuple):
-        return kind._make(entries.values()) if hasattr(kind, "_make") else kind(entries.values())
+        return rebuilt_tuple(kind, entries.values())
     if kind is dict:
         return entries
     twin = copy.copy(tree)

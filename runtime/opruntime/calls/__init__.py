@@ -1,0 +1,1 @@
+"""`jit`: how a call is traced once, then recognised and replayed."""

@@ -1,0 +1,104 @@
+"""Which code is the user's, and which names it mentions."""
+
+import dis
+import os
+import site
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType
+from weakref import WeakKeyDictionary
+
+_ARRAY_LIBRARIES = frozenset({"numpy", "scipy", "cupy", "cupyx", "torch", "jax", "pandas", "matplotlib"})
+# These parts of opruntime keep state in plain objects, as a user's own layers and optimisers do.
+_BUILT_ON_JIT = ("opruntime.nn", "opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.distributed")
+_REFLECTIVE_GLOBALS = frozenset({"getattr", "setattr", "delattr", "vars", "copy", "replace"})
+_REFLECTIVE_NAMES = frozenset({"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller"})
+
+_EXTENDED_ARG, _LOAD_GLOBAL, _IMPORT_NAME = (dis.opmap[name] for name in ("EXTENDED_ARG", "LOAD_GLOBAL", "IMPORT_NAME"))
+_GLOBAL_OPCODES = {code for name, code in dis.opmap.items() if name.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))}
+_NAME_OPCODES = frozenset(dis.hasname)
+_STORE_OPCODES = {code for name, code in dis.opmap.items() if name.startswith(("STORE_", "DELETE_"))}
+_CELL_STORES = {dis.opmap["STORE_DEREF"], dis.opmap["DELETE_DEREF"]}
+_FLAG_BITS = {_LOAD_GLOBAL: 1}  # the low bits of an argument that are not part of the name's index
+if sys.version_info >= (3, 12):
+    _FLAG_BITS |= {dis.opmap["LOAD_ATTR"]: 1, dis.opmap["LOAD_SUPER_ATTR"]: 2}
+
+
+@dataclass
+class Mentions:
+    """The names in some code and in the functions defined inside it."""
+
+    globals: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)  # with any text that could be given to `getattr`
+    stored: set[str] = field(default_factory=set)  # the globals and attributes that it assigns or deletes
+    imports: set[str] = field(default_factory=set)
+    stores_cells: bool = False
+
+    @property
+    def is_reflective(self) -> bool:
+        """Whether it may reach attributes without naming them."""
+        return bool(self.globals & _REFLECTIVE_GLOBALS or (self.globals | self.attributes) & _REFLECTIVE_NAMES)
+
+
+_mentions: WeakKeyDictionary[CodeType, Mentions] = WeakKeyDictionary()
+
+
+def mentions(code: CodeType) -> Mentions:
+    if code not in _mentions:
+        found = Mentions()
+        _scan(code, found)
+        _mentions[code] = found
+    return _mentions[code]
+
+
+def _scan(code: CodeType, found: Mentions) -> None:
+    # `dis.get_instructions` would take twenty times as long, which a first call would feel.
+    instructions, high_bits = code.co_code, 0
+    for opcode, low_bits in zip(instructions[::2], instructions[1::2], strict=True):
+        argument = high_bits | low_bits
+        high_bits = argument << 8 if opcode == _EXTENDED_ARG else 0
+        if opcode in _NAME_OPCODES:
+            name = code.co_names[argument >> _FLAG_BITS.get(opcode, 0)]
+            if opcode == _IMPORT_NAME:
+                found.imports.add(name)
+            else:
+                (found.globals if opcode in _GLOBAL_OPCODES else found.attributes).add(name)
+            if opcode in _STORE_OPCODES:
+                found.stored.add(name)
+        elif opcode in _CELL_STORES:
+            found.stores_cells = True
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _scan(constant, found)
+        for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
+            if isinstance(text, str) and text.isidentifier():
+                found.attributes.add(text)
+
+
+class UserCode:
+    """The modules whose functions and objects a trace looks into: all but Python's own and installed ones."""
+
+    def __init__(self) -> None:
+        self._admitted: set[str] = set()
+
+    def admit(self, module_name: object) -> None:
+        """Count an installed package as the user's."""
+        self._admitted.add(str(module_name).partition(".")[0])
+
+    def __contains__(self, module_name: object) -> bool:
+        name = str(module_name)
+        package = name.partition(".")[0]
+        if package == "opruntime":
+            return name.startswith(_BUILT_ON_JIT)
+        if package in _ARRAY_LIBRARIES:
+            return False
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+        if file.startswith(_installed_folders()):
+            return package in self._admitted
+        return package not in sys.stdlib_module_names or bool(file and not file.startswith(os.path.dirname(os.__file__)))
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    return tuple(folder + os.sep for folder in [*site.getsitepackages(), site.getusersitepackages()])

@@ -1,0 +1,216 @@
+"""The dicts, lists and deques that a step reaches: what it reads of them, and what it changes.
+
+A small one is opened at once: every item gets its stand-in and its guard. A large one, or a list that may be a
+log, is watched instead: the step gets a subclass that enters items as they are asked for, and opens it only when
+it is used as a whole. So data that goes unread costs nothing, and neither does a log that only grows.
+"""
+
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from opruntime._guard import ABSENT, Equals, UnpackDict, UnpackSequence
+from opruntime.calls.recipe import Place, Recipe
+from opruntime.primitives.dispatch import decide
+from opruntime.tracing.scalars import unwrapped
+
+
+class Walker(Protocol):
+    recipe: Recipe
+    is_open: bool
+
+    def enter(self, place: Place) -> Any: ...
+
+
+class Container:
+    """`shown` is what the step gets: a copy, or for a subclass the real thing with its items swapped."""
+
+    def __init__(self, walker: Walker, place: Place, *, watched: bool) -> None:
+        self.walker = walker
+        self.place = place
+        self.real = place.value
+        self.base: Any = next(kind for kind in (dict, list, deque, tuple) if isinstance(self.real, kind))
+        self.before = self.items_of(self.real)
+        self.given: Any = None  # the items that the step was given, once it is open
+        self._read: dict[Any, Any] = {}
+        self._thread = threading.get_ident()
+        if watched:
+            limit = (self.real.maxlen,) if self.base is deque else ()
+            self.shown = _WATCHED[self.base](self.before, *limit)
+            self.shown._container = self
+        else:
+            self.shown = self.real.copy() if type(self.real) is self.base else self.real
+        self.appended: list[Any] = []
+
+    def items_of(self, container: Any) -> Any:
+        if self.base is dict:
+            return dict(dict.items(container) if is_watched(container) else container.items())
+        return list(self.base.__iter__(container))
+
+    def is_watching(self) -> bool:
+        return self.walker.is_open and threading.get_ident() == self._thread
+
+    def open(self) -> None:
+        if self.given is not None:
+            return
+        self.given = self.before  # a container that holds itself is opened once
+        places = unpack(self.walker.recipe, self.place, self.before)
+        shown = [self.walker.enter(place) for place in places]
+        self.given = dict(zip(self.before, shown, strict=True)) if self.base is dict else shown
+        if self.base is not tuple:
+            self.fill(self.given if self.base is dict else [*shown, *self.appended])
+
+    def fill(self, items: Any) -> None:
+        if self.base is dict and not is_watched(self.shown):
+            refill(self.shown, items)
+        else:
+            self.base.clear(self.shown)
+            (dict.update if self.base is dict else self.base.extend)(self.shown, items)
+
+    def restore(self) -> None:
+        if self.shown is self.real and self.given is not None:
+            self.fill(self.before)
+
+    def read(self, key: Any) -> Any:
+        """One item, or ABSENT, with no guard on the others."""
+        if key not in self._read:
+            try:
+                item = self.before[key]
+            except LookupError:
+                item = ABSENT
+            self._read[key] = self.walker.enter(self.walker.recipe.item(self.place, key, item))
+        return self._read[key]
+
+    def length(self) -> int:
+        if len not in self._read:
+            place = self._read[len] = self.walker.recipe.derived(self.place, len, f"len({self.place.name})")
+            self.walker.recipe.guard.check(Equals(place.register, len(self.before)), place)
+        return len(self.before)
+
+
+def unpack(recipe: Recipe, place: Place, items: Any, names: Callable[[Any], str] | None = None) -> list[Place]:
+    """A place for each item of a dict or sequence, whose keys or length are guarded."""
+    is_dict = isinstance(items, dict)
+    spell = names or (lambda key: f"{place.name}[{key!r}]")
+    first = len(recipe.examples)
+    pairs = items.items() if is_dict else enumerate(items)
+    places = [recipe.child(place, key, spell(key), item, is_argument=True) for key, item in pairs]
+    if is_dict and type(place.value).__iter__ is not dict.__iter__:  # an OrderedDict keeps an order of its own
+        source = recipe.derived(place, _as_dict)
+        recipe.guard.check(UnpackDict(source.register, tuple(items), first), place)
+    else:
+        step = UnpackDict(place.register, tuple(items), first) if is_dict else None
+        recipe.guard.check(step or UnpackSequence(place.register, len(items), first), place, (place.key,))
+    return places
+
+
+def _as_dict(mapping: Any) -> dict[Any, Any]:
+    return dict(mapping.items())
+
+
+def refill(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():
+            container[key] = item
+    else:
+        container.extend(items)
+
+
+class _Watched:
+    _container: Container
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return self._container.base
+
+    def _is_closed(self) -> bool:
+        """Whether single items can still be read without the rest."""
+        container = self._container
+        return container.given is None and not container.appended and container.is_watching()
+
+    def _whole(self) -> Any:
+        """The object whose own items are right to use: for other threads, and afterwards, the real one."""
+        container = self._container
+        if not container.is_watching():
+            return container.real
+        container.open()
+        return tuple(container.given) if container.base is tuple else self
+
+    def __getitem__(self, key: Any) -> Any:
+        key = decide(unwrapped(key))
+        if self._is_closed() and (isinstance(self, dict) or type(key) is int):
+            item = self._container.read(key)
+            if item is ABSENT:
+                raise KeyError(key) if isinstance(self, dict) else IndexError("index out of range")
+            return item
+        return self._container.base.__getitem__(self._whole(), key)
+
+    def __len__(self) -> int:
+        return self._container.length() if self._is_closed() else self._container.base.__len__(self._whole())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._container.base, (self._container.items_of(self._whole()),)
+
+
+class _WatchedDict(_Watched):
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def __contains__(self, key: Any) -> bool:
+        return self.get(key, ABSENT) is not ABSENT
+
+
+class _WatchedSequence(_Watched):
+    def __radd__(self, other: Any) -> Any:
+        return other + self._container.base(self._whole()) if isinstance(other, self.__class__) else NotImplemented
+
+
+class _WatchedLog(_WatchedSequence):
+    def extend(self, items: Any) -> None:
+        container, items = self._container, list(items)
+        if container.given is None and container.is_watching():
+            container.appended += items
+        else:
+            container.base.extend(self._whole(), items)
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def __iadd__(self, items: Any) -> Any:
+        self.extend(items)
+        return self
+
+
+def is_watched(item: Any) -> bool:
+    return issubclass(type(item), _Watched)
+
+
+def _on_whole(method: Any) -> Callable[..., Any]:
+    def opened(*operands: Any, **keywords: Any) -> Any:
+        return method(*(item._whole() if is_watched(item) else item for item in operands), **keywords)
+
+    return opened
+
+
+def _watched_class(mixin: type, base: type) -> type:
+    kept = {"__new__", "__init__", "__getattribute__", "__class_getitem__", "__sizeof__", "fromkeys"}
+    kept.update(*map(vars, mixin.__mro__[:-1]))
+    methods = {name: _on_whole(item) for name, item in vars(base).items() if callable(item) and name not in kept}
+    return type(base.__name__, (mixin, base), methods)
+
+
+_MIXINS = {dict: _WatchedDict, list: _WatchedLog, deque: _WatchedLog, tuple: _WatchedSequence}
+_WATCHED = {base: _watched_class(mixin, base) for base, mixin in _MIXINS.items()}
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two lists, or two dicts, hold the same objects in the same order."""
+    if len(a) != len(b) or (isinstance(a, dict) and list(a) != list(b)):
+        return False
+    return all(map(operator.is_, *((a.values(), b.values()) if isinstance(a, dict) else (a, b))))

@@ -1,0 +1,212 @@
+"""The steps that build, on each call, the objects that the traced call returned or stored."""
+
+import copy
+import enum
+import operator
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import MemberDescriptorType, MethodType
+from typing import Any
+
+import numpy as np
+
+from opruntime._guard import ABSENT, Call, Gather, Step, ToScalar
+from opruntime.backends import device_of
+from opruntime.backends.base import Array
+from opruntime.calls.bindings import ATTRIBUTE
+from opruntime.calls.call_trace import CallTrace
+from opruntime.calls.containers import refill
+from opruntime.calls.interception import original_of
+from opruntime.calls.walk import Walk
+from opruntime.errors import TraceError
+from opruntime.ir.graph import Value
+from opruntime.ir.layout import inverse_permutation
+from opruntime.ir.symbolic import Expr
+from opruntime.primitives.views import transpose
+from opruntime.tracing.eager import is_eager, tensor_over, tensor_owning
+from opruntime.tracing.scalars import Symbolic, scalar_value
+from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of
+from opruntime.trees import MAX_DEPTH, rebuilt_tuple
+
+
+class Results:
+    """Used inside the trace. `numbers` has a register for each expression that the steps need the value of."""
+
+    def __init__(self, trace: CallTrace, walk: Walk) -> None:
+        self.outputs: dict[int, Value] = {}  # by register
+        self.numbers: dict[Expr, int] = {}
+        self.steps: list[Step] = []
+        self._trace = trace
+        self._walk = walk
+        self._recipe = trace.recipe
+        self._built: dict[int, int] = {}  # a register by the id of an object
+        self._arrays: dict[Storage, list[tuple[Tensor, int, bool]]] = {}
+        self._depth = 0
+
+    def call(self, function: Callable[..., Any], operands: list[int], target: int | None = None) -> int:
+        target = self._recipe.register() if target is None else target
+        self.steps.append(Call(function, operands, target))
+        return target
+
+    def number(self, size: Any) -> int:
+        if not isinstance(size, Expr):
+            return self._recipe.constant(size).register
+        if size.late:
+            found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
+            return self.call(operator.methodcaller("item"), [found])
+        if size in self._trace.symbols.registers:
+            return self._trace.symbols.registers[size]  # type: ignore[index]
+        if size not in self.numbers:
+            self.numbers[size] = self._recipe.register()
+        return self.numbers[size]
+
+    def register_for(self, item: Any, *, tensors: bool) -> int:
+        """The register that will hold this call's `item`. New arrays are eager tensors if `tensors`."""
+        item = original_of(item) if id(item) not in self._walk.places else item
+        if id(item) in self._walk.places:
+            return self._walk.places[id(item)].register
+        if id(item) not in self._built:
+            if self._depth > MAX_DEPTH:
+                raise ValueError(f"the step returns or stores objects that are nested more than {MAX_DEPTH} deep")
+            self._recipe.register(item)  # keeps its id from being reused
+            self._depth += 1
+            self._built[id(item)] = self._build(item, tensors)
+            self._depth -= 1
+        return self._built[id(item)]
+
+    def _build(self, item: Any, tensors: bool) -> int:
+        kind = type(item)
+        if kind is Symbolic:
+            return self.number(item.expr)
+        if is_array(item) and item in self._trace.allocations:
+            try:
+                item = as_tensor(item)
+            except TraceError:  # text, say
+                return self.call(item.copy, [])
+        if is_tensor(item) and not is_eager(item):
+            register = self._recipe.register()
+            self._arrays.setdefault(storage_of(item), []).append((item, register, tensors))
+            return register
+        if issubclass(kind, tuple):
+            register = self._tuple([self.register_for(part, tensors=tensors) for part in item])
+            return register if kind is tuple else self.call(partial(rebuilt_tuple, kind), [register])
+        if kind is slice:
+            return self.call(slice, [self.register_for(p, tensors=tensors) for p in (item.start, item.stop, item.step)])
+        if kind is MethodType:
+            return self.call(kind, [self.register_for(p, tensors=tensors) for p in (item.__func__, item.__self__)])
+        if issubclass(kind, dict | list | deque | set):
+            return self._container(item, tensors)
+        if self._is_record(item):
+            register = self._built[id(item)] = self.call(partial(_blank, kind), [])
+            return self._with_attributes(item, register, tensors)
+        return self._recipe.constant(item).register
+
+    def _tuple(self, registers: list[int]) -> int:
+        self.steps.append(Gather(registers, target := self._recipe.register()))
+        return target
+
+    def _container(self, item: Any, tensors: bool) -> int:
+        """It is made empty and then filled, so that it can hold itself."""
+        empty = copy.copy(item)
+        empty.clear()
+        is_plain = type(item) in (dict, list)
+        register = self._built[id(item)] = self.call(type(item) if is_plain else partial(copy.copy, empty), [])
+        if isinstance(item, dict):
+            for key, part in item.items():
+                operands = [self.register_for(each, tensors=tensors) for each in (key, part)]
+                self.call(operator.setitem, [register, *operands])
+        elif item:
+            parts = self._tuple([self.register_for(part, tensors=tensors) for part in item])
+            self.call(set.update if isinstance(item, set) else list.extend if is_plain else refill, [register, parts])
+        return register if is_plain else self._with_attributes(item, register, tensors)
+
+    def _is_record(self, item: Any) -> bool:
+        if isinstance(item, type | enum.Enum | int | float | str | bytes) or type(item).__flags__ & _IMMUTABLE_TYPE:
+            return type(item).__name__ == "SimpleNamespace"
+        parts = _attributes(item).values()
+        return type(item).__module__ in self._walk.user_code or any(is_tensor(p) or type(p) is Symbolic for p in parts)
+
+    def _with_attributes(self, item: Any, register: int, tensors: bool) -> int:
+        for name, part in _attributes(item).items():
+            operands = [self._recipe.constant(name).register, self.register_for(part, tensors=tensors)]
+            self.call(object.__setattr__, [register, *operands])
+        return register
+
+    def finish(self) -> list[Step]:
+        """All the steps. Those for arrays come first, now that it is known which of them share memory."""
+        later, self.steps = self.steps, []
+        for storage, wanted in self._arrays.items():
+            if storage.origin is not None:
+                base = self._trace.sources[storage.origin].place.register
+            elif len(wanted) == 1:
+                self._separate_array(*wanted[0])
+                continue
+            else:
+                base = self._in_memory_order(storage.value, storage.layout.axis_order(), wanted[0][2])
+            for tensor, register, tensors in wanted:
+                self._view(tensor, base, register, tensors)
+        return self.steps + later
+
+    def _output(self, value: Value, register: int | None = None) -> int:
+        register = self._recipe.register() if register is None else register
+        self.outputs[register] = value
+        return register
+
+    def _in_memory_order(self, value: Value, order: tuple[int, ...], tensors: bool) -> int:
+        register = self._output(transpose(value, order))
+        device = self._trace.device
+        return register if tensors or self._trace.xp is device.xp else self.call(device.download, [register])
+
+    def _separate_array(self, tensor: Tensor, target: int, tensors: bool) -> None:
+        layout, trace = tensor._layout, self._trace
+        axes = tuple(range(tensor.ndim))
+        order = axes if layout.is_row_major() or 0 in layout.strides else layout.axis_order()
+        conversions: list[Callable[[int, int], Step]] = []
+        if not tensors and trace.xp is not trace.device.xp:
+            conversions.append(lambda source, to: Call(trace.device.download, [source], to))
+        if order != axes:
+            turn = operator.methodcaller("transpose", inverse_permutation(order))
+            conversions.append(lambda source, to: Call(turn, [source], to))
+        if tensors:
+            conversions.append(lambda source, to: Call(partial(tensor_owning, scalar=tensor._is_scalar), [source], to))
+        elif tensor._is_scalar and trace.xp is np:
+            conversions.append(lambda source, to: ToScalar(source, None, to))
+        self._output(transpose(read(tensor), order), target)
+        self.steps += [convert(target, target) for convert in conversions]
+
+    def _view(self, tensor: Tensor, base: int, target: int, tensors: bool) -> None:
+        layout = tensor._layout
+        numbers = [self._tuple([self.number(size) for size in part]) for part in (layout.shape, layout.strides)]
+        self.call(partial(_view_of, writeable=tensor._writeable), [base, *numbers, self.number(layout.offset)], target)
+        if tensors:
+            self.call(tensor_over, [target], target)
+        elif tensor._is_scalar and self._trace.xp is np:
+            self.steps.append(ToScalar(target, None, target))
+
+
+_IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`: functions, modules and most other objects written in C
+
+
+def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, *, writeable: bool) -> Array:
+    device, itemsize = device_of(base), base.itemsize
+    address = device.address(base) + offset * itemsize
+    view = device.view(base, address, base.dtype, shape, tuple([stride * itemsize for stride in strides]))
+    if not writeable and isinstance(view, np.ndarray):
+        view.flags.writeable = False
+    return view
+
+
+def _blank(kind: Any) -> Any:
+    """An object of this class on which none of the user's code has run."""
+    return next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE).__new__(kind)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    classes = [base for base in type(item).__mro__ if "__slots__" in vars(base)]
+    slots = [name for base in classes for name, slot in vars(base).items() if type(slot) is MemberDescriptorType]
+    found = {name: ATTRIBUTE.get(item, name) for name in slots}
+    variables = ATTRIBUTE.get(item, "__dict__")
+    if type(variables) is dict:
+        found |= variables
+    return {name: part for name, part in found.items() if part is not ABSENT}
