@@ -22,6 +22,7 @@ from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, expressions_in
 from opruntime.pipeline import run_constants
 from opruntime.primitives.views import STRIDED
+from opruntime.tracing.context import TensorContext
 from opruntime.tracing.eager import array_of, is_eager, memory_of
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
@@ -52,7 +53,7 @@ class Refused:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
 
 
-class CallTrace(Trace):
+class CallTrace(Trace, TensorContext):
     def __init__(
         self, recipe: Recipe, history: History, device: str | None, setting: Setting, static: set[Hashable]
     ) -> None:
