@@ -8,23 +8,20 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, Size, hint
 from opruntime.primitives.elementwise import add
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.reductions import sum_to
-from opruntime.primitives.views import SLICE, Fold, Patch, Sprinkle, empty, follow, full, update
+from opruntime.primitives.views import SLICE, Patch, Sprinkle, empty, follow, full, update
 
 
 class Cotangent:
     __slots__ = ("dense", "dtype", "patches", "shape", "sprinkles")
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], dense: Value | None = None) -> None:
         self.shape = shape
         self.dtype = dtype
-        self.dense: Value | None = None
+        self.dense = dense
         self.patches: list[Patch] = []
         self.sprinkles: list[Sprinkle] = []
 
-    def add(self, term: Value | Fold | Patch | Sprinkle | list[Patch]) -> None:
-        if isinstance(term, Fold):
-            term = sum_to(term.value, self.shape)
+    def add(self, term: Value | Patch | Sprinkle | list[Patch]) -> None:
         if isinstance(term, Value):
             self.dense = term if self.dense is None else add(self.dense, term)
         elif isinstance(term, Sprinkle):

@@ -1,17 +1,18 @@
 """The one path that every primitive takes: executed or recorded, then noted on the gradient tapes."""
 
 import operator
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from opruntime.errors import Line, at_line, user_line
-from opruntime.ir.graph import Graph, Node, Primitive, Value, concrete
-from opruntime.ir.symbolic import Expr, Shape, Size, compare, evaluate, expressions_in, hint
+from opruntime._apply import ThreadState, record_node
+from opruntime._apply import apply as apply
+from opruntime._apply import apply_many as apply_many
+from opruntime._apply import literal as literal
+from opruntime._apply import note as note
+from opruntime._apply import state as state
+from opruntime.errors import at_line, user_line
+from opruntime.ir.graph import Graph, Primitive, Value
+from opruntime.ir.symbolic import Expr, Shape, Size, compare, evaluate, hint
 
 
 class Context:
@@ -35,73 +36,27 @@ class Recorder(Context):
         self.recorded: dict[Any, tuple[Value, ...]] = {}
         self.has_symbols = False
 
-    def apply(
-        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
-    ) -> tuple[Value, ...]:
-        key = (primitive, operands, attributes)
-        outputs = self.recorded.get(key)
-        if outputs is not None:
-            return outputs
-        node = Node(primitive, operands, attributes, state.line or user_line())
-        constant = primitive.foldable
-        for operand in operands:
-            if not operand.constant:
-                constant = False
-                break
-        if constant and self.has_symbols and expressions_in(attributes):
-            constant = False
-        types = primitive.infer(operands, *attributes)
-        outputs = node.outputs = tuple([Value(shape, dtype, node, constant) for shape, dtype in types])
-        self.graph.nodes.append(node)
-        if primitive.mergeable:
-            self.recorded[key] = outputs
-        return outputs
+    apply = record_node
 
     def decide(self, expression: Expr) -> Any:
         value = self.graph.guards[expression] = super().decide(expression)
         return value
 
 
-class _ThreadState(threading.local):
-    context: Any = None  # the class attribute is eager mode, which installs itself
-    tapes: tuple[Any, ...] = ()
-    line: Line | None = None  # in a backward pass, the line of the forward op
-    autocast: np.dtype[Any] | None = None
-
-
-state = _ThreadState()
-
-
 def set_default_context(context: Context) -> None:
-    _ThreadState.context = context
+    ThreadState.context = context
 
 
-@contextmanager
-def using(context: Context, tapes: tuple[Any, ...] = ()) -> Iterator[None]:
-    """Send this thread's primitives to `context`, and note them on `tapes` alone."""
-    outer = state.context, state.tapes
-    state.context, state.tapes = context, tapes
-    try:
-        yield
-    finally:
-        state.context, state.tapes = outer
+class using:
+    """In the block, this thread's primitives go to `context`, and are noted on `tapes` alone."""
 
+    def __init__(self, context: Context, tapes: tuple[Any, ...] = ()) -> None:
+        self._other = context, tapes
 
-def note(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], outputs: Any) -> None:
-    """Tell the tapes that `outputs` are the primitive's results, without applying it."""
-    for tape in state.tapes:
-        tape.record(primitive, operands, attributes, outputs)
+    def __enter__(self, *error: object) -> None:
+        (state.context, state.tapes), self._other = self._other, (state.context, state.tapes)
 
-
-def apply_many(primitive: Primitive, operands: tuple[Value, ...], *attributes: Any) -> tuple[Value, ...]:
-    outputs: tuple[Value, ...] = state.context.apply(primitive, operands, attributes)
-    for tape in state.tapes:
-        tape.record(primitive, operands, attributes, outputs)
-    return outputs
-
-
-def apply(primitive: Primitive, operands: tuple[Value, ...], *attributes: Any) -> Value:
-    return apply_many(primitive, operands, *attributes)[0]
+    __exit__ = __enter__
 
 
 def decide(item: Any) -> Any:
@@ -118,17 +73,6 @@ def holds(a: Size, relation: Callable[[Any, Any], bool], b: Size) -> bool:
 
 def same_shape(a: Shape, b: Shape) -> bool:
     return a == b or (len(a) == len(b) and all(holds(x, operator.eq, y) for x, y in zip(a, b, strict=True)))
-
-
-def literal(number: Any, dtype: np.dtype[Any]) -> Value:
-    """A 0-d constant. Equal literals are one value, so that work on them merges."""
-    return _literal(number, repr(number), dtype)  # repr tells 0.0 from -0.0
-
-
-@lru_cache(maxsize=1024)
-def _literal(number: Any, _spelling: str, dtype: np.dtype[Any]) -> Value:
-    with np.errstate(all="ignore"):
-        return concrete(dtype.type(number))
 
 
 def shown(shape: Shape) -> tuple[int, ...]:

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from opruntime._eager import HostDispatch, layout_of, tensor_of
 from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
-from opruntime.ir.graph import Primitive, Value
+from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr
 from opruntime.primitives.dispatch import note, set_default_context, state, using
 from opruntime.primitives.elementwise import cast
@@ -30,17 +31,20 @@ from opruntime.tracing.eager_values import (
     copied,
     example_of,
     execute,
+    has_kernel,
     held,
     laid_out,
     may_overlap,
     store,
     view_at,
 )
-from opruntime.tracing.op_cache import Op, cache, layout_of
-from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, handle, is_array, is_tensor, read
+from opruntime.tracing.op_cache import cache
+from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is_array, is_tensor, read
 
 
 class Eager(TensorContext):
+    apply = HostDispatch(cache, get_device("cpu"), execute, has_kernel).apply  # type: ignore[assignment]
+
     @property
     def has_symbols(self) -> bool:
         return False
@@ -49,16 +53,12 @@ class Eager(TensorContext):
     def has_symbols(self, wanted: bool) -> None:
         """Eager values have plain shapes, whatever a host call defines."""
 
-    def apply(
-        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
-    ) -> tuple[Value, ...]:
-        return execute(primitive, operands, attributes)
-
     def adopt(self, storage: Storage) -> Storage:
         return tensor_over(storage.owner.escaped(storage))._storage
 
     def capture(self, array: Array) -> Tensor:
-        return tensor_over(array if _is_addressable(array) else array.copy(), constant=isinstance(array, np.ndarray))
+        array = array if _is_addressable(array) else array.copy()
+        return tensor_of(array.view(), self, constant=isinstance(array, np.ndarray), exposed=True)
 
     def detached(self, value: Value) -> Value:
         return value.holding(copied(value.array))
@@ -117,7 +117,7 @@ class Eager(TensorContext):
         memory = _memory_to_write("scatter", storage, [values, *indices])
         target = view_at(memory, path)
         arrays = [target, *[_apart(operand, memory) for operand in (values, *indices)]]
-        cache.run(Op(SCATTER, (combine,), device_of(memory), True), arrays)
+        cache.run(SCATTER, (combine,), device_of(memory), arrays, in_place=True)
         result = held(target, constant=storage.value.constant, borrowed=True)
         note(SCATTER, (follow(storage.value, path), values, *indices), (combine,), (result,))
         _now_holds(storage, path, result)
@@ -204,17 +204,14 @@ def array_of(tensor: Tensor) -> Array:
     return array
 
 
-def tensor_over(array: Array, *, constant: bool = False) -> Tensor:
+def tensor_over(array: Array) -> Tensor:
     """An eager tensor that shares the memory of an array that others can reach."""
-    storage = Storage(held(array.view(), constant=constant, borrowed=True), layout_of(array))
-    storage.owner, storage.is_exposed = eager, True
-    return handle(storage, writeable=getattr(array.flags, "writeable", True))
+    return tensor_of(array.view(), eager, exposed=True)  # the array itself could be given another shape
 
 
 def tensor_owning(array: Array, *, scalar: bool = False) -> Tensor:
     """An eager tensor for a new array that nobody else will touch. A 0-d one is a NumPy scalar if `scalar`."""
-    tensor = handle(Storage(held(array), layout_of(array)))
-    tensor._storage.owner = eager
+    tensor = tensor_of(array, eager)
     if scalar and not array.shape:
         tensor._is_scalar, tensor._writeable = True, False
     return tensor

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from opruntime._eager import HostView, layout_of
+from opruntime._eager import held as held
 from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
 from opruntime.errors import at_line, trace_error, user_line
@@ -19,14 +21,7 @@ from opruntime.ir.symbolic import Expr, evaluate
 from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import EMPTY, IDENTITY, IOTA, SIZE, UPDATE, Path, View
-from opruntime.tracing.op_cache import Op, cache, layout_of
-
-
-def held(array: Array, *, constant: bool = False, borrowed: bool = False) -> Value:
-    value = Value(array.shape, array.dtype, None, constant)
-    value.array = array
-    value.borrowed = borrowed
-    return value
+from opruntime.tracing.op_cache import cache
 
 
 def array_in(value: Value) -> Array:
@@ -46,15 +41,17 @@ def common_device(name: str, operands: Sequence[Value]) -> Device:
 
 def copied(array: Array, device: Device | None = None) -> Array:
     """A row-major copy, on the array's own device unless another is given."""
-    return cache.run(Op(IDENTITY, (), device or device_of(array), False), [array])[0]
+    return cache.run(IDENTITY, (), device or device_of(array), [array])[0]
 
 
 def store(target: Array, source: Array) -> None:
     """`target[...] = source`, for arrays of one shape and dtype that do not overlap."""
-    cache.run(Op(IDENTITY, (), device_of(target), True), [target, source])
+    cache.run(IDENTITY, (), device_of(target), [target, source], in_place=True)
 
 
 def view_of(array: Array, layout: Layout) -> Array:
+    if isinstance(array, np.ndarray):
+        return HostView(layout, array.itemsize).of(array)
     device, size = device_of(array), array.itemsize
     shape: Any = layout.shape
     strides: Any = tuple([stride * size for stride in layout.strides])
@@ -86,6 +83,11 @@ def may_overlap(a: Array, b: Array) -> bool:
     return bool(a_low < b_high and b_low < a_high)
 
 
+def has_kernel(primitive: Primitive) -> bool:
+    """Whether `execute` gives primitives of this type, unless they are views, straight to the cache."""
+    return not isinstance(primitive, (HostCall, type(EMPTY), type(UPDATE)))
+
+
 def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]) -> tuple[Value, ...]:
     if isinstance(primitive, View):
         return (_view(primitive, operands[0], attributes),)
@@ -99,7 +101,7 @@ def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple
     if isinstance(primitive, HostCall):
         results = _call_host(primitive, [device.upload(array) for array in arrays], attributes[0], device)
     else:
-        results = cache.run(Op(primitive, attributes, device, False), arrays)
+        results = cache.run(primitive, attributes, device, arrays)
     return tuple([held(result, constant=constant and type(result) is np.ndarray) for result in results])
 
 

@@ -4,17 +4,19 @@ An op's *family* is its primitive, attributes, device, dtypes and the pattern of
 A family keeps a graph for each of its first few shapes, and then one resizable graph for all of them.
 """
 
-import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime._eager import Launch, Launcher, layout_of
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Graph, Input, Primitive, Value
 from opruntime.ir.layout import Layout, row_major
 from opruntime.ir.symbolic import Size, Symbol, compile_expressions
+from opruntime.kernels.arena import Arena
+from opruntime.pipeline import build
 from opruntime.primitives.dispatch import Recorder, using
 from opruntime.primitives.views import COMMIT
 
@@ -40,15 +42,6 @@ class Op(NamedTuple):
     attributes: tuple[Any, ...]
     device: Device
     in_place: bool
-
-
-class Launch(NamedTuple):
-    executor: Any
-    parameters: tuple[Any, ...]
-
-
-def layout_of(array: Array) -> Layout:
-    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
 
 
 def _pattern(layouts: Sequence[Layout]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -99,9 +92,7 @@ def _filled(pattern: tuple[Any, ...], sizes: Sequence[Size]) -> list[Layout]:
 class _Entry:
     """One graph, for the sizes `numbers` alone or, if it is resizable, for all that pass its guards."""
 
-    def __init__(self, op: Op, dtypes: Sequence[np.dtype[Any]], layouts: Sequence[Layout], arena: Any) -> None:
-        from opruntime.pipeline import build
-
+    def __init__(self, op: Op, dtypes: Sequence[np.dtype[Any]], layouts: Sequence[Layout], arena: Arena) -> None:
         recorder = Recorder()
         recorder.has_symbols = True
         inputs = [Value(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
@@ -128,28 +119,17 @@ class _Entry:
         return Launch(self.executor, self._parameters(*numbers)) if self._guards(*numbers) == self._expected else None
 
 
-class OpCache:
-    """`launches` is the fast way in, from exact layouts to a graph and its parameters. Hold `lock` to use it."""
+class OpCache(Launcher):
+    """`launches`, from exact layouts to a graph and its parameters, is the fast way into the families."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # the graphs of a device share one arena
-        self.launches: dict[Any, Launch] = {}
+        super().__init__()
         self._families: OrderedDict[Any, dict[tuple[int, ...] | None, _Entry]] = OrderedDict()
-        self._arenas: dict[Device, Any] = {}
-        self.hits = self._traces = self._resizes = self._size = 0
+        self._arenas: dict[Device, Arena] = {}
+        self._traces = self._resizes = self._size = 0
 
-    def run(self, op: Op, arrays: list[Array]) -> list[Array]:
-        key = (op, *[(array.dtype, array.shape, array.strides) for array in arrays])
-        with self.lock:
-            launch = self.launches.get(key)
-            if launch is None:
-                launch = self.prepare(key, op, arrays)
-            else:
-                self.hits += 1
-            whole_run = launch.executor.ready.get(launch.parameters)
-            return whole_run(arrays) if whole_run else launch.executor.call(arrays, launch.parameters)
-
-    def prepare(self, key: Any, op: Op, arrays: Sequence[Array]) -> Launch:
+    def prepare(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> Launch:
+        op = Op(*key[:-1])
         pattern, numbers = _pattern([layout_of(array) for array in arrays])
         dtypes = tuple([array.dtype for array in arrays])
         name = (op, dtypes, pattern)
@@ -172,8 +152,6 @@ class OpCache:
         return launch
 
     def _add(self, family: Any, op: Op, dtypes: Any, pattern: Any, numbers: tuple[int, ...]) -> Launch:
-        from opruntime.kernels.arena import Arena
-
         if op.device not in self._arenas:
             self._arenas[op.device] = Arena(op.device)
         resizable = len(family) >= STATIC_SHAPES and None not in family

@@ -6,55 +6,37 @@ from the storage's current value; writing one gives the storage a new value.
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from opcode import opname
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opruntime._handles import Handle, set_tensor_type
+from opruntime._handles import Storage as Storage
+from opruntime._handles import handle as handle
+from opruntime._handles import read as read
+from opruntime._handles import storage_of as storage_of
+from opruntime._handles import wrap as wrap
 from opruntime.backends import get_device, is_cuda_array
 from opruntime.errors import at_line, trace_error, user_line
 from opruntime.ir.graph import Value, concrete
-from opruntime.ir.layout import Layout, inverse_permutation, row_major
 from opruntime.ir.symbolic import Size, expressions_in, product
 from opruntime.primitives.dispatch import apply, decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.views import COMMIT, RESHAPE, Path, View, broadcast_to, follow, update
+from opruntime.primitives.views import COMMIT, RESHAPE, View, broadcast_to, update
 from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped
 
 
-class Storage:
-    """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any."""
-
-    __slots__ = ("__weakref__", "is_exposed", "layout", "on_write", "origin", "owner", "unless_written", "value")
-
-    def __init__(self, value: Value, layout: Layout, origin: Value | None = None) -> None:
-        self.value = value
-        self.layout = layout
-        self.origin = origin
-        self.owner = state.context
-        self.is_exposed = False  # in eager mode: somebody else has its address
-        self.on_write: Callable[[Storage], None] | None = None
-        # Sizes that would have made a reshape a view, had they been 1. That matters only after a write.
-        self.unless_written: tuple[Size, ...] = ()
-
-
-class Tensor(Overrides):
+class Tensor(Handle, Overrides):
     """The array that a step sees while it is traced, and the array of eager mode."""
 
-    __slots__ = ("__weakref__", "_dtype", "_is_scalar", "_layout", "_path", "_storage", "_writeable")
+    __slots__ = ()
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
-
-    _storage: Storage
-    _path: Path
-    _layout: Layout  # the strides that NumPy would have: they decide whether a reshape is a view
-    _dtype: np.dtype[Any]
-    _is_scalar: bool  # it stands for a NumPy scalar, which `+=` rebinds, and not for a 0-d array
-    _writeable: bool
 
     def __init__(self) -> None:
         raise TypeError("make a Tensor with opruntime.asarray")
@@ -240,6 +222,9 @@ class Tensor(Overrides):
         __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__
 
 
+set_tensor_type(Tensor)
+
+
 def _is_storing(frame: FrameType) -> bool:
     """Whether the frame is at `array[index] = item`, for which NumPy asks a scalar item for `float`."""
     return opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
@@ -249,46 +234,6 @@ def _unpickled(contents: np.ndarray[Any, Any], device: str, scalar: bool) -> Ten
     value = concrete(get_device(device).upload(np.require(contents, requirements="COW")))
     value.constant = False
     return wrap(value, scalar=scalar)
-
-
-_new: Callable[[type], Tensor] = object.__new__
-
-
-def handle(storage: Storage, path: Path = (), layout: Layout | None = None, *, writeable: bool = True) -> Tensor:
-    """A tensor for the view of `storage` at `path`, whose layout is `layout`."""
-    tensor = _new(Tensor)
-    tensor._storage = storage
-    tensor._path = path
-    tensor._layout = layout or storage.layout
-    tensor._dtype = storage.value.dtype
-    tensor._is_scalar = False
-    tensor._writeable = writeable
-    return tensor
-
-
-def wrap(value: Value, *, scalar: bool = False, order: Any = None) -> Tensor:
-    """A tensor in new memory. A 0-d one is a NumPy scalar if `scalar`; `order` lists the axes outermost first."""
-    if order is None:
-        layout = row_major(value.shape)
-    else:
-        layout = row_major(tuple([value.shape[axis] for axis in order])).transposed(inverse_permutation(order))
-    tensor = handle(Storage(state.context.detached(value) if value.borrowed else value, layout))
-    if scalar and not value.shape:
-        tensor._is_scalar = True
-        tensor._writeable = False
-    return tensor
-
-
-def storage_of(tensor: Tensor) -> Storage:
-    """The tensor's storage as the current context sees it."""
-    storage = tensor._storage
-    context = state.context
-    return storage if storage.owner is context else context.adopt(storage)
-
-
-def read(tensor: Tensor) -> Value:
-    value = storage_of(tensor).value
-    return follow(value, tensor._path) if tensor._path else value
 
 
 def _storage_to_write(tensor: Tensor) -> Storage:

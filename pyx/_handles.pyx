@@ -1,0 +1,120 @@
+"""The hot part of `tracing.tensor`: the fields of tensors and storages, and making and reading them."""
+
+cimport cython
+
+from opruntime._apply cimport applied, thread_state
+from opruntime._values cimport Value
+
+from opruntime.ir.layout import inverse_permutation, row_major
+
+cdef enum:
+    MAX_LAYOUTS = 4096
+
+cdef object state = thread_state()
+cdef type tensor_type = Handle
+cdef dict _layouts = {}
+
+
+@cython.auto_pickle(False)
+cdef class Storage:
+    """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any.
+
+    `unless_written` lists sizes that would have made a reshape a view, had they been 1, which matters only
+    after a write. `on_write` is called after each write. `is_exposed` says, in eager mode, that somebody else
+    has the memory's address.
+    """
+
+    def __init__(self, Value value, layout, origin=None):
+        self.value = value
+        self.layout = layout
+        self.origin = origin
+        self.owner = state.context
+        self.unless_written = ()
+
+
+@cython.auto_pickle(False)
+cdef class Handle:
+    """The view at `_path` of a storage.
+
+    `_layout` has the strides that NumPy would have: they decide whether a reshape is a view.
+    `_is_scalar` says that it stands for a NumPy scalar, which `+=` rebinds, and not for a 0-d array.
+    """
+
+
+def set_tensor_type(type kind):
+    global tensor_type
+    tensor_type = kind
+
+
+cdef Storage new_storage(Value value, layout, owner):
+    cdef Storage storage = Storage.__new__(Storage)
+    storage.value = value
+    storage.layout = layout
+    storage.owner = owner
+    storage.unless_written = ()
+    return storage
+
+
+cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeable):
+    cdef Handle tensor = Handle.__new__(tensor_type)
+    tensor._storage = storage
+    tensor._path = path
+    tensor._layout = layout
+    tensor._dtype = dtype
+    tensor._writeable = writeable
+    return tensor
+
+
+cdef inline Value _current(Storage storage):
+    return storage.value if type(storage) is Storage else (<object>storage).value  # a subclass may compute it
+
+
+def handle(Storage storage not None, tuple path=(), layout=None, *, bint writeable=True):
+    """A tensor for the view of `storage` at `path`, whose layout is `layout`."""
+    return new_handle(storage, path, storage.layout if layout is None else layout, _current(storage).dtype, writeable)
+
+
+cpdef dense_layout(tuple shape, order=None):
+    """The layout without gaps whose axes lie in `order`, outermost first, or else row-major."""
+    key = shape if order is None else (shape, tuple(order))
+    layout = _layouts.get(key)
+    if layout is None:
+        if order is None:
+            layout = row_major(shape)
+        else:
+            layout = row_major(tuple([shape[axis] for axis in order])).transposed(inverse_permutation(order))
+        if len(_layouts) >= MAX_LAYOUTS:
+            _layouts.clear()
+        _layouts[key] = layout
+    return layout
+
+
+def wrap(Value value not None, *, bint scalar=False, order=None):
+    """A tensor in new memory. A 0-d one is a NumPy scalar if `scalar`; `order` lists the axes outermost first."""
+    context = state.context
+    layout = dense_layout(value.shape, order)
+    cdef Storage storage = new_storage(context.detached(value) if value.borrowed else value, layout, context)
+    scalar = scalar and not value.shape
+    cdef Handle tensor = new_handle(storage, (), layout, value.dtype, not scalar)
+    tensor._is_scalar = scalar
+    return tensor
+
+
+cdef Storage storage_in(Handle tensor, context):
+    return tensor._storage if tensor._storage.owner is context else context.adopt(tensor._storage)
+
+
+def storage_of(Handle tensor not None):
+    """The tensor's storage as the current context sees it."""
+    return storage_in(tensor, state.context)
+
+
+cdef Value value_in(Handle tensor, context):
+    cdef Value value = _current(storage_in(tensor, context))
+    for view, attributes in tensor._path:
+        value = applied(context, state.tapes, view, (value,), attributes)[0]
+    return value
+
+
+def read(Handle tensor not None):
+    return value_in(tensor, state.context)

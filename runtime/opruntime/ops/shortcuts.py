@@ -1,0 +1,16 @@
+"""Puts recipes in front of the operators, indexing and NumPy's two protocols, which most of a step goes through."""
+
+from opruntime.ops import indexing, operators, routing, shaping  # noqa: F401 - they define what is wrapped here
+from opruntime.tracing.protocols import handlers
+from opruntime.tracing.recipes import with_recipes
+from opruntime.tracing.tensor import Tensor
+
+_ARITHMETIC = [prefix + name for name in ("add", "sub", "mul", "truediv") for prefix in ("", "r", "i")]
+_ARITHMETIC += ["neg", "lt", "le", "gt", "ge", "eq", "ne"]
+
+for _name in (*_ARITHMETIC, "pow", "rpow", "matmul", "rmatmul", "abs", "and", "or", "invert", "getitem", "setitem"):
+    _rule = getattr(Tensor, f"__{_name}__")
+    setattr(Tensor, f"__{_name}__", with_recipes(_rule, arithmetic=_name in _ARITHMETIC))
+
+handlers.ufunc = with_recipes(handlers.ufunc)
+handlers.function = with_recipes(handlers.function)
