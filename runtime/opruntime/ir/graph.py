@@ -2,42 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.errors import Line
+from opruntime._values import Node as Node
+from opruntime._values import Value as Value
 from opruntime.ir.symbolic import Expr, Shape
 
 ArrayType = tuple[Shape, np.dtype[Any]]
-
-_serials = count()
-
-
-class Value:
-    """An array that never changes: a node's output, a graph's input, or a concrete `array`.
-
-    A concrete value is a constant of any graph that uses it, and a literal if `array` is a NumPy scalar.
-    """
-
-    __slots__ = ("array", "borrowed", "constant", "dtype", "node", "serial", "shape")
-
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], node: "Node | None" = None, constant: bool = False) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.node = node
-        self.constant = constant  # the same on every run
-        self.array: Any = None
-        self.borrowed = False  # `array` is memory that the user can still change
-        self.serial = next(_serials)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
 
 
 def concrete(array: Any, *, borrowed: bool = False) -> Value:
@@ -45,19 +18,6 @@ def concrete(array: Any, *, borrowed: bool = False) -> Value:
     value.array = array
     value.borrowed = borrowed
     return value
-
-
-class Node:
-    __slots__ = ("attributes", "line", "operands", "outputs", "primitive")
-
-    def __init__(
-        self, primitive: "Primitive", operands: tuple[Value, ...], attributes: tuple[Any, ...], line: Line | None
-    ) -> None:
-        self.primitive = primitive
-        self.operands = operands
-        self.attributes = attributes
-        self.line = line
-        self.outputs: tuple[Value, ...] = ()
 
 
 class Primitive:

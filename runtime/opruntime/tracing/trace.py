@@ -17,6 +17,7 @@ from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
 from opruntime.primitives.dispatch import Context, Recorder, shown, state
 from opruntime.primitives.host import HostCall
+from opruntime.tracing.context import TensorContext
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
 
 
@@ -28,7 +29,7 @@ class SizeMustBeStatic(Exception):  # noqa: N818 - a signal to trace again, whic
     """The step's meaning depends on the symbolic size in `args[0]` being a literal 1."""
 
 
-class Trace(Recorder):
+class Trace(Recorder, TensorContext):
     """Inside `with trace:` this thread's primitives are recorded into `graph`.
 
     `arrays` holds what is known of the traced call: the real array of each input, and of each
@@ -87,7 +88,7 @@ class Trace(Recorder):
         return tensor
 
     def detached(self, value: Value) -> Value:
-        return concrete(value.array.copy())
+        return value.holding(value.array.copy())
 
     def needs_static(self, size: Expr) -> None:
         raise SizeMustBeStatic(size)
