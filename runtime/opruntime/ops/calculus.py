@@ -8,11 +8,11 @@ import numpy as np
 from opruntime.ops.joining import along
 from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact, require_elements
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import check_cast, fixed_int, one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, fixed_int, new_shape, one_axis, replaced
 from opruntime.ops.ufuncs import call
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.primitives.indexing import searchsorted
-from opruntime.primitives.views import broadcast_to, full
+from opruntime.primitives.views import broadcast_to, full, iota
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -53,8 +53,9 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return np.concatenate([part.astype(x._dtype) for part in parts])
 
 
-def _parabola_slope(f: list[Tensor], before: Any, after: Any, where: int) -> Any:
-    """The slope at point `where` of the parabola through three points that lie `before` and `after` apart."""
+def _parabola_slope(f: list[Tensor], gaps: list[Any], where: int) -> Any:
+    """The slope at point `where` of the parabola through three points with these gaps between them."""
+    before, after = gaps
     first, second = (f[1] - f[0]) / before, (f[2] - f[1]) / after
     curvature = (second - first) / (before + after)
     return second + curvature * after if where == 2 else first + curvature * (before if where else -before)
@@ -76,15 +77,17 @@ def _derivative(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
         return [spacing if is_even else _lying_along(spacing[slice(*bound)], axis, f.ndim) for bound in bounds]
 
     inside = points((None, -2), (1, -1), (2, None))
-    before, after = gaps((None, -1), (1, None))
-    middle = (inside[2] - inside[0]) / (2.0 * spacing) if is_even else _parabola_slope(inside, before, after, 1)
+    if is_even:
+        middle = (inside[2] - inside[0]) / (2.0 * spacing)
+    else:
+        middle = _parabola_slope(inside, gaps((None, -1), (1, None)), 1)
     head, tail = ((0, 1), (1, 2), (2, 3)), ((-3, -2), (-2, -1), (-1, None))
     if edge_order == 1:
         ends = [call(np.subtract, *points(*pair)) for pair in (head[1::-1], tail[:0:-1])]
         first, last = (rise / gap for rise, gap in zip(ends, gaps(head[0], tail[2]), strict=True))
     else:
-        first = _parabola_slope(points(*head), *gaps(*head[:2]), where=0)  # type: ignore[misc]
-        last = _parabola_slope(points(*tail), *gaps(*tail[1:]), where=2)  # type: ignore[misc]
+        first = _parabola_slope(points(*head), gaps(*head[:2]), 0)
+        last = _parabola_slope(points(*tail), gaps(*tail[1:]), 2)
     return np.concatenate([part.astype(f._dtype) for part in (first, middle, last)], axis)
 
 
@@ -143,3 +146,12 @@ def polyval(p: Any, x: Any) -> Any:
     for coefficient in as_tensor(p):
         total = total * at + coefficient
     return total
+
+
+@implements(np.vander)
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    points = as_tensor(x)
+    if points.ndim != 1:
+        raise ValueError("x must be a one-dimensional array or sequence.")
+    exponents = wrap(iota(points._layout.shape[0] if N is None else new_shape(N)[0]))
+    return points[:, None] ** (exponents if increasing else exponents[::-1])

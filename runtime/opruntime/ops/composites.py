@@ -21,7 +21,7 @@ Formula = Callable[..., Any]  # gives a value, or a tuple of them
 
 _MAX_UNROLLED_POWER = 8  # beyond it, repeated products round worse than pow does
 _EXPONENT = np.dtype(np.intc)
-_RELATIONS = {
+_RELATIONS: dict[np.ufunc, Callable[[int, int], bool]] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
     np.less: operator.lt,

@@ -174,6 +174,7 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
         raise shape_error(f"cross: vectors must have 2 or 3 components, not {len(u)} and {len(v)}")
     if len(u) == len(v) == 2:
         return wrap(read(call(np.subtract, u[0] * v[1], u[1] * v[0])))
-    left, right = ([*components, 0][:3] for components in (u, v))
+    left: list[Any] = [*u, 0]
+    right: list[Any] = [*v, 0]
     parts = [left[i] * right[j] - left[j] * right[i] for i, j in ((1, 2), (2, 0), (0, 1))]
     return np.moveaxis(np.stack(parts, -1), -1, axisc)

@@ -46,8 +46,8 @@ from opruntime.tracing.tensor import Tensor, as_tensor, read
 
 Axes = tuple[int, ...]
 
-_COMBINES = {np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.minimum: "minimum"}
-_BOOL_COMBINES = {
+_COMBINES: dict[np.ufunc, str] = {np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.minimum: "minimum"}
+_BOOL_COMBINES: dict[np.ufunc, str] = {
     **dict.fromkeys((np.add, np.maximum, np.fmax, np.logical_or, np.bitwise_or), "maximum"),
     **dict.fromkeys((np.multiply, np.minimum, np.fmin, np.logical_and, np.bitwise_and), "minimum"),
 }

@@ -158,7 +158,7 @@ class _CheckIndex(Elementwise):
 
 
 CAST, CHECK_INDEX = _Cast("cast"), _CheckIndex("check_index")
-where = Elementwise("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))
+where: Elementwise = Elementwise("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))
 erf = Elementwise("erf", lambda g, x: multiply(g, multiply(2 / math.sqrt(math.pi), exp(negative(square(x))))))
 random_bits = Elementwise("random_bits")  # Philox2x32-10 of (key, counter), both uint64
 
@@ -199,9 +199,7 @@ def _share(g: Value, loses: Value, ties: Value) -> Value:
 
 def _power_base(g: Value, x: Value, y: Value) -> Value:
     if isinstance(y.array, np.generic):
-        lower = y.array - 1
-        slope = x if lower == 1 else square(x) if lower == 2 else power(x, lower if y.array else 0)
-        return multiply(g, multiply(y, slope))
+        return multiply(g, multiply(y, power(x, (y.array.item() or 1) - 1)))
     return multiply(g, multiply(y, power(x, where(equal(y, 0), y, subtract(y, 1)))))
 
 
@@ -222,19 +220,19 @@ greater, greater_equal, isnan, isfinite = map(_define, (np.greater, np.greater_e
 logical_and, logical_or, logical_not = map(_define, (np.logical_and, np.logical_or, np.logical_not))
 add = _define(np.add, lambda g: g, lambda g: g)
 subtract = _define(np.subtract, lambda g: g, lambda g: negative(g))
-multiply = _define(np.multiply, lambda g, y: multiply(g, y), lambda g, x: multiply(g, x))
-divide = _define(np.divide, lambda g, y: divide(g, y), lambda g, y, out: negative(multiply(divide(g, y), out)))
-negative = _define(np.negative, lambda g: negative(g))
-square = _define(np.square, lambda g, x: multiply(g, add(x, x)))
+multiply: Ufunc = _define(np.multiply, lambda g, y: multiply(g, y), lambda g, x: multiply(g, x))
+divide: Ufunc = _define(np.divide, lambda g, y: divide(g, y), lambda g, y, out: negative(multiply(divide(g, y), out)))
+negative: Ufunc = _define(np.negative, lambda g: negative(g))
+square: Ufunc = _define(np.square, lambda g, x: multiply(g, add(x, x)))
 sqrt = _define(np.sqrt, lambda g, out: divide(g, add(out, out)))
 power = _define(np.power, _power_base, _power_exponent)
-exp = _define(np.exp, lambda g, out: multiply(g, out))
+exp: Ufunc = _define(np.exp, lambda g, out: multiply(g, out))
 exp2 = _define(np.exp2, lambda g, out: multiply(g, multiply(out, math.log(2))))
 log = _define(np.log, lambda g, x: divide(g, x))
 sin = _define(np.sin, lambda g, x: multiply(g, cos(x)))
-cos = _define(np.cos, lambda g, x: negative(multiply(g, sin(x))))
+cos: Ufunc = _define(np.cos, lambda g, x: negative(multiply(g, sin(x))))
 sinh = _define(np.sinh, lambda g, x: multiply(g, cosh(x)))
-cosh = _define(np.cosh, lambda g, x: multiply(g, sinh(x)))
+cosh: Ufunc = _define(np.cosh, lambda g, x: multiply(g, sinh(x)))
 tanh = _define(np.tanh, lambda g, out: multiply(g, subtract(1, square(out))))
 sign = _define(np.sign, None)
 absolute = _define(np.absolute, lambda g, x: multiply(g, sign(x)))
@@ -297,7 +295,7 @@ _define(np.fmod, lambda g: g, lambda g, x, y: negative(multiply(g, trunc(divide(
 copysign = _define(np.copysign, lambda g, x, out: multiply(g, multiply(sign(x), sign(out))), None)
 _define(np.heaviside, None, lambda g, x: where(equal(x, 0), g, 0))
 _define(np.nextafter, lambda g: g, None)
-ldexp = _define(np.ldexp, lambda g, y: ldexp(g, y), None)
+ldexp: Ufunc = _define(np.ldexp, lambda g, y: ldexp(g, y), None)
 for _stepped in (np.ceil, np.spacing):
     _define(_stepped, None)
 for _to_radians in (np.deg2rad, np.radians):

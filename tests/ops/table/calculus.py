@@ -27,5 +27,6 @@ ROWS = [
         np.array([1, 2, 3, np.inf, np.inf, 1, np.nan]),
     ),
     Row(np.interp, LINE, Array(3), Array(2), raises=ValueError),
+    Row(lambda x: (np.vander(x), np.vander(x, 3, increasing=True)), LINE, dtypes=("float64", "int32"), grad=True),
     Row(lambda p, x: (np.polyval(p, x), np.polyval([2, 0, 1], x), np.polyval(p, 0.5)), Array(3), X, grad=True),
 ]

@@ -14,7 +14,7 @@ ROWS = [
     Row(lambda x: (x.var(0, ddof=1), x.std(ddof=1), np.var(x, correction=1), x.mean(0, np.float64)), X, grad=True),
     Row(lambda x, m: (x.mean(0, where=m), x.var(where=m)), X, mask(N, M)),
     Row(lambda x: np.std(x, 0, mean=x.mean(0, keepdims=True)), X, grad=True),
-    Row(lambda x, y: np.mean(x, 0, out=y), X, Array(M, dtype="float64")),
+    Row(lambda x, y: np.mean(x, 0, out=y), X, Array(M, dtype="float32")),
     Row(lambda x: (x[x > 0].mean(), x[x > 99].mean(), x[x > 0].std(ddof=1)), X),
     Row(lambda x: (np.nanmean(x), np.nanvar(x, 0), np.nanstd(x, ddof=1)), HOLES, dtypes=FLOATS, grad=True),
     Row(lambda x: (np.nanmean(x, 1), np.nanvar(x, 1, ddof=2), np.nanmedian(x, 1), np.median(x, 1)), GAPS),

@@ -22,9 +22,9 @@ def masked_into(x, y, keep):
 
 
 def at(ufunc):
-    def update(x, index, values):
+    def update(x, index, *values):
         x = x.copy()
-        ufunc.at(x, index, values)
+        ufunc.at(x, index, *values)
         return x
 
     return update
@@ -98,8 +98,9 @@ ROWS = [
         Row(at(ufunc), X, indices(N, 9), Array(9, M), dtypes=REALS, grad=ufunc is not np.multiply, name=ufunc.__name__)
         for ufunc in (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
     ],
-    Row(lambda x, i, j: np.add.at(x, (i, j), 1), X, indices(N, 9), indices(M, 9), dtypes=REALS),
-    Row(lambda x, i: (np.add.at(x, i, -0.5), np.negative.at(x, i)), LINE, indices(M, 9), dtypes=["int64"]),
+    Row(lambda x, i, j: at(np.add)(x, (i, j), 1), X, indices(N, 9), indices(M, 9), dtypes=REALS),
+    Row(at(np.add), LINE, indices(M, 9), -0.5, dtypes=["int64"]),
+    Row(at(np.negative), LINE, indices(M, 9)),
     Row(lambda x: np.add.at(x, [99], 1), X, raises=IndexError),
     Row(lambda x, i: np.add.reduceat(x, i), X, indices(N, 3, negative=False), grad=True, layout=False),
     Row(lambda x: np.maximum.reduceat(x, [0, 1, 3], axis=1), X, grad=True, layout=False),
