@@ -10,12 +10,14 @@ from opruntime._runtime_info import DeviceAddress
 from opruntime._tape import DirectStream, Tape
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
 from opruntime.backends.cpu import indexing, library, memory
+from opruntime.backends.cpu.custom import custom_kernel
 from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "fused": fused_kernel,
+    "custom": custom_kernel,
     "matmul": matmul_kernel,
     "gather": indexing.gather_kernel,
     "scatter": indexing.scatter_kernel,
