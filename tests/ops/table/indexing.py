@@ -151,5 +151,5 @@ ROWS = [
     writing(0, X, 1j, raises=TypeError),
     writing(lambda i: i, X, 0, np.array([0, -7]), raises=IndexError),
     writing(lambda chosen: chosen, LINE, Array(7), mask(N), raises=ValueError),
-    writing(lambda chosen: chosen, X, Array(1, 1), mask(N, M), raises=TypeError),
+    writing(lambda chosen: chosen, X, Array(2, 2), mask(N, M), raises=TypeError),
 ]

@@ -1,0 +1,96 @@
+"""What indexing costs: which graphs need the host, a copy or a new trace."""
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+from ops.comparing import assert_same
+from support.arrays import to_device, to_host
+
+
+def needs_host(step, *arguments):
+    return any(node.is_host for node in rt.jit(step).graph(*arguments).execution_order)
+
+
+def scale_negatives(x, counts):
+    x[x < 0] *= 0.1
+
+
+def clear_rows(x, counts):
+    x[counts > 2] = 0
+
+
+def move_centres(x, counts):
+    hit = counts > 0
+    x[hit] += (1 - counts[hit, None] * x[hit]) / counts[hit, None]
+
+
+@pytest.mark.parametrize("step", [scale_negatives, clear_rows, move_centres])
+def test_elementwise_updates_under_a_mask_need_no_host(step):
+    assert not needs_host(step, np.ones((4, 3)), np.arange(4))
+
+
+def test_a_selection_that_is_returned_needs_the_host():
+    assert needs_host(lambda x: x[x > 0], np.ones(4))
+
+
+def test_a_constant_mask_has_a_static_size():
+    assert not needs_host(lambda x: x[np.arange(4) % 2 == 0], np.ones(4))
+
+
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: i[0], lambda i: (i, 0), lambda i: (slice(None, 2), i)])
+def test_updating_rows_does_not_copy_the_table(key):
+    def step(table, i):
+        table[key(i)] -= 1
+
+    table = np.ones((4096, 64))
+    assert rt.jit(step).graph(table, np.arange(3)).arena_size < table.nbytes // 100
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 2] * x[x > 2] + 1,
+        lambda x: (np.nonzero(x > 2), np.argwhere(x > 2)),
+        lambda x: np.unique(x[x > 2], return_index=True, return_inverse=True, return_counts=True),
+        lambda x: np.bincount(x[x > 2]),
+        lambda x: np.repeat(x, x > 2),
+        lambda x: np.sort(x[x > 2])[::-1][:2] + 0,
+        lambda x: x[x > 2][1:] - x[x > 2][:-1],
+        lambda x: np.concatenate([x[x > 2], x[x < 1]]).reshape(-1, 1),
+    ],
+)
+def test_one_trace_serves_every_count(function, device):
+    jitted = rt.jit(function)
+    for x in ([5, 3, 5, 0], [0, 1, 2, 0], [0, 7, 0, 0], [9, 8, 7, 6], [2, 2, 2, 2]):
+        assert_same(to_host(jitted(to_device(np.array(x), device))), function(np.array(x)))
+    assert jitted.cache_info().traces == 1
+
+
+def test_bincount_outgrows_its_minimum_length_and_writes_once(device):
+    def step(calls, labels):
+        calls += 1
+        return np.bincount(labels, minlength=3)
+
+    jitted, calls = rt.jit(step), to_device(np.array(0), device)
+    batches = [np.array(labels) for labels in ([0, 2], [1, 1], [0, 4], [2, 2], [6, 0], [0, 0])]
+    for labels in batches:
+        assert_same(to_host(jitted(calls, to_device(labels, device))), np.bincount(labels, minlength=3))
+    assert int(calls) == len(batches) and jitted.cache_info().traces == 2
+
+
+def test_a_counter_indexes_an_element_without_a_resize():
+    def step(log, count):
+        log[count] = count
+
+    jitted, log = rt.jit(step, dynamic=True), np.zeros(20)
+    for count in range(2, 20):
+        jitted(log, count)
+    assert log.tolist() == [0, 0, *range(2, 20)] and jitted.cache_info().resizes == 0
+    with pytest.raises(IndexError, match="index 20 is out of bounds"):
+        jitted(log, 20)
+
+
+def test_as_strided_refuses_to_leave_the_array():
+    with pytest.raises(rt.TraceError, match="outside the array"):
+        rt.jit(lambda x: np.lib.stride_tricks.as_strided(x, (5,), (8,)) + 1)(np.ones(4))
