@@ -100,7 +100,7 @@ def check_on_gpu(cases, *, dynamic):
                 assert_same_outcome(Outcome(to_host(sample), result), want, row, on_host=False)
 
 
-@pytest.mark.parametrize("rows", gpu_batches())
+@pytest.mark.parametrize("rows", list(gpu_batches()))
 def test_rows_match_numpy_on_the_gpu(cuda, rows):
     cases = [(row, gpu_variant(row, turn)) for turn, row in enumerate(rows)]
     check_on_gpu(cases[::2], dynamic=False)

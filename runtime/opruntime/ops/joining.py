@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.layout import common_axis_order
-from opruntime.ir.symbolic import Size
+from opruntime.ir.layout import Layout, common_axis_order
+from opruntime.ir.symbolic import Size, hint
 from opruntime.ops.conversion import PYTHON_SCALARS, array, asarray, converted, new_dtype
 from opruntime.ops.indexing import getitem
 from opruntime.ops.keys import smaller
@@ -24,6 +24,14 @@ from opruntime.tracing.tensor import Tensor, as_tensor, wrap
 def along(tensor: Tensor, axis: int, start: Any, stop: Any, step: Any = None) -> Tensor:
     """The view `start:stop:step` of one axis."""
     return getitem(tensor, (*[slice(None)] * axis, slice(wrapped(start), wrapped(stop), step)))
+
+
+def _joined_order(layouts: list[Layout]) -> list[int] | None:
+    """As for an elementwise op, except that a broadcast axis has a vote too, as the innermost."""
+    if all(layout.is_row_major() for layout in layouts):
+        return None
+    ranked = [Layout(shape, tuple([abs(hint(stride)) + 1 for stride in strides])) for shape, strides, _ in layouts]
+    return common_axis_order([layout.broadcast(layout.shape) for layout in ranked])
 
 
 @implements(np.concatenate)
@@ -56,9 +64,7 @@ def concatenate(
         if len(own) != len(shape) or not same_shape(replaced(own, axis), replaced(shape, axis)):
             raise shape_error(f"concatenate: shapes {shown(shape)} and {shown(own)} must match but for axis {axis}")
         values.append(views.reshape(converted(part, dtype), replaced(shape, axis, own[axis])))
-    layouts = [part._layout for part in parts]
-    is_plain = all(layout.is_row_major() for layout in layouts)
-    order = None if is_plain else common_axis_order([layout.broadcast(layout.shape) for layout in layouts])
+    order = _joined_order([part._layout for part in parts])
     return delivered(wrap(views.concatenate(values, axis) if values[1:] else values[0], order=order), out)
 
 

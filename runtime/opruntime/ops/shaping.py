@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.ir.layout import common_axis_order
 from opruntime.ir.symbolic import Shape, exact_quotient, product
 from opruntime.ops.conversion import array, asarray
 from opruntime.ops.indexing import getitem
@@ -81,8 +82,11 @@ def _reshape_method(tensor: Tensor, *shape: Any, order: Any = "C", copy: bool | 
 
 
 def _in_reading_order(tensor: Tensor, order: Any) -> Tensor:
-    letter = order_letter(order, tensor._layout)
-    return tensor if letter == "C" else transpose(tensor, None if letter == "F" else tensor._layout.axis_order())
+    layout = tensor._layout
+    letter = order_letter(order, layout)
+    if letter == "K":
+        return permuted(tensor, common_axis_order([layout.broadcast(layout.shape)]))
+    return tensor if letter == "C" else transpose(tensor)
 
 
 @implements(np.ravel, method="ravel")

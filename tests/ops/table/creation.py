@@ -29,7 +29,7 @@ ROWS = [
     Row(lambda x: (np.array(x), np.asarray(x), np.asanyarray(x, "f8"), np.array(x, ndmin=3)), X, zero_d=True),
     Row(lambda x: np.array([[x[0], 0, x[1] * 2], [1.5, x[1], True]]), Array(2), grad=True),
     Row(lambda x, k: (np.array([x, 2 * x]), np.array([k, x.shape[0]]), np.array((k, x.sum()), "f4")), LINE, 2),
-    Row(lambda x: (np.asarray(x.sum()), np.array([1, 2]) * x.sum(), np.array([[], []])), LINE, grad=True),
+    Row(lambda x: (np.asarray(x.sum()), np.array([1, 2]) * x[:1].sum(), np.array([[], []])), LINE, grad=True),
     Row(lambda x: x * int(np.arange(4).sum() + np.eye(2)[0, 0]), LINE),
     Row(lambda x: (np.shape(x), np.ndim(x), np.size(x), np.size(x, -1)), X),
     Row(lambda x: (np.result_type(x, 1.0), np.can_cast(x, "f4"), np.iscomplexobj(x), np.isrealobj(x)), X),
