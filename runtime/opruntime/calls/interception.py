@@ -1,8 +1,8 @@
 """Catches the calls that NumPy's protocols miss, such as `np.zeros(n)`, `cupy.exp(x)` and `np.random.rand()`.
 
-While any thread traces or differentiates, each watched module has a subclass of its class, with a descriptor for each of its
-functions. The descriptor hands a stand-in to user code on a tracing thread, and the function itself to everyone
-else. No module's contents change, and the classes are put back when the last trace ends.
+While any thread traces or differentiates, each watched module has a subclass of its class, with a descriptor for
+each of its functions. The descriptor hands a stand-in to user code on such a thread, and the function itself to
+everyone else. No module's contents change, and the classes are put back when the last of them ends.
 """
 
 import dis

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import TraceError
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.host import HostCall
 
 _GENERATOR_TYPES = ("Generator", "RandomState")
@@ -140,7 +140,7 @@ def _remember_states_first(trace: Any) -> None:
         for generator, before in zip(generators, saved, strict=False):
             restore(generator, before)
 
-    with trace:
+    with using(trace):
         HostCall("random.state", remember, effect=True, rehearsal=list)([])
     nodes.insert(0, nodes.pop())
     draws.rewind = rewind
