@@ -52,9 +52,9 @@ def fused(*builders, after_check=False):
 class Program:
     """Does what the executor does, for static sizes. Each arena buffer gets an allocation of its own."""
 
-    def __init__(self, specs, inputs, written=(), results=(), arena=None):
+    def __init__(self, specs, inputs, written=(), results=()):
         self.device = get_device("cuda")
-        self.results = results
+        self.inputs, self.results = inputs, results
         self.launches = []
         for mod in self.device.kernels(specs):
             if mod.work:
@@ -69,7 +69,7 @@ class Program:
             [slot_of(ref.buffer) for ref in inputs],
             [ref in written for ref in inputs],
             [slot_of(ref.buffer) for ref in results],
-            arena or object(),
+            arena=object(),
         )
         self._replay = None
 
@@ -79,11 +79,15 @@ class Program:
 
     def __call__(self, *arrays):
         self.port.enter(arrays)
-        for index, ref in enumerate(self.results):
-            self.port.place_result(index, ref.shape)
-        self._replay = self._replay or self.port.capture(self.walk)
-        self._replay()
-        return self.port.leave()
+        try:
+            for index, ref in enumerate(self.results):
+                self.port.place_result(index, ref.shape)
+            self._replay = self._replay or self.port.capture(self.walk)
+            self._replay()
+            return self.port.leave()
+        except BaseException:
+            self.port.abandon()
+            raise
 
 
 class Operands:

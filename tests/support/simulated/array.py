@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from support.simulated import cuda_api, machine
 from support.simulated.machine import NUMPY
 
 _SCALARS = (bool, int, float, complex, np.generic)
+_DLPACK_CUDA = 2
 _PLAIN = (*_SCALARS, str, type, type(None), type(...), np.dtype, range)
 
 
@@ -132,7 +134,6 @@ class ndarray:
         return machine.host_view(self.data.ptr, self.shape, self.dtype, self.strides, self)
 
     def get(self, stream=None, order="C", out=None, blocking=True):
-        machine.counts["waits"] += 1
         return self._on_host().copy(order)
 
     def set(self, arr, stream=None):
@@ -145,6 +146,18 @@ class ndarray:
             "Implicit conversion to a NumPy array is not allowed. "
             "Please use `.get()` to construct a NumPy array explicitly."
         )
+
+    @property
+    def __cuda_array_interface__(self):
+        strides = None if self.flags.c_contiguous else self.strides
+        data = (self.data.ptr if self.size else 0, False)
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": strides}
+
+    def __dlpack_device__(self):
+        return _DLPACK_CUDA, self.data.device_id
+
+    def __dlpack__(self, **keywords):
+        return SimpleNamespace(array=self)  # only the stand-in's `from_dlpack` can take it
 
     def __array_ufunc__(self, function, method, *inputs, **kwargs):
         if "out" in kwargs:

@@ -69,7 +69,6 @@ def _gemm_batched(handle, trans_a, trans_b, m, n, k, alpha, *rest):
         stream.submit(run)
     except machine.CUDARuntimeError:
         return EXECUTION_FAILED
-    machine.counts["products"] += 1
     return SUCCESS
 
 

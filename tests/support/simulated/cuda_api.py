@@ -5,7 +5,7 @@ import itertools
 import weakref
 
 from support.simulated import machine, toolchain
-from support.simulated.machine import CUDADriverError, CUDARuntimeError, counts, thread
+from support.simulated.machine import CUDADriverError, CUDARuntimeError, thread
 
 _streams = weakref.WeakValueDictionary()
 _stream_handles = itertools.count(0x1000)
@@ -22,7 +22,6 @@ def set_device(device):
 def synchronize_device():
     for stream in list(machine.capturing):
         stream.refuse_while_capturing()
-    counts["waits"] += 1
     machine.drain_all()
 
 
@@ -74,13 +73,19 @@ class Stream:
         if self.device_id not in (-1, thread.device):
             raise CUDARuntimeError("cudaErrorInvalidResourceHandle: the stream belongs to another device")
 
-    def __enter__(self):
+    def use(self):
         self._require_device()
-        thread.streams[thread.device].append(self)
+        thread.current_streams[thread.device] = self
+        return self
+
+    def __enter__(self):
+        thread.entered_streams[thread.device].append(self.use())
         return self
 
     def __exit__(self, *_):
-        thread.streams[thread.device].pop()
+        entered = thread.entered_streams[thread.device]
+        entered.pop()
+        (entered[-1] if entered else Stream.null).use()
 
     def submit(self, work):
         self._require_device()
@@ -98,7 +103,6 @@ class Stream:
 
     def synchronize(self):
         self.refuse_while_capturing()
-        counts["waits"] += 1
         self.queue.drain()
 
     @property
@@ -134,7 +138,6 @@ class Stream:
         machine.capturing.discard(self)
         if captured is None or was_invalidated:
             raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated: operation failed due to a previous error")
-        counts["captures"] += 1
         return Graph(captured)
 
 
@@ -146,8 +149,7 @@ def stream_at(ptr):
 
 
 def get_current_stream(device_id=-1):
-    stack = thread.streams[thread.device if device_id == -1 else device_id]
-    return stack[-1] if stack else Stream.null
+    return thread.current_streams.get(thread.device if device_id == -1 else device_id, Stream.null)
 
 
 class Event:
@@ -169,7 +171,6 @@ class Event:
 
     def synchronize(self):
         queue, count = self.position
-        counts["waits"] += 1
         queue.run_until(count)
 
 
@@ -180,7 +181,6 @@ class Graph:
     def launch(self, stream=None):
         stream = stream or get_current_stream()
         stream.refuse_while_capturing()
-        counts["graph launches"] += 1
         for node in self._nodes:
             stream.submit(node)
 
@@ -259,7 +259,6 @@ def launch_kernel(f, gx, gy, gz, bx, by, bz, shared_mem_bytes, stream, kernel_pa
             raise AssertionError(f"{name}: {error.decode()}")
 
     entry, name = function.entry, function.name
-    counts["kernel launches"] += 1
     stream_at(stream).submit(run)
 
 
@@ -273,7 +272,6 @@ class Program:
         self.headers = {name.decode(): text.decode() for name, text in zip(include_names, headers, strict=True)}
 
     def compile(self, options):
-        counts["compiles"] += 1
         try:
             self.image = toolchain.compile_source(self.source, self.headers)
         except toolchain.CompileError as error:

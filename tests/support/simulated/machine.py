@@ -4,7 +4,7 @@ Work runs as late as CUDA allows, when something waits for it. So a missing wait
 """
 
 import threading
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -17,7 +17,6 @@ _FENCE = b"\xfe" * 64
 _UNWRITTEN = 0xCD
 
 lock = threading.RLock()
-counts = Counter()  # of captures, graph launches, kernel launches, products and waits, for tests to read
 capturing = set()  # streams
 queues = {}  # those with work pending, as an ordered set
 
@@ -34,7 +33,8 @@ class _ThreadState(threading.local):
     def __init__(self):
         self.device = 0
         self.has_context = False
-        self.streams = defaultdict(list)  # a stack for each device
+        self.current_streams = {}  # by device
+        self.entered_streams = defaultdict(list)
 
 
 thread = _ThreadState()

@@ -5,17 +5,20 @@ import types
 
 import numpy as np
 
-from support.simulated import cuda_api
+from support.simulated import cuda_api, random
 from support.simulated.array import computed, from_host, is_array, ndarray, ufunc
 from support.simulated.machine import NUMPY
+from support.simulated.raw_kernel import RawKernel
 
 _NOT_IN_CUPY = """block bmat einsum_path errstate frompyfunc geomspace histogram_bin_edges insert isnat matvec matrix
-nanpercentile nanquantile polyder polydiv polyint seterr geterr spacing unstack vecdot vecmat asmatrix test"""
+nanpercentile nanquantile polyder polydiv polyint seterr geterr spacing unstack vecdot vecmat asmatrix test
+bytes_ str_ object_ void record character flexible longdouble clongdouble float96 float128 complex192 complex256
+datetime64 timedelta64 datetime_as_string datetime_data busday_count busday_offset is_busday nested_iters fromregex
+info get_include show_runtime getbufsize setbufsize geterrcall seterrcall"""
 _NOT_IN_LINALG = "svdvals multi_dot trace diagonal outer tensordot matrix_norm vector_norm vecdot test"
 _SHARED_WITH_NUMPY = """dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes ndindex s_ index_exp newaxis
 pi e inf nan euler_gamma"""
 _CALL_A_METHOD = "sum prod mean max min amax amin var std argmax argmin reshape transpose swapaxes clip take dot"
-_DRAWS = "rand randn random random_sample randint uniform normal standard_normal permutation choice seed"
 
 
 def _named(function, name, module):
@@ -40,6 +43,10 @@ def _calling_method(name):
 
 
 def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocking=False):
+    if not is_array(obj) and hasattr(obj, "__cuda_array_interface__"):
+        interface = obj.__cuda_array_interface__
+        pointer = cuda_api.MemoryPointer(cuda_api.UnownedMemory(interface["data"][0], 0, obj), 0)
+        obj = ndarray(interface["shape"], interface["typestr"], pointer, interface.get("strides"))
     if is_array(obj) and obj.device != cuda_api.Device():
         obj = obj.get()
     if type(obj) is np.ndarray:
@@ -56,22 +63,8 @@ def asnumpy(a, stream=None, order="C"):
     return a.get(order=order) if is_array(a) else NUMPY["asarray"](a, order=order)
 
 
-class Generator:
-    def __init__(self, seed=None, _make=np.random.default_rng):
-        self._generator = _make(seed)
-
-    def __getattr__(self, name):
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _drawing(getattr(self._generator, name))
-
-
-def _drawing(draw):
-    def call(*args, **kwargs):
-        result = computed(draw, args, kwargs)
-        return from_host(result) if isinstance(result, int | float) else result
-
-    return call
+def from_dlpack(array, **keywords):
+    return array.__dlpack__().array.view()
 
 
 def _module(name, members):
@@ -104,19 +97,16 @@ def build_modules():
             top[member] = top.get(function._function.__name__, function)
     top |= {member: getattr(np, member) for member in _SHARED_WITH_NUMPY.split()}
     top |= {member: _named(_calling_method(member), member, "cupy") for member in _CALL_A_METHOD.split()}
-    top |= {item.__name__: _named(item, item.__name__, "cupy") for item in (array, asarray, asnumpy)}
+    top |= {item.__name__: _named(item, item.__name__, "cupy") for item in (array, asarray, asnumpy, from_dlpack)}
+    top["RawKernel"] = RawKernel
     top |= {"ndarray": ndarray, "ufunc": ufunc, "asanyarray": asarray, "__version__": "14.0.0+simulated"}
     top["get_array_module"] = lambda *args: modules["cupy"] if any(map(is_array, args)) else np
-
-    state = np.random.RandomState()
-    random = {member: _named(_drawing(getattr(state, member)), member, "cupy.random") for member in _DRAWS.split()}
-    random |= {"Generator": Generator, "default_rng": _named(lambda seed=None: Generator(seed), "default_rng", "cupy")}
 
     contents = {
         "cupy": top,
         "cupy.linalg": _mirror(np.linalg, "cupy.linalg", _NOT_IN_LINALG),
         "cupy.fft": _mirror(np.fft, "cupy.fft"),
-        "cupy.random": random,
+        "cupy.random": random.MEMBERS,
         "cupy.cuda": cuda_api.CUDA,
         "cupy.cuda.runtime": cuda_api.RUNTIME,
         "cupy.cuda.driver": cuda_api.DRIVER,

@@ -3,3 +3,8 @@
 
 inline float half_bits_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 template <class T> unsigned short to_half_bits(T value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+
+inline void store_16_bytes(void* to, const void* from) {
+  if (size_t(to) % 16) __builtin_trap();
+  memcpy(to, from, 16);
+}

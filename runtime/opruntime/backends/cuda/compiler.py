@@ -20,7 +20,8 @@ class Compiler:
 
     def __init__(self, capability: int) -> None:
         version, known = seam.compiler_version()
-        self._options = (_architecture(capability, known), "--std=c++17")
+        # A value that two passes over a row compute must come out the same, as `x == x.max()` relies on it.
+        self._options = (_architecture(capability, known), "--std=c++17", "--fmad=false")
         headers = sorted(Path(__file__).with_name("include").glob("*.cuh"))
         self._headers = {path.name: path.read_text(encoding="utf-8") for path in headers}
         self._cache = DiskCache(default_folder() / _digest((version, self._options, self._headers)))

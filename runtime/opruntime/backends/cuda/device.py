@@ -40,9 +40,9 @@ class CudaDevice(Device):
         self._timelines: WeakValueDictionary[int, Timeline] = WeakValueDictionary()
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
-        mods = [_build(spec) for spec in specs]
-        operations = [launch.function for mod in mods for launch in mod.launches]
         with seam.on_device(self.index):
+            mods = [_build(spec) for spec in specs]
+            operations = [launch.function for mod in mods for launch in mod.launches]
             self._gpu.library.load(operation.kernel for operation in operations if operation.kernel)
             if any(operation.multiplies for operation in operations):
                 _ = self._gpu.blas  # a missing cuBLAS is reported before anything is written

@@ -29,7 +29,8 @@ def define_kernel(stem: str, header: str, word_count: int, body: str, helpers: s
     source = (
         f'#include "{header}"\n'
         f"namespace in_{name} {{\n{helpers}"
-        f'extern "C" __global__ void __launch_bounds__(BLOCK) {name}(const GRID_CONSTANT Words<{word_count}> words) {{\n'
+        f'extern "C" __global__ void __launch_bounds__(BLOCK)\n'
+        f"{name}(const GRID_CONSTANT Words<{word_count}> words) {{\n"
         f"  if (words.status.has_faulted()) return;\n"
         f"  {body}\n"
         f"}}\n}}\n"

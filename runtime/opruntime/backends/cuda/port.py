@@ -18,7 +18,7 @@ from opruntime._runtime_info import DeviceAddress, point_at
 from opruntime.backends.base import Array, Port, Stream
 from opruntime.backends.cuda import seam
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.staging import Copies, FixedBuffer, Staged, copy_in, fetch, span_of
+from opruntime.backends.cuda.staging import Copies, FixedBuffer, Span, Staged, copy_in, fetch, span_of
 from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Timeline
 from opruntime.errors import DeviceError
 
@@ -96,10 +96,10 @@ class CudaPort(Port):
                 point_at(held.slot, address, array)
                 continue
             span = span_of(array)
-            self._reserve(held.buffer, span.size)
-            point_at(held.slot, held.buffer.address + span.lead, held.buffer.memory)
+            self._reserve(held.buffer, span)
+            point_at(held.slot, held.buffer.address, held.buffer.memory)
             if span.size:
-                staged = Staged(array, span, held.buffer.address)
+                staged = Staged(array, span, held.buffer.address - span.lead)
                 (on_host if is_on_host else on_device).append(staged)
                 if held.written:
                     (self._written_on_host if is_on_host else self._written_on_device).append(staged)
@@ -120,8 +120,8 @@ class CudaPort(Port):
             self._invalidate_graphs()
         held.own_address = address
 
-    def _reserve(self, buffer: FixedBuffer, size: int) -> None:
-        if buffer.reserve(self._gpu, size):
+    def _reserve(self, buffer: FixedBuffer, span: Span) -> None:
+        if buffer.reserve(self._gpu, span):
             self._invalidate_graphs()
 
     def _invalidate_graphs(self) -> None:
@@ -134,7 +134,7 @@ class CudaPort(Port):
         result = self._results[index] = seam.empty(shape, slot.dtype, size)
         if self._is_fixed:
             buffer = self._result_buffers[index]
-            self._reserve(buffer, size)
+            self._reserve(buffer, Span(0, size))
             point_at(slot, buffer.address, buffer.memory)
         else:
             point_at(slot, result.data.ptr, result)

@@ -53,7 +53,8 @@ def scan(spec: KernelSpec) -> KernelMod:
     mod = KernelMod(work=rows * length)
     total_count = 0
     if in_any_order:
-        body = f"if (words.as<Scan>().splits) scan_by_blocks<{COMBINERS[name]}, {element}>(words.as<Scan>());\n  else {body}"
+        by_blocks = f"scan_by_blocks<{COMBINERS[name]}, {element}>(words.as<Scan>());"
+        body = f"if (words.as<Scan>().splits) {by_blocks}\n  else {body}"
         total_count = call(_total_count, rows, length, kind=int, nonnegative=True)
     words = [rows, length, x, out, mod.workspace(x.dtype, total_count) if total_count != 0 else 0]
     mod.launches.append(Launch(_Scan(define_kernel("scan", "scan.cuh", len(words) + 2, body), in_any_order), words))

@@ -46,7 +46,7 @@ def device_count() -> int:
     except RuntimeError as error:
         raise DeviceError(
             f"CuPy is installed, but found no NVIDIA driver or no GPU ({error}). Install a driver from "
-            "https://www.nvidia.com/drivers that is new enough for CuPy's CUDA, and check that `nvidia-smi` lists a GPU."
+            "https://www.nvidia.com/drivers that is new enough for CuPy's CUDA, and see that `nvidia-smi` lists a GPU."
         ) from error
 
 
@@ -94,8 +94,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int, strides: tupl
 @_reported
 def allocate_apart(size: int, stream: Stream) -> Array:
     """Bytes from the pool of `stream`, to which they return."""
-    with stream:
+    callers = cupy.cuda.get_current_stream()
+    try:
+        stream.use()  # leaving a `with` block would undo the caller's own `use`
         memory = empty((size,), np.dtype(np.uint8), size)
+    finally:
+        callers.use()
     stream.synchronize()  # the user may have chosen an allocator that is ordered on the stream
     return memory
 

@@ -14,6 +14,7 @@ _COPY_WORDS = 4
 _WORDS_PER_LAUNCH = 32 * _COPY_WORDS
 _COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>());")
 _COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
+_ALIGNMENT = 256
 _CHUNK = 16  # bytes that a thread copies at once
 _LARGEST_READ_BY_KERNEL = 1 << 16  # for more host bytes, the copy engine is worth a call of its own
 
@@ -33,22 +34,26 @@ def span_of(array: Array) -> Span:
 
 
 class FixedBuffer:
-    """Device memory that moves only when it has to grow."""
+    """Device memory for one array at a time. The `address` of its first element changes only when it has to grow."""
 
-    __slots__ = ("address", "capacity", "memory")
+    __slots__ = ("_after", "_before", "address", "memory")
 
     def __init__(self) -> None:
         self.memory: Array = None
-        self.address = self.capacity = 0
+        self.address = self._before = self._after = 0
 
-    def reserve(self, gpu: Gpu, size: int) -> bool:
+    def reserve(self, gpu: Gpu, span: Span) -> bool:
         """Returns whether it moved."""
-        if size <= self.capacity:
+        if span.lead <= self._before and span.size - span.lead <= self._after:
             return False
-        capacity = max(size, 2 * self.capacity)
-        self.memory = gpu.allocate(capacity)
-        self.address, self.capacity = self.memory.data.ptr, capacity
+        before, after = _grown(self._before, span.lead), _grown(self._after, span.size - span.lead)
+        self.memory = gpu.allocate(before + after)
+        self.address, self._before, self._after = self.memory.data.ptr + before, before, after
         return True
+
+
+def _grown(capacity: int, needed: int) -> int:
+    return capacity if needed <= capacity else ceil_divide(max(needed, 2 * capacity), _ALIGNMENT) * _ALIGNMENT
 
 
 class Staged(NamedTuple):

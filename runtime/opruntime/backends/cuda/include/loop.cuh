@@ -26,7 +26,8 @@ template <int N, class T> DEVICE Pack<T, N> load_pack(const T* from, int count) 
 
 template <int N, class T> DEVICE void store_pack(T* to, int count, const Pack<T, N>& pack) {
   if (count == N && u64(to) % sizeof(Pack<T, N>) == 0) {
-    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+    if constexpr (sizeof pack == 16) store_16_bytes(to, &pack);
+    else *reinterpret_cast<Pack<T, N>*>(to) = pack;
     return;
   }
 #pragma unroll

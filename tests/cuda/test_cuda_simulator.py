@@ -1,0 +1,100 @@
+"""The simulated GPU catches the mistakes that it is there to catch."""
+
+import struct
+
+import numpy as np
+import pytest
+
+from opruntime.errors import DeviceError
+
+MISTAKES = """
+extern "C" __global__ void fill(float* x) { x[threadIdx.x] = 1; }
+extern "C" __global__ void early_exit(float* x) { if (threadIdx.x) x[0] = __shfl_xor_sync(~0u, 1.f, 1); }
+extern "C" __global__ void half_a_barrier(float* x) { if (threadIdx.x < 32) __syncthreads(); }
+extern "C" __global__ void no_barrier(float* x) { if (threadIdx.x % 32 == 0) x[0] = threadIdx.x; }
+"""
+
+
+@pytest.fixture
+def seam(simulator):
+    from opruntime.backends.cuda import seam
+
+    with seam.on_device(0):
+        yield seam
+
+
+@pytest.fixture
+def launch(seam):
+    module = seam.load_module(seam.compile_module(MISTAKES, {}, []))
+    functions = []
+
+    def launch(name, array, threads, blocks=1, stream=None):
+        functions.append(seam.find_function(module, name))
+        seam.launch(functions[-1], blocks, threads, struct.pack("q", array.data.ptr), stream or seam.current_stream(0))
+
+    return launch
+
+
+def test_mistakes_in_kernels_show(simulator, launch):
+    x = simulator.zeros(4, np.float32)
+    for name, message in (("early_exit", "shuffle was not reached"), ("half_a_barrier", "barrier was not reached")):
+        launch(name, x, 64)
+        with pytest.raises(AssertionError, match=message):
+            x.get()
+    winners = set()
+    for _ in range(2):
+        launch("no_barrier", x, 64)
+        winners.add(x.get()[0])
+    assert winners == {0, 32}
+    with pytest.raises(DeviceError, match="INVALID_VALUE"):
+        launch("fill", x, 4, blocks=0)
+    launch("fill", x, 5)
+    del x
+    with pytest.raises(AssertionError, match="outside an allocation"):
+        simulator.cuda.Device().synchronize()
+
+
+def test_work_on_another_stream_is_not_done_until_something_waits(simulator, seam, launch):
+    x, stream = simulator.zeros(2, np.float32), seam.new_stream()
+    launch("fill", x, 2, stream=stream)
+    assert x.tolist() == [0, 0]
+    seam.order_after(seam.current_stream(0), stream.record())
+    assert x.tolist() == [1, 1]
+
+
+def test_what_a_capture_refuses(seam):
+    stream = seam.new_stream()
+    for act in (seam.synchronize_device, lambda: seam.wait_for(stream)):
+        with pytest.raises(DeviceError, match="CaptureUnsupported"):
+            seam.capture(stream, act)
+    with pytest.raises(RuntimeError, match="legacy"):
+        seam.capture(seam.current_stream(0), lambda: None)
+
+
+def test_what_cublas_refuses(simulator, seam):
+    blas, stream, x = seam.Blas(), seam.new_stream(), simulator.zeros(16, np.float32)
+    matrix = seam.Matrix(x.data.ptr, "float32", False, 4, 0)
+    with pytest.raises(DeviceError, match="status 7"):
+        blas.gemm((1, 4, 4, 4), (matrix._replace(leading=3), matrix, matrix), False, stream, None)
+    with pytest.raises(DeviceError, match="status 13"):
+        seam.capture(stream, lambda: blas.gemm((1, 4, 4, 4), (matrix, matrix, matrix), False, stream, None))
+
+
+def test_the_stand_in_keeps_to_cupys_rules(simulator):
+    class Duck:
+        def __array_ufunc__(self, *args, **kwargs):
+            return "caught"
+
+        __array_function__ = sum = __array_ufunc__
+
+    x = simulator.arange(3.0)
+    assert x + Duck() == simulator.sum(Duck()) == "caught"
+    assert type(x[0]) is type(x.sum()) is type(np.exp(x)) is simulator.ndarray
+    for refused in (
+        np.asarray,
+        np.ones(3).__add__,
+        lambda x: simulator.exp(Duck()),
+        lambda x: simulator.stack([Duck()]),
+    ):
+        with pytest.raises(TypeError):
+            refused(x)
