@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime._runtime_info import DeviceAddress
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
-from opruntime.backends.cuda import indexing, loops, matmul, scan, seam, sorting
+from opruntime.backends.cuda import custom, indexing, loops, matmul, scan, seam, sorting
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.port import CudaPort
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
@@ -23,6 +23,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "scan": scan.scan,
     "argsort": sorting.argsort,
     "searchsorted": sorting.searchsorted,
+    "custom": custom.custom,
 }
 
 
