@@ -8,12 +8,11 @@ import numpy as np
 from opruntime.ops.joining import along
 from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact, require_elements
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import check_cast, fixed_int, one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, fixed_int, one_axis, replaced, sizes_of
 from opruntime.ops.ufuncs import call
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.primitives.indexing import searchsorted
-from opruntime.primitives.views import broadcast_to, full, iota
-from opruntime.tracing.scalars import as_size
+from opruntime.primitives.views import broadcast_to, iota
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -143,7 +142,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> Any:
     at = as_tensor(x)
-    total = wrap(full(at._layout.shape, 0, at._dtype))
+    total: Any = np.zeros_like(at)
     for coefficient in as_tensor(p):
         total = total * at + coefficient
     return total
@@ -154,5 +153,5 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     points = as_tensor(x)
     if points.ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
-    exponents = wrap(iota(points._layout.shape[0] if N is None else as_size(N)))
+    exponents = wrap(iota(points._layout.shape[0] if N is None else sizes_of(N)[0]))
     return points[:, None] ** (exponents if increasing else exponents[::-1])

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
-from opruntime.ops.operands import as_operand, chosen_order, kind_of, real_dtype, result_order, value_of
+from opruntime.ops.operands import as_operand, kind_of, real_dtype, result_order, value_of
 from opruntime.ops.registry import implements
-from opruntime.ops.shape_arguments import check_cast
+from opruntime.ops.shape_arguments import check_cast, memory_order
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown
@@ -28,7 +28,7 @@ def astype(
     if casting != "unsafe":
         check_cast(x._dtype, dtype, casting)
     layout = x._layout
-    axes = chosen_order(order, layout.shape, [x])
+    axes = memory_order(order, x.ndim, layout)
     is_in_order = order == "K" or (layout if axes is None else layout.transposed(axes)).is_row_major()
     if not copy and dtype == x._dtype and is_in_order:
         return x

@@ -9,6 +9,7 @@ import numpy as np
 from opruntime.ops.operands import refuse
 from opruntime.ops.reductions import position_of_extreme, product_of, running_total, sum_of
 from opruntime.ops.registry import implements
+from opruntime.ops.shape_arguments import memory_order
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
@@ -18,7 +19,7 @@ def _filled(a: Any, number: float) -> Tensor:
     x = as_tensor(a)
     if x._dtype.kind not in "fc":
         return x
-    return wrap(ew.where(ew.isnan(read(x)), number, read(x)), order=x._layout.axis_order())
+    return wrap(ew.where(ew.isnan(read(x)), number, read(x)), order=memory_order("K", x.ndim, x._layout))
 
 
 def _total(number: float, total: Callable[..., Tensor], *leading: Any) -> Callable[..., Tensor]:

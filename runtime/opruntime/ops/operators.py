@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ops.operands import BOOL, WEAK
+from opruntime.ops.operands import BOOL, WEAK, elementwise_result
 from opruntime.ops.products import matmul
 from opruntime.ops.ufuncs import call, call_in_place
 from opruntime.primitives.views import full
-from opruntime.tracing.tensor import Tensor, is_array, wrap
+from opruntime.tracing.tensor import Tensor, is_array
 
 Method = Callable[..., Any]
 
@@ -64,7 +64,7 @@ def _unary(ufunc: np.ufunc) -> Method:
 def _equality(ufunc: np.ufunc) -> Method:
     def method(self: Tensor, other: Any) -> Any:
         if other is None or type(other) is str:
-            return wrap(full(self._layout.shape, ufunc is np.not_equal, BOOL), scalar=True)
+            return elementwise_result(full(self._layout.shape, ufunc is np.not_equal, BOOL), self)
         return call(ufunc, self, other) if _is_operand(other) else NotImplemented
 
     return method

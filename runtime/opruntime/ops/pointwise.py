@@ -24,7 +24,7 @@ from opruntime.ops.operands import (
     widened,
 )
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import fixed_int
+from opruntime.ops.shape_arguments import fixed_int, memory_order
 from opruntime.ops.ufuncs import call
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import same_shape
@@ -149,7 +149,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
         ):
             value = ew.where(found, value_as(as_operand(replacement), x._dtype), value)
     if copy or x._is_scalar:
-        return elementwise_result(value, x)
+        return wrap(value, scalar=True, order=memory_order("K", x.ndim, x._layout))
     write(x, value)
     return x
 

@@ -132,6 +132,8 @@ def _quantile_rule(function: Callable[..., Any], whole: int, skip_nan: bool) -> 
         noun = "Quantiles" if whole == 1 else "Percentiles"
         refuse(read(~((fraction >= 0) & (fraction <= 1))), f"{noun} must be in the range [0, {whole}]")
         rows = _SortedRows(x, axis, x._dtype if method in _ROUNDINGS else widened(inexact(dtype)), skip_nan)
+        if not skip_nan:
+            refuse(read(rows.count == 0), f"{function.__name__}: there are no elements along the axis", IndexError)
         return rows.result(_interpolated(rows, fraction, method), asked.shape, dtype, keepdims, out)
 
     return rule

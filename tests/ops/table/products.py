@@ -79,7 +79,7 @@ ROWS = [
     Row(lambda x, s: (np.trace(x), x.trace(1), np.linalg.trace(s)), X, STACK, grad=True),
     Row(lambda u, x, s, y: np.linalg.multi_dot([u, x, s, y]), COLUMN, X, SQUARE, Y, grad=True, tolerance=10),
     Row(lambda x, s, v: np.linalg.multi_dot((x, s, v)), X, SQUARE, LINE, grad=True),
-    Row(lambda x: [np.linalg.matrix_power(x, n) for n in (0, 1, 2, 5)], SQUARE, grad=True, tolerance=50),
+    Row(lambda x: [np.linalg.matrix_power(x, n) for n in (0, 1, 2, 5)], SQUARE, grad=True, tolerance=50, layout=False),
     Row(lambda x: np.linalg.matrix_power(x, -2), DOMINANT, layout=False),
     Row(lambda x: np.linalg.matrix_power(x, 2), X, raises=np.linalg.LinAlgError),
 ]

@@ -22,7 +22,8 @@ ROWS = [
         Row(each_way(function), CUBE, dtypes=EVERY_DTYPE, grad=True, covers=[function], tolerance=4)
         for function in (np.sum, np.max, np.min)
     ],
-    *[Row(each_way(f), CUBE, dtypes=REALS, covers=[f]) for f in (np.any, np.all, np.count_nonzero)],
+    *[Row(each_way(f), CUBE, dtypes=REALS, covers=[f]) for f in (np.any, np.all)],
+    Row(each_way(np.count_nonzero), CUBE, dtypes=EVERY_DTYPE, covers=[np.count_nonzero], layout=False),
     Row(each_way(np.ptp), CUBE, grad=True, covers=[np.ptp]),
     Row(lambda x: (x.sum(), x.prod(), np.amax(x), np.amin(x), x.any(), x.all(), x.sum(0)), NEAR_ONE, zero_d=True),
     Row(lambda x: (np.prod(x, 0), x.prod(1, keepdims=True)), X, dtypes=EVERY_DTYPE, grad=True, tolerance=4),

@@ -5,7 +5,8 @@ import numpy as np
 from ops.rows import COMPLEX, EVERY_DTYPE, FLOATS, TYPICAL, Array, M, N, Row, mask
 from ops.table.reductions import CUBE, GAPS, HOLES, LINE, X, each_way
 
-WEIGHTS = Array(M, low=1, high=3)
+WEIGHTS, PERCENTS = Array(M, low=1, high=3), Array(2, low=0, high=100)
+WIDE = ("float64", "int32")  # NumPy interpolates float32 in mixed precision
 METHODS = ("lower", "higher", "nearest", "midpoint", "hazen", "weibull", "median_unbiased", "inverted_cdf")
 
 ROWS = [
@@ -24,12 +25,13 @@ ROWS = [
     Row(lambda x, w: np.average(x, weights=w), X, WEIGHTS, raises=TypeError),
     Row(each_way(np.median), CUBE, dtypes=(*TYPICAL, "float16"), grad=True, covers=[np.median], layout=False),
     Row(lambda x: (np.median(x[x > 0]), np.median(x[x > 99])), X),
-    Row(lambda x: (np.quantile(x, 0.3), np.quantile(x, [0, 0.55, 1], axis=1)), X, grad=True, layout=False),
-    Row(lambda x, q: np.percentile(x, q, axis=(0, 2), keepdims=True), CUBE, Array(2, low=0, high=100), layout=False),
+    Row(lambda x: np.quantile(x, 0.3), X, grad=True),
+    Row(lambda x: np.quantile(x, [0, 0.55, 1], axis=1), X, dtypes=WIDE, grad=True, layout=False),
+    Row(lambda x, q: np.percentile(x, q, axis=(0, 2), keepdims=True), CUBE, PERCENTS, dtypes=WIDE, layout=False),
     Row(lambda x, q: np.percentile(x, q, axis=0), X, 37.5, grad=True),
-    Row(lambda x: [np.quantile(x, [0.01, 0.4, 0.99], method=method) for method in METHODS], X),
+    Row(lambda x: [np.quantile(x, [0.01, 0.4, 0.99], method=method) for method in METHODS], X, dtypes=WIDE),
     Row(lambda x: (np.nanmedian(x), np.nanquantile(x, 0.3, axis=0)), HOLES, dtypes=FLOATS[:2], grad=True),
-    Row(lambda x: np.nanpercentile(x, [20, 90], axis=0), HOLES, dtypes=["float64"], layout=False),
+    Row(lambda x: np.nanpercentile(x, [20, 90], axis=0), GAPS, dtypes=["float64"], layout=False),
     Row(lambda x: np.quantile(x, 1.5), X, raises=ValueError),
     Row(lambda x: (np.cov(x), np.cov(x, rowvar=False, bias=True)), X, dtypes=(*TYPICAL, *COMPLEX), grad=True),
     Row(lambda x, y: (np.cov(x), np.cov(x, y, ddof=2), np.corrcoef(x, y)), LINE, LINE, grad=True),
