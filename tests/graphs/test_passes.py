@@ -1,0 +1,109 @@
+"""What the passes save, as counts of launches and bytes, and that they keep the meaning."""
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def ops(function, *arguments):
+    """The launches of a function that is also checked against NumPy."""
+    graph = rt.jit(function).graph(*arguments)
+    ours, theirs = ([a.copy() for a in arguments] for _ in range(2))
+    np.testing.assert_allclose(rt.jit(function)(*ours), function(*theirs), rtol=1e-4, atol=1e-5)
+    for got, wanted in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
+    return [node.op for node in graph.execution_order], graph.arena_size
+
+
+def test_constants_are_folded():
+    assert ops(lambda x: x + np.exp(np.arange(4, dtype=np.float32)).cumsum(), floats(4)) == (["add"], 0)
+
+
+def test_dead_and_common_work_is_dropped():
+    def step(x):
+        np.sort(x)
+        return rt.stop_gradient(x) @ x * (x @ x)
+
+    assert ops(step, floats(4, 4))[0] == ["matmul", "multiply"]
+
+
+def test_an_elementwise_chain_is_one_launch_through_broadcasts_and_views():
+    launched, arena = ops(lambda x, b: np.tanh((x * 2 + b).reshape(6, 2, 4).T + 1).T, floats(6, 8), floats(8))
+    assert (len(launched), arena) == (1, 0)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def layer_norm(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("function", [softmax, layer_norm, lambda x: x.argmax(-1)])
+def test_row_reductions_make_one_pass(function):
+    launched, arena = ops(function, floats(3, 5, 50))
+    assert (len(launched), arena) == (1, 0)
+
+
+def test_many_updates_are_one_launch_in_place():
+    def step(*arrays):
+        for w, v in zip(arrays[::2], arrays[1::2], strict=True):
+            v *= 0.9
+            v += w * w
+            w -= 0.1 * v
+        return 0
+
+    launched, arena = ops(step, floats(3, 4), floats(3, 4), floats(7), floats(7), floats(2, 2), floats(2, 2))
+    assert (len(launched), arena) == (1, 0)
+
+
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: (i, 0), lambda i: (slice(None), i), lambda i: slice(5, 9)])
+def test_an_indexed_update_never_copies_the_table(key):
+    def step(table, i):
+        table[key(i)] -= 1
+        return 0
+
+    table = floats(300, 300)
+    assert ops(step, table, np.array([3, 7]))[1] < table.nbytes // 20
+
+
+def test_bias_and_rectifier_ride_on_the_product():
+    assert ops(lambda x, w, b: np.maximum(x @ w + b, 0), floats(2, 5, 4), floats(4, 3), floats(3)) == (["matmul"], 0)
+
+
+def test_a_sum_of_products_accumulates_in_place():
+    launched = ops(
+        lambda x, w, h, u, b: x @ w + h @ u + b, floats(5, 4), floats(4, 3), floats(5, 2), floats(2, 3), floats(3)
+    )
+    assert launched == (["matmul", "matmul"], 0)
+
+
+def test_parts_are_computed_straight_into_a_concatenation():
+    launched, arena = ops(lambda x: np.concatenate([np.exp(x), x * 2], axis=1), floats(5, 4))
+    assert (len(launched), arena) == (1, 0)
+
+
+def test_empty_outputs_and_sums_over_no_axes_launch_nothing():
+    assert ops(lambda x: np.exp(x) @ x.T, floats(0, 3))[0] == []
+    assert ops(lambda x: x.sum(axis=()) + 1, floats(3))[0] == ["add"]
+
+
+def test_fusion_can_be_switched_off(monkeypatch):
+    monkeypatch.setenv("OPRUNTIME_FUSE", "0")
+    assert ops(softmax, floats(3, 5))[0] == ["max", "subtract", "exp", "sum", "divide"]
+
+
+def test_a_long_chain_meets_no_recursion_limit():
+    def step(x):
+        for _ in range(3000):
+            x = x[::-1] + 1
+        return x
+
+    assert rt.jit(step)(np.zeros(2)).tolist() == [3000, 3000]
