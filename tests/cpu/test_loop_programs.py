@@ -5,9 +5,11 @@ import os
 import numpy as np
 import pytest
 
-from opruntime.ir.kernel import Level
+from opruntime.backends import get_device
+from opruntime.ir.kernel import KernelSpec, Level
+from opruntime.ir.symbolic import Symbol
 from support.cpu_kernels import Guards, run_spec
-from support.loops import LoopBuilder, fused
+from support.loops import LoopBuilder, fused, run_with_sizes
 
 PROGRAMS = int(os.environ.get("OPRUNTIME_TEST_LOOPS", "400"))
 SIZES = [1, 2, 3, 4, 7, 8, 10, 16, 17, 33, 50, 64, 88, 129, 700, 9000, 40000]
@@ -106,12 +108,21 @@ class RandomLoop:
             self.builder.store(term, **self.layout())
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_random_loops_match_numpy(batch):
-    for seed in range(batch, PROGRAMS, 4):
-        builder = RandomLoop(seed, Guards()).builder
+def run_with_misleading_hints(program):
+    builder = program.builder
+    sizes = {Symbol("size", program.pick(SIZES)): size for size in builder.shape}
+    loop = builder.loop()._replace(shape=tuple(sizes))
+    run_with_sizes(*get_device("cpu").kernels([KernelSpec("fused", [], [], (loop,))]), sizes)
+    builder.guards.check()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_random_loops_match_numpy(symbolic):
+    for seed in range(symbolic, PROGRAMS, 2):
+        program = RandomLoop(seed, Guards())
         try:
-            builder.check()
+            run_with_misleading_hints(program) if symbolic else program.builder.run()
+            program.builder.compare()
         except Exception as error:
             error.add_note(f"the seed was {seed}")
             raise

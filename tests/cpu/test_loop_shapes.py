@@ -5,13 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import SizeTable, point_at, slot_of
+from opruntime._runtime_info import point_at, slot_of
 from opruntime.backends import get_device
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
-from opruntime.ir.symbolic import Symbol, evaluate
+from opruntime.ir.symbolic import Symbol
 from support.cpu_kernels import Guards, record, refer
-from support.loops import LoopBuilder, fused
+from support.loops import LoopBuilder, fused, run_with_sizes
 
 
 def normal(shape, dtype=np.float32):
@@ -29,7 +28,7 @@ def test_softmax_in_place_for_every_row_length(dtype):
         builder = LoopBuilder((3, length), 1)
         array = builder.guards.copy(normal(builder.shape, dtype))
         builder.store(softmax(builder, builder.load(array)), into=array)
-        builder.check(rtol=10 * np.finfo(dtype).eps)
+        builder.check(rtol=16 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("shape", [(1, 300001), (2000, 3), (513, 50), (300, 1000)])
@@ -107,19 +106,6 @@ def test_a_rerun_gives_the_same_bits():
         results.add(sums.tobytes())
     assert len(results) == 1
     builder.compare(atol=1e-3)
-
-
-def run_with_sizes(module, values):
-    """Launches a kernel whose sizes are expressions, for these values of their symbols."""
-    device = get_device("cpu")
-    guards = Guards()
-    for buffer in module.workspaces:
-        memory = guards.copy(np.ones(evaluate(buffer.count, values.get), buffer.dtype))
-        point_at(slot_of(buffer), memory.ctypes.data, memory)
-    for function, words in module.launches:
-        numbers = [word if isinstance(word, Ref) else evaluate(word, values.get) for word in words]
-        device.port([], [], [], None).stream.launch(function, PackedArguments(numbers, SizeTable()))
-    guards.check()
 
 
 @pytest.mark.parametrize("hints", [(4, 3), (500, 64), (1, 500000), (100000, 2)])

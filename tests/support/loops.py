@@ -4,8 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop
+from opruntime._arguments import PackedArguments
+from opruntime._runtime_info import SizeTable, point_at, slot_of
+from opruntime.backends import get_device
+from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.layout import Layout
+from opruntime.ir.symbolic import evaluate
 from support.cpu_kernels import Guards, refer, run_spec
 
 
@@ -75,7 +79,7 @@ class LoopBuilder:
 
     def _fold(self, ufunc, x, axes, **options):
         values, dtype = np.broadcast_to(x.values, self.shape), x.values.dtype
-        wide = {"f": np.longdouble, "c": np.clongdouble}.get(dtype.kind, dtype)
+        wide = {"f": np.float64, "c": np.complex128}.get(dtype.kind, dtype)
         with np.errstate(all="ignore"):
             return getattr(np, ufunc).reduce(values, tuple(axes), wide, keepdims=True, **options).astype(dtype)
 
@@ -117,3 +121,16 @@ class LoopBuilder:
 
 def fused(*builders):
     return KernelSpec("fused", [], [], tuple(builder.loop() for builder in builders))
+
+
+def run_with_sizes(module, values):
+    """Launches a kernel whose sizes are expressions, for these values of their symbols."""
+    device = get_device("cpu")
+    guards = Guards()
+    for buffer in module.workspaces:
+        memory = guards.copy(np.ones(evaluate(buffer.count, values.get), buffer.dtype))
+        point_at(slot_of(buffer), memory.ctypes.data, memory)
+    for function, words in module.launches:
+        numbers = [word if isinstance(word, Ref) else evaluate(word, values.get) for word in words]
+        device.port([], [], [], None).stream.launch(function, PackedArguments(numbers, SizeTable()))
+    guards.check()

@@ -34,7 +34,7 @@ class Nest(NamedTuple):
     def axes(self, *, rows: bool) -> list[int]:
         return [axis for axis, numbers_rows in enumerate(self.rows) if numbers_rows == rows]
 
-    def count(self, *, rows: bool) -> Size:
+    def size(self, *, rows: bool) -> Size:
         """The number of rows, or the length of one."""
         return product([self.shape[axis] for axis in self.axes(rows=rows)])
 

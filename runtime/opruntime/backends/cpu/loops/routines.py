@@ -77,10 +77,6 @@ def chain_function(dtype: np.dtype[Any]) -> int:
     return library.kernel(f"loop_chain_{dtype.name}")
 
 
-def _ufunc(name: str) -> np.ufunc:
-    return getattr(np._core.umath, name)  # `np.clip` is not the ufunc of that name
-
-
 def _cast_name(source: np.dtype[Any], target: np.dtype[Any]) -> str:
     return f"loop_cast_{source.name}_{target.name}"
 
@@ -107,10 +103,10 @@ def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
     if op == "cast":
         return Routine(library.kernel(_cast_name(*dtypes)))
     if op != "fold":
-        return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(_ufunc(op), dtypes))
+        return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(getattr(np, op), dtypes))
     if result in CHAIN_FLOATS:
         return Routine(library.kernel(f"loop_fold_{detail}_{result.name}"))
-    return Routine(library.kernel("loop_fold_ufunc"), inner_loop(_ufunc(detail), (result,) * 3))
+    return Routine(library.kernel("loop_fold_ufunc"), inner_loop(getattr(np, detail), (result,) * 3))
 
 
 @cache

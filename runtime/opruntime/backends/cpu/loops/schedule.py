@@ -102,16 +102,16 @@ class _Passes:
             return self._fold("add", arguments[0], _in_memory(dtype, level, detail, dtype.itemsize))
         if op == "reduce":
             return self._reduce(detail, arguments[0])
-        span = Span(any([each.span.inner for each in arguments]), any([each.span.outer for each in arguments]))
+        span = Span(any(each.span.inner for each in arguments), any(each.span.outer for each in arguments))
         return self._add(Value(op, dtype, arguments, span, level, detail, self.floats[position]))
 
     def _reduce(self, ufunc: str, x: Value) -> Value:
-        rows, length = self.nest.rows, self.nest.count(rows=False)
+        rows, length = self.nest.rows, self.nest.size(rows=False)
         span = Span(self.tile.inner and rows[-1], self.tile.outer and rows[-2])
         start = self._constant(x.dtype, identity(ufunc, x.dtype))
         totals = self._copy(start, span, Level.ROW)
         is_short = holds_whole_rows(self.nest) or (isinstance(length, int) and length <= _LONGEST_UNCOMPENSATED_ROW)
-        if ufunc == "add" and x.dtype in CHAIN_FLOATS and not is_short:
+        if ufunc == "add" and x.dtype in CHAIN_FLOATS and not is_short and not span.inner:
             self._fold("compensated", x, self._copy(start, span, Level.ROW), totals)
         else:
             self._fold(ufunc, x, totals)
@@ -129,7 +129,7 @@ def _group(values: list[Value]) -> list[list[Value]]:
     steps: list[list[Value]] = []
 
     def is_ready(value: Value) -> bool:
-        return value in pending and not any([argument in pending for argument in value.arguments])
+        return value in pending and pending.keys().isdisjoint(value.arguments)
 
     def grow(chain: list[Value], first: Value) -> None:
         def can_join(value: Value) -> bool:

@@ -86,7 +86,7 @@ class Splitter:
             return self._split_column_sums(nest, shared_axis)
         if nest.positions(["reduce"]) and not _shares_well(nest, shared_axis):
             parts = _worthwhile_parts(nest)
-            few_rows = hint(nest.count(rows=True)) < hint(nest.count(rows=False))
+            few_rows = hint(nest.size(rows=True)) < hint(nest.size(rows=False))
             if parts > 1 and few_rows and not nest.early_overwritten_loads():
                 return self._split_first_pass(nest, parts)
         return [Piece(nest, shared_axis)]
@@ -97,7 +97,7 @@ class Splitter:
         return Operand(address, address, strides, partial)
 
     def _split_column_sums(self, nest: Nest, shared_axis: int) -> list[Piece]:
-        parts, count, strides = _worthwhile_parts(nest), nest.count(rows=False), _dense_strides(nest, rows=False)
+        parts, count, strides = _worthwhile_parts(nest), nest.size(rows=False), _dense_strides(nest, rows=False)
         instructions = list(nest.instructions)
         folds = []
         for position in nest.positions(["column_sum"]):
@@ -114,7 +114,7 @@ class Splitter:
 
     def _split_first_pass(self, nest: Nest, parts: int) -> list[Piece]:
         """Threads share the elements of each row. What follows the first pass loads its results."""
-        count, strides, depths = nest.count(rows=True), _dense_strides(nest, rows=True), nest.depths()
+        count, strides, depths = nest.size(rows=True), _dense_strides(nest, rows=True), nest.depths()
         first, rest = list(nest.instructions), list(nest.instructions)
         folds = []
         for position in nest.positions(["reduce"]):

@@ -50,7 +50,7 @@ def holds_whole_rows(nest: Nest) -> bool:
 
 def _fits_whole_rows(nest: Nest, outer: int, inner: int) -> bool:
     longest = _LONGEST_WHOLE_ROW_ACROSS if nest.rows[inner] else _LONGEST_WHOLE_ROW
-    return {*nest.axes(rows=False)} <= {outer, inner} and hint(nest.count(rows=False)) <= longest
+    return {*nest.axes(rows=False)} <= {outer, inner} and hint(nest.size(rows=False)) <= longest
 
 
 def _without_needless_passes(nest: Nest) -> Nest:
