@@ -77,7 +77,7 @@ ROWS = [
     Row(lambda x: [x.astype(dtype) for dtype in REALS], Array(N, M, low=0), dtypes=REALS, zero_d=True),
     Row(lambda x: (x.astype(complex), x.astype(np.float32), x.astype(bool)), X, dtypes=EVERY_DTYPE, cuda=False),
     Row(lambda x: [x.astype(np.float32, order, copy=False) for order in "CFAK"], X),
-    Row(lambda x: (np.astype(x, np.float64), x.sum().astype(int), x.astype(x.dtype)), X, grad=True),
+    Row(lambda x: (np.astype(x, np.float64), np.real(x), x.sum().astype(int), x.astype(x.dtype)), X, grad=True),
     Row(lambda x: x.astype(np.int8, casting="safe"), X, raises=TypeError),
     Row(lambda x: (x.view(), x.view(x.dtype)), X),
     Row(lambda x: (x.copy().view(np.uint32), x.copy().view(np.uint8)), X, layout=False),

@@ -30,7 +30,12 @@ ROWS = [
     Row(lambda x, q: np.percentile(x, q, axis=(0, 2), keepdims=True), CUBE, PERCENTS, dtypes=WIDE, layout=False),
     Row(lambda x, q: np.percentile(x, q, axis=0), X, 37.5, grad=True),
     Row(lambda x: [np.quantile(x, [0.01, 0.4, 0.99], method=method) for method in METHODS], X, dtypes=WIDE),
-    Row(lambda x: (np.nanmedian(x), np.nanquantile(x, 0.3, axis=0)), HOLES, dtypes=FLOATS[:2], grad=True),
+    Row(
+        lambda x: (np.nanmedian(x), np.nanquantile(x, 0.3, axis=0), np.nanpercentile(x, 70)),
+        HOLES,
+        dtypes=FLOATS[:2],
+        grad=True,
+    ),
     Row(lambda x: np.nanpercentile(x, [20, 90], axis=0), GAPS, dtypes=["float64"], layout=False),
     Row(lambda x: np.quantile(x, 1.5), X, raises=ValueError),
     Row(lambda x: (np.cov(x), np.cov(x, rowvar=False, bias=True)), X, dtypes=(*TYPICAL, *COMPLEX), grad=True),

@@ -1,0 +1,189 @@
+"""Writes docs/functions.md from the rules and the op table. Run it in tests/: `python -m ops.functions_page`."""
+
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import opruntime as rt
+from opruntime.autodiff.tape import Tape
+from opruntime.ops.library_gradients import GRADIENTS
+from opruntime.ops.registry import RULES
+from opruntime.ops.special import SCIPY_SPECIAL
+from opruntime.primitives.elementwise import primitive_for
+from opruntime.tracing.protocols import handlers
+from opruntime.tracing.tensor import is_tensor, read
+from ops.table import all_rows
+from support.arrays import map_leaves
+
+PAGE = Path(__file__).parents[2] / "docs" / "functions.md"
+NAMESPACES = {"": np, "linalg.": np.linalg, "fft.": np.fft, "lib.stride_tricks.": np.lib.stride_tricks}
+TOPICS = {
+    "Elementwise": ("pointwise", "casts"),
+    "Reductions": ("reductions", "missing"),
+    "Statistics": ("moments", "quantiles", "correlation", "counting"),
+    "Differences and polynomials": ("calculus",),
+    "Products and norms": ("products", "einsum", "linalg"),
+    "Creating and converting": ("creation", "conversion"),
+    "Selecting and assigning": ("taking", "masks", "diagonals"),
+    "Sorting and sets": ("sorting", "sets"),
+}
+TEXT = """\
+# Supported functions
+
+<!-- Generated. To rewrite it, run `python -m ops.functions_page` in tests/. -->
+
+Names are NumPy's, and stand for the array method and the CuPy function of that name too.
+
+## Native functions
+
+These become kernels or views, fuse with their neighbours, and replay with no Python. Those under "Gradient"
+are checked against finite differences. Nearly all the rest give integers or bools, are piecewise constant, or
+ignore their argument's values.
+
+{native}
+
+Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and Python's operators are ufuncs.
+
+| Ufunc method | Native for |
+|---|---|
+| `outer` | every ufunc |
+| `reduce` | `add`, `multiply`, `maximum`, `minimum`, `fmax`, `fmin`, `logaddexp`, and logical ones |
+| `accumulate`, `reduceat` | `add`, `multiply`, `maximum`, `minimum`, `logical_and`, `logical_or` |
+| `at` | those and `subtract`; `multiply.at` and `multiply.reduceat` have no gradient |
+
+From `scipy.special`, with gradients: {special}.
+
+## Library nodes
+
+Any other function runs as a library node: NumPy, SciPy or CuPy is called between replayed segments, and
+`f.explain()` lists it. So does a native function with a rare option, such as `linalg.norm(a, "nuc")`,
+`quantile(weights=)` or `cov(aweights=)`; it then has no gradient.
+
+{library}
+
+## Dtypes and gradients
+
+- Bool, all integers, float16, float32 and float64 work on both devices, and complex numbers on the CPU.
+  Complex numbers have no gradients.
+- Sums and products of float16 accumulate in float32. Each op on bfloat16 computes in float32 and rounds once.
+- `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only copies and not views.
+  Assigning to `z.real` or `z.imag` works.
+- Ties and kinks follow PyTorch. `maximum` and `max` share the gradient among ties, and `clip` passes all of
+  it at a bound. The gradient of `abs`, a norm or `std` is 0 where the result is 0.
+"""
+
+
+def _names():
+    """Each function's shortest qualified name: its own, and not an alias."""
+    found = {}
+    for prefix, namespace in NAMESPACES.items():
+        for name, item in vars(namespace).items():
+            if callable(item) and getattr(item, "__name__", None) == name and not name.startswith("_"):
+                found.setdefault(item, prefix + name)
+    return found
+
+
+def _topic(function):
+    if function not in RULES:
+        return "Elementwise"
+    rule = RULES[function]
+    module = getattr(rule, "func", rule).__module__.rpartition(".")[2]
+    return next((topic for topic, modules in TOPICS.items() if module in modules), "Shaping and joining")
+
+
+class _Traced(Exception):  # noqa: N818 - a signal
+    """Ends a trace before anything is built."""
+
+
+def _leaves(tree):
+    leaves = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
+def _depends_on(tape, result):
+    return any(is_tensor(leaf) and read(leaf).serial in tape.tracked for leaf in _leaves(result))
+
+
+def _passing_gradients(row):
+    """Those of the row's functions whose result, or written first argument, the tape follows."""
+    found, tape = set(), Tape()
+
+    def note(function, arguments, result):
+        if _depends_on(tape, arguments[:1] if result is None else result):
+            found.add(function)
+        return result
+
+    def watched_rule(function, rule):
+        return lambda *arguments, **keywords: note(function, arguments, rule(*arguments, **keywords))
+
+    def watched_function(function, arguments, keywords, handle=handlers.function):
+        return note(function, arguments, handle(function, arguments, keywords))
+
+    def watched_ufunc(ufunc, method, inputs, keywords, handle=handlers.ufunc):
+        return note(ufunc, inputs, handle(ufunc, method, inputs, keywords))
+
+    def step(arguments):
+        for leaf in _leaves(arguments):
+            if is_tensor(leaf) and leaf.dtype.kind == "f":
+                tape.watch(read(leaf))
+        with tape:
+            row.function(*arguments)
+        raise _Traced
+
+    rules = mock.patch.dict(RULES, {function: watched_rule(function, rule) for function, rule in RULES.items()})
+    with rules, mock.patch.multiple(handlers, function=watched_function, ufunc=watched_ufunc), suppress(_Traced):
+        rt.jit(step)(row.sample("float64"))
+    return found
+
+
+@cache
+def entries():
+    """For each function's name: its topic, or None for a library node, and whether it has a gradient."""
+    differentiable = set(GRADIENTS).union(
+        *[_passing_gradients(row) for row in all_rows() if row.grad and not row.raises]
+    )
+    rules = {RULES[function] for function in differentiable if function in RULES}
+    differentiable |= {alias for alias, rule in RULES.items() if rule in rules}
+    differentiable -= {ufunc for ufunc in differentiable if _is_stepped(ufunc)}
+    found = {}
+    for function, name in _names().items():
+        if function in RULES or (isinstance(function, np.ufunc) and function is not np.isnat):
+            found[name] = _topic(function), function in differentiable
+        elif name.startswith(("linalg.", "fft.")) and type(function) is type(np.sum):
+            found[name] = None, function in differentiable
+    return found
+
+
+def _is_stepped(function):
+    """Whether it is a ufunc whose rules all say that the gradient is zero."""
+    rules = primitive_for(function).rules if isinstance(function, np.ufunc) and function not in RULES else ()
+    return bool(rules) and not any(rules)
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def render(found):
+    groups = defaultdict(list)
+    for name, entry in found.items():
+        groups[entry].append(name)
+
+    def table(heading, topics):
+        rows = [
+            f"| {label} | {_listed(groups[topic, True])} | {_listed(groups[topic, False])} |" for label, topic in topics
+        ]
+        return "\n".join([f"| {heading} | Gradient | No gradient |", "|---|---|---|", *rows])
+
+    native = table("Topic", [(topic, topic) for topic in (*TOPICS, "Shaping and joining")])
+    library = table("Among them", [("Factorisations and transforms", None)])
+    return TEXT.format(native=native, library=library, special=_listed(SCIPY_SPECIAL))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(entries()))
