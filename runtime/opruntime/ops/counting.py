@@ -66,8 +66,8 @@ def _outer_edges(x: Value, limits: Any) -> tuple[Any, Any]:
     is_valid = np.isfinite(first) & np.isfinite(last) & (first <= last)
     require(read(as_tensor(is_valid)), "histogram: the range must be finite, and must not decrease")
     margin = 0.5 * (first == last)
-    if isinstance(first, np.floating):
-        margin = margin.astype(first.dtype)
+    if hasattr(margin, "astype"):
+        margin = margin.astype(np.result_type(first, last, 1.0))
     return first - margin, last + margin
 
 
