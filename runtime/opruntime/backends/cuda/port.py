@@ -187,7 +187,7 @@ class CudaPort(Port):
     def leave(self) -> list[Array]:
         results = self._results
         try:
-            if self._is_fixed:
+            if self._is_fixed or self.stream.status is not None:
                 self._copy_out()
             if self._written_on_host:
                 values = fetch(self.stream, self._written_on_host)
@@ -200,9 +200,9 @@ class CudaPort(Port):
 
     def _copy_out(self) -> None:
         copies = Copies(self.stream, guarded=True)
-        for result, buffer in zip(self._results, self._result_buffers, strict=True):
+        for result, slot in zip(self._results, self._result_slots, strict=True):
             if result is not None:
-                copies.add(result.data.ptr, buffer.address, result.nbytes)
+                copies.add(result.data.ptr, slot.ptr, result.nbytes, is_result=True)
         for array, span, start in self._written_on_device:
             copies.add_elements(array.data.ptr, start + span.lead, array, span)
         copies.launch()

@@ -10,9 +10,9 @@ from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.kernel import blocks_for, ceil_divide, define_kernel
 from opruntime.backends.cuda.stream import CudaStream
 
-_COPY_WORDS = 4
+_COPY_WORDS = 5
 _WORDS_PER_LAUNCH = 32 * _COPY_WORDS
-_COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>());")
+_COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>(), words.status);")
 _COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
 _ALIGNMENT = 256
 _CHUNK = 16  # bytes that a thread copies at once
@@ -72,9 +72,9 @@ class Copies:
         self._guarded = guarded
         self._words: list[int] = []
 
-    def add(self, target: int, source: int, size: int) -> None:
+    def add(self, target: int, source: int, size: int, *, is_result: bool = False) -> None:
         if size:
-            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size)
+            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, is_result)
 
     def add_elements(self, target: int, source: int, like: Array, span: Span) -> None:
         """Between the first elements of two arrays that have the layout of `like`."""
@@ -83,12 +83,12 @@ class Copies:
         else:
             axes = [word for axis in zip(like.shape, like.strides, strict=True) for word in axis]
             words = [like.size, like.itemsize, target, source, like.ndim, *axes]
-            self._stream.run(_COPY_STRIDED, blocks_for(like.size), words, self._guarded)
+            self._stream.run(_COPY_STRIDED, blocks_for(like.size), words, guarded=self._guarded)
 
     def launch(self) -> None:
         for start in range(0, len(self._words), _WORDS_PER_LAUNCH):
             words = self._words[start : start + _WORDS_PER_LAUNCH]
-            self._stream.run(_COPY_SPANS, sum(words[::_COPY_WORDS]), words, self._guarded)
+            self._stream.run(_COPY_SPANS, sum(words[::_COPY_WORDS]), words, checks=self._guarded)
 
 
 def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) -> None:

@@ -1,6 +1,7 @@
 """Launches on the caller's current stream, or into a CUDA graph."""
 
 import copy
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -65,7 +66,7 @@ class Status:
         self.flag_address: int = self._flag.data.ptr
         self._report = memory.view(np.int64)
         self._report[0] = 0
-        weakref.finalize(self, gpu.keep_until, timeline.last_run_ended, memory)
+        weakref.finalize(self, _retire_report, gpu, timeline.last_run_ended, self._report)
 
     def lower_flag(self, stream: seam.Stream) -> None:
         seam.clear(self.flag_address, 8, stream)
@@ -75,6 +76,13 @@ class Status:
             fault = Fault(*self._report[1:].tolist())
             self._report[0] = 0
             raise fault
+
+
+def _retire_report(gpu: Gpu, last_run_ended: seam.Event, report: np.ndarray[Any, Any]) -> None:
+    gpu.keep_until(last_run_ended, report)
+    if report[0]:
+        problem = f"a check failed in the last call of a function on the GPU (index {report[2]}, size {report[3]})"
+        warnings.warn(f"{problem}, so its results were not valid", RuntimeWarning, stacklevel=1)
 
 
 class CudaStream:
@@ -92,6 +100,7 @@ class CudaStream:
     def run(
         self, kernel: Kernel, blocks: int, words: Sequence[int], guarded: bool = False, checks: bool = False
     ) -> None:
+        """A `guarded` kernel returns at once after a fault. One that `checks` gets the status to use as it likes."""
         if not blocks:
             return
         status: Sequence[int] = _NO_STATUS

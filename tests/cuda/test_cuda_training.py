@@ -1,0 +1,98 @@
+"""Whole steps under `rt.jit`."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+from support.arrays import to_device, to_host
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def loss_of(params, x, labels):
+    logits = np.maximum(x @ params["w0"] + params["b0"], 0) @ params["w1"]
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return (np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(x.shape[0]), labels]).mean()
+
+
+def step(params, x, labels, rate):
+    loss, grads = rt.value_and_grad(loss_of)(params, x, labels)
+    for name in params:
+        params[name] -= rate * grads[name]
+    return loss
+
+
+def new_params():
+    rng = np.random.default_rng(0)
+    shapes = {"w0": (6, 19), "b0": (19,), "w1": (19, 3)}
+    return {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
+
+
+def batches(lengths):
+    rng = np.random.default_rng(1)
+    return [(x := rng.standard_normal((length, 6), np.float32), x[:, :3].argmax(1)) for length in lengths]
+
+
+def train(function, params, data):
+    losses = [function(params, *batch, 0.5 * 0.99**number) for number, batch in enumerate(data)]
+    return np.array(to_host(losses)), to_host(params)
+
+
+@pytest.mark.parametrize("lengths", [[32] * 20, [8, 40, 17, 100] * 5], ids=["static", "ragged"])
+def test_walked_and_replayed_training_give_the_losses_of_the_cpu(lengths):
+    expected, trained = train(rt.jit(step), new_params(), batches(lengths))
+    assert expected[-4:].mean() < expected[:4].mean() / 1.5
+    for replay, batches_on in ((False, "cuda"), (True, "cuda"), (True, "cpu")):
+        function = rt.jit(step, device="cuda", replay=replay)
+        losses, params = train(function, to_device(new_params(), "cuda"), to_device(batches(lengths), batches_on))
+        np.testing.assert_allclose(losses, expected, rtol=1e-4)
+        for name in params:
+            np.testing.assert_allclose(params[name], trained[name], rtol=1e-3, atol=1e-5)
+
+
+def test_a_steady_step_is_one_graph_and_two_copy_kernels(seam_calls):
+    function, params, data = rt.jit(step), to_device(new_params(), "cuda"), to_device(batches([32] * 14), "cuda")
+    train(function, params, data[:4])
+    seam_calls.clear()
+    train(function, params, data[4:])
+    assert seam_calls == {"launch_graph": 10, "launch": 20}
+
+
+def test_a_shape_seen_once_is_not_captured(seam_calls):
+    function, params = rt.jit(step, dynamic=True), to_device(new_params(), "cuda")
+    train(function, params, to_device(batches(range(20, 40)), "cuda"))
+    assert seam_calls["capture"] == 0
+
+
+def test_staged_views_stay_right_as_their_length_changes():
+    def ends(x, w):
+        return ((x[0] @ w) @ w) @ w, x[-1] + x.sum(0)
+
+    function, w = rt.jit(ends, dynamic=True), np.eye(3)[::-1].copy()
+    for length in [900, 5, 40] * 4:
+        x = np.arange(3.0 * length).reshape(-1, 3)[::-1]
+        np.testing.assert_array_equal(to_host(function(*to_device((x, w), "cuda"))), ends(x, w))
+
+
+@pytest.mark.parametrize("good_calls", [0, 4])
+def test_a_bad_label_spoils_the_loss_spares_the_weights_and_is_raised_by_the_next_call(good_calls):
+    function, params = rt.jit(step, dynamic=False), to_device(new_params(), "cuda")
+    x, labels = to_device(batches([32])[0], "cuda")
+    for _ in range(good_calls):
+        function(params, x, labels, 0.1)
+    before = to_host(params)
+    assert np.isnan(function(params, x, labels + 3 * (labels == 2), 0.1).get())
+    with pytest.raises(IndexError, match=r"index 5 is out of bounds.*size 3.*test_cuda_training"):
+        function(params, x, labels, 0.1)
+    np.testing.assert_equal(to_host(params), before)
+    assert function(params, x, labels, 0.1).get() > 0
+
+
+def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
+    function = rt.jit(lambda table, indices: table[indices])
+    assert function(cuda.arange(3), cuda.arange(4)).tolist() == [-1] * 4
+    with pytest.warns(RuntimeWarning, match="index 3, size 3"):
+        del function
+        gc.collect()
