@@ -26,6 +26,7 @@ from opruntime.tracing.trace import Trace
 
 _NEVER_USER_CODE = frozenset({"opruntime", "numpy", "scipy", "cupy", "cupyx"})
 _CALL_OPCODES = frozenset(code for name, code in dis.opmap.items() if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+_LOOKUP_OPCODES = frozenset(dis.opmap.get(name) for name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
 
 _lock = threading.Lock()
 _watchers = 0  # traces and gradients in progress, on all threads
@@ -116,7 +117,7 @@ class _Watched:
         if _thread.package is None:
             return item
         frame = sys._getframe(1)
-        if not (_is_user_code(frame) and stand_ins.is_recording()):
+        if not (_is_user_code(frame) and _looks_up(frame, self.name) and stand_ins.is_recording()):
             return item
         stand_in = stand_ins.stand_in_for(item, module.__name__, self.name)
         if stand_in is None:
@@ -137,6 +138,14 @@ def _is_user_code(frame: FrameType) -> bool:
     if package in _NEVER_USER_CODE or frame.f_code.co_name == "<module>":  # an import outlives the trace
         return False
     return package == _thread.package or not frame.f_code.co_filename.startswith(_library_folders())
+
+
+def _looks_up(frame: FrameType, name: str) -> bool:
+    """Compiled code has no frame, so what it looks up would pass for the doing of the Python code that called it."""
+    code = frame.f_code
+    if code.co_code[frame.f_lasti] in _LOOKUP_OPCODES:
+        return name in code.co_names
+    return "getattr" in code.co_names
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, overload
 
 from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
+from opruntime.calls.checking import checked_call
 from opruntime.calls.entries import Job, trace_call
 from opruntime.calls.history import History
 from opruntime.calls.reasons import library_nodes, reason_for_miss
@@ -107,7 +108,7 @@ class Jitted(Dispatcher):
             return self.__wrapped__(*arguments, **keywords)
         if state.tapes:
             return self._call_differentiated(arguments, keywords)
-        return self._call_compiled(arguments, keywords)
+        return checked_call(self.__wrapped__, self._call_compiled, arguments, keywords)
 
     def _call_differentiated(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return self.__wrapped__(*arguments, **keywords)

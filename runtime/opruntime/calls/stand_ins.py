@@ -12,8 +12,9 @@ from opruntime.errors import TraceError, trace_error
 from opruntime.ir import symbolic
 from opruntime.ops import draws
 from opruntime.ops.draws_streams import is_generator
-from opruntime.ops.library import call_library, constant_tensors
+from opruntime.ops.library import call_library, constant_tensors, name_of
 from opruntime.ops.library_arguments import is_tracing, nested_leaves
+from opruntime.ops.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.library_scipy import rule_for
 from opruntime.ops.registry import RULES, NoNativeRule
 from opruntime.primitives.dispatch import Context, decide, state
@@ -33,6 +34,7 @@ WATCHED_MODULES = (
 _DISPATCHER = type(np.concatenate)
 _INDEXERS = ("r_", "c_", "mgrid", "ogrid")
 _SCALAR_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
+_CUPY_KERNELS = ("RawKernel", "ReductionKernel", "Fusion")
 _UFUNC_METHODS = ("at", "reduce", "accumulate", "outer", "reduceat")
 _MATH_RESULTS: dict[str, type | None] = {
     **dict.fromkeys(("comb", "factorial", "gcd", "isqrt", "lcm", "perm"), int),
@@ -68,8 +70,8 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         original = object.__getattribute__(self, "original")
-        if name in _UFUNC_METHODS and isinstance(ufunc := getattr(np, original.__name__, None), np.ufunc):
-            return StandIn(getattr(original, name, None), partial(_apply_ufunc, ufunc, name))
+        if name in _UFUNC_METHODS and (ufunc := numpy_ufunc_for(original)):
+            return StandIn(getattr(original, name, None), partial(apply_ufunc, ufunc, name))
         return getattr(original, name)
 
     def __eq__(self, other: object) -> bool:
@@ -102,6 +104,10 @@ def stand_in_for(item: Any, module: str | None = None, name: str | None = None) 
         return None
     if type(item).__name__.endswith("method") and is_generator(getattr(item, "__self__", None)):
         return StandIn(item, getattr(draws.TracedGenerator(item.__self__), item.__name__))
+    if type(item).__name__ in _CUPY_KERNELS and type(item).__module__.startswith("cupy"):
+        return StandIn(
+            item, _refuse_raw_kernel if type(item).__name__ == "RawKernel" else partial(_other_function, item)
+        )
     if module is None or name is None:
         module, name = _home_of(item)
     stand_in = _new_stand_in(item, module, name) if module else None
@@ -177,7 +183,7 @@ def _other_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if not any(_is_traced(item) or type(item) is draws.TracedGenerator for item in given):
         return constant_tensors(function(*arguments, **keywords), given)
     if any(type(item) is draws.TracedGenerator for item in given):
-        raise trace_error(f"{function.__name__} would draw random numbers only once", "Call it outside the step.")
+        raise trace_error(f"{name_of(function)} would draw random numbers only once", "Call it outside the step.")
     try:
         return rule_for(function)(*arguments, **keywords)
     except NoNativeRule:
@@ -230,22 +236,18 @@ def _for_cupy(function: Any, module: str, name: str) -> Callable[..., Any]:
     for part in (*module.split(".")[1:], name):
         twin = getattr(twin, part, None)
     if isinstance(twin, np.ufunc):
-        return partial(_apply_ufunc, twin, "__call__")
+        return partial(apply_ufunc, twin, "__call__")
     return partial(_other_function, function) if twin is None else partial(_as_numpy_function, twin)
-
-
-def _apply_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **keywords: Any) -> Any:
-    # Where a CuPy array comes first, NumPy would offer the call to CuPy.
-    inputs = tuple([as_tensor(item) if is_array(item) else item for item in inputs])
-    if not any(map(_is_traced, inputs)):
-        inputs = (as_tensor(inputs[0]), *inputs[1:])
-    return getattr(ufunc, method)(*inputs, **keywords)
 
 
 def _as_numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if type(function) is _DISPATCHER and any(map(is_array, nested_leaves((arguments, keywords)))):
         return handlers.function(function, arguments, keywords)
     return _numpy_function(function, *arguments, **keywords)
+
+
+def _refuse_raw_kernel(*arguments: Any, **keywords: Any) -> None:
+    raise trace_error("A RawKernel does not say which arrays it writes", "Give it to rt.define_op, and call that.")
 
 
 def _array_module(*items: Any) -> Any:
@@ -261,8 +263,8 @@ def _as_host_array(array: Any, *arguments: Any, **keywords: Any) -> Any:
 _CUPY_ONLY: dict[str, Callable[..., Any]] = {
     "get_array_module": _array_module,
     "asnumpy": _as_host_array,
-    "scatter_add": partial(_apply_ufunc, np.add, "at"),
-    "scatter_max": partial(_apply_ufunc, np.maximum, "at"),
-    "scatter_min": partial(_apply_ufunc, np.minimum, "at"),
+    "scatter_add": partial(apply_ufunc, np.add, "at"),
+    "scatter_max": partial(apply_ufunc, np.maximum, "at"),
+    "scatter_min": partial(apply_ufunc, np.minimum, "at"),
     "rsqrt": lambda x: 1 / np.sqrt(as_tensor(x)),
 }

@@ -21,7 +21,16 @@ from opruntime.tracing.scalars import Symbolic, as_shape, wrapped
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, wrap
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-SEEDED_TYPES = ("Generator", "RandomState", "Random", "SystemRandom", "SeedSequence", *_BIT_GENERATORS)
+_CUPY_BIT_GENERATORS = ("XORWOW", "MRG32k3a", "Philox4x3210")
+SEEDED_TYPES = (
+    "Generator",
+    "RandomState",
+    "Random",
+    "SystemRandom",
+    "SeedSequence",
+    *_BIT_GENERATORS,
+    *_CUPY_BIT_GENERATORS,
+)
 
 _OUTSIDE = "Do that outside the step, and pass the result as an argument."
 _STATE_ACCESS = re.compile(r"[gs]et_?(random_)?state|([gs]et_)?bit_generator|spawn|(rand)?bytes")
@@ -195,6 +204,8 @@ def _seeded(make: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """A generator that the step makes starts afresh on each run."""
     if not is_tracing():
         return make(*arguments, **keywords)
+    if make.__name__ in _CUPY_BIT_GENERATORS:
+        raise trace_error(f"{make.__name__} would be seeded only while tracing", "Use cupy.random.default_rng(seed).")
     seeds = [seed for seed in (*arguments, *keywords.values()) if seed is not None]
     if make.__name__ == "SeedSequence":
         if not seeds:

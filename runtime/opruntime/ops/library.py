@@ -83,7 +83,7 @@ def constant_tensors(result: Any, arguments: Sequence[Any]) -> Any:
 
 def name_of(function: Any) -> str:
     """As in `linalg.solve` or `add.reduceat`."""
-    name = getattr(function, "__name__", type(function).__name__)
+    name = getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return function.__self__.__name__ + ("" if name == "__call__" else f".{name}")
     path = [part for part in (getattr(function, "__module__", None) or "").split(".") if not part.startswith("_")]
@@ -111,7 +111,7 @@ class _Call:
         self.signature: Signature = given.signature
         self.scalars = [index for index, tensor in enumerate(given.tensors) if tensor._is_scalar]
         self.vjp = vjp_for(function, given.signature)
-        self.takes_device_arrays = (getattr(function, "__module__", None) or "").startswith("cupy")
+        self.takes_device_arrays = str(getattr(function, "__module__", type(function).__module__)).startswith("cupy")
         self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
         self.returned: list[int] = []  # the places of the outputs among the result's leaves
         self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
@@ -155,10 +155,16 @@ class _Call:
             self.written += [
                 index
                 for index, (copy, original) in enumerate(zip(copies, originals, strict=True))
-                if index not in self.written and on_host(copy).tobytes() != on_host(original).tobytes()
+                if index not in self.written and self._was_written(copy, original, result)
             ]
             return result, copies
         raise trace_error(f"{self.name} writes to several of its arguments", "Use the results that it returns.")
+
+    def _was_written(self, copy: Any, original: Any, result: Any) -> bool:
+        """CuPy has no read-only arrays, and its kernels return the outputs that they are given."""
+        if self.takes_device_arrays and any(leaf is copy for leaf in nested_leaves(result)):
+            return True
+        return on_host(copy).tobytes() != on_host(original).tobytes()
 
     def _check_result(self, leaf: Any, copies: list[Any]) -> None:
         if not _is_number_or_array(leaf) or (isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray):
@@ -201,8 +207,10 @@ class _Call:
             return [xp.asarray(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
         run = on_cpu if xp is np else through_host
-        twin: Any = None if xp is np else function if self.takes_device_arrays else _cupy_twin(self.name, xp)
-        if twin is not None:
+        twin: Any = function if self.takes_device_arrays else None if xp is np else _cupy_twin(self.name, xp)
+        if self.takes_device_arrays:
+            run = on_gpu
+        elif twin is not None:
             try:  # CuPy's functions take fewer options and dtypes than NumPy's
                 if [x.shape for x in on_gpu(*map(device.upload, arrays), *numbers)] == [x.shape for x in found]:
                     run = on_gpu

@@ -50,4 +50,4 @@ _RULES: dict[str, Callable[..., Any]] = {"softmax": _softmax, "log_softmax": _lo
 def rule_for(function: Any) -> Callable[..., Any]:
     """The rule for a function of SciPy or `cupyx.scipy`. It raises `NoNativeRule` if there is none."""
     is_special = "scipy.special" in (getattr(function, "__module__", None) or "")
-    return _RULES.get(function.__name__, _no_rule) if is_special else _no_rule
+    return _RULES.get(getattr(function, "__name__", ""), _no_rule) if is_special else _no_rule

@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+
+import opruntime as rt
+from support.arrays import to_device
+from support.host import assert_same, check, finite_differences, floats
+
+SIGNS = [(floats(3) ** 2 * sign,) for sign in (1, -1, -2, 2, 3)]
+
+
+def trees_and_closures(x):
+    scale = np.abs(x).sum()
+    return rt.cond(
+        x[0] > 0,
+        lambda a, b: {"y": a * scale, "n": 1, "tag": "same", "rest": (b["z"], None)},
+        lambda a, b: {"y": a - np.arange(3.0), "n": np.int64(2), "tag": "same", "rest": (b["z"][::-1], None)},
+        x,
+        {"z": x + 1},
+    )
+
+
+def nested(x):
+    return rt.cond(x[0] > 0, lambda: rt.cond(x.sum() > 3, lambda: x * 2, lambda: x * 3), lambda: -x)
+
+
+def writes(x):
+    local = np.ones(3)
+
+    def update():
+        x[1:] -= 5
+        local[0] = x[1]
+
+    rt.cond(x[0] > 0, update, lambda: None)
+    return local + x
+
+
+def newton(x):
+    target = np.abs(x) + 1
+    return rt.while_loop(
+        lambda s: np.abs(s[1] ** 2 - target).max() > 1e-12,
+        lambda s: (s[0] + 1, (s[1] + target / s[1]) / 2),
+        (0, target),
+    )
+
+
+def loop_writes(x):
+    log = np.zeros(4)
+
+    def body(state):
+        state["x"] *= 2
+        log[state["i"]] = state["x"][0]
+        return {"i": state["i"] + 1, "x": state["x"]}
+
+    rt.while_loop(lambda state: state["i"] < 2 + (x[0] > 0), body, {"i": 0, "x": x})
+    return log
+
+
+def loops_and_branches(x):
+    def outer(state):
+        inner = rt.while_loop(lambda y: y < 9, lambda y: rt.cond(x[0] > 0, lambda: y + 2, lambda: y * 3), state[1] + 1)
+        return state[0] + 1, inner / 4
+
+    return rt.while_loop(lambda state: state[0] < 3, outer, (0, np.abs(x[1])))
+
+
+@pytest.mark.parametrize("step", [trees_and_closures, nested, writes, newton, loop_writes, loops_and_branches])
+def test_same_as_python_in_one_trace(step, device):
+    assert check(step, *SIGNS, device=device).cache_info().traces == 1
+
+
+def test_a_swap_and_a_loop_of_no_turns():
+    def step(x, turns):
+        return rt.while_loop(lambda s: s[0] < turns, lambda s: (s[0] + 1, s[2], s[1] + s[2]), (0, x, x))
+
+    check(step, *[(floats(2), np.array(turns)) for turns in (3, 0, 1, 6)])
+
+
+def test_python_numbers_do_not_promote():
+    def step(x):
+        total = rt.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + x.sum() / (s[0] + 1)), (0, 0.0))[1]
+        return total, rt.cond(x[0] > 9, lambda: 0.0, lambda: total)
+
+    check(step, (floats(3, dtype=np.float32),))
+
+
+def test_sizes_and_scalars_that_change(device):
+    def step(x, rate):
+        y = rt.cond(x[0, 0] > 0, lambda: x.T * rate / x.shape[0], lambda: np.ones((2, x.shape[0])))
+        return rt.while_loop(lambda y: np.abs(y).sum() > rate, lambda y: y / 2, y)
+
+    assert check(step, *[(floats(n, 2), 0.1 * n) for n in range(3, 10)], device=device).cache_info().traces <= 2
+
+
+def test_sizes_that_depend_on_values_inside_and_outside():
+    def step(x):
+        kept = x[x > 0]
+        return rt.cond(x[0] > 0, lambda: kept * x[x < 0].sum(), lambda: kept + 1)
+
+    assert check(step, *[(floats(9, n)[:, 0].copy(),) for n in range(1, 7)]).cache_info().traces == 1
+
+
+def test_only_the_taken_branch_runs():
+    def step(a, index):
+        inverse = rt.cond(np.linalg.det(a) != 0, np.linalg.inv, np.zeros_like, a)
+        return inverse, rt.cond(index < 2, lambda: a[index], lambda: a[0])
+
+    check(step, *[(np.eye(2) * scale, np.array(index)) for scale, index in ((0.0, 7), (2.0, 1), (0.0, 9))])
+
+
+def test_a_library_node_on_the_result():
+    check(lambda x: np.fft.fft(newton(nested(x))[1]), *SIGNS)
+
+
+def test_hidden_state_in_a_branch():
+    table, total = floats(3), np.zeros(3)
+
+    def add(x):
+        total[...] += x * table
+
+    step = rt.jit(lambda x: rt.cond(x[0] > 0, add, lambda x: None, x))
+    for (x,) in SIGNS:
+        step(x)
+    assert_same(total, sum(x * table for (x,) in SIGNS if x[0] > 0))
+
+
+def piecewise(x):
+    w = np.sin(x)
+    y, z = rt.cond(x[0] > 0, lambda a: (a**3 * w, w.sum()), lambda a: (nested(-a) * a, np.float64(2)), x)
+    return (y * z).sum()
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_cond_has_gradients(order):
+    loss = piecewise
+    for _ in range(order - 1):
+        loss = (lambda inner: lambda x: np.sin(0.1 * rt.grad(inner)(x)).sum())(loss)
+    jitted = rt.jit(rt.grad(loss))
+    for (x,) in SIGNS[:2]:
+        np.testing.assert_allclose(jitted(x), finite_differences(loss, x), rtol=1e-5, atol=1e-7)
+
+
+def test_the_branch_not_taken_adds_no_nan_to_a_gradient(device):
+    gradient = rt.jit(rt.grad(lambda x: rt.cond(x > 0, np.sqrt, lambda x: 2 * x, x)))
+    assert_same([gradient(to_device(np.array(x), device)) for x in (4.0, -1.0)], [np.array(0.25), np.array(2.0)])
+
+
+def test_while_loop_says_that_it_has_no_gradient():
+    with pytest.raises(NotImplementedError, match="while_loop has no gradient"):
+        rt.jit(rt.grad(lambda x: newton(x)[1].sum()))(floats(3))
+
+
+def write_and_replace(y):
+    y += 1
+    return y * 2
+
+
+def leak(x):
+    kept = []
+    rt.cond(x[0] > 0, lambda: kept.append(x + 1), lambda: None)
+    return kept[0] * 2
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "message"),
+    [
+        (lambda x: rt.cond(x > 0, lambda: x, lambda: -x), ValueError, r"shape \(3,\)"),
+        (lambda x: rt.cond(x[0] > 0, x, -x), TypeError, "functions"),
+        (lambda x: rt.cond(x[0] > 0, lambda: x, lambda: x[:2]), TypeError, r"\(3,\) and float64 of shape \(2,\)"),
+        (lambda x: rt.cond(x[0] > 0, lambda: x, lambda: (x, x)), TypeError, "structure"),
+        (lambda x: rt.cond(x[0] > 0, lambda: x[x > 0], lambda: x), rt.TraceError, "depends on values"),
+        (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y > 0, x), TypeError, "float64.*bool"),
+        (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y[1:], x), TypeError, r"\(3,\).*\(2,\)"),
+        (lambda x: rt.while_loop(lambda y: y[0] < 9, write_and_replace, x), rt.TraceError, "in place"),
+        (leak, rt.TraceError, "outside"),
+    ],
+)
+def test_bad_input(step, error, message):
+    with pytest.raises(error, match=message):
+        rt.jit(step)(floats(3))
