@@ -91,6 +91,27 @@ def test_a_counter_indexes_an_element_without_a_resize():
         jitted(log, 20)
 
 
+@pytest.mark.parametrize("flatten", [np.ravel, lambda x: x.reshape(-1)])
+def test_flattening_becomes_a_view_at_the_sizes_where_it_does_in_numpy(flatten):
+    def step(x, width):
+        flatten(x[:, :width])[1] = 1
+
+    jitted = rt.jit(step, dynamic=True)
+    for width in (2, 3, 4, 1, 2, 4):
+        got, want = np.zeros((3, 4)), np.zeros((3, 4))
+        jitted(got, width)
+        step(want, width)
+        assert_same(got, want)
+
+
+def test_the_shape_of_an_argument_cannot_be_assigned():
+    def step(x):
+        x.shape = (2, 2)
+
+    with pytest.raises(rt.TraceError, match="reshape"):
+        rt.jit(step)(np.ones(4))
+
+
 def test_as_strided_refuses_to_leave_the_array():
     with pytest.raises(rt.TraceError, match="outside the array"):
         rt.jit(lambda x: np.lib.stride_tricks.as_strided(x, (5,), (8,)) + 1)(np.ones(4))

@@ -102,9 +102,8 @@ def check_on_gpu(cases, *, dynamic):
 
 @pytest.mark.parametrize("rows", list(gpu_batches()))
 def test_rows_match_numpy_on_the_gpu(cuda, rows):
-    cases = [(row, gpu_variant(row, turn)) for turn, row in enumerate(rows)]
-    check_on_gpu(cases[::2], dynamic=False)
-    check_on_gpu(cases[1::2], dynamic=True)
+    for shift, dynamic in enumerate((False, True)):
+        check_on_gpu([(row, gpu_variant(row, turn + shift)) for turn, row in enumerate(rows)], dynamic=dynamic)
 
 
 def _scales_in_place(x):

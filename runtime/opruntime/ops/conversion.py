@@ -1,5 +1,6 @@
 """`np.array` and its kin: tensors from tensors, scalars and nested sequences of those."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,25 @@ def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
 @implements(np.asfortranarray)
 def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
     return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.require)
+def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = None) -> Tensor:
+    wanted = {name[0].upper() for name in requirements or ()}
+    if wanted >= {"C", "F"}:
+        raise ValueError('Cannot specify both "C" and "F" order')
+    result = asarray(a, dtype, next(iter(wanted & {"C", "F"}), None))
+    is_enough = ("W" not in wanted or result._writeable) and ("O" not in wanted or not result._path)
+    return result if is_enough else array(result)
+
+
+@implements(np.fromiter)
+def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tensor:
+    dtype = new_dtype(dtype)  # before the iterator is used up
+    items = list(iter if count < 0 else islice(iter, int(count)))
+    if len(items) < count:
+        raise ValueError(f"iterator too short: Expected {count} but iterator had only {len(items)} items.")
+    return array(items, dtype)
 
 
 @implements(np.copy)

@@ -58,7 +58,12 @@ def ones(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None,
     return full(shape, 1, np.dtype(dtype), order)
 
 
-@implements(np.zeros_like, np.empty_like)
+@implements(np.empty_like)
+def empty_like(prototype: Any, *options: Any, **named_options: Any) -> Tensor:
+    return full_like(prototype, 0, *options, **named_options)
+
+
+@implements(np.zeros_like)
 def zeros_like(a: Any, *options: Any, **named_options: Any) -> Tensor:
     return full_like(a, 0, *options, **named_options)
 

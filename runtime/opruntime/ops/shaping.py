@@ -1,13 +1,15 @@
 """Views that rearrange an array's axes, and the reshapes that copy where NumPy's do."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from opruntime.ir.layout import common_axis_order
-from opruntime.ir.symbolic import Shape, exact_quotient, product
+from opruntime.errors import trace_error
+from opruntime.ir import symbolic
+from opruntime.ir.layout import Layout, common_axis_order
+from opruntime.ir.symbolic import Expr, Shape, exact_quotient, product
 from opruntime.ops.conversion import array, asarray
 from opruntime.ops.indexing import getitem
 from opruntime.ops.masks import flat
@@ -27,7 +29,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown
 from opruntime.primitives.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE, stretchable
 from opruntime.tracing.scalars import as_shape, wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, handle, read, view, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, handle, read, storage_of, view, wrap
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -38,7 +40,29 @@ def _alias(tensor: Tensor) -> Tensor:
 
 def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     """For a shape that is known to fit."""
-    return _alias(tensor) if shape == tensor._layout.shape else view(tensor, RESHAPE, shape)
+    if shape == tensor._layout.shape:
+        return _alias(tensor)
+    result = view(tensor, RESHAPE, shape)
+    return result if result._storage is tensor._storage else _copied_for_now(result, tensor, reshape_is_view, shape)
+
+
+def reshape_is_view(ndim: int, *sizes: int) -> int:
+    """Of a layout's shape and strides, then the new shape."""
+    return int(Layout(sizes[:ndim], sizes[ndim : 2 * ndim]).reshaped(sizes[2 * ndim :]) is not None)
+
+
+def ravel_is_view(ndim: int, *sizes: int) -> int:
+    return int(Layout(sizes[:ndim], sizes[ndim:]).is_row_major())
+
+
+def _copied_for_now(copy: Tensor, source: Tensor, is_view: Callable[..., int], shape: Shape = ()) -> Tensor:
+    """Other sizes may make NumPy's result a view, as `x[:, :k]` is contiguous when k is the width. A write checks."""
+    layout = source._layout
+    verdict = symbolic.call(is_view, source.ndim, *layout.shape, *layout.strides, *shape, kind=int)
+    if isinstance(verdict, Expr) and not verdict.late:
+        copy._storage.unless_written += (verdict,)
+        storage_of(source).unless_written += (verdict,)
+    return copy
 
 
 def permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -93,7 +117,7 @@ def _in_reading_order(tensor: Tensor, order: Any) -> Tensor:
 def ravel(a: Any, order: Any = "C") -> Tensor:
     tensor = _in_reading_order(as_tensor(a), order)
     if not tensor._layout.is_row_major():
-        return flatten(tensor)
+        return _copied_for_now(flatten(tensor), tensor, ravel_is_view)
     return reshaped(tensor, (product(tensor._layout.shape),))
 
 
@@ -235,5 +259,15 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Tensor:
     return swapaxes(flipped, first, second) if turns % 2 else flipped
 
 
+def _set_shape(tensor: Tensor, shape: Any) -> None:
+    if tensor._storage.origin is not None and not tensor._path:
+        raise trace_error("The shape of the caller's array cannot be changed in a step", "Use x = x.reshape(shape).")
+    result = reshape(tensor, shape)
+    if result._storage is not tensor._storage:
+        raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+    tensor._path, tensor._layout = result._path, result._layout
+
+
+Tensor.shape = vars(Tensor)["shape"].setter(_set_shape)  # type: ignore[method-assign]
 Tensor.T = property(transpose)  # type: ignore[attr-defined]
 Tensor.mT = property(matrix_transpose)  # type: ignore[attr-defined]

@@ -11,17 +11,17 @@ from opruntime.ir.symbolic import Size, product
 from opruntime.ops.conversion import PYTHON_SCALARS, asarray, converted
 from opruntime.ops.indexing import getitem, setitem, with_rank
 from opruntime.ops.joining import along
-from opruntime.ops.keys import checked, index_error, index_tensor, open_grid, require, smaller
-from opruntime.ops.masks import flat, true_positions, truth
-from opruntime.ops.registry import implements
+from opruntime.ops.keys import checked, index_error, index_tensor, open_grid, progression, require, smaller
+from opruntime.ops.masks import flat, true_positions, truth, unravelled
+from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, delivered, one_axis, replaced
-from opruntime.ops.shaping import flatten, ravel
+from opruntime.ops.shaping import at_least, flatten, ravel
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, shape_error, shown
-from opruntime.primitives.indexing import gather, scatter
-from opruntime.primitives.reductions import scan
+from opruntime.primitives.dispatch import holds, shape_error, shown, state
+from opruntime.primitives.indexing import gather
+from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape, size_value, transpose
-from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write
+from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write, write_at
 
 
 def integers(item: Any) -> Value:
@@ -98,13 +98,18 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     setitem(tensor, _key_along(tensor, indices, axis or 0), values)
 
 
-@implements(np.put, method="put")
+@implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     target = _destination(a, "put")
-    x, values = flat(read(target)), converted(v, target._dtype)
-    index = flat(in_range(integers(ind), x.shape[0], mode))
+    shape, values = target._layout.shape, converted(v, target._dtype)
+    index = flat(in_range(integers(ind), product(shape), mode))
     if holds(product(values.shape), operator.gt, 0):
-        write(target, reshape(scatter(x, [index], cycled(values, index.shape[0])), target._layout.shape))
+        write_at(at_least(target, 1), unravelled(index, shape), cycled(values, index.shape[0]))
+
+
+@implements(method="put")
+def _put_method(tensor: Tensor, indices: Any, values: Any, mode: Any = "raise") -> None:
+    put(tensor, indices, values, mode)
 
 
 def _mask_for(target: Tensor, mask: Any) -> Value:
@@ -202,6 +207,22 @@ def ix(*sequences: Any) -> tuple[Tensor, ...]:
         raise shape_error("Cross index must be 1 dimensional")
     values = [true_positions(read(line)) if line._dtype.kind == "b" else read(line) for line in lines]
     return tuple([wrap(reshape(x, replaced((1,) * len(values), axis, *x.shape))) for axis, x in enumerate(values)])
+
+
+@implements(np.trim_zeros)
+def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:
+    tensor, sides = as_tensor(filt), trim.lower()
+    if tensor.ndim != 1 or sides not in ("fb", "bf", "f", "b") or axis not in (None, 0, -1):
+        raise NoNativeRule
+    kept, (size,) = truth(tensor), tensor._layout.shape
+
+    def zeros_before(distance: Value) -> Size:
+        nearest = reduce("minimum", ew.where(kept, distance, size_value(size)), [0])
+        return state.context.size_from(reshape(ew.minimum(nearest, size_value(size)), ()))
+
+    start = zeros_before(iota(size)) if "f" in sides else 0
+    stop = size - zeros_before(progression(size - 1, -1, size)) if "b" in sides else size
+    return along(tensor, 0, start, stop)
 
 
 class Flat:

@@ -16,6 +16,9 @@ def fill_by_parts(x):
 ROWS = [
     Row(lambda x: (np.zeros(x.shape), np.ones(x.shape[0], x.dtype), np.zeros((), int), np.ones((2, 3), order="F")), X),
     Row(lambda x, v: (np.full(x.shape, v), np.full((2, x.shape[0]), x), np.full(2, x[:1].sum(), "f8")), LINE, 1.5),
+    Row(lambda x: np.full((2, 3), x), Array(3), grad=True),
+    Row(lambda x: (np.require(x, "f8", "F"), np.require(x, requirements=["C_CONTIGUOUS", "W"])), X, grad=True),
+    Row(lambda x: np.fromiter((2 * item for item in x), x.dtype), Array(3), grad=True),
     Row(lambda x: (np.zeros_like(x), np.ones_like(x, bool), np.full_like(x, 3)), X, dtypes=EVERY_DTYPE, zero_d=True),
     Row(lambda x: (np.empty_like(x).shape, np.zeros_like(x, shape=(2, 3)), np.full_like(x, x.sum())), X, grad=True),
     Row(fill_by_parts, LINE, grad=True),

@@ -16,7 +16,14 @@ def poke_flattened(x):
     return y
 
 
+def assign_shape(x):
+    y = x.copy()
+    y.shape = (2, -1)
+    return y
+
+
 ROWS = [
+    Row(assign_shape, X, grad=True),
     Row(lambda x: np.reshape(x, (-1, 2)), X, dtypes=EVERY_DTYPE, grad=True),
     Row(lambda x: x.reshape(x.shape[1], x.shape[0]), X, grad=True),
     Row(lambda x: (x.reshape(-1), x.reshape(1, -1, 1)), X, zero_d=True),
@@ -37,7 +44,9 @@ ROWS = [
     Row(lambda x: (np.expand_dims(x, 0), np.expand_dims(x, (-1, 0))), X, grad=True, zero_d=True),
     Row(lambda x: (np.atleast_1d(x), np.atleast_2d(x, x), np.atleast_3d(x)), LINE, grad=True, zero_d=True),
     Row(lambda x: np.broadcast_to(x, (2, x.shape[0], 3)), Array(N, 1), grad=True),
-    Row(lambda x, y: [part + 0 for part in np.broadcast_arrays(x, y, 2)], Array(N, 1), Array(M), layout=False),
+    Row(
+        lambda x, y: [part + 0 for part in np.broadcast_arrays(x, y, 2)], Array(N, 1), Array(M), layout=False, grad=True
+    ),
     Row(lambda x: (np.flip(x), np.flip(x, (0, -1)), np.flipud(x), np.fliplr(x)), CUBE, grad=True),
     Row(lambda x: [np.rot90(x, turns, (2, 0)) for turns in range(-1, 3)], CUBE, grad=True),
     Row(lambda x: (np.ascontiguousarray(x), np.asfortranarray(x)), X, grad=True, zero_d=True),

@@ -16,7 +16,12 @@ ROWS = [
     Row(lambda x: (x.sort(0), x), X, grad=True),
     Row(lambda x: (np.argsort(x, stable=True), x.argsort(0, "stable")), REPEATS, dtypes=REALS, zero_d=True),
     Row(lambda x: (np.sort(x), np.unique(x), np.unique(x, equal_nan=False), np.isin(x, x)), WITH_NANS, dtypes=FLOATS),
-    Row(lambda x: (np.partition(x, 2, 0)[2] + 0, np.sort(np.argpartition(x, -2)[:, -2:])), X, dtypes=FLOATS[:2]),
+    Row(
+        lambda x: (np.partition(x, 2, 0)[2] + 0, np.sort(np.argpartition(x, -2)[:, -2:])),
+        X,
+        dtypes=FLOATS[:2],
+        grad=True,
+    ),
     Row(lambda x, y: (np.lexsort((x, y)), np.lexsort((x, y), 0)), REPEATS, REPEATS, layout=False),
     Row(lambda a, v: (np.searchsorted(a, v), a.searchsorted(a, "right"), a.searchsorted(0.5)), ASCENDING, X),
     Row(lambda a, v: np.searchsorted(a, v, sorter=a.argsort()), LINE, Array(3)),

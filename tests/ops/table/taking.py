@@ -36,6 +36,7 @@ ROWS = [
     Row(lambda i, x: i.choose([x, -x], mode="wrap"), indices(9, N), LINE, grad=True, zero_d=True),
     Row(lambda m, x: (np.compress(m, x, 0), x.compress([False, True], 1), np.extract(x > 0, x)), mask(N), X, grad=True),
     Row(lambda x, i, m: x[np.ix_(i, m)], X, indices(N, 3), mask(M), grad=True),
+    Row(lambda x: [np.trim_zeros(x, sides) + 0 for sides in ("fb", "f", "b")], Array(N, low=0, high=2, then=np.floor)),
     Row(through_flat, X, Array(3), grad=True),
     Row(lambda x: (np.diagonal(x), x.diagonal(1, 2, 0), x.diagonal(-20), np.linalg.diagonal(x)), CUBE, grad=True),
     Row(lambda x, v: (np.diag(x, -1), np.diag(v), np.diag(v, 2), np.diagflat(x, -1)), X, LINE, grad=True),
