@@ -4,7 +4,8 @@ import threading
 
 import numpy as np
 
-from libc.math cimport signbit
+cimport cython
+from libc.math cimport isnan, signbit
 
 from opruntime._values cimport Node, Value, new_node, new_value
 
@@ -15,40 +16,101 @@ cdef enum:
     MAX_LITERALS = 1024
 
 
-class ThreadState(threading.local):
-    context = None  # the class attribute is eager mode, which installs itself
-    tapes = ()
-    line = None  # in a backward pass, the line of the forward op
-    autocast = None
+cdef extern from "Python.h":
+    void* PyThreadState_Get()
+    unsigned long long PyThreadState_GetID(void* thread)
+
+cdef object _default_context = None
+cdef object _local = threading.local()
+cdef ThreadState _latest = None  # that of the thread that asked last, as a `threading.local` is slow
+cdef unsigned long long _latest_thread = 0
 
 
-cdef object _state = ThreadState()
-state = _state
+@cython.final
+cdef class ThreadState:
+    def __init__(self):
+        self.context = _default_context
+        self.tapes = ()
 
 
-cdef object thread_state():
-    return _state
+cdef ThreadState current():
+    global _latest, _latest_thread
+    cdef unsigned long long thread = PyThreadState_GetID(PyThreadState_Get())
+    if thread != _latest_thread or _latest is None:
+        own = _local.__dict__.setdefault("state", ThreadState())
+        _latest, _latest_thread = own, thread
+        return own
+    return _latest
 
 
-cdef tuple applied(context, tuple tapes, primitive, tuple operands, tuple attributes):
-    cdef tuple outputs = context.apply(primitive, operands, attributes)
+def set_default_context(context):
+    """The context that each thread starts in."""
+    global _default_context
+    _default_context = current().context = context
+
+
+@cython.final
+cdef class State:
+    """The calling thread's context, gradient tapes and autocast dtype. In a backward pass `line` is the forward op's."""
+
+    @property
+    def context(self):
+        return current().context
+
+    @context.setter
+    def context(self, context):
+        current().context = context
+
+    @property
+    def tapes(self):
+        return current().tapes
+
+    @tapes.setter
+    def tapes(self, tuple tapes not None):
+        current().tapes = tapes
+
+    @property
+    def line(self):
+        return current().line
+
+    @line.setter
+    def line(self, line):
+        current().line = line
+
+    @property
+    def autocast(self):
+        return current().autocast
+
+    @autocast.setter
+    def autocast(self, dtype):
+        current().autocast = dtype
+
+
+state = State()
+
+
+cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1:
     for tape in tapes:
         tape.record(primitive, operands, attributes, outputs)
+
+
+cdef tuple applied(ThreadState thread, primitive, tuple operands, tuple attributes):
+    cdef tuple outputs = thread.context.apply(primitive, operands, attributes)
+    note_on(thread.tapes, primitive, operands, attributes, outputs)
     return outputs
 
 
 def apply_many(primitive, tuple operands, *attributes):
-    return applied(_state.context, _state.tapes, primitive, operands, attributes)
+    return applied(current(), primitive, operands, attributes)
 
 
 def apply(primitive, tuple operands, *attributes):
-    return applied(_state.context, _state.tapes, primitive, operands, attributes)[0]
+    return applied(current(), primitive, operands, attributes)[0]
 
 
 def note(primitive, tuple operands, tuple attributes, tuple outputs):
     """Tell the tapes that `outputs` are the primitive's results, without applying it."""
-    for tape in _state.tapes:
-        tape.record(primitive, operands, attributes, outputs)
+    note_on(current().tapes, primitive, operands, attributes, outputs)
 
 
 def record_node(recorder, primitive, tuple operands, tuple attributes):
@@ -59,7 +121,7 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
     found = recorded.get(key)
     if found is not None:
         return found
-    cdef Node node = new_node(primitive, operands, attributes, _state.line or user_line())
+    cdef Node node = new_node(primitive, operands, attributes, current().line or user_line())
     cdef bint constant = primitive.foldable
     for operand in operands:
         constant = constant and operand.constant
@@ -78,12 +140,13 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
 
 
 cdef dict _literals = {}
+cdef tuple _REALS = (float, np.float32, np.float64)
 
 
 cpdef Value literal(number, dtype):
     """A 0-d constant. Equal literals are one value, so that work on them merges."""
-    if type(number) is float and number == number:
-        key = (number, dtype, <bint>signbit(<double>number))
+    if type(number) in _REALS and not isnan(<double>number):
+        key = (<double>number, dtype, <bint>signbit(<double>number), type(number))
     elif type(number) is int:
         key = (number, dtype)
     else:
@@ -98,7 +161,7 @@ cpdef Value literal(number, dtype):
 
 
 cdef object _converted(number, dtype):
-    if type(number) is float and 1e-4 < abs(<double>number) < 6e4:  # within the range of every floating dtype
+    if type(number) in _REALS and dtype.kind == "f" and 1e-4 < abs(<double>number) < 6e4:  # within the range of every floating dtype
         return dtype.type(number)
     with np.errstate(all="ignore"):
         return dtype.type(number)

@@ -3,9 +3,10 @@
 cimport cython
 cimport numpy as cnp
 
-from opruntime._apply cimport applied, thread_state
+from opruntime._apply cimport ThreadState, applied, current
 from opruntime._recipes cimport Recipe
 from opruntime._values cimport Node, Value, new_node
+from opruntime._words cimport MAX_WORDS, Table, Words, push_static
 
 from opruntime.autodiff.cotangents import Cotangent
 from opruntime.autodiff.rules import gradient_recipe, gradient_terms
@@ -26,13 +27,12 @@ cdef extern from *:
 cdef enum:
     MAX_RECIPES = 4096
 
-cdef object state = thread_state()
-cdef dict _recipes = {}
+cdef Table _recipes = Table(MAX_RECIPES)
 
 
 cpdef Value kept(Value value):
     """The value as it is now, for use after the memory that it may have borrowed has changed."""
-    return state.context.detached(value) if value.borrowed else value
+    return current().context.detached(value) if value.borrowed else value
 
 
 cpdef Value outline(Value value):
@@ -88,17 +88,17 @@ cdef Node _saved_node(primitive, tuple operands, tuple attributes, tuple outputs
     for index in range(len(values)):
         if saved[index] is None:
             saved[index] = outline(values[index])
-    cdef Node node = new_node(primitive, tuple(saved[: len(operands)]), attributes, state.line or user_line())
+    cdef Node node = new_node(primitive, tuple(saved[: len(operands)]), attributes, current().line or user_line())
     node.outputs = tuple(saved[len(operands) :])
     return node
 
 
-cdef int _accumulate(dict sums, Value value, term, context, tuple tapes) except -1:
+cdef int _accumulate(dict sums, Value value, term, ThreadState thread) except -1:
     """A sum is a value as long as all its terms are."""
     so_far = sums.get(value.serial)
     if type(term) is Value and type(so_far) is not Cotangent:
         if so_far is not None and (<Value>so_far).shape == (<Value>term).shape:
-            term = applied(context, tapes, add, (so_far, term), ())[0]
+            term = applied(thread, add, (so_far, term), ())[0]
         elif so_far is not None:
             term = add(so_far, term)
         sums[value.serial] = term
@@ -113,24 +113,31 @@ cdef inline _total(so_far):
     return so_far.total() if type(so_far) is Cotangent else so_far
 
 
-cdef list _terms(Node node, list cotangents, tuple positions, context, tuple tapes):
+cdef int _describe(Words* words, Node node, tuple positions, list values, list named) except -1:
+    """All that a gradient rule can see. It may pick a cheaper formula for a literal."""
     cdef Value value
-    if len(cotangents) > 1 or not node.primitive.foldable:  # those that are not may run the user's code
+    words.count = 0
+    push_static(words, (node.primitive, node.attributes, positions), named)
+    for value in values:
+        push_static(words, value if is_scalar(value.array) else value.shape, named)
+        push_static(words, value.dtype, named)
+
+
+cdef list _terms(Node node, list cotangents, tuple positions, ThreadState thread):
+    cdef Words words
+    cdef list named, registers = [cotangents[0], *node.operands, *node.outputs]
+    if len(cotangents) > 1 or not node.primitive.foldable:  # the rule of such a primitive may be the user's
         return gradient_terms(node, cotangents, positions)
-    cdef list registers = [cotangents[0], *node.operands, *node.outputs]
-    cdef list parts = [node.primitive, node.attributes, positions]
-    for value in registers:
-        parts.append(value if is_scalar(value.array) else value.shape)
-        parts.append(value.dtype)
-    key = tuple(parts)
-    found = _recipes.get(key)
+    _describe(&words, node, positions, registers, None)
+    found = _recipes.get(&words) if words.count <= MAX_WORDS else False
     if found is None:
-        if len(_recipes) >= MAX_RECIPES:
-            _recipes.clear()
-        found = _recipes[key] = gradient_recipe(node, cotangents[0], positions) or False
+        named = []
+        _describe(&words, node, positions, registers, named)
+        found = gradient_recipe(node, cotangents[0], positions) or False
+        _recipes.put(&words, named, found)
     if found is False:
         return gradient_terms(node, cotangents, positions)
-    (<Recipe?>found[0]).run(registers, context, tapes)
+    (<Recipe?>found[0]).run(registers, thread)
     return [None if place is None else registers[place] for place in found[1]]
 
 
@@ -139,14 +146,14 @@ def run_backward(list entries, seeds, watched):
     cdef dict sums = {}
     cdef Node node
     cdef Value value
-    cdef tuple positions, tapes = state.tapes
+    cdef tuple positions
     cdef list cotangents, terms
     cdef Py_ssize_t index
     cdef bint reached
-    context = state.context
+    cdef ThreadState thread = current()
     for value, seed in seeds:
-        _accumulate(sums, value, seed, context, tapes)
-    outer_line = state.line
+        _accumulate(sums, value, seed, thread)
+    outer_line = thread.line
     try:
         while entries:
             node, positions = entries.pop()
@@ -155,14 +162,14 @@ def run_backward(list entries, seeds, watched):
                 reached = reached or value.serial in sums
             if not reached:
                 continue
-            state.line = node.line
+            thread.line = node.line
             cotangents = [_total(sums.pop(value.serial, None)) for value in node.outputs]
-            terms = _terms(node, cotangents, positions, context, tapes)
+            terms = _terms(node, cotangents, positions, thread)
             for index in range(len(positions)):
                 if terms[index] is not None:
-                    _accumulate(sums, node.operands[positions[index]], terms[index], context, tapes)
+                    _accumulate(sums, node.operands[positions[index]], terms[index], thread)
     finally:
-        state.line = outer_line
+        thread.line = outer_line
     for value in watched:
         sums[value.serial] = _total(sums.get(value.serial) or Cotangent(value.shape, value.dtype))
     return [sums[value.serial] for value in watched]

@@ -1,20 +1,29 @@
 """The hot part of eager mode: finding a primitive's cached graph or view by its operands' layouts, and running it."""
 
-import threading
+import os
 
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_get_thread_ident,
+    PyThread_release_lock,
+)
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport intptr_t
 
 from opruntime._cpu cimport WholeRun
-from opruntime._handles cimport Storage, dense_layout, new_handle, new_storage
-from opruntime._values cimport Value, new_value
+from opruntime._handles cimport Storage, dense_layout, new_handle, new_storage, value_in
+from opruntime._values cimport new_value
+from opruntime._words cimport MAX_WORDS, Words, matches, packed, push
 
 from opruntime.ir.layout import Layout
-from opruntime.primitives.views import View
+from opruntime.primitives.views import IDENTITY, View
 
 cnp.import_array()
 
@@ -26,47 +35,46 @@ cdef extern from "numpy/arrayobject.h":
     bint is_numpy_scalar "PyArray_CheckScalar" (object)
 
 cdef enum:
-    SIGNATURE_WORDS = 256
+    MAX_LAUNCHES = 4096
     MAX_VIEWS = 4096
 
 cdef type view_type = View
 
 
+cdef inline void push_array(Words* words, cnp.ndarray array) noexcept:
+    cdef int axis
+    push(words, cnp.PyArray_TYPE(array) << 8 | cnp.PyArray_NDIM(array))
+    for axis in range(cnp.PyArray_NDIM(array)):
+        push(words, cnp.PyArray_DIM(array, axis))
+        push(words, cnp.PyArray_STRIDE(array, axis))
+
+
 cdef object signature(list arrays):
     """What tells the dtypes, shapes and strides of these arrays from any others'."""
-    cdef intptr_t[SIGNATURE_WORDS] words
-    cdef Py_ssize_t count = 0
-    cdef int axis, rank
-    cdef cnp.ndarray array
-    for item in arrays:
-        if not cnp.PyArray_Check(item) or count + 2 * cnp.PyArray_NDIM(item) + 2 > SIGNATURE_WORDS:
+    cdef Words words
+    words.count = 0
+    for array in arrays:
+        if cnp.PyArray_Check(array):
+            push_array(&words, <cnp.ndarray>array)
+        if not cnp.PyArray_Check(array) or words.count > MAX_WORDS:
             return tuple([(other.dtype, other.shape, other.strides) for other in arrays])
-        array = <cnp.ndarray>item
-        rank = cnp.PyArray_NDIM(array)
-        words[count] = cnp.PyArray_TYPE(array) << 8 | rank
-        count += 1
-        for axis in range(rank):
-            words[count] = cnp.PyArray_DIM(array, axis)
-            words[count + 1] = cnp.PyArray_STRIDE(array, axis)
-            count += 2
-    return PyBytes_FromStringAndSize(<char*>words, count * sizeof(intptr_t))
+    return packed(&words)
 
 
 cpdef layout_of(array):
-    cdef Py_ssize_t size
-    layout = dense_layout(array.shape)
-    size = array.itemsize
-    strides = tuple([<Py_ssize_t>stride // size for stride in array.strides])
-    return layout if strides == layout[1] else Layout(layout[0], strides)
+    if cnp.PyArray_Check(array) and _is_plain(array):
+        return dense_layout(array.shape)
+    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
 
 
 @cython.final
 cdef class Launch:
-    """A graph's executor, and the parameters that fit it to one set of shapes."""
+    """A graph's executor, and the parameters that fit it to one set of shapes. It has none once it is forgotten."""
 
     cdef object executor
     cdef dict ready
     cdef tuple parameters
+    cdef list shapes  # of the results, on the host
 
     def __init__(self, executor, tuple parameters):
         self.executor = executor
@@ -79,30 +87,73 @@ cdef class Launch:
             return (<WholeRun>whole_run).run(arrays)
         return self.executor.call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
 
+    cdef tuple values(self, list arrays, bint constant):
+        cdef list results = self.run(arrays)
+        cdef Py_ssize_t index
+        if self.shapes is None:
+            self.shapes = [result.shape for result in results]
+        for index in range(len(results)):
+            result = results[index]
+            results[index] = new_value(self.shapes[index], <object>cnp.PyArray_DESCR(result), result, constant)
+        return tuple(results)
+
 
 cdef class Launcher:
-    """Runs ops by `launches`, which a subclass fills in `prepare`. The graphs of a device share an arena and `lock`."""
+    """Runs ops by their launches, which a subclass makes in `prepare`. It lasts as long as the process.
 
-    cdef readonly dict launches
-    cdef readonly object lock
-    cdef object acquire, release
-    cdef public long long hits
+    The graphs of a device share an arena, so one thread runs at a time. `with launcher:` takes that lock.
+    """
 
     def __init__(self):
         self.launches = {}
-        self.lock = threading.RLock()
-        self.acquire, self.release = self.lock.acquire, self.lock.release
+        self.new_lock()
+        os.register_at_fork(after_in_child=self.new_lock)  # the thread that holds it does not exist there
+
+    def new_lock(self):
+        self.lock, self.holder, self.depth = PyThread_allocate_lock(), 0, 0
+        if self.lock == NULL:
+            raise MemoryError()
+
+    cdef int acquire(self) except -1:
+        cdef long thread = PyThread_get_thread_ident()
+        if self.holder != thread and not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
+            with nogil:
+                PyThread_acquire_lock(self.lock, WAIT_LOCK)
+        self.holder = thread
+        self.depth += 1
+
+    cdef void release(self) noexcept:
+        self.depth -= 1
+        if self.depth == 0:
+            self.holder = 0
+            PyThread_release_lock(self.lock)
+
+    def __enter__(self):
+        self.acquire()
+
+    def __exit__(self, *error):
+        self.release()
+
+    def forget_launches(self):
+        for launch in self.launches.values():
+            (<Launch>launch).executor = (<Launch>launch).ready = None
+        self.launches.clear()
+
+    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
+        key = (primitive, attributes, device, in_place, signature(arrays))
+        launch = self.launches.get(key)
+        if launch is not None:
+            self.hits += 1
+            return launch
+        if len(self.launches) >= MAX_LAUNCHES:
+            self.forget_launches()
+        launch = self.launches[key] = <Launch?>self.prepare(key, arrays)
+        return launch
 
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=False):
-        key = (primitive, attributes, device, in_place, signature(arrays))
         self.acquire()
         try:
-            launch = self.launches.get(key)
-            if launch is None:
-                launch = self.prepare(key, arrays)
-            else:
-                self.hits += 1
-            return (<Launch?>launch).run(arrays)
+            return (<Launch>self.find(primitive, attributes, device, in_place, arrays)).run(arrays)
         finally:
             self.release()
 
@@ -139,64 +190,120 @@ cdef class HostView:
         return view
 
 
-@cython.final
+cdef class Site:
+    """A place where one primitive is applied again and again. It remembers the launch or view that served it last."""
+
+
 cdef class HostDispatch:
-    """Applies a primitive to values on the host. What is not a plain kernel or view goes to `general`."""
+    """Applies primitives to values on the host. What is no plain kernel or view goes to a subclass's `apply_general`."""
 
-    cdef Launcher launcher
-    cdef object cpu, general, has_kernel
-    cdef dict views, kernel_types
-
-    def __init__(self, Launcher launcher, cpu, general, has_kernel):
+    def __init__(self, Launcher launcher, cpu):
         self.launcher = launcher
         self.cpu = cpu
-        self.general = general
-        self.has_kernel = has_kernel
         self.views = {}
         self.kernel_types = {}
 
     def apply(self, primitive, tuple operands, tuple attributes):
-        cdef Value operand
-        cdef list arrays = []
+        return self.execute(primitive, operands, attributes, None)
+
+    cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site):
+        cdef Value operand, result
+        cdef Py_ssize_t index
+        cdef list arrays = [None] * len(operands)
         cdef bint constant = True
-        for operand in operands:
+        cdef Words words
+        words.count = 0
+        for index in range(len(operands)):
+            operand = <Value?>operands[index]
             array = operand.array
             if not cnp.PyArray_Check(array):
                 if not is_numpy_scalar(array):
-                    return self.general(primitive, operands, attributes)
+                    return self.apply_general(primitive, operands, attributes)
                 array = PyArray_FromScalar(array, NULL)
-            arrays.append(array)
+            push_array(&words, <cnp.ndarray>array)
+            arrays[index] = array
             constant = constant and operand.constant
-        if PyObject_TypeCheck(primitive, <PyTypeObject*>view_type):
-            return self.view(primitive, operands, attributes, arrays)
-        has_kernel = self.kernel_types.get(type(primitive))
-        if has_kernel is None:
-            has_kernel = self.kernel_types[type(primitive)] = self.has_kernel(primitive)
-        if not has_kernel:
-            return self.general(primitive, operands, attributes)
-        results = self.launcher.run(primitive, attributes, self.cpu, arrays)
-        return tuple([_holding(result, constant) for result in results])
-
-    cdef tuple view(self, primitive, tuple operands, tuple attributes, list arrays):
-        key = (primitive, attributes, signature(arrays))
-        found = self.views.get(key)
-        if found is None:
-            layout = primitive.layout(layout_of(arrays[0]), *attributes)
-            if layout is None:
-                return self.general(primitive, operands, attributes)
-            if len(self.views) >= MAX_VIEWS:
-                self.views.clear()
-            found = self.views[key] = HostView(layout, arrays[0].itemsize)
-        cdef Value operand = operands[0]
-        cdef Value result = new_value((<HostView>found).shape, operand.dtype, (<HostView>found).of(arrays[0]), False)
-        result.constant, result.borrowed = operand.constant, operand.borrowed
+        self.launcher.acquire()
+        try:
+            target = None
+            if site is not None and site.target is not None and matches(site.signature, &words):
+                target = site.target
+            if type(target) is Launch and (<Launch>target).executor is not None:
+                self.launcher.hits += 1
+            elif type(target) is not HostView:
+                target = self.find(primitive, attributes, arrays)
+                if site is not None and words.count <= MAX_WORDS:
+                    site.signature, site.target = packed(&words), target
+            if type(target) is Launch:
+                return (<Launch>target).values(arrays, constant)
+        finally:
+            self.launcher.release()
+        if target is None:
+            return self.apply_general(primitive, operands, attributes)
+        result = new_value((<HostView>target).shape, operand.dtype, (<HostView>target).of(array), constant)
+        result.borrowed = operand.borrowed
         return (result,)
 
+    cdef find(self, primitive, tuple attributes, list arrays):
+        """The launch or the view that applies the primitive to these arrays, if there is one."""
+        if not PyObject_TypeCheck(primitive, <PyTypeObject*>view_type):
+            has_kernel = self.kernel_types.get(type(primitive))
+            if has_kernel is None:
+                has_kernel = self.kernel_types[type(primitive)] = self.has_kernel(primitive)
+            return self.launcher.find(primitive, attributes, self.cpu, False, arrays) if has_kernel else None
+        key = (primitive, attributes, signature(arrays))
+        view = self.views.get(key)
+        if view is None and (layout := primitive.layout(layout_of(arrays[0]), *attributes)) is not None:
+            if len(self.views) >= MAX_VIEWS:
+                self.views.clear()
+            view = self.views[key] = HostView(layout, arrays[0].itemsize)
+        return view
 
-cdef inline Value _holding(cnp.ndarray array, bint constant):
+    def detached(self, Value value):
+        device = self.cpu if cnp.PyArray_Check(value.array) else self.device_for("copy", value)
+        return value.holding(self.launcher.run(IDENTITY, (), device, [value.array])[0])
+
+    cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1:
+        """Do `write(tensor, value)`, for a value of the tensor's shape and dtype, if it is the commonest kind."""
+        cdef Storage storage = tensor._storage
+        cdef Value before = storage.value
+        if thread.tapes or storage.owner is not self or storage.on_write is not None or value.borrowed:
+            return False
+        if not (cnp.PyArray_Check(before.array) and cnp.PyArray_Check(value.array)):
+            return False
+        if before.borrowed:
+            self.launcher.run(IDENTITY, (), self.cpu, [value_in(tensor, thread).array, value.array], True)
+            value = new_value(before.shape, before.dtype, before.array, before.constant and value.constant)
+            value.borrowed = True
+        elif tensor._path:
+            return False
+        storage.value = value
+        return True
+
+    def tensor_of(self, array, *, bint constant=False, bint exposed=False):
+        """A tensor for a real array, which others can reach if it is `exposed`."""
+        return self.tensor_for(array, constant, exposed)
+
+    cdef Handle tensor_for(self, array, bint constant, bint exposed):
+        cdef bint on_host = cnp.PyArray_Check(array)
+        if exposed:  # its owner could give the array itself another shape
+            array = array.view()
+        layout = layout_of(array)
+        cdef Value value = new_value(layout[0], array.dtype, array, constant)
+        cdef Storage storage = new_storage(value, layout, self)
+        value.borrowed = storage.is_exposed = exposed
+        return new_handle(storage, (), layout, value.dtype, not on_host or cnp.PyArray_ISWRITEABLE(array))
+
+
+cdef bint _is_plain(cnp.ndarray array) noexcept:
+    """Whether every stride is the row-major one. NumPy's flag overlooks those of axes of size 1."""
+    cdef Py_ssize_t expected = cnp.PyArray_ITEMSIZE(array)
     cdef int axis
-    shape = tuple([cnp.PyArray_DIM(array, axis) for axis in range(cnp.PyArray_NDIM(array))])
-    return new_value(shape, <object>cnp.PyArray_DESCR(array), array, constant)
+    for axis in reversed(range(cnp.PyArray_NDIM(array))):
+        if cnp.PyArray_STRIDE(array, axis) != expected:
+            return False
+        expected *= cnp.PyArray_DIM(array, axis)
+    return True
 
 
 def held(array, *, bint constant=False, bint borrowed=False):
@@ -204,13 +311,3 @@ def held(array, *, bint constant=False, bint borrowed=False):
     cdef Value value = new_value(array.shape, array.dtype, array, constant)
     value.borrowed = borrowed
     return value
-
-
-def tensor_of(array, owner, *, bint constant=False, bint exposed=False):
-    """An eager tensor for a real array, which others can reach if it is `exposed`."""
-    layout = layout_of(array)
-    cdef Value value = new_value(layout[0], array.dtype, array, constant)
-    cdef Storage storage = new_storage(value, layout, owner)
-    value.borrowed = storage.is_exposed = exposed
-    writeable = not cnp.PyArray_Check(array) or cnp.PyArray_ISWRITEABLE(array)
-    return new_handle(storage, (), layout, value.dtype, writeable)

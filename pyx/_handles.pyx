@@ -2,7 +2,7 @@
 
 cimport cython
 
-from opruntime._apply cimport applied, thread_state
+from opruntime._apply cimport applied, current
 from opruntime._values cimport Value
 
 from opruntime.ir.layout import inverse_permutation, row_major
@@ -10,12 +10,12 @@ from opruntime.ir.layout import inverse_permutation, row_major
 cdef enum:
     MAX_LAYOUTS = 4096
 
-cdef object state = thread_state()
 cdef type tensor_type = Handle
 cdef dict _layouts = {}
 
 
 @cython.auto_pickle(False)
+@cython.freelist(32)
 cdef class Storage:
     """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any.
 
@@ -28,7 +28,7 @@ cdef class Storage:
         self.value = value
         self.layout = layout
         self.origin = origin
-        self.owner = state.context
+        self.owner = current().context
         self.unless_written = ()
 
 
@@ -91,7 +91,7 @@ cpdef dense_layout(tuple shape, order=None):
 
 def wrap(Value value not None, *, bint scalar=False, order=None):
     """A tensor in new memory. A 0-d one is a NumPy scalar if `scalar`; `order` lists the axes outermost first."""
-    context = state.context
+    context = current().context
     layout = dense_layout(value.shape, order)
     cdef Storage storage = new_storage(context.detached(value) if value.borrowed else value, layout, context)
     scalar = scalar and not value.shape
@@ -106,15 +106,15 @@ cdef Storage storage_in(Handle tensor, context):
 
 def storage_of(Handle tensor not None):
     """The tensor's storage as the current context sees it."""
-    return storage_in(tensor, state.context)
+    return storage_in(tensor, current().context)
 
 
-cdef Value value_in(Handle tensor, context):
-    cdef Value value = _current(storage_in(tensor, context))
+cdef Value value_in(Handle tensor, ThreadState thread):
+    cdef Value value = _current(storage_in(tensor, thread.context))
     for view, attributes in tensor._path:
-        value = applied(context, state.tapes, view, (value,), attributes)[0]
+        value = applied(thread, view, (value,), attributes)[0]
     return value
 
 
 def read(Handle tensor not None):
-    return value_in(tensor, state.context)
+    return value_in(tensor, current())

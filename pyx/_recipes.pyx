@@ -1,28 +1,49 @@
 """Replays the primitives that a rule applied before, without running the rule. See `tracing.recipes`."""
 
-from types import EllipsisType, MethodType
+from types import EllipsisType
 
 import numpy as np
 
 cimport cython
 cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport intptr_t
 
-from opruntime._apply cimport applied, literal, thread_state
-from opruntime._handles cimport Handle, Storage, new_handle, new_storage, storage_in, value_in
+from opruntime._apply cimport applied, current, literal, note_on
+from opruntime._eager cimport HostDispatch, Site
+from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, storage_in, value_in
 from opruntime._values cimport Value
+from opruntime._words cimport MAX_WORDS, Table, Words, push, push_static
 
 cnp.import_array()
 
 cdef enum:
     MAX_RECIPES = 2048  # of one rule
-    MAX_KEY_PARTS = 96
 
-cdef object state = thread_state()
-cdef frozenset STATIC_TYPES = frozenset([bool, str, type(None), EllipsisType, type, np.ufunc, type(np.sum)])
+cdef frozenset STATIC_TYPES = frozenset([int, float, bool, str, type(None), EllipsisType, type, np.ufunc, type(np.sum)])
+cdef frozenset NUMPY_REALS = frozenset([np.float32, np.float64])
 
 
+@cython.final
+cdef class Step(Site):
+    cdef Py_ssize_t count
+    cdef Py_ssize_t* places  # the register of each operand
+
+    def __cinit__(self, primitive, tuple places, tuple attributes):
+        self.primitive, self.attributes, self.count = primitive, attributes, len(places)
+        self.places = <Py_ssize_t*>PyMem_Malloc(self.count * sizeof(Py_ssize_t))
+        if self.places == NULL:
+            raise MemoryError()
+        for index in range(self.count):
+            self.places[index] = places[index]
+
+    def __dealloc__(self):
+        PyMem_Free(self.places)
+
+
+@cython.final
 cdef class Recipe:
     """Registers hold the given values, then `constants`, then the outputs of each step in turn.
 
@@ -31,21 +52,27 @@ cdef class Recipe:
 
     def __init__(self, list constants, list steps):
         self.constants = constants
-        self.steps = steps
+        self.steps = [Step(*step) for step in steps]
 
-    cdef list run(self, list registers, context, tuple tapes):
-        cdef tuple step, places, operands
+    cdef int run(self, list registers, ThreadState thread) except -1:
+        cdef Step step
+        cdef tuple operands, outputs
         cdef Py_ssize_t index
-        registers.extend(self.constants)
+        for constant in self.constants:
+            registers.append(constant)
         for step in self.steps:
-            places = step[1]
-            operands = PyTuple_New(len(places))
-            for index in range(len(places)):
-                operand = registers[places[index]]
+            operands = PyTuple_New(step.count)
+            for index in range(step.count):
+                operand = registers[step.places[index]]
                 Py_INCREF(operand)
                 PyTuple_SET_ITEM(operands, index, operand)
-            registers.extend(applied(context, tapes, step[0], operands, step[2]))
-        return registers
+            if isinstance(thread.context, HostDispatch):
+                outputs = (<HostDispatch>thread.context).execute(step.primitive, operands, step.attributes, step)
+                note_on(thread.tapes, step.primitive, operands, step.attributes, outputs)
+            else:
+                outputs = applied(thread, step.primitive, operands, step.attributes)
+            for output in outputs:
+                registers.append(output)
 
 
 @cython.final
@@ -53,38 +80,40 @@ cdef class CallRecipe:
     """A call on tensors.
 
     `loads` has, for each given register, the slot that it is read from and, for a Python float, its dtype.
-    `written` is None, or the slot that is overwritten and the register that it gets.
-    The result is new memory holding `register` if that is not -1, else a view of `slot` if that is not -1.
+    `written` is None, or the slot that is written, the path within it, and the register that goes there.
+    The result is like `result`: new memory that holds `source` if that is not -1, else a view of `slot`.
     """
 
     cdef Recipe recipe
     cdef tuple loads, written, path
-    cdef Py_ssize_t register_, slot
-    cdef object storage_layout, layout, dtype
+    cdef Py_ssize_t source, slot
+    cdef object storage_layout, layout, dtype, write
     cdef bint is_scalar, writeable, is_argument
 
-    def __init__(self, Recipe recipe, tuple loads, tuple written, Py_ssize_t register_, Py_ssize_t slot, Handle result,
-                 bint is_argument):
-        self.recipe, self.loads, self.written = recipe, loads, written
-        self.register_, self.slot, self.is_argument = register_, slot, is_argument
+    def __init__(
+        self, Recipe recipe, tuple loads, tuple written, write, Handle result, source, slot, bint is_argument
+    ):
+        self.recipe, self.loads, self.written, self.write = recipe, loads, written, write
+        self.source, self.slot, self.is_argument = source, slot, is_argument
         if result is not None:
             self.storage_layout, self.layout, self.path = result._storage.layout, result._layout, result._path
             self.dtype, self.is_scalar, self.writeable = result._dtype, result._is_scalar, result._writeable
 
-    cdef run(self, list slots, context, tuple tapes, write):
+    cdef run(self, list slots, ThreadState thread):
         cdef tuple load
         cdef list registers = []
         cdef Handle result, base
         cdef Value value
         for load in self.loads:
-            item = slots[load[0]]
-            registers.append(value_in(<Handle>item, context) if load[1] is None else literal(item, load[1]))
-        self.recipe.run(registers, context, tapes)
+            item = slots[<Py_ssize_t>load[0]]
+            registers.append(value_in(<Handle>item, thread) if load[1] is None else literal(item, load[1]))
+        self.recipe.run(registers, thread)
         if self.written is not None:
-            write(slots[self.written[0]], registers[self.written[1]])
-        if self.register_ >= 0:
-            value = registers[self.register_]
-            storage = new_storage(context.detached(value) if value.borrowed else value, self.storage_layout, context)
+            self.store(slots[self.written[0]], self.written[1], registers[self.written[2]], thread)
+        if self.source >= 0:
+            value = registers[self.source]
+            value = thread.context.detached(value) if value.borrowed else value
+            storage = new_storage(value, self.storage_layout, thread.context)
             result = new_handle(storage, self.path, self.layout, self.dtype, self.writeable)
         elif self.slot < 0 or self.is_argument:
             return None if self.slot < 0 else slots[self.slot]
@@ -94,84 +123,112 @@ cdef class CallRecipe:
         result._is_scalar = self.is_scalar
         return result
 
+    cdef int store(self, Handle target, tuple path, Value value, ThreadState thread) except -1:
+        if path:
+            target = new_handle(target._storage, target._path + path, dense_layout(value.shape), target._dtype, True)
+        context = thread.context
+        if not (isinstance(context, HostDispatch) and (<HostDispatch>context).overwrite(thread, target, value)):
+            self.write(target, value)
 
-cdef class Shortcut:
-    """Stands in for `rule`. The first call of each kind makes a recipe with `rehearse`, and later ones replay it.
 
-    With `arithmetic`, the rule does not look at the values of scalars, so a recipe serves them all.
+@cython.final
+cdef class Recipes:
+    """Those of one rule. The first call of each kind makes one with `rehearse`, and later calls replay it.
+
+    An `arithmetic` rule does not look at the values of scalars, so one recipe serves them all.
     """
 
-    cdef readonly object rule
-    cdef object rehearse, write, eager
+    cdef object rule, rehearse
     cdef bint arithmetic
-    cdef dict recipes
-    cdef dict __dict__
+    cdef Table table
 
-    def __init__(self, rule, rehearse, write, eager, bint arithmetic):
-        self.rule, self.rehearse, self.write, self.eager = rule, rehearse, write, eager
-        self.arithmetic = arithmetic
-        self.recipes = {}
+    def __init__(self, rule, rehearse, bint arithmetic):
+        self.rule, self.rehearse, self.arithmetic = rule, rehearse, arithmetic
+        self.table = Table(MAX_RECIPES)
 
-    def __get__(self, instance, owner):
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *arguments):
-        context = state.context
-        cdef tuple tapes = state.tapes
-        cdef list parts = [state.autocast, len(tapes) > 0]
-        cdef list slots = []
-        for argument in arguments:
-            if not self.describe(argument, parts, slots, context):
-                return self.rule(*arguments)
-        key = tuple(parts)
-        recipe = self.recipes.get(key)
-        if recipe is None:
-            if len(self.recipes) >= MAX_RECIPES:
-                self.recipes.clear()
-            recipe = self.recipes[key] = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
-        if recipe is False:
+    cdef call(self, tuple arguments):
+        cdef ThreadState thread = current()
+        cdef Words words
+        cdef list named, slots = []
+        if not self.describe_call(arguments, &words, None, slots, thread):
             return self.rule(*arguments)
-        return (<CallRecipe>recipe).run(slots, context, tapes, self.write)
+        recipe = self.table.get(&words)
+        if recipe is None:
+            named, slots = [], []
+            self.describe_call(arguments, &words, named, slots, thread)
+            recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
+            self.table.put(&words, named, recipe)
+        return self.rule(*arguments) if recipe is False else (<CallRecipe>recipe).run(slots, thread)
 
-    cdef bint describe(self, item, list parts, list slots, context) except -1:
-        """Add what the rule may see of `item` to `parts`, and its arrays to `slots`. False if that cannot be done."""
-        cdef type kind = type(item)
-        if cnp.PyArray_CheckExact(item) and context is self.eager and cnp.PyArray_ISNUMBER(item):
-            if not (cnp.PyArray_ISNOTSWAPPED(item) and (self.arithmetic or cnp.PyArray_NDIM(item))):
+    cdef bint describe_call(self, tuple arguments, Words* words, list named, list slots, ThreadState thread) except -1:
+        words.count = 0
+        push(words, len(thread.tapes) > 0)
+        push_static(words, thread.autocast, named)
+        for argument in arguments:
+            if not self.describe(argument, words, named, slots, thread.context):
                 return False
-            return self.describe_tensor(context.capture(item), parts, slots, context)
-        if type(kind) is type and issubclass(kind, Handle):
-            return self.describe_tensor(<Handle>item, parts, slots, context)
-        if kind is float and self.arithmetic:
-            parts.append(Value)
+        return words.count <= MAX_WORDS
+
+    cdef bint describe(self, item, Words* words, list named, list slots, context) except -1:
+        """Add what the rule may see of `item` to `words`, and its arrays to `slots`. False if that cannot be done."""
+        cdef type kind = type(item)
+        if isinstance(item, Handle):
+            return self.describe_tensor(<Handle>item, words, named, slots, context)
+        if self.arithmetic and kind is float:
+            push(words, <intptr_t><void*>kind)
             slots.append(item)
-        elif kind is int or kind in STATIC_TYPES or cnp.PyArray_DescrCheck(item):
-            parts.append(kind)
-            parts.append(item)
-        elif kind is float:
-            parts.append(kind)
-            parts.append(repr(item))
         elif kind is tuple or kind is list or kind is dict or kind is slice:
             children = (item.start, item.stop, item.step) if kind is slice else item.items() if kind is dict else item
-            parts.append(kind)
-            parts.append(len(children))
+            push(words, <intptr_t><void*>kind)
+            push(words, len(children))
             for child in children:
-                if len(parts) > MAX_KEY_PARTS or not self.describe(child, parts, slots, context):
+                if words.count > MAX_WORDS or not self.describe(child, words, named, slots, context):
                     return False
+        elif kind in STATIC_TYPES or cnp.PyArray_DescrCheck(item):
+            push_static(words, item, named)
+        elif self.arithmetic and kind in NUMPY_REALS:
+            return self.describe_tensor(_scalar_tensor(item, context), words, named, slots, context)
+        elif cnp.PyArray_CheckExact(item) and isinstance(context, HostDispatch) and _is_ordinary(item):
+            item = (<HostDispatch>context).tensor_for(item, True, True)
+            return self.describe_tensor(item, words, named, slots, context)
         else:
             return False
         return True
 
-    cdef bint describe_tensor(self, Handle tensor, list parts, list slots, context) except -1:
+    cdef bint describe_tensor(self, Handle tensor, Words* words, list named, list slots, context) except -1:
         cdef Storage storage = storage_in(tensor, context)
         if type(storage) is not Storage:
             return False
-        cdef Value value = storage.value
         # A rule may read a constant's contents, to find a cheaper formula or a static index.
-        if value.constant and not self.arithmetic and (context is not self.eager or not tensor._layout[0]):
-            return False
-        parts.append(tensor._layout)
-        parts.append(tensor._dtype)
-        parts.append(tensor._is_scalar + 2 * tensor._writeable)
+        if (<Value>storage.value).constant and not self.arithmetic:
+            if not (isinstance(context, HostDispatch) and tensor._layout[0]):
+                return False
+        push(words, <intptr_t><void*>Handle)
+        push(words, (<cnp.dtype>tensor._dtype).type_num << 2 | tensor._is_scalar << 1 | tensor._writeable)
+        push_static(words, tensor._layout, named)
         slots.append(tensor)
         return True
+
+
+cdef inline bint _is_ordinary(cnp.ndarray array) noexcept:
+    cdef int kind = cnp.PyArray_TYPE(array)
+    is_real = cnp.PyTypeNum_ISNUMBER(kind) and not cnp.PyTypeNum_ISCOMPLEX(kind) and kind != cnp.NPY_LONGDOUBLE
+    return is_real and cnp.PyArray_ISBEHAVED_RO(array)
+
+
+cdef Handle _scalar_tensor(number, context):
+    cdef Value value = literal(number, number.dtype)
+    cdef Storage storage = new_storage(value, dense_layout(()), context)
+    cdef Handle tensor = new_handle(storage, (), storage.layout, value.dtype, False)
+    tensor._is_scalar = True
+    return tensor
+
+
+def shortcut(rule, rehearse, bint arithmetic):
+    """A function, and so a method too, that stands in for `rule`."""
+    cdef Recipes recipes = Recipes(rule, rehearse, arithmetic)
+
+    def call(*arguments):
+        return recipes.call(arguments)
+
+    return call

@@ -5,13 +5,14 @@ cimport cython
 cdef long long serials = 0
 
 
-cdef inline object next_serial():
+cdef inline long long next_serial() noexcept:
     global serials
     serials += 1
     return serials
 
 
 @cython.auto_pickle(False)
+@cython.freelist(64)
 @cython.trashcan(True)  # a long chain of values and nodes is freed without deep recursion
 cdef class Value:
     """An array that never changes: a node's output, a graph's input, or a concrete `array`.

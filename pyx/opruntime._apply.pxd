@@ -1,5 +1,12 @@
 from opruntime._values cimport Value
 
-cdef object thread_state()
+
+cdef class ThreadState:
+    cdef object context, line, autocast
+    cdef tuple tapes
+
+
+cdef ThreadState current()
 cpdef Value literal(number, dtype)
-cdef tuple applied(context, tuple tapes, primitive, tuple operands, tuple attributes)
+cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1
+cdef tuple applied(ThreadState thread, primitive, tuple operands, tuple attributes)

@@ -1,3 +1,4 @@
+from opruntime._apply cimport ThreadState
 from opruntime._values cimport Value
 
 
@@ -20,4 +21,4 @@ cdef Storage new_storage(Value value, layout, owner)
 cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeable)
 cpdef dense_layout(tuple shape, order=*)
 cdef Storage storage_in(Handle tensor, context)
-cdef Value value_in(Handle tensor, context)
+cdef Value value_in(Handle tensor, ThreadState thread)

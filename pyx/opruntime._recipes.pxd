@@ -1,5 +1,7 @@
-cdef class Recipe:
-    cdef list constants
-    cdef list steps
+from opruntime._apply cimport ThreadState
 
-    cdef list run(self, list registers, context, tuple tapes)
+
+cdef class Recipe:
+    cdef list constants, steps
+
+    cdef int run(self, list registers, ThreadState thread) except -1

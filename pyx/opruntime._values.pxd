@@ -1,6 +1,7 @@
 cdef class Value:
     cdef public tuple shape
-    cdef public object dtype, node, array, serial
+    cdef public object dtype, node, array
+    cdef public long long serial
     cdef public bint constant, borrowed
     cdef public Py_ssize_t unwritten
 

@@ -1,5 +1,9 @@
 """Puts recipes in front of the operators, indexing and NumPy's two protocols, which most of a step goes through."""
 
+from typing import Any
+
+import numpy as np
+
 from opruntime.ops import indexing, operators, routing, shaping  # noqa: F401 - they define what is wrapped here
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.recipes import with_recipes
@@ -12,5 +16,14 @@ for _name in (*_ARITHMETIC, "pow", "rpow", "matmul", "rmatmul", "abs", "and", "o
     _rule = getattr(Tensor, f"__{_name}__")
     setattr(Tensor, f"__{_name}__", with_recipes(_rule, arithmetic=_name in _ARITHMETIC))
 
-handlers.ufunc = with_recipes(handlers.ufunc)
+_ARITHMETIC_UFUNCS = frozenset([np.add, np.subtract, np.multiply, np.divide, np.less, np.greater])
+_arithmetic_ufunc, _other_ufunc = with_recipes(handlers.ufunc, arithmetic=True), with_recipes(handlers.ufunc)
+
+
+def _route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    is_arithmetic = method == "__call__" and not keywords and ufunc in _ARITHMETIC_UFUNCS
+    return (_arithmetic_ufunc if is_arithmetic else _other_ufunc)(ufunc, method, inputs, keywords)
+
+
+handlers.ufunc = _route_ufunc
 handlers.function = with_recipes(handlers.function)

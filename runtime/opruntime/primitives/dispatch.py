@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from opruntime._apply import ThreadState, record_node
+from opruntime._apply import record_node
 from opruntime._apply import apply as apply
 from opruntime._apply import apply_many as apply_many
 from opruntime._apply import literal as literal
 from opruntime._apply import note as note
+from opruntime._apply import set_default_context as set_default_context
 from opruntime._apply import state as state
 from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Graph, Primitive, Value
@@ -41,10 +42,6 @@ class Recorder(Context):
     def decide(self, expression: Expr) -> Any:
         value = self.graph.guards[expression] = super().decide(expression)
         return value
-
-
-def set_default_context(context: Context) -> None:
-    ThreadState.context = context
 
 
 class using:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._eager import HostDispatch, layout_of, tensor_of
+from opruntime._eager import HostDispatch, layout_of
 from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Value
@@ -42,8 +42,9 @@ from opruntime.tracing.op_cache import cache
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is_array, is_tensor, read
 
 
-class Eager(TensorContext):
-    apply = HostDispatch(cache, get_device("cpu"), execute, has_kernel).apply  # type: ignore[assignment]
+class Eager(HostDispatch, TensorContext):
+    apply_general = staticmethod(execute)
+    has_kernel = staticmethod(has_kernel)
 
     @property
     def has_symbols(self) -> bool:
@@ -58,10 +59,7 @@ class Eager(TensorContext):
 
     def capture(self, array: Array) -> Tensor:
         array = array if _is_addressable(array) else array.copy()
-        return tensor_of(array.view(), self, constant=isinstance(array, np.ndarray), exposed=True)
-
-    def detached(self, value: Value) -> Value:
-        return value.holding(copied(value.array))
+        return self.tensor_of(array, constant=isinstance(array, np.ndarray), exposed=True)
 
     def contents(self, value: Value) -> np.ndarray[Any, Any]:
         array = array_in(value)
@@ -124,7 +122,7 @@ class Eager(TensorContext):
         return True
 
 
-eager = Eager()
+eager = Eager(cache, get_device("cpu"))
 set_default_context(eager)
 
 
@@ -206,12 +204,12 @@ def array_of(tensor: Tensor) -> Array:
 
 def tensor_over(array: Array) -> Tensor:
     """An eager tensor that shares the memory of an array that others can reach."""
-    return tensor_of(array.view(), eager, exposed=True)  # the array itself could be given another shape
+    return eager.tensor_of(array, exposed=True)
 
 
 def tensor_owning(array: Array, *, scalar: bool = False) -> Tensor:
     """An eager tensor for a new array that nobody else will touch. A 0-d one is a NumPy scalar if `scalar`."""
-    tensor = tensor_of(array, eager)
+    tensor = eager.tensor_of(array)
     if scalar and not array.shape:
         tensor._is_scalar, tensor._writeable = True, False
     return tensor

@@ -21,7 +21,6 @@ from opruntime.primitives.dispatch import Recorder, using
 from opruntime.primitives.views import COMMIT
 
 MAX_GRAPHS = 1024
-MAX_LAUNCHES = 4096
 STATIC_SHAPES = 3  # of one family, before it moves to a resizable graph
 
 
@@ -120,7 +119,7 @@ class _Entry:
 
 
 class OpCache(Launcher):
-    """`launches`, from exact layouts to a graph and its parameters, is the fast way into the families."""
+    """The launches, from exact layouts to a graph and its parameters, are the fast way into the families."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -146,9 +145,6 @@ class OpCache(Launcher):
         self._families.move_to_end(name)
         while self._size > MAX_GRAPHS:
             self._drop(self._families.popitem(last=False)[1])
-        if len(self.launches) >= MAX_LAUNCHES:
-            self.launches.clear()
-        self.launches[key] = launch
         return launch
 
     def _add(self, family: Any, op: Op, dtypes: Any, pattern: Any, numbers: tuple[int, ...]) -> Launch:
@@ -169,15 +165,15 @@ class OpCache(Launcher):
         """Ops that are still in use come back through `prepare`, which marks their families as recent."""
         self._size -= len(family)
         family.clear()
-        self.launches.clear()
+        self.forget_launches()
 
     def info(self) -> OpCacheInfo:
-        with self.lock:
+        with self:
             return OpCacheInfo(self.hits, self._traces, self._resizes, self._size)
 
     def clear(self) -> None:
-        with self.lock:
-            self.launches.clear()
+        with self:
+            self.forget_launches()
             self._families.clear()
             self._arenas.clear()
             self.hits = self._traces = self._resizes = self._size = 0

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._recipes import CallRecipe, Recipe, Shortcut
+from opruntime._recipes import CallRecipe, Recipe, shortcut
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Symbol
 from opruntime.primitives.dispatch import Recorder, state, using
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import Path
 from opruntime.tracing.context import TensorContext
-from opruntime.tracing.eager import eager
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, write
+
+
+_REALS = (float, np.float32, np.float64)
 
 
 class NoRecipe(Exception):  # noqa: N818 - a signal within this module
@@ -71,7 +73,7 @@ class _CallRehearsal(Rehearsal):
         self._stand_ins: list[Any] = []
         self._loads: dict[Value, tuple[int, np.dtype[Any] | None]] = {}
         self._places: dict[Storage | Expr, int] = {}
-        self._written: tuple[int, Value, int] | None = None
+        self._written: tuple[int, Path, Value, int] | None = None
 
     def stand_in(self, item: Any) -> Any:
         kind = type(item)
@@ -81,7 +83,7 @@ class _CallRehearsal(Rehearsal):
             return {key: self.stand_in(part) for key, part in item.items()}
         if kind is slice:
             return slice(*self.stand_in((item.start, item.stop, item.step)))
-        if not (is_tensor(item) or kind is np.ndarray or (kind is float and self._arithmetic)):
+        if not (is_tensor(item) or kind is np.ndarray or (kind in _REALS and self._arithmetic)):
             return item
         place = len(self._stand_ins)
         if kind is float:
@@ -104,17 +106,24 @@ class _CallRehearsal(Rehearsal):
     def write_in_place(self, storage: Storage, path: Path, value: Value) -> bool:
         if storage not in self._places:
             return False
-        if path or self._written:
+        if self._written:
             raise NoRecipe
-        self._written = self._places[storage], value, len(self.graph.nodes)
+        self._written = self._places[storage], path, value, len(self.graph.nodes)
         return True
+
+    def scatter_in_place(
+        self, storage: Storage, path: Path, indices: Sequence[Value], values: Value, combine: str | None
+    ) -> bool:
+        if storage in self._places:  # as a plain write, it would copy the tensor in eager mode
+            raise NoRecipe
+        return False
 
     def call_recipe(self, result: Any) -> CallRecipe:
         if not (result is None or (is_tensor(result) and type(result._storage) is Storage)):
             raise NoRecipe
         slot = -1 if result is None else self._places.get(result._storage, -1)
         new = None if result is None or slot >= 0 else result._storage.value
-        target, stored, nodes_before = self._written or (-1, None, 0)
+        target, path, stored, nodes_before = self._written or (-1, (), None, 0)
         storages = [x._storage for x in (*self._stand_ins, result) if is_tensor(x)]
         if (stored and (new or nodes_before < len(self.graph.nodes))) or any(s.unless_written for s in storages):
             raise NoRecipe
@@ -122,9 +131,9 @@ class _CallRehearsal(Rehearsal):
         given = [value for value in self._loads if value in used]
         recipe, registers = self.recipe(given, [new, stored])
         loads = tuple([self._loads[value] for value in given])
-        written = stored and (target, registers[stored])
+        written = stored and (target, path, registers[stored])
         is_argument = slot >= 0 and result is self._stand_ins[slot]
-        return CallRecipe(recipe, loads, written, registers[new] if new else -1, slot, result, is_argument)
+        return CallRecipe(recipe, loads, written, write, result, registers[new] if new else -1, slot, is_argument)
 
 
 def _rehearse(rule: Callable[..., Any], arguments: tuple[Any, ...], slots: list[Any], arithmetic: bool) -> Any:
@@ -141,4 +150,4 @@ def with_recipes(rule: Callable[..., Any], *, arithmetic: bool = False) -> Calla
 
     An `arithmetic` rule does the same whatever the values of its scalar operands.
     """
-    return update_wrapper(Shortcut(rule, _rehearse, write, eager, arithmetic), rule)
+    return update_wrapper(shortcut(rule, _rehearse, arithmetic), rule)

@@ -1,0 +1,35 @@
+from cpython.pythread cimport PyThread_type_lock
+
+from opruntime._apply cimport ThreadState
+from opruntime._handles cimport Handle
+from opruntime._values cimport Value
+
+
+cdef class Site:
+    cdef object primitive
+    cdef tuple attributes
+    cdef bytes signature
+    cdef object target
+
+
+cdef class Launcher:
+    cdef dict launches
+    cdef PyThread_type_lock lock
+    cdef long holder, depth
+    cdef public long long hits
+
+    cdef int acquire(self) except -1
+    cdef void release(self) noexcept
+    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
+    cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=*)
+
+
+cdef class HostDispatch:
+    cdef Launcher launcher
+    cdef object cpu
+    cdef dict views, kernel_types
+
+    cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site)
+    cdef find(self, primitive, tuple attributes, list arrays)
+    cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1
+    cdef Handle tensor_for(self, array, bint constant, bint exposed)
