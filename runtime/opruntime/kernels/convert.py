@@ -9,6 +9,8 @@ from opruntime.passes.buffers import Program, assign_buffers
 from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.fusion import Policy, fuse
 from opruntime.passes.loops import kernel_specs
+from opruntime.passes.products import improve_products
+from opruntime.passes.recomputation import recompute_cheap_values
 
 
 def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tuple[Program, list[KernelSpec]]:
@@ -16,8 +18,9 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
     if may_share is None:
-        graph = fuse_epilogues(graph)
+        graph = fuse_epilogues(recompute_cheap_values(graph))
     program = assign_buffers(graph, device)
-    groups = fuse(program.statements, device.max_loop_operands, may_share)
+    statements = program.statements if may_share else improve_products(program.statements)
+    groups = fuse(statements, device.max_loop_operands, may_share)
     program.statements = []
     return program, kernel_specs(groups, 1 if may_share else device.max_kernel_loops, device.max_loop_operands)

@@ -9,7 +9,7 @@ from opruntime.backends.base import Device
 from opruntime.errors import Line
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
-from opruntime.ir.layout import common_axis_order, inverse_permutation, row_major
+from opruntime.ir.layout import Layout, common_axis_order, inverse_permutation, row_major
 from opruntime.ir.symbolic import Shape, hint, product
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
@@ -153,8 +153,8 @@ class _Assigner:
     def _is_free(self, buffer: Buffer) -> bool:
         return self.busy_until.get(buffer, -1) <= self.now
 
-    def _may_overwrite(self, ref: Ref, result: Value) -> bool:
-        if not self._is_free(ref.buffer):
+    def _may_overwrite(self, ref: Ref, result: Value, when: int) -> bool:
+        if self.busy_until.get(ref.buffer, -1) > when:
             return False
         if ref.buffer.home is Home.ARENA:
             return ref.layout.is_dense()
@@ -219,9 +219,25 @@ class _Assigner:
 
     def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:
         """`ref`, or a copy of it, that `node` may overwrite while it reads `others`."""
-        if self._may_overwrite(ref, node.outputs[0]) and all(other.buffer is not ref.buffer for other in others):
+        if self._may_overwrite(ref, node.outputs[0], self.now) and all(
+            other.buffer is not ref.buffer for other in others
+        ):
             return ref
         return self._copy(ref, _fresh_like(ref.shape, ref.dtype, [ref]))
+
+    def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
+        """The view that `node` overwrites, if the next node only puts the result back there: `x[:, i] = v`."""
+        ref, result = self._ref(node.operands[0]), node.outputs[0]
+        update = self.graph.nodes[min(self.now + 1, len(self.graph.nodes) - 1)]
+        if update.primitive is not UPDATE or update.operands[1] is not result or self.last_use[result] > self.now + 1:
+            return None
+        base = self.refs.get(update.operands[0])
+        if base is None or base.buffer is not ref.buffer or any(other.buffer is ref.buffer for other in others):
+            return None
+        layout: Layout | None = base.layout
+        for view, attributes in update.attributes[0]:
+            layout = layout and view.layout(layout, *attributes)
+        return ref if layout == ref.layout and self._may_overwrite(base, update.outputs[0], self.now + 1) else None
 
     def _update(self, node: Node) -> Ref:
         base = self._owned(self._ref(node.operands[0]), node, [])
@@ -272,7 +288,7 @@ class _Assigner:
         ]
         outputs = [_fresh(out.shape, out.dtype) for out in node.outputs]
         if primitive.overwrites_first:
-            outputs[0] = self._owned(self._ref(node.operands[0]), node, inputs)
+            outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
         self.program.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
         for out, ref in zip(node.outputs, outputs, strict=True):

@@ -19,6 +19,7 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
     next_read: dict[Buffer, Group] = {}
     next_write: dict[Buffer, Group] = {}
     loads: dict[Buffer, int] = {}  # how many later reads need the buffer to be in memory
+    scalars: Group | None = None  # the next loop of scalars, which unrelated ones may as well join
     fence = len(statements)  # a check must finish before the host or the caller's memory sees anything
 
     for position in range(len(statements) - 1, -1, -1):
@@ -33,6 +34,8 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
                 if found is not None and found.position <= limit:
                     dependent, limit = found, found.position
             siblings = [g for g in map(next_read.get, reads) if g and g is not dependent and g.position <= limit]
+            if not statement.shape and scalars and scalars.position <= limit:
+                siblings.append(scalars)
             for candidate in (dependent, *siblings):
                 if candidate is None or candidate.shape is None or candidate.operand_count + 4 > max_operands:
                     continue
@@ -42,6 +45,7 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
         if group is None:
             group = Group(statement, position, loads, keeps_all=may_share is not None)
             groups.append(group)
+            scalars = group if group.shape == () else scalars
         for buffers, table in ((reads, next_read), (writes, next_write)):
             for buffer in buffers:
                 if buffer not in table or group.position < table[buffer].position:
