@@ -20,7 +20,7 @@ from opruntime.passes.statements import (
     row_major_strides,
     same_elements,
 )
-from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
+from opruntime.primitives.elementwise import Elementwise
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
@@ -98,7 +98,7 @@ class _Assigner:
                     committed[x] = Ref(place.buffer, *place.layout.transposed(inverse_permutation(*node.attributes)))
                 elif layout := place.layout.reshaped(x.shape):
                     committed[x] = Ref(place.buffer, *layout)
-            elif isinstance(primitive, HostCall) and primitive.assumes:
+            elif getattr(primitive, "assumes", False):
                 break  # the call may start again from here, so nothing before it may be written
         return committed
 
@@ -180,7 +180,7 @@ class _Assigner:
             if ref.buffer.format != "ND" and ref.shape == shape and ref.strides == result.strides:
                 result.buffer.format = ref.buffer.format
         detail = None
-        if primitive is CHECK_INDEX:
+        if primitive.op == "check_index":
             self.program.faults.append((*node.attributes, node.line))
             detail = len(self.program.faults)
         statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
