@@ -14,6 +14,9 @@ from cpython.object cimport PyObject
 from libc.math cimport isnan, signbit
 from libc.stdint cimport intptr_t
 
+from opruntime._handles cimport Handle
+from opruntime._values cimport Value
+
 cnp.import_array()
 
 cdef extern from "Python.h":
@@ -23,11 +26,17 @@ cdef extern from "Python.h":
     PyObject* PyFunction_GET_DEFAULTS(object function)
     PyObject* PyFunction_GET_CLOSURE(object function)
     PyObject* PyTuple_GET_ITEM(object items, Py_ssize_t index)
+    tuple PyTuple_New(Py_ssize_t count)
+    void PyTuple_SET_ITEM(object items, Py_ssize_t index, PyObject* stolen)
+    PyObject* Py_NewRef(object item)
     bint PyFunction_Check(object item)
     bint PyList_Check(object item)
     bint PyTuple_Check(object item)
     Py_ssize_t PySequence_Fast_GET_SIZE(object items)
     PyObject** PySequence_Fast_ITEMS(object items)
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_ToScalar(void* data, cnp.ndarray array)
 
 cdef enum:
     MAX_RANK = 64
@@ -110,6 +119,29 @@ cdef class ReadCell(Keyed):
         cdef PyObject* found = PyCell_GET(cell)
         registers[self.target] = absent if found == NULL else <object>found
         registers[self.target + 1] = cell
+        return True
+
+
+cdef class ReadTensor(Step):
+    """Whether it is an eager tensor of the same kind as `like`. Its real array, by `array_of`, goes in `target`."""
+
+    cdef object kind, owner, array_of
+    cdef bint is_scalar
+
+    def __init__(self, Py_ssize_t source, Handle like not None, array_of, Py_ssize_t target):
+        self.source, self.target, self.array_of = source, target, array_of
+        self.kind, self.owner, self.is_scalar = type(like), like._storage.owner, like._is_scalar
+
+    cdef int run(self, list registers) except -1:
+        if type(registers[self.source]) is not self.kind:
+            return False
+        cdef Handle tensor = <Handle>registers[self.source]
+        if tensor._storage.owner is not self.owner or tensor._is_scalar != self.is_scalar:
+            return False
+        if tensor._storage.is_exposed and tensor._writeable and not tensor._path:
+            registers[self.target] = (<Value>tensor._storage.value).array
+        else:
+            registers[self.target] = self.array_of(tensor)
         return True
 
 
@@ -201,12 +233,6 @@ cdef class Gather(Step):
         return True
 
 
-cdef extern from "Python.h":
-    tuple PyTuple_New(Py_ssize_t count)
-    void PyTuple_SET_ITEM(object items, Py_ssize_t index, PyObject* stolen)
-    PyObject* Py_NewRef(object item)
-
-
 cdef inline tuple gathered(list registers, tuple operands):
     cdef Py_ssize_t index
     cdef tuple items = PyTuple_New(len(operands))
@@ -248,10 +274,6 @@ cdef class ToArray(Keyed):
             array[()] = number
         registers[self.target] = array
         return True
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_ToScalar(void* data, cnp.ndarray array)
 
 
 cdef class ToScalar(Keyed):

@@ -44,7 +44,7 @@ class Binding:
     access: Access
     real: Any
     shown: Any  # what the step was given in place of `real`
-    is_stored: bool  # the step's code may rebind it; any other change is another thread's
+    is_stored: bool = False  # it is a closure cell that the step's code may rebind
 
     def current(self) -> Any:
         return self.access.get(self.owner.value, self.key)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opruntime._allocations import Allocations
-from opruntime._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, Rule
+from opruntime._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, ReadTensor, Rule
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array
 from opruntime.calls.history import History
@@ -22,7 +22,6 @@ from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, expressions_in
 from opruntime.pipeline import run_constants
 from opruntime.primitives.views import STRIDED
-from opruntime.tracing.context import TensorContext
 from opruntime.tracing.eager import array_of, is_eager, memory_of
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
@@ -53,7 +52,7 @@ class Refused:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
 
 
-class CallTrace(Trace, TensorContext):
+class CallTrace(Trace):
     def __init__(
         self, recipe: Recipe, history: History, device: str | None, setting: Setting, static: set[Hashable]
     ) -> None:
@@ -64,6 +63,7 @@ class CallTrace(Trace, TensorContext):
         self.setting = setting
         self.allocations = Allocations()
         self.sources: dict[Value, Source] = {}
+        self.places: dict[int, Place] = {}  # the walk's
         self.takes_tensors = False
         self.is_running = False  # the user's function has been called
         self._wanted_device = device
@@ -86,7 +86,7 @@ class CallTrace(Trace, TensorContext):
     def close(self) -> None:
         """Let go of the call's arrays, since a traced value that the user kept holds on to this trace."""
         self.is_running = False
-        for table in (self.arrays, self.sources, self._tensors, self._adopted, self._flat, self.recorded):
+        for table in (self.arrays, self.sources, self._tensors, self._adopted, self._flat, self.places, self.recorded):
             table.clear()
         del self.recipe, self.symbols, self.setting
 
@@ -132,11 +132,9 @@ class CallTrace(Trace, TensorContext):
             self.recipe.guard.check(Is(place.register, eager), place)
             return eager
         self.takes_tensors |= place.is_argument
-        self.recipe.guard.check(HasType(place.register, type(eager)), place)
-        if not eager.ndim:
-            kind = self.recipe.attribute(place, "_is_scalar", f"whether {place.name} is a scalar")
-            self.recipe.guard.check(Is(kind.register, kind.value), kind)
-        tensor = self.array(self.recipe.derived(place, array_of))
+        memory = self.recipe.child(place, "memory", place.name, array_of(eager), is_item=True)
+        self.recipe.guard.check(ReadTensor(place.register, eager, array_of, memory.register), place)
+        tensor = self.array(memory)
         tensor._is_scalar = eager._is_scalar
         is_whole = not eager._path and not tensor._path and eager._writeable
         if is_whole and self._adopted.setdefault(eager._storage, tensor._storage) is tensor._storage:
@@ -160,6 +158,15 @@ class CallTrace(Trace, TensorContext):
         _check_addressable(place)
         tensor: Tensor = self.array(place)
         return tensor
+
+    def id_of(self, item: Any) -> int:
+        """`id` for the step: that of the real object, for which the graph is then kept."""
+        if id(item) not in self.places:
+            return id(item)
+        place = self.places[id(item)]
+        address = self.recipe.derived(place, id, f"id({place.name})")
+        self.recipe.guard.check(Equals(address.register, address.value), address)
+        return id(place.value)
 
     def escaped(self, storage: Storage) -> Array:
         source = self.sources.get(storage.origin) if storage.origin else None

@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from opruntime._guard import ABSENT, Is
+from opruntime.calls import builtin_overrides
 from opruntime.calls.bindings import ITEM, Access, Binding, Claims
+from opruntime.calls.code import Mentions
 from opruntime.calls.containers import Container, is_same, refill
 from opruntime.calls.interception import original_of
 from opruntime.calls.recipe import Place
-from opruntime.calls.walk import Scope, Walk
+from opruntime.calls.variables import Scope
+from opruntime.calls.walk import Walk
 from opruntime.primitives.dispatch import Context
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor
@@ -26,31 +29,38 @@ class Change(NamedTuple):
 
 def close(walk: Walk) -> list[Change]:
     """Put everything back as it was before the trace, and return what the step had changed."""
+    variables = walk.variables
     with Claims.lock:
         try:
             walk.is_open = False
-            for scope in walk.scopes.values():
-                walk.bindings += _unforeseen(walk, scope)
-            changes = [change for binding in walk.bindings for change in _rebinding(binding)]
-            changes += [change for container in walk.containers for change in _edits(container)]
+            builtin_overrides.remove(variables.overrides)
+            for scope in variables.scopes.values():
+                variables.bindings += _unforeseen(walk, scope)
+            changes = [
+                _put(binding.access, binding.owner, binding.key, binding.current(), binding.real)
+                for binding in variables.bindings
+                if _was_rebound(binding, variables.mentioned)
+            ]
+            return changes + [change for container in walk.containers for change in _edits(container)]
         finally:
             _restore(walk)
-    return changes
 
 
 def _restore(walk: Walk) -> None:
-    for binding in reversed(walk.bindings):
+    variables = walk.variables
+    for binding in reversed(variables.bindings):
         current = binding.current()
-        if current is not binding.real and (current is binding.shown or _is_the_steps(binding, current)):
+        if current is not binding.real and (current is binding.shown or _was_rebound(binding, variables.mentioned)):
             binding.put(binding.real)
-    for scope in walk.scopes.values():
-        if scope.is_object and scope.before.keys() == scope.variables.keys() and list(scope.before) != list(scope.variables):
-            refill(scope.variables, {name: scope.variables[name] for name in scope.before})  # one was deleted
+    for scope in variables.scopes.values():
+        now = scope.variables
+        if scope.has_guarded_names and scope.before.keys() == now.keys() and list(scope.before) != list(now):
+            refill(now, {name: now[name] for name in scope.before})  # one was deleted, and came back last
     for container in walk.containers:
         container.restore()
         if container.given is None and container.appended:
             container.real.extend(map(_logged, container.appended))
-    walk.claims.release()
+    variables.claims.release()
 
 
 def _logged(item: Any) -> Any:
@@ -63,27 +73,26 @@ def _is_traced(item: Any) -> bool:
     return type(item) is Symbolic or is_tensor(item)
 
 
-def _is_the_steps(binding: Binding, current: Any) -> bool:
-    return binding.is_stored or _is_traced(current)
+def _was_rebound(binding: Binding, mentioned: Mentions) -> bool:
+    """Whether the step changed it. A change that the step's code could not have made is another thread's."""
+    current = binding.current()
+    may_store = binding.is_stored or binding.key in mentioned.stored or mentioned.is_reflective
+    return current is not binding.shown and (may_store or _is_traced(current))
 
 
 def _unforeseen(walk: Walk, scope: Scope) -> Iterator[Binding]:
-    """The variables that the step made."""
+    """The variables that the step made, and those that code which was not looked into gave a traced value."""
+    overrides = builtin_overrides.names_in(scope.variables)
     for name, current in list(scope.variables.items()):
-        is_new = name not in scope.before
-        if is_new and (scope.is_object or name in walk.stored):
-            if not scope.is_object:  # an object's guard covers all its names
-                place = scope.locate(name)._replace(value=ABSENT)
-                walk.recipe.guard.check(Is(place.register, ABSENT), place)
-            yield Binding(scope.owner, name, scope.access, ABSENT, ABSENT, is_stored=True)
-        elif scope.is_object and name in scope.waiting and current is not scope.before[name] and _is_traced(current):
-            yield Binding(scope.owner, name, scope.access, scope.before[name], scope.before[name], is_stored=True)
-
-
-def _rebinding(binding: Binding) -> Iterator[Change]:
-    current = binding.current()
-    if current is not binding.shown and _is_the_steps(binding, current):
-        yield _put(binding.access, binding.owner, binding.key, current, binding.real)
+        before = scope.before.get(name, ABSENT)
+        if current is before or name in overrides:
+            continue
+        if scope.has_guarded_names and (before is ABSENT or (name in scope.waiting and _is_traced(current))):
+            yield Binding(scope.owner, name, scope.access, before, before, is_stored=True)
+        elif before is ABSENT and name in walk.variables.mentioned.stored:
+            place = scope.locate(name)._replace(value=ABSENT)
+            walk.recipe.guard.check(Is(place.register, ABSENT), place)
+            yield Binding(scope.owner, name, scope.access, ABSENT, ABSENT)
 
 
 def _put(access: Access, owner: Place, key: Any, value: Any, replaces: Any) -> Change:
@@ -103,7 +112,7 @@ def _edits(container: Container) -> Iterator[Change]:
         for index, (old, new) in enumerate(zip(given, now, strict=True)):
             if new is not old:
                 yield Change(operator.setitem, place, (index, new), container.before[index])
-    elif container.base is dict and list(now) == [*(key for key in given if key in now), *(k for k in now if k not in given)]:
+    elif container.base is dict and list(now) == [key for key in {**given, **now} if key in now]:
         for key in {**given, **now}:
             if now.get(key, ABSENT) is not given.get(key, ABSENT):
                 yield _put(ITEM, place, key, now.get(key, ABSENT), container.before.get(key))

@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 _ARRAY_LIBRARIES = frozenset({"numpy", "scipy", "cupy", "cupyx", "torch", "jax", "pandas", "matplotlib"})
 # These parts of opruntime keep state in plain objects, as a user's own layers and optimisers do.
 _BUILT_ON_JIT = ("opruntime.nn", "opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.distributed")
-_REFLECTIVE_GLOBALS = frozenset({"getattr", "setattr", "delattr", "vars", "copy", "replace"})
 _REFLECTIVE_NAMES = frozenset({"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller"})
+_REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {"getattr", "setattr", "delattr", "vars", "copy", "replace"}
 
-_EXTENDED_ARG, _LOAD_GLOBAL, _IMPORT_NAME = (dis.opmap[name] for name in ("EXTENDED_ARG", "LOAD_GLOBAL", "IMPORT_NAME"))
+_EXTENDED_ARG, _LOAD_GLOBAL = dis.opmap["EXTENDED_ARG"], dis.opmap["LOAD_GLOBAL"]
+_IMPORT_NAME, _IS_OP = dis.opmap["IMPORT_NAME"], dis.opmap["IS_OP"]
 _GLOBAL_OPCODES = {code for name, code in dis.opmap.items() if name.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))}
 _NAME_OPCODES = frozenset(dis.hasname)
 _STORE_OPCODES = {code for name, code in dis.opmap.items() if name.startswith(("STORE_", "DELETE_"))}
@@ -30,15 +31,26 @@ class Mentions:
     """The names in some code and in the functions defined inside it."""
 
     globals: set[str] = field(default_factory=set)
+    called: set[str] = field(default_factory=set)  # the globals that it calls
     attributes: set[str] = field(default_factory=set)  # with any text that could be given to `getattr`
     stored: set[str] = field(default_factory=set)  # the globals and attributes that it assigns or deletes
     imports: set[str] = field(default_factory=set)
     stores_cells: bool = False
+    compares_identities: bool = False  # with `is`, and not just to None
+
+    def absorb(self, other: "Mentions") -> bool:
+        """Add the other's names to these, and say whether that may put more attributes within reach."""
+        reach = len(self.attributes), self.is_reflective
+        self.globals |= other.globals
+        self.attributes |= other.attributes
+        self.stored |= other.stored
+        self.compares_identities |= other.compares_identities
+        return reach != (len(self.attributes), self.is_reflective)
 
     @property
     def is_reflective(self) -> bool:
         """Whether it may reach attributes without naming them."""
-        return bool(self.globals & _REFLECTIVE_GLOBALS or (self.globals | self.attributes) & _REFLECTIVE_NAMES)
+        return not (self.globals.isdisjoint(_REFLECTIVE_GLOBALS) and self.attributes.isdisjoint(_REFLECTIVE_NAMES))
 
 
 _mentions: WeakKeyDictionary[CodeType, Mentions] = WeakKeyDictionary()
@@ -66,8 +78,12 @@ def _scan(code: CodeType, found: Mentions) -> None:
                 (found.globals if opcode in _GLOBAL_OPCODES else found.attributes).add(name)
             if opcode in _STORE_OPCODES:
                 found.stored.add(name)
+            elif opcode == _LOAD_GLOBAL and argument & 1:
+                found.called.add(name)
         elif opcode in _CELL_STORES:
             found.stores_cells = True
+        elif opcode == _IS_OP:
+            found.compares_identities = True
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, found)
@@ -96,7 +112,8 @@ class UserCode:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
         if file.startswith(_installed_folders()):
             return package in self._admitted
-        return package not in sys.stdlib_module_names or bool(file and not file.startswith(os.path.dirname(os.__file__)))
+        is_shadowed = bool(file) and not file.startswith(os.path.dirname(os.__file__))  # as by a user's own code.py
+        return package not in sys.stdlib_module_names or is_shadowed
 
 
 @cache

@@ -8,7 +8,7 @@ it is used as a whole. So data that goes unread costs nothing, and neither does 
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from opruntime._guard import ABSENT, Equals, UnpackDict, UnpackSequence
@@ -22,6 +22,8 @@ class Walker(Protocol):
     is_open: bool
 
     def enter(self, place: Place) -> Any: ...
+    def enter_keys(self, keys: Iterable[Any]) -> None: ...
+    def later(self, task: Callable[[], None]) -> None: ...
 
 
 class Container:
@@ -55,9 +57,9 @@ class Container:
     def open(self) -> None:
         if self.given is not None:
             return
-        self.given = self.before  # a container that holds itself is opened once
         places = unpack(self.walker.recipe, self.place, self.before)
         shown = [self.walker.enter(place) for place in places]
+        self.walker.enter_keys(self.before if self.base is dict else ())
         self.given = dict(zip(self.before, shown, strict=True)) if self.base is dict else shown
         if self.base is not tuple:
             self.fill(self.given if self.base is dict else [*shown, *self.appended])
@@ -80,6 +82,7 @@ class Container:
                 item = self.before[key]
             except LookupError:
                 item = ABSENT
+            self.walker.enter_keys([key])
             self._read[key] = self.walker.enter(self.walker.recipe.item(self.place, key, item))
         return self._read[key]
 
@@ -96,17 +99,17 @@ def unpack(recipe: Recipe, place: Place, items: Any, names: Callable[[Any], str]
     spell = names or (lambda key: f"{place.name}[{key!r}]")
     first = len(recipe.examples)
     pairs = items.items() if is_dict else enumerate(items)
-    places = [recipe.child(place, key, spell(key), item, is_argument=True) for key, item in pairs]
+    places = [recipe.child(place, key, spell(key), item, is_item=True) for key, item in pairs]
     if is_dict and type(place.value).__iter__ is not dict.__iter__:  # an OrderedDict keeps an order of its own
-        source = recipe.derived(place, _as_dict)
+        source = recipe.derived(place, as_dict)
         recipe.guard.check(UnpackDict(source.register, tuple(items), first), place)
     else:
         step = UnpackDict(place.register, tuple(items), first) if is_dict else None
-        recipe.guard.check(step or UnpackSequence(place.register, len(items), first), place, (place.key,))
+        recipe.guard.check(step or UnpackSequence(place.register, len(items), first), place, place)
     return places
 
 
-def _as_dict(mapping: Any) -> dict[Any, Any]:
+def as_dict(mapping: Any) -> dict[Any, Any]:
     return dict(mapping.items())
 
 

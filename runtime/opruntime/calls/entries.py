@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, compile_expressions
 from opruntime.ops.draws_streams import rewinder
 from opruntime.primitives.dispatch import state
-from opruntime.tracing.tensor import is_tensor
+from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 
 _MOST_ATTEMPTS = 20
@@ -44,48 +44,33 @@ class Job(NamedTuple):
 def trace_call(job: Job) -> tuple[Entry, list[Any]]:
     """The entry for a call, and the registers with which to run that call. Nothing has been written yet."""
     setting, static = Setting(), set[Hashable]()
+    suspects = set[Hashable]()  # the part of `static` that should stay so in later traces
     attempts = 0
     with _collector_paused():
         while attempts < _MOST_ATTEMPTS:
             attempts += 1
-            trace = CallTrace(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static)
+            trace = CallTrace(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
             try:
                 entry, registers = _attempt(job, trace)
-                job.history.settled |= static - _only_this_call(static)
+                job.history.settled |= suspects
                 return entry, registers
             except Busy as busy:
                 attempts -= 1
                 busy.finished.wait()
             except TraceAgain as again:
                 setting = again.setting
-            except Exception as error:
-                suspects = _suspects(trace, error)
-                if not suspects and isinstance(error, SizeMustBeStatic):
+            except SizeMustBeStatic as signal:
+                if not (keys := trace.symbols.keys_of(signal.args[0].symbols)):
                     problem = "Whether a reshape is a view depends on a size that is known only at run time"
                     raise trace_error(problem, "Copy the result of the reshape before writing to either.") from None
-                if not suspects:
+                static |= keys
+            except Exception:  # being dynamic must never be what fails
+                if not (keys := trace.symbols.likeliest_culprits()):
                     raise
-                static |= suspects
+                suspects |= keys
             finally:
                 trace.close()
     raise trace_error("The arrays that the step uses change each time it is traced", "Pass them as arguments.")
-
-
-_FOR_THIS_CALL = "for this call"
-
-
-def _only_this_call(static: set[Hashable]) -> set[Hashable]:
-    return static if _FOR_THIS_CALL in static else set()
-
-
-def _suspects(trace: CallTrace, error: Exception) -> set[Hashable]:
-    """The run-time values to make static for another attempt, since being dynamic must never be what fails."""
-    keys = trace.symbols.keys
-    if isinstance(error, SizeMustBeStatic):
-        found = {key for symbol in error.args[0].symbols for key in keys.get(symbol, ())}
-        return found | {_FOR_THIS_CALL} if found else found
-    scalars = [symbol for symbol in keys if not symbol.is_dimension]
-    return {key for symbol in scalars or keys for key in keys[symbol]}
 
 
 @contextmanager
@@ -102,6 +87,7 @@ def _collector_paused() -> Iterator[None]:
 
 def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
     recipe, walk = trace.recipe, Walk(trace, job.history.unsteady)
+    trace.places = walk.places
     with trace:
         try:
             function, arguments, keywords = _enter_call(job, walk)
@@ -118,7 +104,7 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
         graph = trace.finish(list(results.outputs.values()))
         _choose_inputs(trace, graph, keep_arguments=job.keeps_unused_arguments)
         _keep_writes_apart(trace, graph)
-    _keep_owners_apart(walk, changes)
+    _keep_objects_distinct(walk)
     entry.executor = job.build(graph, trace.device)
     entry.rewind = rewinder(trace)
     _compute_numbers(trace, graph, results, entry)
@@ -133,7 +119,7 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
 
 def _enter_call(job: Job, walk: Walk) -> tuple[Any, list[Any], dict[str, Any]]:
     recipe = walk.recipe
-    walk.user_code.admit(getattr(job.function, "__module__", ""))
+    walk.variables.user_code.admit(getattr(job.function, "__module__", ""))
     autocast = recipe.attribute(recipe.constant(state), "autocast", "the autocast dtype")
     recipe.guard.check(Is(autocast.register, autocast.value), autocast)
     root = recipe.constant(job.function, getattr(job.function, "__name__", "the function"))
@@ -163,14 +149,13 @@ def _write_back(changes: list[Change], results: Results, tensors: bool) -> None:
 
 def _choose_inputs(trace: CallTrace, graph: Graph, *, keep_arguments: bool) -> None:
     """Drop the inputs that nothing uses, and put the arguments first."""
-
-    def is_argument(entry: Any) -> bool:
-        return entry.value in trace.sources and trace.sources[entry.value].place.is_argument
-
+    places = {value: source.place for value, source in trace.sources.items()}
+    arguments = {value: place.route() for value, place in places.items() if place.is_argument}
     used = {operand for node in graph.nodes for operand in node.operands}
     used.update(graph.outputs, graph.writes, graph.writes.values())
-    inputs = [entry for entry in graph.inputs if entry.value in used or (keep_arguments and is_argument(entry))]
-    graph.inputs = sorted(inputs, key=lambda entry: not is_argument(entry))
+    used.update(arguments if keep_arguments else ())
+    inputs = [entry for entry in graph.inputs if entry.value in used]
+    graph.inputs = sorted(inputs, key=lambda entry: (entry.value not in arguments, arguments.get(entry.value) or []))
 
 
 def _keep_writes_apart(trace: CallTrace, graph: Graph) -> None:
@@ -206,19 +191,16 @@ def _region(places: list[Place]) -> Any:
     raise trace_error(f"{names} share memory under different types, and the step writes it", "Pass a copy of one.")
 
 
-def _keep_owners_apart(walk: Walk, changes: list[Change]) -> None:
-    """An object that the step changes must not turn out to be another that it reads."""
-    changed = {change.owner.register for change in changes}
-    by_type: dict[type, dict[int, Place]] = defaultdict(dict)
-    for place in [*(binding.owner for binding in walk.bindings), *(container.place for container in walk.containers)]:
-        if place.register not in walk.recipe.constants:
-            by_type[type(place.value)][place.register] = place
-    for places in by_type.values():
-        if len(places) > 1 and not changed.isdisjoint(places):
-            extents = {register: Extent(register) for register in places}
-            parts = [[extents[r] for r in places if (r in changed) is wanted] for wanted in (True, False)]
-            walk.recipe.guard.steps += extents.values()
-            walk.recipe.guard.expect(Apart(*parts), "an object that the step changes is reached twice")
+def _keep_objects_distinct(walk: Walk) -> None:
+    """Two objects that were distinct must not turn out to be one: the step may change one, or compare them."""
+    places = walk.by_likeness + [b.owner for b in walk.variables.bindings if b.is_stored and b.key == "cell_contents"]
+    if walk.variables.mentioned.compares_identities:
+        places += [place for place in walk.places.values() if is_array(place.value) or is_tensor(place.value)]
+    counts = Counter(type(place.value) for place in places)
+    extents = [Extent(place.register) for place in places if counts[type(place.value)] > 1]
+    if extents:
+        walk.recipe.guard.steps += extents
+        walk.recipe.guard.expect(Apart(extents, []), "one object is now reached where two were")
 
 
 def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, entry: Entry) -> None:

@@ -15,6 +15,7 @@ from opruntime.backends.base import Device
 from opruntime.calls.checking import checked_call
 from opruntime.calls.entries import Job, trace_call
 from opruntime.calls.history import History
+from opruntime.calls.overlaps import copy_with_strides
 from opruntime.calls.reasons import library_nodes, reason_for_miss
 from opruntime.errors import AssumptionFailed, trace_error, user_line
 from opruntime.executor import Executor
@@ -23,6 +24,7 @@ from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import state
+from opruntime.profiling import Profile, profile
 from opruntime.tracing.eager import eager
 
 MOST_ENTRIES = 64
@@ -77,6 +79,18 @@ class Jitted(Dispatcher):
         entry, _ = self._trace_aside(arguments, keywords)
         graph: KernelGraph = entry.executor.graph
         return graph
+
+    def profile(self, *arguments: Any, **keywords: Any) -> Profile:
+        """The time that each kernel takes in this call. It runs on copies of the arrays that the step writes."""
+        entry, registers = self._trace_aside(arguments, keywords)
+        graph = entry.executor.graph
+        pairs = zip(entry.arrays(registers), graph._written, strict=True)
+        arrays = [copy_with_strides(array) if is_written else array for array, is_written in pairs]
+        try:
+            return profile(entry.executor, arrays, registers[entry.parameters])
+        finally:
+            if entry.rewind is not None:
+                entry.rewind()
 
     def cache_info(self) -> CacheInfo:
         resizes = self._past_resizes + sum(entry.executor.resizes for entry in self._entries[:])

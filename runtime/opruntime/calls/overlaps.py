@@ -48,6 +48,15 @@ def offset_in(flat: Array, array: Array) -> int:
     return (device.address(array) - device.address(flat)) // flat.itemsize
 
 
+def copy_with_strides(array: Array) -> Array:
+    device, (low, high) = device_of(array), bounds(array)
+    memory = device.allocate(max(high - low, 1))
+    start = device.address(memory) + (device.address(array) - low if array.size else 0)
+    twin = device.view(memory, start, array.dtype, array.shape, array.strides)
+    twin[...] = array
+    return twin
+
+
 def region_of(array: Array, regions: Iterable[Array]) -> Any:
     """The flat array among `regions` that `array` is a view of, or None."""
     for flat in regions:

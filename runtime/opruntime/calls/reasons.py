@@ -17,7 +17,8 @@ def reason_for_miss(
     if not misfits:
         return "its state changed during the call" if entries else "the first call"
     _, note, found = max(misfits, key=lambda misfit: misfit[0])
-    history.unsteady.update(note.containers)
+    if note.container is not None:
+        history.unsteady.add(note.container)
     if note.register is None:
         return note.expected
     now = describe(found)

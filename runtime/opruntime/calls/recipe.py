@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from opruntime._guard import ABSENT, Call, ReadAttribute, ReadItem, Step
+from opruntime._guard import ABSENT, Call, ReadAttribute, ReadItem, SameAs, Step
 from opruntime.tracing.tensor import is_array, is_tensor
 
 _LONGEST_NAME = 120
@@ -17,8 +17,17 @@ class Place(NamedTuple):
     value: Any
     name: str  # as the user would spell it
     key: int  # the same for this route in every trace of the function
-    parent: int = 0  # the key of what holds it
+    parent: "Place | None" = None
     is_argument: bool = False  # it was passed, and is not state that the step reaches
+    depth: int = 0  # how many containers lie directly around it
+
+    def route(self) -> list[int]:
+        """The registers that lead to it."""
+        registers, place = [self.register], self.parent
+        while place is not None:
+            registers.append(place.register)
+            place = place.parent
+        return registers[::-1]
 
 
 class Note(NamedTuple):
@@ -27,7 +36,7 @@ class Note(NamedTuple):
     register: int | None  # None if `expected` is the whole reason for a miss
     name: str
     expected: str
-    containers: tuple[int, ...] = ()  # keys of places to read more sparingly, should the step fail
+    container: int | None = None  # the key of a place to read more sparingly, should the step fail
 
 
 def describe(value: Any) -> str:
@@ -54,9 +63,10 @@ class Stage:
         self.steps: list[Step] = []
         self.notes: dict[Step, Note] = {}
 
-    def check(self, step: Step, place: Place, containers: tuple[int, ...] = (), expected: str = "") -> None:
+    def check(self, step: Step, place: Place, container: Place | None = None, expected: str = "") -> None:
         self.steps.append(step)
-        self.notes[step] = Note(place.register, place.name, expected or describe(place.value), containers)
+        key = None if container is None else container.key
+        self.notes[step] = Note(place.register, place.name, expected or describe(place.value), key)
 
     def expect(self, step: Step, reason_for_miss: str, *, first: bool = False) -> None:
         self.steps.insert(0 if first else len(self.steps), step)
@@ -84,14 +94,15 @@ class Recipe:
             self.constants[place.register] = value
         return self._constant_places[id(value)]
 
-    def child(self, parent: Place, route: Hashable, name: str, value: Any, *, is_argument: bool = False) -> Place:
+    def child(self, parent: Place, route: Hashable, name: str, value: Any, *, is_item: bool = False) -> Place:
         """A place in a new register, which a step has yet to fill."""
         name = name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
         key = hash((parent.key, str(route)))  # the text tells -1 from -2, which hash alike
-        return Place(self.register(value), value, name, key, parent.key, is_argument and parent.is_argument)
+        is_argument, depth = (parent.is_argument, parent.depth + 1) if is_item else (False, 0)
+        return Place(self.register(value), value, name, key, parent, is_argument, depth)
 
     def item(self, parent: Place, key: Any, value: Any, name: str | None = None) -> Place:
-        place = self.child(parent, key, name or f"{parent.name}[{key!r}]", value, is_argument=name is None)
+        place = self.child(parent, key, name or f"{parent.name}[{reprlib.repr(key)}]", value, is_item=name is None)
         self.guard.steps.append(ReadItem(parent.register, key, place.register))
         return place
 
@@ -104,9 +115,12 @@ class Recipe:
     def derived(self, parent: Place, function: Callable[[Any], Any], name: str | None = None) -> Place:
         """`function` of what `parent` holds."""
         value = function(parent.value)
-        place = self.child(parent, function.__name__, name or parent.name, value, is_argument=True)
+        place = self.child(parent, function.__name__, name or parent.name, value, is_item=True)
         self.guard.steps.append(Call(function, [parent.register], place.register))
         return place
+
+    def same(self, place: Place, first: Place) -> None:
+        self.guard.check(SameAs(place.register, first.register), place, expected=f"the same object as {first.name}")
 
     def blank(self) -> list[Any]:
         return [self.constants.get(register) for register in range(len(self.examples))]

@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import MemberDescriptorType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from opruntime.calls.bindings import ATTRIBUTE
 from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.containers import refill
 from opruntime.calls.interception import original_of
+from opruntime.calls.variables import slots_of
 from opruntime.calls.walk import Walk
 from opruntime.errors import TraceError
 from opruntime.ir.graph import Value
@@ -125,7 +126,9 @@ class Results:
         if isinstance(item, type | enum.Enum | int | float | str | bytes) or type(item).__flags__ & _IMMUTABLE_TYPE:
             return type(item).__name__ == "SimpleNamespace"
         parts = _attributes(item).values()
-        return type(item).__module__ in self._walk.user_code or any(is_tensor(p) or type(p) is Symbolic for p in parts)
+        return type(item).__module__ in self._walk.variables.user_code or any(
+            is_tensor(p) or type(p) is Symbolic for p in parts
+        )
 
     def _with_attributes(self, item: Any, register: int, tensors: bool) -> int:
         for name, part in _attributes(item).items():
@@ -203,9 +206,7 @@ def _blank(kind: Any) -> Any:
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    classes = [base for base in type(item).__mro__ if "__slots__" in vars(base)]
-    slots = [name for base in classes for name, slot in vars(base).items() if type(slot) is MemberDescriptorType]
-    found = {name: ATTRIBUTE.get(item, name) for name in slots}
+    found = slots_of(item)
     variables = ATTRIBUTE.get(item, "__dict__")
     if type(variables) is dict:
         found |= variables

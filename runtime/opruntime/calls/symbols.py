@@ -1,6 +1,6 @@
 """Which sizes, strides and Python scalars of a call are run-time values, and the guards for the rest."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from opruntime._guard import Equals, Extent, HasType, IsDeviceArray, IsHostArray, Rule
@@ -16,7 +16,7 @@ class Symbols:
 
     def __init__(self, recipe: Recipe, history: History, static: set[Hashable]) -> None:
         self.registers: dict[Symbol, int] = {}
-        self.keys: dict[Symbol, list[Hashable]] = {}
+        self._keys: dict[Symbol, list[Hashable]] = {}
         self._recipe = recipe
         self._history = history
         self._static = static
@@ -28,8 +28,16 @@ class Symbols:
     def _new(self, key: Hashable, name: str, example: Any, register: int | None = None, *, size: bool = True) -> Symbol:
         symbol = Symbol(name, example, dimension=size)
         self.registers[symbol] = self._recipe.register(example) if register is None else register
-        self.keys[symbol] = [key]
+        self._keys[symbol] = [key]
         return symbol
+
+    def keys_of(self, symbols: Iterable[Symbol]) -> set[Hashable]:
+        return {key for symbol in symbols for key in self._keys.get(symbol, ())}
+
+    def likeliest_culprits(self) -> set[Hashable]:
+        """The keys to make static first after a failure: of the ints, else the floats, else the sizes."""
+        scalars = [symbol for symbol in self._keys if not symbol.is_dimension]
+        return self.keys_of([symbol for symbol in scalars if symbol.kind is int] or scalars or self._keys)
 
     def number(self, place: Place, stage: Stage, *, size: bool = False) -> Any:
         """The int or float at `place`, or a symbol for it."""
@@ -49,7 +57,8 @@ class Symbols:
         rules = [(Rule.ANY, 0)] * array.ndim  # a stride means nothing along an axis of one element
         packed: Size = 1  # the stride that would leave no gap after the axes so far
         inner = None
-        for axis in sorted(reversed(range(array.ndim)), key=lambda axis: abs(array.strides[axis]) * bool(array.size)):
+        innermost_first = range(array.ndim)[::-1]
+        for axis in sorted(innermost_first, key=lambda axis: abs(array.strides[axis]) if array.size else 0):
             stride = array.strides[axis] // array.itemsize
             if array.size == 0 or shape[axis] == 1:
                 strides[axis] = packed
@@ -78,7 +87,7 @@ class Symbols:
         # Arguments whose sizes are equal are taken to stay so, which lets more loops fuse. The guard checks it.
         if place.is_argument and size in self._argument_sizes:
             symbol = self._argument_sizes[size]
-            self.keys[symbol].append(key)
+            self._keys[symbol].append(key)
             return symbol, Rule.BOUND, self.registers[symbol]
         symbol = self._new(key, f"{place.name}.shape[{axis}]", size)
         if place.is_argument:

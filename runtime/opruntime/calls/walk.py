@@ -5,35 +5,36 @@ and follows items, closure cells, defaults, and the globals and attributes that 
 value on the way gets a `Place`, which later calls fill by the same route.
 """
 
+import array
+import copy
 import enum
-import sys
+import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Protocol
 from weakref import ReferenceType
 
 import numpy as np
 
-from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is, ReadCell, SameAs
-from opruntime.calls.bindings import ATTRIBUTE, CLASS_ATTRIBUTE, ITEM, Access, Binding, Claims
-from opruntime.calls.code import UserCode, mentions
-from opruntime.calls.containers import Container, unpack
+from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
+from opruntime.calls.bindings import ATTRIBUTE, Claims
+from opruntime.calls.code import Mentions
+from opruntime.calls.containers import Container, as_dict, unpack
 from opruntime.calls.interception import replacement_for
 from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.variables import Variables
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 
 _MOST_ITEMS_OPENED = 32
-_COMPARED_BY_VALUE = (str, bytes, complex, range, np.dtype, np.generic, frozenset, int, float)
-_RECORDS = ("types", "argparse", "collections")  # the modules of SimpleNamespace, Namespace, UserDict and ChainMap
-_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
-_UNUSED_IN_STEPS = _CONSTRUCTORS | {"__repr__", "__str__", "__del__", "__init_subclass__", "__annotate_func__"}
+_COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
+_RECORD_MODULES = ("types", "argparse", "collections")  # of SimpleNamespace, Namespace, UserDict and ChainMap
 
 
 class Leaves(Protocol):
-    """Makes the stand-ins."""
+    """Guards the arrays and scalars that a walk finds, and says what the step should see in their place."""
 
     recipe: Recipe
 
@@ -43,52 +44,49 @@ class Leaves(Protocol):
     def number(self, place: Place) -> Any: ...
 
 
-class Scope:
-    """The variables of a module, class or object, each entered once the user's code is found to mention it."""
-
-    def __init__(self, owner: Place, variables: Any, access: Access, locate: Callable[[str], Place]) -> None:
-        self.owner = owner
-        self.variables = variables  # live
-        self.before = dict(variables)
-        self.access = access
-        self.locate = locate
-        self.waiting = set(self.before)
-        self.is_object = False
-
-
 class Walk:
+    """`unsteady` has the keys of the containers that are to be watched however small they are."""
+
     def __init__(self, leaves: Leaves, unsteady: set[int]) -> None:
         self.recipe = leaves.recipe
         self.is_open = True
-        self.user_code = UserCode()
-        self.claims = Claims()
-        self.bindings: list[Binding] = []
-        self.scopes: dict[int, Scope] = {}
+        self.variables = Variables(self)
         self.containers: list[Container] = []
         self.places: dict[int, Place] = {}  # by the id of what the step was shown
-        self.stored: set[str] = set()
-        self.is_reflective = False
+        self.by_likeness: list[Place] = []  # the mutable objects whose guards another object could pass too
         self._leaves = leaves
         self._unsteady = unsteady
-        self._met: dict[int, tuple[Place, Any]] = {}  # by the id of the real object
-        self._attributes: set[str] = set()
-        self._by_attribute: list[tuple[Scope, bool]] = []  # with whether reflection could reach all of it
+        self._met: dict[int, tuple[Place, Any]] = {}  # by the id of the real object, with what was shown
         self._tasks: deque[Callable[[], None]] = deque()  # so that a long chain of objects needs no recursion
-        self._nest: list[int] = []  # the containers being opened
+        self._is_busy = False
 
     def enter(self, place: Place) -> Any:
         """What the step should see in place of `place.value`, with all that it leads to made ready."""
-        if self._nest:
+        if self._is_busy:
             return self._enter(place)
         with Claims.lock:
-            self._nest.append(0)
+            self._is_busy = True
             try:
                 shown = self._enter(place)
                 while self._tasks:
                     self._tasks.popleft()()
                 return shown
             finally:
-                self._nest.clear()
+                self._is_busy = False
+
+    def later(self, task: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        self._tasks.append(partial(task, *arguments, **keywords))
+
+    def enter_keys(self, keys: Iterable[Any]) -> None:
+        """An object that is a key matters by its identity, and the step can reach it there."""
+        for key in keys:
+            if type(key) is tuple:
+                self.enter_keys(key)
+            elif not issubclass(type(key), _COMPARED_BY_VALUE) and id(key) not in self.places:
+                self.enter(self.recipe.constant(key, "a key"))
+            elif id(key) in self.places:
+                place = self.places[id(key)]
+                self.recipe.guard.check(Is(place.register, place.value), place)
 
     def _enter(self, place: Place) -> Any:
         value, guard = place.value, self.recipe.guard
@@ -101,15 +99,17 @@ class Walk:
             guard.check(Is(place.register, value), place)
             return value
         if issubclass(kind, _COMPARED_BY_VALUE):
-            guard.check(Equals(place.register, value), place, (place.parent,))
+            guard.check(Equals(place.register, value), place, place.parent)
             if kind is str and value.isidentifier():
-                self._mention({value})
+                self.variables.mention(Mentions(attributes={value}))
             return value
+        if place.depth > MAX_DEPTH:
+            raise ValueError(f"containers are nested more than {MAX_DEPTH} deep at {place.name}")
         if issubclass(kind, tuple):
             return self._tuple(place)
         if kind is slice:
             guard.check(HasType(place.register, slice), place)
-            return slice(*(self._enter(self.recipe.attribute(place, part)) for part in ("start", "stop", "step")))
+            return slice(*[self._enter(self.recipe.attribute(place, part)) for part in ("start", "stop", "step")])
         if id(value) in self._met:
             return self._met_again(place)
         self._met[id(value)] = place, value
@@ -123,10 +123,10 @@ class Walk:
         return shown
 
     def _met_again(self, place: Place) -> Any:
-        if id(place.value) in self._nest and place.is_argument:
-            raise ValueError(f"the argument {place.name} contains itself")
         first, shown = self._met[id(place.value)]
-        self.recipe.guard.check(SameAs(place.register, first.register), place, expected=f"the same as {first.name}")
+        if place.is_argument and isinstance(first.value, dict | list) and first.register in place.route():
+            raise ValueError(f"the argument {first.name} contains itself")
+        self.recipe.same(place, first)
         return shown
 
     def _object(self, place: Place) -> Any:
@@ -138,61 +138,56 @@ class Walk:
             return self._leaves.tensor(place)
         if issubclass(kind, dict | list | deque):
             return self._container(place)
-        if kind is set or kind is bytearray:
-            guard.check(Equals(place.register, value.copy()), place, (place.parent,))
-            return value
-        if (replacement := replacement_for(value)) is not None:
+        if kind in (set, bytearray, array.array):
+            guard.check(Equals(place.register, copy.copy(value)), place, place.parent)
+            self.later(self.enter_keys, [*value] if kind is set else ())
+        elif kind.__module__ not in self.variables.user_code and (replacement := replacement_for(value)) is not None:
             guard.check(Is(place.register, value), place)
             return replacement
-        if kind is FunctionType:
+        elif kind is FunctionType:
             guard.check(HasCode(place.register, value), place)
-            self._tasks.append(partial(self._function, place))
+            self.by_likeness += [place] * (value.__closure__ is not None)
+            self.later(self.variables.of_function, place)
         elif kind is MethodType or (kind is BuiltinMethodType and _is_data(value.__self__)):
             return self._method(place)
         elif issubclass(kind, partial):
             return self._partial(place)
+        elif kind is MappingProxyType:
+            guard.check(HasType(place.register, kind), place)
+            return MappingProxyType(self._enter(self.recipe.derived(place, as_dict)))
         elif issubclass(kind, type | ModuleType | staticmethod | classmethod | property | ReferenceType):
             guard.check(Is(place.register, value), place)
-            self._tasks.append(partial(self._definition, place))
+            self.later(self._definition, place)
         else:
             self._instance(place)
         return value
-
-    def _nested(self, place: Place, open_items: Callable[[], Any]) -> Any:
-        if len(self._nest) > MAX_DEPTH // 2:
-            raise ValueError(f"containers are nested more than {MAX_DEPTH // 2} deep at {place.name}")
-        self._nest.append(id(place.value))
-        opened = open_items()
-        self._nest.pop()
-        return opened
 
     def _tuple(self, place: Place) -> Any:
         value = place.value
         if type(value) is tuple and len(value) > _MOST_ITEMS_OPENED:
             return self._shown_at(place, self._container(place))
         self.recipe.guard.check(HasType(place.register, type(value)), place)
-        self._tasks.append(partial(self._classes, type(value)))
-        shown = self._nested(place, lambda: [self._enter(item) for item in unpack(self.recipe, place, value)])
-        return value if all(a is b for a, b in zip(shown, value, strict=True)) else rebuilt_tuple(type(value), shown)
+        self.later(self.variables.of_class, type(value))
+        shown = list(map(self._enter, unpack(self.recipe, place, value)))
+        return value if all(map(operator.is_, shown, value)) else rebuilt_tuple(type(value), shown)
 
     def _container(self, place: Place) -> Any:
-        value = place.value
+        value, variables = place.value, self.variables
         self.recipe.guard.check(HasType(place.register, type(value)), place)
-        self.claims.check(value)
-        may_be_log = not isinstance(value, dict) and not self._attributes.isdisjoint(("append", "extend"))
+        variables.claims.check(value)
+        may_be_log = not isinstance(value, dict) and not variables.mentioned.attributes.isdisjoint(("append", "extend"))
         is_plain = type(value) in (dict, list, deque, tuple)
         watched = is_plain and (len(value) > _MOST_ITEMS_OPENED or may_be_log or place.key in self._unsteady)
         container = Container(self, place, watched=watched)
         self.containers.append(container)
-        if not isinstance(value, tuple):
-            self._met[id(value)] = place, container.shown
+        self.by_likeness += [place] * (not isinstance(value, tuple))
+        if not watched:
+            self.later(container.open)
         if not is_plain:
-            self.claims.take(value)
-            self._tasks.append(partial(self._classes, type(value)))
-            if getattr(value, "__dict__", value) is not value:
-                self._tasks.append(partial(self._attributes_of, place, is_users=True))
-        if not watched or (place.is_argument and len(value) <= _MOST_ITEMS_OPENED and _holds_itself(value)):
-            self._nested(place, container.open)
+            variables.claims.take(value)
+            self.later(variables.of_class, type(value))
+            if ATTRIBUTE.get(value, "__dict__") is not value:
+                self.later(variables.of_object, place, is_users=True)
         return container.shown
 
     def _method(self, place: Place) -> Any:
@@ -201,61 +196,25 @@ class Walk:
         if type(method) is BuiltinMethodType:
             name = self._enter(self.recipe.attribute(place, "__name__"))
             return getattr(self._enter(self.recipe.attribute(place, "__self__")), name)
-        self.user_code.admit(type(method.__self__).__module__ if not place.parent else "")
         function = self._enter(self.recipe.attribute(place, "__func__", place.name))
         owner = self._enter(self.recipe.attribute(place, "__self__", "self"))
         return method if function is method.__func__ and owner is method.__self__ else MethodType(function, owner)
 
     def _partial(self, place: Place) -> Any:
-        self.recipe.guard.check(HasType(place.register, type(place.value)), place)
-        function, arguments, keywords = (
-            self._enter(self.recipe.attribute(place, part)) for part in ("func", "args", "keywords")
-        )
-        return type(place.value)(function, *arguments, **keywords)
-
-    def _function(self, place: Place) -> None:
-        function = place.value
-        module = function.__globals__.get("__name__")
-        is_users = module in self.user_code
-        names = mentions(function.__code__) if is_users else None
-        if names is not None:
-            self.stored |= names.stored
-            self._mention(names.attributes, reflective=names.is_reflective)
-            scope = self._module_scope(function.__globals__, "")
-            for name in sorted(names.globals | (names.attributes if "globals" in names.globals else set())):
-                self._bind_variable(scope, name)
-            for name in sorted(names.imports):
-                if name in sys.modules and name in self.user_code:
-                    self._enter(self.recipe.constant(sys.modules[name], name))
-            for attribute in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, attribute) is not None:
-                    self._bind(place, attribute, ATTRIBUTE, partial(self.recipe.attribute, place, attribute), False)
-            if vars(function) or names.stored:
-                self._attributes_of(place, is_users=False)
-        for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)):
-            wraps_users = callable(ATTRIBUTE.get(cell, "cell_contents")) or str(module).startswith("opruntime.")
-            if name != "__class__" and (is_users or wraps_users):
-                self._cell(place, index, name, names is not None and names.stores_cells)
-
-    def _cell(self, function: Place, index: int, name: str, is_stored: bool) -> None:
-        cell = function.value.__closure__[index]
-        self.claims.check(cell, "cell_contents")
-        contents = self.recipe.child(function, index, name, ATTRIBUTE.get(cell, "cell_contents"))
-        holder = self.recipe.child(function, name, name, cell)
-        self.recipe.guard.steps.append(ReadCell(function.register, index, contents.register))
-        if id(cell) in self._met:
-            binding = self._met_again(holder)
-            binding.is_stored |= is_stored
-        else:
-            self._met[id(cell)] = holder, self._bind(holder, "cell_contents", ATTRIBUTE, lambda: contents, is_stored)
+        real = place.value
+        self.recipe.guard.check(HasType(place.register, type(real)), place)
+        function, arguments = (self._enter(self.recipe.attribute(place, part)) for part in ("func", "args"))
+        keywords = list(map(self._enter, unpack(self.recipe, self.recipe.attribute(place, "keywords"), real.keywords)))
+        if all(map(operator.is_, [function, arguments, *keywords], [real.func, real.args, *real.keywords.values()])):
+            return real
+        return partial(function, *arguments, **dict(zip(real.keywords, keywords, strict=True)))
 
     def _definition(self, place: Place) -> None:
         value = place.value
         if isinstance(value, type):
-            self._classes(value, constructed=True)
+            self.variables.of_class(value, constructed=True)
         elif isinstance(value, ModuleType):
-            if value.__name__ in self.user_code:
-                self._follow_attributes(self._module_scope(vars(value), f"{place.name}."), reflective=False)
+            self.variables.of_module(place)
         elif isinstance(value, ReferenceType):
             self._enter(self.recipe.derived(place, ReferenceType.__call__))
         else:
@@ -263,127 +222,20 @@ class Walk:
                 if part is not None:
                     self._enter(self.recipe.constant(part, place.name))
 
-    def _module_scope(self, variables: dict[str, Any], prefix: str) -> Scope:
-        if id(variables) not in self.scopes:
-            owner = self.recipe.constant(variables, "globals()")
-            self.scopes[id(variables)] = Scope(owner, variables, ITEM, partial(self._variable, owner, variables, prefix))
-        return self.scopes[id(variables)]
-
-    def _variable(self, owner: Place, variables: Any, prefix: str, name: str) -> Place:
-        return self.recipe.item(owner, name, variables.get(name, ABSENT), prefix + name)
-
-    def _classes(self, kind: type, *, constructed: bool = False) -> None:
-        for base in kind.__mro__:
-            if base.__module__ not in self.user_code:
-                continue
-            if id(base) not in self.scopes:
-                variables = self.recipe.constant(vars(base), base.__name__)._replace(key=id(base))
-                locate = partial(self._variable, variables, vars(base), f"{base.__name__}.")
-                owner = self.recipe.constant(base, base.__name__)
-                scope = self.scopes[id(base)] = Scope(owner, vars(base), CLASS_ATTRIBUTE, locate)
-                scope.waiting -= {name for name, item in scope.before.items() if _is_machinery(name, item)}
-                self._follow_attributes(scope, reflective=True)
-                for name in sorted(scope.waiting - _UNUSED_IN_STEPS):
-                    if name.startswith("__"):  # operators and the like run without being named
-                        self._bind_variable(scope, name)
-            for name in sorted(_CONSTRUCTORS if constructed else ()):
-                self._bind_variable(self.scopes[id(base)], name)
-
     def _instance(self, place: Place) -> None:
-        value, kind = place.value, type(place.value)
-        variables = ATTRIBUTE.get(value, "__dict__")
-        if type(variables) is dict and any(map(is_array, variables.values())):
-            self.user_code.admit(kind.__module__)
-        has_state = type(variables) is dict or hasattr(kind, "__slots__")
-        is_users = has_state and (kind.__module__ in self.user_code or kind.__module__ in _RECORDS)
+        value, kind, user_code = place.value, type(place.value), self.variables.user_code
+        attributes = ATTRIBUTE.get(value, "__dict__")
+        if type(attributes) is dict and any(map(is_array, attributes.values())):
+            user_code.admit(kind.__module__)
+        has_state = type(attributes) is dict or hasattr(kind, "__slots__")
+        is_users = has_state and (kind.__module__ in user_code or kind.__module__ in _RECORD_MODULES)
         step = HasType(place.register, kind) if is_users else Is(place.register, value)
-        self.recipe.guard.check(step, place, (place.parent,))
-        self._tasks.append(partial(self._classes, kind))
-        self._tasks.append(partial(self._attributes_of, place, is_users=is_users))
-
-    def _attributes_of(self, place: Place, *, is_users: bool) -> None:
-        """A library's object shows only the attributes that the user's code names, and the functions that it wraps."""
-        kind, variables = type(place.value), ATTRIBUTE.get(place.value, "__dict__")
-        is_dataclass = hasattr(kind, "__dataclass_fields__")
-        is_whole = is_users and (is_dataclass or any(base.__module__ == "collections" for base in kind.__mro__))
-        scopes = []
-        if type(variables) is dict and id(variables) not in self.scopes:
-            owner = self.recipe.attribute(place, "__dict__", f"vars({place.name})")
-            owner = owner._replace(is_argument=place.is_argument and is_dataclass)
-            locate: Callable[[str], Place] = partial(self._variable, owner, variables, f"{place.name}.")
-            if is_users:
-                places = unpack(self.recipe, owner, variables, lambda name: f"{place.name}.{name}")
-                locate = partial(_relocated, self.recipe, dict(zip(variables, places, strict=True)), variables)
-            scopes.append(self.scopes.setdefault(id(variables), Scope(owner, variables, ITEM, locate)))
-            scopes[0].is_object = is_users
-        slots = [n for base in kind.__mro__ for n, item in vars(base).items() if type(item) is MemberDescriptorType]
-        if is_users and "__slots__" in dir(kind):
-            found = {name: ATTRIBUTE.get(place.value, name) for name in slots}
-            scopes.append(Scope(place, found, ATTRIBUTE, partial(self.recipe.attribute, place)))
-        for scope in scopes:
-            self._follow_attributes(scope, reflective=is_users)
-            for name, item in scope.before.items():
-                if is_whole or name == "__wrapped__" or (not is_users and type(item) in (FunctionType, partial)):
-                    self._bind_variable(scope, name)
-
-    def _follow_attributes(self, scope: Scope, *, reflective: bool) -> None:
-        self._by_attribute.append((scope, reflective))
-        self._bind_mentioned(scope, reflective)
-
-    def _mention(self, attributes: set[str], *, reflective: bool = False) -> None:
-        if attributes <= self._attributes and reflective <= self.is_reflective:
-            return
-        self._attributes |= attributes
-        self.is_reflective |= reflective
-        if self._bind_all_mentioned not in (self._tasks[-1] if self._tasks else None,):
-            self._tasks.append(self._bind_all_mentioned)
-
-    def _bind_all_mentioned(self) -> None:
-        self._by_attribute = [pair for pair in self._by_attribute if pair[0].waiting]
-        for scope, reflective in self._by_attribute[:]:
-            self._bind_mentioned(scope, reflective)
-
-    def _bind_mentioned(self, scope: Scope, reflective: bool) -> None:
-        names = scope.waiting & self._attributes
-        if reflective and self.is_reflective:
-            names |= scope.waiting - _UNUSED_IN_STEPS
-        for name in sorted(names, key=str):
-            self._bind_variable(scope, name)
-
-    def _bind_variable(self, scope: Scope, name: str) -> None:
-        if name in scope.waiting:
-            scope.waiting.remove(name)
-            self._bind(scope.owner, name, scope.access, partial(scope.locate, name), name in self.stored)
-
-    def _bind(self, owner: Place, key: str, access: Access, locate: Callable[[], Place], is_stored: bool) -> Binding:
-        self.claims.check(owner.value, key)
-        place = locate()
-        binding = Binding(owner, key, access, place.value, place.value, is_stored)
-        self.bindings.append(binding)
-        binding.shown = self._enter(place)
-        if is_stored or binding.shown is not binding.real:
-            self.claims.take(owner.value, key)
-        if binding.shown is not binding.real:
-            binding.put(binding.shown)
-        return binding
-
-
-def _relocated(recipe: Recipe, places: dict[str, Place], variables: dict[str, Any], name: str) -> Place:
-    """The place of an attribute, with what it holds now: another thread's stand-in may have left it since."""
-    place = places[name]._replace(value=variables.get(name, ABSENT))
-    recipe.examples[place.register] = place.value
-    return place
+        self.recipe.guard.check(step, place, place.parent)
+        self.by_likeness += [place] * is_users
+        constructed = not self.variables.mentioned.globals.isdisjoint(("type", "replace"))
+        self.later(self.variables.of_class, kind, constructed=constructed)
+        self.later(self.variables.of_object, place, is_users=is_users)
 
 
 def _is_data(item: Any) -> bool:
-    return is_array(item) or isinstance(item, dict | list | deque)
-
-
-def _holds_itself(items: Any) -> bool:
-    return any(item is items for item in (items.values() if isinstance(items, dict) else items))
-
-
-def _is_machinery(name: str, item: Any) -> bool:
-    """Whether a class has it for Python's sake, as it has `__doc__` and the descriptors of its slots."""
-    is_special = name.startswith("__") and name.endswith("__") and type(item) not in (FunctionType, staticmethod)
-    return (is_special and name != "__call__") or name == "_abc_impl" or type(item).__name__.endswith("_descriptor")
+    return is_array(item) or issubclass(type(item), dict | list | deque)
