@@ -4,14 +4,14 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from opruntime._guard import ABSENT, Is
+from opruntime._guard import ABSENT
 from opruntime.calls import builtin_overrides
 from opruntime.calls.bindings import ITEM, Access, Binding, Claims
 from opruntime.calls.code import Mentions
 from opruntime.calls.containers import Container, is_same, refill
 from opruntime.calls.interception import original_of
 from opruntime.calls.recipe import Place
-from opruntime.calls.variables import Scope
+from opruntime.calls.variables import Scope, Variables
 from opruntime.calls.walk import Walk
 from opruntime.primitives.dispatch import Context
 from opruntime.tracing.scalars import Symbolic
@@ -35,7 +35,7 @@ def close(walk: Walk) -> list[Change]:
             walk.is_open = False
             builtin_overrides.remove(variables.overrides)
             for scope in variables.scopes.values():
-                variables.bindings += _unforeseen(walk, scope)
+                variables.bindings += _unforeseen(variables, scope)
             changes = [
                 _put(binding.access, binding.owner, binding.key, binding.current(), binding.real)
                 for binding in variables.bindings
@@ -80,7 +80,7 @@ def _was_rebound(binding: Binding, mentioned: Mentions) -> bool:
     return current is not binding.shown and (may_store or _is_traced(current))
 
 
-def _unforeseen(walk: Walk, scope: Scope) -> Iterator[Binding]:
+def _unforeseen(variables: Variables, scope: Scope) -> Iterator[Binding]:
     """The variables that the step made, and those that code which was not looked into gave a traced value."""
     overrides = builtin_overrides.names_in(scope.variables)
     for name, current in list(scope.variables.items()):
@@ -89,9 +89,8 @@ def _unforeseen(walk: Walk, scope: Scope) -> Iterator[Binding]:
             continue
         if scope.has_guarded_names and (before is ABSENT or (name in scope.waiting and _is_traced(current))):
             yield Binding(scope.owner, name, scope.access, before, before, is_stored=True)
-        elif before is ABSENT and name in walk.variables.mentioned.stored:
-            place = scope.locate(name)._replace(value=ABSENT)
-            walk.recipe.guard.check(Is(place.register, ABSENT), place)
+        elif before is ABSENT and name in variables.mentioned.stored:
+            variables.guard_absent(scope, name)
             yield Binding(scope.owner, name, scope.access, ABSENT, ABSENT)
 
 

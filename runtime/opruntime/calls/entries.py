@@ -104,6 +104,7 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
         graph = trace.finish(list(results.outputs.values()))
         _choose_inputs(trace, graph, keep_arguments=job.keeps_unused_arguments)
         _keep_writes_apart(trace, graph)
+    walk.variables.guard_inheritance()
     _keep_objects_distinct(walk)
     entry.executor = job.build(graph, trace.device)
     entry.rewind = rewinder(trace)

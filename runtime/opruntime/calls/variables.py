@@ -6,7 +6,7 @@ from functools import partial
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
-from opruntime._guard import ABSENT, ReadCell
+from opruntime._guard import ABSENT, Is, ReadCell
 from opruntime.calls import builtin_overrides
 from opruntime.calls.bindings import ATTRIBUTE, CLASS_ATTRIBUTE, ITEM, Access, Binding, Claims
 from opruntime.calls.code import Mentions, UserCode, mentions
@@ -27,6 +27,7 @@ class Scope:
         self.access = access
         self.locate = locate
         self.waiting = set(self.before)  # not bound yet
+        self.bound: list[str] = []
         self.is_users = False  # reflection may reach all of it
         self.has_guarded_names = False
 
@@ -120,6 +121,18 @@ class Variables:
             for name in sorted(_CONSTRUCTORS if constructed else ()):
                 self._bind_variable(self.scopes[id(base)], name)
 
+    def guard_inheritance(self) -> None:
+        """What a class inherits, it must go on lacking itself."""
+        classes = [scope for scope in self.scopes.values() if scope.access is CLASS_ATTRIBUTE]
+        for scope in classes:
+            bases = [self.scopes[id(base)] for base in scope.owner.value.__mro__[1:] if id(base) in self.scopes]
+            for name in sorted({name for base in bases for name in base.bound} - scope.before.keys()):
+                self.guard_absent(scope, name)
+
+    def guard_absent(self, scope: Scope, name: str) -> None:
+        place = scope.locate(name)._replace(value=ABSENT)
+        self._recipe.guard.check(Is(place.register, ABSENT), place)
+
     def of_object(self, place: Place, *, is_users: bool) -> None:
         """A library's object shows only the public attributes that are mentioned, and the functions that it wraps."""
         kind, variables = type(place.value), ATTRIBUTE.get(place.value, "__dict__")
@@ -181,6 +194,7 @@ class Variables:
     def _bind_variable(self, scope: Scope, name: str) -> None:
         if name in scope.waiting:
             scope.waiting.remove(name)
+            scope.bound.append(name)
             self._bind(scope.owner, name, scope.access, partial(scope.locate, name))
 
     def _bind(self, owner: Place, key: str, access: Access, locate: Callable[[], Place]) -> Binding:
