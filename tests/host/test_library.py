@@ -14,6 +14,7 @@ CALLS = {
     "list argument": lambda a: np.linalg.solve(a[:2, :2], [a[0, 0], 1.0]),
     "scalar results": lambda a: (np.linalg.matrix_rank(a), np.linalg.cond(a)),
     "several results": lambda a: np.linalg.lstsq(a[:, :2], a[0]),
+    "callback": lambda a: np.apply_along_axis(lambda row: row[:2] + np.ones(2), 1, a),
     "constant operand": lambda a: np.polyfit(np.arange(3.0), a[0], 1),
 }
 

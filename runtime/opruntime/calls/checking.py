@@ -75,7 +75,7 @@ def _difference(found: Any, wanted: Any, tolerance: float) -> str | None:
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         differs = ~np.isclose(found, wanted, tolerance, tolerance * max(scale, 1e-3) / 10, equal_nan=True)
     else:
-        differs = np.asarray(found != wanted) if wanted.dtype.kind in "biu" else np.False_
+        differs = np.asarray(wanted.dtype.kind in "biu" and found != wanted)
     if not differs.any():
         return None
     index = tuple(np.argwhere(differs)[0].tolist())

@@ -5,28 +5,21 @@ each of its functions. The descriptor hands a stand-in to user code on such a th
 everyone else. No module's contents change, and the classes are put back when the last of them ends.
 """
 
-import dis
 import importlib
-import os
-import site
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from types import CodeType, FrameType, ModuleType
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 from opruntime.calls import stand_ins
+from opruntime.calls.interception_sites import package_of, studied_codes, study
 from opruntime.ops.draws import TracedGenerator
 from opruntime.ops.draws_streams import watching_draws
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.trace import Trace
-
-_NEVER_USER_CODE = frozenset({"opruntime", "numpy", "scipy", "cupy", "cupyx"})
-_CALL_OPCODES = frozenset(code for name, code in dis.opmap.items() if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
-_LOOKUP_OPCODES = frozenset(dis.opmap.get(name) for name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
 
 _lock = threading.Lock()
 _watchers = 0  # traces and gradients in progress, on all threads
@@ -49,7 +42,7 @@ def intercepted(trace: Trace, function: Any = None) -> Iterator[None]:
 
 class _Watching:
     def __init__(self, function: Any) -> None:
-        self._package = _package_of(getattr(function, "__module__", None))
+        self._package = package_of(getattr(function, "__module__", None))
 
     def __enter__(self) -> None:
         global _watchers
@@ -114,68 +107,21 @@ class _Watched:
             item = module.__dict__[self.name]
         except KeyError:
             raise AttributeError(self.name) from None
-        if _thread.package is None:
+        package = _thread.package
+        if package is None:
             return item
         frame = sys._getframe(1)
-        if not (_is_user_code(frame) and _looks_up(frame, self.name) and stand_ins.is_recording()):
+        code = studied_codes.get(id(frame.f_code)) or study(frame)
+        if not (code.is_users or code.package == package) or not stand_ins.is_recording():
             return item
-        stand_in = stand_ins.stand_in_for(item, module.__name__, self.name)
-        if stand_in is None:
-            return item
-        if getattr(stand_in, "only_when_called", False) and frame.f_lasti not in _callee_offsets(frame.f_code):
-            return item
-        return stand_in
+        is_called = code.lookups.get((frame.f_lasti, self.name), code.by_getattr)
+        stand_in = None if is_called is None else stand_ins.stand_in_for(item, module.__name__, self.name)
+        return (
+            item if stand_in is None or (getattr(stand_in, "only_when_called", False) and not is_called) else stand_in
+        )
 
     def __set__(self, module: ModuleType, item: Any) -> None:
         module.__dict__[self.name] = item
 
     def __delete__(self, module: ModuleType) -> None:
         del module.__dict__[self.name]
-
-
-def _is_user_code(frame: FrameType) -> bool:
-    package = _package_of(frame.f_globals.get("__name__"))
-    if package in _NEVER_USER_CODE or frame.f_code.co_name == "<module>":  # an import outlives the trace
-        return False
-    return package == _thread.package or not frame.f_code.co_filename.startswith(_library_folders())
-
-
-def _looks_up(frame: FrameType, name: str) -> bool:
-    """Compiled code has no frame, so what it looks up would pass for the doing of the Python code that called it."""
-    code = frame.f_code
-    if code.co_code[frame.f_lasti] in _LOOKUP_OPCODES:
-        return name in code.co_names
-    return "getattr" in code.co_names
-
-
-@lru_cache(maxsize=1024)
-def _package_of(module_name: str | None) -> str:
-    return str(module_name).partition(".")[0]
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return ("<frozen ", *(folder + os.sep for folder in folders))
-
-
-@lru_cache(maxsize=512)
-def _callee_offsets(code: CodeType) -> frozenset[int]:
-    """The instructions whose result is called at once: `np.float32(x)`, but not `dtype is np.float32`.
-
-    A call's source text begins where its callee's does, and no expression lies between the two in length.
-    """
-    offsets_by_end: dict[Any, dict[Any, list[int]]] = {}
-    calls = []
-    opcodes = code.co_code[::2]
-    for index, (line, end_line, column, end_column) in enumerate(code.co_positions()):
-        if column is not None and opcodes[index]:
-            offsets_by_end.setdefault((line, column), {}).setdefault((end_line, end_column), []).append(2 * index)
-            if opcodes[index] in _CALL_OPCODES:
-                calls.append(((line, column), (end_line, end_column)))
-    found: list[int] = []
-    for start, end in calls:
-        shorter = [other for other in offsets_by_end[start] if other < end]
-        if shorter:
-            found += offsets_by_end[start][max(shorter)]
-    return frozenset(found)

@@ -21,7 +21,7 @@ from opruntime.primitives.dispatch import Context, decide, state
 from opruntime.tracing.eager import place
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
-from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
 
 _ARRAY_MODULES = ("", ".linalg", ".fft", ".lib.stride_tricks", ".random")
 _SCIPY_MODULES = (".special", ".linalg", ".fft", ".signal", ".ndimage", ".stats", ".spatial.distance", ".integrate")
@@ -55,15 +55,17 @@ class StandIn:
     good enough, and its identity may matter, as in `dtype is np.float32`.
     """
 
-    __slots__ = ("only_when_called", "original", "traced")
+    __slots__ = ("dispatches", "only_when_called", "original", "traced")
 
     def __init__(self, original: Any, traced: Callable[..., Any], *, only_when_called: bool = False) -> None:
         self.original = original
         self.traced = traced
+        self.dispatches = type(original) in (np.ufunc, _DISPATCHER)  # NumPy's protocols catch it, given a tensor
         self.only_when_called = only_when_called
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return (self.traced if is_recording() else self.original)(*arguments, **keywords)
+        is_caught = self.dispatches and len(arguments) == 1 and type(arguments[0]) is Tensor
+        return (self.original if is_caught or not is_recording() else self.traced)(*arguments, **keywords)
 
     def __getitem__(self, key: Any) -> Any:
         return self.traced(key) if is_recording() else self.original[key]
@@ -138,7 +140,7 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
         return StandIn(item, partial(_indexed, name))
     if module == "math":
         kind = _MATH_RESULTS.get(name, float)
-        return kind and StandIn(item, partial(_math, item, kind))
+        return None if kind is None else StandIn(item, partial(_math, item, kind))
     if isinstance(item, np.ufunc):
         return StandIn(item, partial(_numpy_ufunc, item), only_when_called=True)
     if module.startswith("numpy"):
@@ -154,6 +156,8 @@ def _is_traced(item: Any) -> bool:
 
 
 def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if type(function) is _DISPATCHER and arguments and type(arguments[0]) is Tensor:
+        return handlers.function(function, arguments, keywords)
     given = nested_leaves((arguments, keywords))
     if type(function) is _DISPATCHER:
         if any(map(_is_traced, given)):
@@ -170,7 +174,7 @@ def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _numpy_ufunc(ufunc: np.ufunc, /, *inputs: Any, **keywords: Any) -> Any:
-    if any(isinstance(item, list | tuple) for item in inputs[: ufunc.nin]):
+    if any(issubclass(type(item), list | tuple) for item in inputs):
         given = nested_leaves(inputs)
         if not any(map(_is_traced, given)):
             return constant_tensors(ufunc(*inputs, **keywords), given + nested_leaves(keywords))

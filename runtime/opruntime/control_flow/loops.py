@@ -112,7 +112,7 @@ class _Loop:
     def _carry(self, path: Path, before: Any, after: Any) -> None:
         tensors = [as_tensor(leaf) for leaf in (before, after) if type(leaf) not in PYTHON_NUMBERS]
         if len(tensors) == 2 and tensors[0].dtype != tensors[1].dtype:
-            check_same_type(_BOTH, path, *map(read, tensors), defined=())
+            check_same_type(_BOTH, path, read(tensors[0]), read(tensors[1]), defined=())
         numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
         dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
         self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)

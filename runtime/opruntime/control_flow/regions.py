@@ -22,7 +22,7 @@ class _Context:
         vars(self).update(enclosing=enclosing, touched={})
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self.enclosing.__class__
 
     def __getattr__(self, name: str) -> Any:
@@ -60,7 +60,8 @@ class Region:
 
     def run(self, function: Callable[[], Any]) -> Any:
         trace = state.context
-        context, nodes = _Context(trace), trace.graph.nodes
+        context: Any = _Context(trace)
+        nodes = trace.graph.nodes
         start = len(nodes)
         caches = {name: getattr(trace, name) for name in _TRACE_CACHES}
         for name, cache in caches.items():

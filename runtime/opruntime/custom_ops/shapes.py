@@ -56,7 +56,7 @@ class ShapeRule:
 
         def call(*given: Any) -> Inferred:
             arrays = dict(zip(unknown, given, strict=False))
-            known = dict(zip(sizes, given[len(unknown) :], strict=True))
+            known: dict[Size, Any] = dict(zip(sizes, given[len(unknown) :], strict=True))
 
             def real(position: int, item: Any) -> Any:
                 if type(item) is ArraySpec:

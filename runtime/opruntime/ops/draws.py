@@ -46,7 +46,7 @@ class TracedGenerator:
         self.original = original
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.original)
 
     def __getattr__(self, name: str) -> Any:

@@ -5,6 +5,7 @@ Tracing calls it once on the traced call's values. That shows which arguments it
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     device = state.context.device_for(name_of(function), *given.operands)
     is_constant = not given.sizes and all(value.constant for value in given.operands)
     is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)
+    numbers: list[Any]
     if is_placeholder:
         arrays, numbers = [_placeholder(value) for value in given.operands], []
     else:
@@ -116,6 +118,7 @@ class _Call:
         self.returned: list[int] = []  # the places of the outputs among the result's leaves
         self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
         self.leaf_count = 0
+        self.is_direct = False  # the function takes and gives just the node's arrays
 
     def discover(self, arrays: list[Any], numbers: list[Any], device: Device) -> tuple[Any, list[Any]]:
         """Call the function on copies. Returns its result and this node's outputs."""
@@ -130,6 +133,9 @@ class _Call:
             elif leaf is not None:
                 self._check_result(leaf, copies)
                 self.returned.append(place)
+        parts = result if isinstance(result, tuple) else (result,)
+        gives_arrays = all(isinstance(part, np.ndarray | np.generic) for part in parts)
+        self.is_direct = gives_arrays and not (self.written or self.scalars)
         found = [leaves[place] for place in self.returned] + [copies[index] for index in self.written]
         found = [item if is_array(item) else np.asarray(item) for item in found]
         return result, found
@@ -206,7 +212,12 @@ class _Call:
             outputs = self._outputs_of(twin, given)
             return [xp.asarray(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
-        run = on_cpu if xp is np else through_host
+        def directly(*given: Any) -> Any:
+            result = call(function, given)
+            return result if isinstance(result, tuple) else (result,)
+
+        call = self.signature.call
+        run = through_host if xp is not np else directly if self.is_direct else on_cpu
         twin: Any = function if self.takes_device_arrays else None if xp is np else _cupy_twin(self.name, xp)
         if self.takes_device_arrays:
             run = on_gpu
@@ -217,12 +228,12 @@ class _Call:
             except (TypeError, ValueError, NotImplementedError, AssumptionFailed):
                 pass
         if any(map(callable, nested_leaves(self.signature.template))):  # it may call back into the user's code
-            run = untraced()(run)
-        return run if self.name.startswith("linalg.") else np.errstate(all="ignore")(run)
+            run = partial(_run_untraced, run)
+        return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
 
     def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> HostCall:
         def run_and_measure(*given: Any) -> list[Any]:
-            outputs = run(*given)
+            outputs = list(run(*given))
             if [output.ndim for output in outputs] != [len(shape) for shape, _ in types]:
                 raise AssumptionFailed(f"{self.name} returned an array of another rank")
             return [*outputs, *(size for output in outputs for size in output.shape)]
@@ -243,6 +254,11 @@ class _Call:
             return wrap(values[place], order=_axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
 
         return map_nested(tensor_for, result)
+
+
+def _run_untraced(run: Callable[..., Any], *given: Any) -> Any:
+    with untraced():
+        return run(*given)
 
 
 def _cupy_twin(name: str, cupy: Any) -> Any:

@@ -16,11 +16,11 @@ _CONTAINERS = (list, tuple, dict)
 
 def nested_leaves(item: Any) -> list[Any]:
     """Whatever is not a list, tuple or dict, in order."""
-    if not isinstance(item, _CONTAINERS):
+    if not issubclass(type(item), _CONTAINERS):
         return [item]
     found = []
     for part in item.values() if isinstance(item, dict) else item:
-        if isinstance(part, _CONTAINERS):
+        if issubclass(type(part), _CONTAINERS):
             found += nested_leaves(part)
         else:
             found.append(part)
@@ -28,7 +28,7 @@ def nested_leaves(item: Any) -> list[Any]:
 
 
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
-    if not isinstance(item, _CONTAINERS):
+    if not issubclass(type(item), _CONTAINERS):
         return function(item)
     if isinstance(item, dict):
         return {key: map_nested(function, part) for key, part in item.items()}
@@ -43,7 +43,7 @@ def is_tracing() -> bool:
 
 
 def untraced() -> Any:
-    """A context manager and decorator for code that works on real arrays, and may run in the middle of a trace."""
+    """A context manager for code that works on real arrays, and may run in the middle of a trace."""
     return using(eager)
 
 
@@ -59,13 +59,14 @@ class Signature:
 
     def __init__(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.template = (tuple(arguments), keywords)
-        slots = [item.index if type(item) is _Slot else None for item in arguments]
-        self.is_plain = not keywords and slots == list(range(len(slots)))
+        count = sum(type(item) is _Slot for item in nested_leaves(self.template))
+        self._slots_lead = [item.index for item in arguments[:count] if type(item) is _Slot] == list(range(count))
+        self._rest = tuple(arguments[count:])
 
     def call(self, function: Callable[..., Any], given: Sequence[Any]) -> Any:
         """Call `function` with `given`, the arrays and then the scalars, in the slots."""
-        if self.is_plain:
-            return function(*given)
+        if self._slots_lead:
+            return function(*given, *self._rest, **self.template[1])
         arguments, keywords = map_nested(lambda item: given[item.index] if type(item) is _Slot else item, self.template)
         return function(*arguments, **keywords)
 
