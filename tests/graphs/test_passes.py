@@ -107,3 +107,59 @@ def test_a_long_chain_meets_no_recursion_limit():
         return x
 
     assert rt.jit(step)(np.zeros(2)).tolist() == [3000, 3000]
+
+
+def test_a_product_is_written_straight_into_a_joined_layout():
+    def join_heads(weights, values, w):
+        return (weights @ values).swapaxes(0, 1).reshape(5, -1) @ w
+
+    assert ops(join_heads, floats(3, 5, 5), floats(3, 5, 4), floats(12, 2))[0] == ["matmul", "matmul"]
+
+
+def test_cheap_values_are_recomputed_and_not_stored():
+    def step(x, w):
+        a = x * 3
+        b = a * x + 1
+        return (np.tanh(b) @ w) * a * b
+
+    x = floats(64, 64)
+    assert ops(step, x / 4, floats(64, 64) / 8)[1] < 2.1 * x.nbytes
+
+
+def recurrent_sum(xs, h, w, start):
+    total = start
+    for x in xs:
+        h = np.tanh(h @ w + x)
+        total = total + h.T @ x
+    return total
+
+
+def overwritten_between_steps(xs, h, w, total):
+    for x in xs:
+        total += h.T @ x
+        h[0] = x[1]
+        x[1:] = h[1:] @ w
+    return total
+
+
+def read_between_steps(xs, h, w, start):
+    total = start @ w
+    for t, x in enumerate(xs):
+        total = total + h.T @ x
+        h = np.tanh(x @ total) if t == 4 else h * 0.5
+    return total
+
+
+def one_operand_again_and_again(xs, h, w, start):
+    g = h @ w
+    first = sum((g.T @ np.tanh(x) for x in xs), start)
+    return first + sum(np.tanh(x).T @ np.tanh(x) for x in xs[::-1])
+
+
+@pytest.mark.parametrize(
+    "step", [recurrent_sum, overwritten_between_steps, read_between_steps, one_operand_again_and_again]
+)
+def test_accumulated_products_keep_their_meaning(step):
+    launched, _ = ops(step, floats(10, 3, 4), floats(3, 4), floats(4, 4) / 2, floats(4, 4))
+    if step is recurrent_sum:
+        assert launched.count("matmul") == 10 + 1

@@ -69,7 +69,7 @@ def _write(rng, a, b, x):
         lambda: f"{a}[{_key(rng, x, False)}] = {a}[{_key(rng, x, False)}].copy()",
         lambda: f"{a}[1:] = {a}[:-1].copy() if {a}.ndim > 3 else {a}[:-1]",
         lambda: f"{a}[{a} < 0] = 2",
-        lambda: f"np.add.at({a}, index, 1)",
+        lambda: f"np.add.at({a}, index, 1)" if x.flags.writeable else "pass",  # NumPy itself ignores the flag here
         lambda: f"np.subtract({b}, {a}, out={a})",
     ])()  # fmt: skip
 
