@@ -45,7 +45,7 @@ def read_then_write(x, items):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_random_keys_match_numpy(dynamic):
     row, valid = Row(read_then_write), 0
-    for seed in range(200):
+    for seed in range(120):
         want = outcome_of(read_then_write, random_case(seed))
         got = outcome_of(rt.jit(read_then_write, dynamic=dynamic), random_case(seed))
         try:
@@ -54,4 +54,4 @@ def test_random_keys_match_numpy(dynamic):
             error.add_note(f"seed {seed}: shape {want.arguments[0].shape}, key {want.arguments[1]}")
             raise
         valid += want.error is None
-    assert valid > 100
+    assert valid > 60

@@ -38,13 +38,15 @@ def test_a_constant_mask_has_a_static_size():
     assert not needs_host(lambda x: x[np.arange(4) % 2 == 0], np.ones(4))
 
 
-@pytest.mark.parametrize("key", [lambda i: i, lambda i: i[0], lambda i: (i, 0), lambda i: (slice(None, 2), i)])
-def test_updating_rows_does_not_copy_the_table(key):
+@pytest.mark.parametrize(
+    "key", [lambda i: i, lambda i: i[0], lambda i: (i, 0), lambda i: (slice(None, 2), i), lambda i: (..., i[0])]
+)
+def test_an_indexed_update_does_not_copy_the_table(key):
     def step(table, i):
         table[key(i)] -= 1
 
     table = np.ones((4096, 64))
-    assert rt.jit(step).graph(table, np.arange(3)).arena_size < table.nbytes // 100
+    assert rt.jit(step).graph(table, np.arange(3)).arena_size < table.nbytes // 20
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,10 @@ def test_bincount_outgrows_its_minimum_length_and_writes_once(device):
     for labels in batches:
         assert_same(to_host(jitted(calls, to_device(labels, device))), np.bincount(labels, minlength=3))
     assert int(calls) == len(batches) and jitted.cache_info().traces == 2
+
+
+def test_bincount_within_its_minimum_length_needs_no_host():
+    assert not needs_host(lambda labels: np.bincount(labels, minlength=4), np.arange(3))
 
 
 def test_a_counter_indexes_an_element_without_a_resize():

@@ -13,12 +13,12 @@ from opruntime.ops.keys import require
 from opruntime.ops.masks import flat, unravelled
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.repeating import segment
-from opruntime.ops.shape_arguments import is_late, is_sequence, listed, order_letter, sizes_of
+from opruntime.ops.shape_arguments import is_recording, is_sequence, listed, order_letter, sizes_of
 from opruntime.ops.sorting import in_common_dtype, orderable, predecessors
 from opruntime.ops.taking import in_range, integers, is_within
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
-from opruntime.primitives.indexing import scatter, searchsorted
+from opruntime.primitives.indexing import assume_below, scatter, searchsorted
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, full, reshape, size_value
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
@@ -34,15 +34,19 @@ def _tallied(bins: Value, count: Size, weights: Value | None) -> Value:
     return scatter(full((count,), 0, amounts.dtype), [bins], amounts, "add")
 
 
-def _bin_count(bins: Value, least: Size) -> Size:
-    """Callers give `minlength` to fix the length. If it does so in this call, the graph assumes that it will again."""
+def _sized(bins: Value, least: Size) -> tuple[Value, Size]:
+    """The bins, and how many there are.
+
+    Callers give `minlength` to fix the length. If it does so in this call, the graph assumes that it will again.
+    """
+    context = state.context
     needed = ew.maximum(ew.add(reshape(reduce("maximum", bins, [0]), ()), 1), size_value(least))
-    count = state.context.size_from(needed)
-    if least != 0 and is_late(count):
-        state.context.evaluate([])  # gives the late size its example
-        if hint(count) == hint(least) and holds(count, operator.eq, least):
-            return least
-    return count
+    if least != 0 and is_recording() and not needed.constant and int(context.evaluate([needed])[0]) == hint(least):
+        if context.device.name == "cpu":  # a GPU's fault may surface after the call, too late to trace again
+            return assume_below(bins, least, "bincount found {index}, beyond its minlength of {size}"), least
+        if holds(context.size_from(needed), operator.eq, least):
+            return bins, least
+    return bins, context.size_from(needed)
 
 
 @implements(np.bincount)
@@ -51,9 +55,8 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
     if bins.ndim != 1:
         raise shape_error(f"bincount: x must be 1-d, not {bins.ndim}-d")
     require(ew.greater_equal(bins, 0), "bincount: x must have no negative elements")
-    bins = ew.maximum(bins, 0)
     amounts = None if weights is None else ew.cast(orderable(read(as_tensor(weights))), _DOUBLE)
-    return wrap(_tallied(bins, _bin_count(bins, least), amounts))
+    return wrap(_tallied(*_sized(ew.maximum(bins, 0), least), amounts))
 
 
 def _outer_edges(x: Value, limits: Any) -> tuple[Any, Any]:

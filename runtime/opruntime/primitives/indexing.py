@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
-from opruntime.ir.symbolic import product
+from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
-from opruntime.primitives.views import INDEX, Sprinkle, full, iota, reshape
+from opruntime.primitives.views import INDEX, Sprinkle, full, iota, reshape, size_value
 
 
 class _Gather(Primitive):
@@ -63,6 +64,17 @@ class _FindIndices(Primitive):
         return [(operands[-1].shape, INDEX)]
 
 
+class _AssumeIndex(ew.Elementwise):
+    """A `check_index` whose fault has the step traced again, as a failed guard does."""
+
+    foldable = False
+    assumes = True
+
+    def has_effect(self, *attributes: Any) -> bool:
+        return True
+
+
+ASSUME_INDEX = _AssumeIndex("check_index")
 GATHER, SCATTER = _Gather(), _Scatter()
 ARGSORT, SEARCHSORTED = _FindIndices("argsort"), _FindIndices("searchsorted")
 
@@ -75,6 +87,11 @@ def gather(x: Value, indices: Sequence[Value]) -> Value:
 def scatter(x: Value, indices: Sequence[Value], values: Value, combine: str | None = None) -> Value:
     """`x` with `values`, shaped as `gather` would give them, assigned or combined in by a ufunc's name."""
     return apply(SCATTER, (x, values, *indices), combine)
+
+
+def assume_below(index: Value, size: Size, message: str) -> Value:
+    """`index`, in a graph that holds only while it is below `size`. The device must report faults within the call."""
+    return apply(ASSUME_INDEX, (index, size_value(size)), AssumptionFailed, message)
 
 
 def argsort(x: Value) -> Value:
