@@ -8,16 +8,50 @@ from cpython.ref cimport Py_INCREF
 from opruntime._runtime_info cimport DeviceAddress
 from opruntime._tape cimport Tape
 
+import numpy as np
+
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     object new_array "PyArray_Empty" (int rank, cnp.npy_intp* shape, cnp.PyArray_Descr* stolen_dtype, int fortran)
+    object new_view "PyArray_NewFromDescr" (
+        type kind, cnp.PyArray_Descr* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides,
+        void* data, int flags, void* parent,
+    )
+
+cdef enum:
+    MAX_RANK = 64  # as in NumPy
+
+
+cdef int unpack(numbers, cnp.npy_intp* to) except -1:
+    cdef Py_ssize_t axis
+    if len(numbers) > MAX_RANK:
+        raise ValueError(f"an array cannot have {len(numbers)} axes")
+    for axis in range(len(numbers)):
+        to[axis] = numbers[axis]
+    return len(numbers)
 
 
 cpdef intptr_t address(array) except? -1:
     if not cnp.PyArray_Check(array):
         raise TypeError(f"the CPU works on NumPy arrays, not {type(array).__name__}")
     return <intptr_t>cnp.PyArray_DATA(<cnp.ndarray>array)
+
+
+def view(owner, intptr_t start, cnp.dtype dtype not None, shape, strides):
+    """A writable array over memory that `owner` keeps alive."""
+    cdef cnp.npy_intp[MAX_RANK] sizes, steps
+    cdef int rank = unpack(shape, sizes)
+    if unpack(strides, steps) != rank:
+        raise ValueError(f"the strides {strides} do not fit the shape {shape}")
+    if 0 in shape:
+        return np.empty(shape, dtype)  # an empty buffer may have no address
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = new_view(
+        np.ndarray, <cnp.PyArray_Descr*>dtype, rank, sizes, steps, <void*>start, cnp.NPY_ARRAY_WRITEABLE, NULL
+    )
+    cnp.set_array_base(array, (owner,))  # NumPy would look through an owner that is itself a view
+    return array
 
 
 @cython.final
@@ -48,13 +82,8 @@ cdef class HostSlots:
         return 0
 
     def place_result(self, Py_ssize_t index, shape):
-        cdef intptr_t[64] sizes  # NumPy's greatest rank
-        cdef Py_ssize_t axis
-        if len(shape) > 64:
-            raise ValueError(f"a result cannot have {len(shape)} axes")
-        for axis in range(len(shape)):
-            sizes[axis] = shape[axis]
-        self.place(index, len(shape), sizes)
+        cdef intptr_t[MAX_RANK] sizes
+        self.place(index, unpack(shape, <cnp.npy_intp*>sizes), sizes)
 
     cpdef list leave(self):
         arrays = [(<DeviceAddress>slot).owner for slot in self.results]

@@ -10,16 +10,33 @@ from opruntime._runtime_info cimport DeviceAddress
 
 from opruntime.backends.base import Fault
 
-# Letting go of the GIL costs as much as a tiny kernel. A tape keeps it if one of its first runs was this brief.
+# A tape times a few of its runs to settle two things, neither of which changes a result.
+#
+# Letting go of the GIL costs as much as a tiny kernel, so a tape keeps it if one of its first runs was brief.
+#
+# Whether threads speed up short kernels depends on how far apart the cores are and on what else they are
+# running, and both change under a running program. So a tape of short kernels holds a contest now and
+# then: it times a round as it is, changes over, lets the caches settle, and times another round.
 cdef enum:
-    TIMED_RUNS = 4
-    BRIEF_NANOSECONDS = 2000
+    ROUND = 4  # runs
+    CONTEST = 4 * ROUND
+    BRIEF_TAPE_NANOSECONDS = 2000
+    SHORT_KERNEL_NANOSECONDS = 20000
+    LEAST_INTERVAL = 16
+    GREATEST_INTERVAL = 1024
 
 
 cdef int64_t nanoseconds() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return <int64_t>now.tv_sec * 1000000000 + now.tv_nsec
+
+
+cdef void end_contest(Pace* pace, bint alone) noexcept nogil:
+    pace.interval = min(4 * pace.interval, GREATEST_INTERVAL) if alone == pace.alone else LEAST_INTERVAL
+    pace.alone = alone
+    pace.contest = pace.runs + pace.interval
+    pace.nanoseconds[0] = pace.nanoseconds[1] = 0
 
 
 cdef int check(int outcome, Status* status) except -1:
@@ -58,8 +75,10 @@ cdef class Tape:
     A signal is handled once the replay is over, so Ctrl-C never leaves a step's updates half done.
     """
 
-    def __cinit__(self):
+    def __cinit__(self, size_t work_alone):
         self.kept = {}
+        self.work_alone = <WorkAlone>work_alone
+        self.pace.contest = self.pace.interval = LEAST_INTERVAL
 
     def __dealloc__(self):
         PyMem_Free(self.calls)
@@ -101,23 +120,41 @@ cdef class Tape:
                 return outcome
         return kDone
 
+    cdef int run_paced(self, Status* status) noexcept nogil:
+        cdef Pace* pace = &self.pace
+        cdef int64_t in_contest = pace.runs - pace.contest
+        cdef bint alone = pace.alone != (in_contest >= ROUND)
+        cdef bint is_timed = pace.runs < ROUND or in_contest >= 0
+        cdef int64_t start = nanoseconds() if is_timed else 0
+        if alone:
+            self.work_alone(True)
+        cdef int outcome = self.run_calls(status)
+        if alone:
+            self.work_alone(False)
+        if outcome != kDone:
+            return outcome
+        cdef int64_t elapsed = nanoseconds() - start if is_timed else 0
+        pace.runs += 1
+        if pace.runs <= ROUND:
+            pace.keeps_gil = elapsed < BRIEF_TAPE_NANOSECONDS
+        elif in_contest == 0 and not alone and elapsed > SHORT_KERNEL_NANOSECONDS * self.call_count:
+            end_contest(pace, False)
+        elif 0 <= in_contest < ROUND or in_contest >= CONTEST - ROUND:
+            pace.nanoseconds[alone] += elapsed
+            if in_contest == CONTEST - 1:
+                end_contest(pace, pace.nanoseconds[True] < pace.nanoseconds[False])
+        return kDone
+
     cdef int replay(self) except -1:
         cdef Relocation relocation
         cdef Status status
         cdef int outcome
-        cdef int64_t start
         for relocation in self.relocations[:self.relocation_count]:
             self.words[relocation.word] = (<DeviceAddress>relocation.slot).ptr + relocation.offset
-        if self.keeps_gil:
+        if self.pace.keeps_gil:
             return check(self.run_calls(&status), &status)
         with nogil:
-            if self.timed_runs == TIMED_RUNS:
-                outcome = self.run_calls(&status)
-            else:
-                start = nanoseconds()
-                outcome = self.run_calls(&status)
-                self.keeps_gil = outcome == kDone and nanoseconds() - start < BRIEF_NANOSECONDS
-                self.timed_runs += 1
+            outcome = self.run_paced(&status)
         return check(outcome, &status)
 
     def __call__(self):

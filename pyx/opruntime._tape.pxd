@@ -23,6 +23,17 @@ cdef struct Relocation:
     int64_t offset  # in bytes
 
 
+cdef struct Pace:
+    bint keeps_gil
+    bint alone  # the pool is left idle
+    int64_t runs
+    int64_t contest, interval  # the run at which the next contest starts, and the wait before it
+    int64_t[2] nanoseconds  # what the contest's timed runs took, with the pool and alone
+
+
+ctypedef void (*WorkAlone)(int alone) noexcept nogil
+
+
 cdef class Tape:
     cdef Call* calls
     cdef int64_t* words
@@ -31,8 +42,9 @@ cdef class Tape:
     cdef Py_ssize_t word_count, relocation_count
     cdef Py_ssize_t call_capacity, word_capacity, relocation_capacity
     cdef dict kept
-    cdef int timed_runs
-    cdef bint keeps_gil
+    cdef Pace pace
+    cdef WorkAlone work_alone
 
     cdef int run_calls(self, Status* status) noexcept nogil
+    cdef int run_paced(self, Status* status) noexcept nogil
     cdef int replay(self) except -1

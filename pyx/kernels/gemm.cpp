@@ -1,17 +1,12 @@
 // Batched matrix products: turns the words into problems, and shares those out among threads.
 #include <atomic>
-#include <cstdlib>
 
 #include "gemm_serial.h"
 
 namespace gemm {
 namespace {
 
-inline int64_t knob(const char* name, int64_t v) {
-    const char* s = getenv(name);
-    return s ? atol(s) : v;
-}
-#define KNOB(name, v) static const int64_t name = knob(#name, v)
+constexpr double kCyclesPerNanosecond = 3;
 
 // The words that backends/cpu/matmul.py gives. Strides count elements.
 struct Arguments {
@@ -115,19 +110,16 @@ struct Grid {
 // are cut by rows, so that cut is preferred: it finds a, and leaves c, in the right core's cache.
 template <class T>
 Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth) {
-    KNOB(kFetch, 12);
-    KNOB(kColumnBias, 3);
-    KNOB(kDepthBias, 4);
-    const double fetch = kFetch * 0.01 * simd::kLanes<T> * 2;  // in multiply-adds, for one element
-    const double depth = problem.depth;
+    constexpr double kFetch = 0.25 * simd::kLanes<T>;  // an element costs as much as this many multiply-adds
+    constexpr double kFromAnotherCore = 3;             // and this many times more
     Grid best{};
     double least = 0;
     const auto consider = [&](Grid grid) {
-        const double rows = ceil_div(problem.rows, grid.rows);
+        const double rows = ceil_div(problem.rows, grid.rows), depth = ceil_div(problem.depth, grid.depth);
         const double columns = std::min(problem.columns, round_up(ceil_div(problem.columns, grid.columns), kPanel<T>));
-        double cost =
-            (rows * columns + fetch * (rows * (grid.columns > 1 ? kColumnBias : 1) + columns)) * depth / grid.depth;
-        cost += fetch * rows * columns * (grid.depth - 1) * kDepthBias;
+        const double operands = depth * (rows * (grid.columns > 1 ? kFromAnotherCore : 1) + columns);
+        const double partial_sums = 2 * rows * columns * (grid.depth - 1);
+        const double cost = rows * columns * depth + kFetch * (operands + partial_sums);
         if (best.rows == 0 || cost < least) best = grid, least = cost;
     };
     for (int64_t across = 1; across <= threads; ++across) consider({threads / across, across, 1});
@@ -159,7 +151,6 @@ int multiply(const Arguments& arguments) {
     const Batch<T> batch(arguments);
     const Problem<T>& first = batch.first;
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
-    KNOB(kCyclesPerNanosecond, 3);
     const int64_t threads = threads::worthwhile(batch.count * cycles(first) / kCyclesPerNanosecond);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
         return run_tasks<T>(threads, [&](int64_t task, Scratch<T>& scratch) {

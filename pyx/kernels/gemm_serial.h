@@ -12,9 +12,9 @@ namespace gemm {
 constexpr int64_t kLevel1Bytes = 24 * 1024;
 constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
 
-constexpr int64_t kBlockDepth = 384;
+constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
-constexpr int64_t kFewRows = 4 * kTileRows;   // so few read b too seldom for packing it to pay
+constexpr int64_t kFewRows = 4 * kTileRows;   // with so few, reading b takes as long as multiplying by it
 constexpr int64_t kDotRows = 3, kDotDepth = 4096;
 
 // The length of the fewest equal pieces of `size` that are at most `limit` long.
@@ -98,10 +98,11 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
     constexpr int64_t panel = kPanel<T>, size = sizeof(T);
     const auto& [rows, columns, depth, a, b, out, packed] = problem;
     const int64_t b_bytes = depth * columns * size;
-    const bool b_is_near =
+    const bool b_is_as_good_as_packed =
         b.row_stride == panel || (b_bytes <= kLevel1Bytes && stays_in_level_1<T>(depth, b.row_stride));
+    const bool b_is_read_seldom = rows <= (b_bytes <= kLevel2Bytes / 2 ? kBandRows : kFewRows);
     Blocking blocking;
-    blocking.reads_b_in_place = !packed.data && b.column_stride == 1 && (rows <= kFewRows || b_is_near);
+    blocking.reads_b_in_place = !packed.data && b.column_stride == 1 && (b_is_as_good_as_packed || b_is_read_seldom);
 
     // Reading a large b in place, a few rows at a time, gives the prefetcher streams that it can follow.
     const bool is_shallow = blocking.reads_b_in_place && b_bytes > kLevel2Bytes && columns > 2 * panel;

@@ -23,6 +23,7 @@ constexpr auto kTimeBeforeYield = std::chrono::microseconds(100);
 constexpr auto kTimeBeforeSleep = std::chrono::microseconds(500);
 
 int pool_size = 1;
+thread_local bool works_alone = false;
 
 class Spinner {
 public:
@@ -208,7 +209,8 @@ struct Scratch {
 int count() { return pool_size; }
 
 void run(int64_t tasks, Task task, const void* context) {
-    if (pool_size > 1 && tasks > 1 && tasks <= UINT32_MAX && pool().try_run(tasks, task, context)) return;
+    if (pool_size > 1 && !works_alone && tasks > 1 && tasks <= UINT32_MAX && pool().try_run(tasks, task, context))
+        return;
     for (int64_t index = 0; index < tasks; ++index) task(context, index);
 }
 
@@ -231,3 +233,6 @@ OPRUNTIME_EXPORT int configure_threads(int count) {
     pthread_atfork(nullptr, nullptr, threads::reset_pool);  // a child has none of the parent's threads
     return threads::pool_size = std::clamp(count, 1, threads::kMaxThreads);
 }
+
+// While this is set, the calling thread runs all of its kernels' tasks itself. No result changes.
+OPRUNTIME_EXPORT void work_alone(int alone) { threads::works_alone = alone != 0; }

@@ -16,7 +16,7 @@ int count();
 
 // How many threads pay off for work that takes one thread about this long.
 inline int worthwhile(double nanoseconds) {
-    constexpr double kLeastShare = 2500;
+    constexpr double kLeastShare = 1200;
     return nanoseconds < 2 * kLeastShare ? 1 : static_cast<int>(std::min<double>(count(), nanoseconds / kLeastShare));
 }
 

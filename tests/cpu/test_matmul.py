@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -70,6 +71,15 @@ def test_every_tile_shape_and_edge(dtype):
 def test_transposed_operands(sizes, dtype):
     for orders, addend in zip(ORDERS, itertools.cycle([None, "itself", "row"])):
         check(*sizes, dtype, orders, addend, relu=addend == "itself")
+
+
+def test_random_sizes_and_layouts():
+    choose = random.Random(0).choice
+    sizes = [*range(1, 20), 31, 33, 47, 49, 65, 97, 130, 257, 300]
+    for _ in range(200):
+        addend, home = choose([None, "itself", "row", "column", "strided"]), choose([Home.INPUT, Home.CONSTANT])
+        shape = [choose(sizes) for _ in range(3)]
+        check(*shape, choose(DTYPES), choose(ORDERS), addend, choose([False, True]), home=home)
 
 
 @pytest.mark.parametrize("addend", [None, "itself", "row", "column", "strided"])

@@ -47,6 +47,16 @@ def test_python_threads_share_the_pool_and_get_the_same_bits():
         assert list(executor.map(repeat, [threaded_product() for _ in range(4)])) == [{expected}] * 4
 
 
+def test_working_alone_gives_the_same_bits():
+    multiply = threaded_product()
+    expected = multiply()
+    library.LIBRARY.work_alone(True)
+    try:
+        assert multiply() == expected
+    finally:
+        library.LIBRARY.work_alone(False)
+
+
 def test_the_pool_works_again_after_it_has_slept():
     multiply = threaded_product()
     expected = multiply()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._cpu import HostSlots, WholeRun, address
+from opruntime._cpu import HostSlots, WholeRun, address, view
 from opruntime._runtime_info import DeviceAddress
 from opruntime._tape import DirectStream, Tape
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
@@ -41,7 +41,7 @@ class CpuPort(Port):
         self._slots.place_result(index, shape)
 
     def capture(self, walk: Callable[[Stream], None]) -> Tape:
-        tape = Tape()
+        tape = Tape(library.kernel("work_alone"))
         walk(tape)
         return tape
 
@@ -87,7 +87,7 @@ class CpuDevice(Device):
     def view(
         self, owner: Any, address: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Array:
-        return memory.view(owner, address, dtype, shape, strides)
+        return view(owner, address, dtype, shape, strides)
 
     def upload(self, array: Array) -> Array:
         return array if isinstance(array, np.ndarray) else array.get()
