@@ -6,7 +6,7 @@ from math import sqrt
 
 import numpy as np
 import pytest
-from numpy import array, zeros
+from numpy import array, tile, zeros
 from numpy.lib.stride_tricks import as_strided
 
 import opruntime as rt
@@ -40,6 +40,13 @@ CREATIONS = {
     "function of a list of tensors": lambda x: (np.mean([x[0], x[1]]), np.sum([x, 2 * x], axis=0)),
     "ufunc of a list of tensors": lambda x: np.sqrt([x[0] ** 2, 4.0]),
     "function as a value": lambda x: list(map(np.asarray, [x, [x[0]]])),
+    "imported tile": filled(lambda: tile([1.0, 2.0], 2)),
+    "ufunc methods of lists": lambda x: (
+        np.maximum.reduce([x, -x]),
+        np.add.reduce([x, x], (0, 1)),
+        np.add.outer([1], [x[0]]),
+    ),
+    "vectorize": lambda x: np.vectorize(lambda item: item if item > 0 else 0.0)(x),
     "by getattr": filled(lambda name="ones": getattr(np, name)(3)),
     "compiled code is left alone": lambda x: x * int(np.random.SeedSequence(1).generate_state(1)[0]),
     "constant table": lambda x: np.array([5, 6, 7])[np.argmax(x)],
@@ -163,3 +170,14 @@ def cupy_style(xp):
 def test_a_step_written_for_cupy(device, xp):
     arguments = floats(4, 3, dtype=np.float32), floats(5, 4, dtype=np.float32), np.array([0, 2, 1, 1, 0])
     check(cupy_style(xp), arguments, arguments, device=device, plain=cupy_style(np))
+
+
+def test_cupy_ufuncs_take_eager_tensors(cuda):
+    x = rt.asarray(floats(3), "cuda")
+    assert_same(cuda.asarray(cuda.add(cuda.exp(x), cuda.ones(3))), np.exp(floats(3)) + 1)
+
+
+def test_a_raw_kernel_is_pointed_to_define_op(cuda):
+    kernel = cuda.RawKernel('extern "C" __global__ void touch(double* x) {}', "touch")
+    with pytest.raises(rt.TraceError, match="define_op"):
+        rt.jit(lambda x: kernel((1,), (1,), (x,)))(to_device(floats(3), "cuda"))

@@ -14,6 +14,7 @@ CALLS = {
     "list argument": lambda a: np.linalg.solve(a[:2, :2], [a[0, 0], 1.0]),
     "scalar results": lambda a: (np.linalg.matrix_rank(a), np.linalg.cond(a)),
     "several results": lambda a: np.linalg.lstsq(a[:, :2], a[0]),
+    "view of a temporary": lambda a: np.real_if_close(np.fft.ifft(np.fft.fft(a[0]))),
     "callback": lambda a: np.apply_along_axis(lambda row: row[:2] + np.ones(2), 1, a),
     "constant operand": lambda a: np.polyfit(np.arange(3.0), a[0], 1),
 }
@@ -24,7 +25,7 @@ def test_same_as_numpy(name, device):
     check(CALLS[name], *[(positive_definite(3) + i * np.eye(3),) for i in range(3)], device=device)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [name for name in CALLS if "view" not in name])
 def test_eager(name):
     results = CALLS[name](rt.asarray(positive_definite(3)))
     assert_same(trees.map_leaves(np.asarray, results), CALLS[name](positive_definite(3)))
@@ -74,7 +75,16 @@ def test_a_failure_writes_nothing_and_the_function_stays_usable():
     assert_same((jitted(2 * np.eye(2), count), count), (np.eye(2) / 2, np.array([2.0])))
 
 
-@pytest.mark.parametrize(("step", "message"), [(lambda x: np.trim_zeros(x), "view"), (np.array2string, "str")])
+def write_under_a_view(x):
+    base = x + 1
+    view = np.real_if_close(base)
+    base += 1
+    return view
+
+
+@pytest.mark.parametrize(
+    ("step", "message"), [(np.real_if_close, "view"), (write_under_a_view, "view"), (np.array2string, "str")]
+)
 def test_refusals(step, message):
     with pytest.raises(rt.TraceError, match=message):
         rt.jit(lambda x: step(x))(floats(3))

@@ -8,13 +8,15 @@ import numpy as np
 from opruntime import trees
 from opruntime.calls.bindings import Busy
 from opruntime.calls.changes import close
-from opruntime.calls.containers import refill, unpack
-from opruntime.calls.entries import _parameter_names
+from opruntime.calls.containers import refill
+from opruntime.calls.entries import Job, _enter_call
+from opruntime.calls.history import History
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.walk import Walk
 from opruntime.errors import at_line, user_line
 from opruntime.ops import draws_streams
 from opruntime.ops.library_arguments import on_host
+from opruntime.pipeline import build
 from opruntime.tracing.eager import array_of, is_eager
 from opruntime.tracing.tensor import is_array, is_tensor
 
@@ -97,18 +99,13 @@ class _State:
         self._arrays: list[tuple[Any, Any]] = []
         self._walk = walk = Walk(self, set())
         try:
-            walk.user_code.admit(getattr(function, "__module__", ""))
-            walk.enter(self.recipe.constant(function, getattr(function, "__name__", "the function")))
-            names = _parameter_names(function, len(arguments))
-            for place in unpack(self.recipe, self.recipe.arguments, arguments, names.__getitem__):
-                walk.enter(place)
-            for place in unpack(self.recipe, self.recipe.keywords, keywords, str):
-                walk.enter(place)
+            _enter_call(Job(function, arguments, keywords, History(None), None, build), walk)
             for container in walk.containers:  # the list grows meanwhile
                 container.open()
         finally:
             close(walk)
-        self._objects = [(scope.variables, dict(scope.variables)) for scope in walk.scopes.values() if scope.is_object]
+        scopes = walk.variables.scopes.values()
+        self._objects = [(scope.variables, dict(scope.variables)) for scope in scopes if scope.has_guarded_names]
         reached = {place.name: getattr(place.value, "__self__", place.value) for place in walk.places.values()}
         for name, item in (draws_streams.global_generators() | reached).items():
             if draws_streams.is_generator(item) and draws_streams.state_of(item) is not None:
@@ -142,7 +139,7 @@ class _State:
             array[...] = contents
         for variables, items in self._objects:
             refill(variables, items)
-        for binding in self._walk.bindings:
+        for binding in self._walk.variables.bindings:
             if binding.current() is not binding.real:
                 binding.put(binding.real)
         for container in self._walk.containers:

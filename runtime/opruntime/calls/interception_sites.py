@@ -24,8 +24,8 @@ class Code(NamedTuple):
     code: CodeType  # dropping this would let another take its id
     is_users: bool
     package: str | None  # it is user code, too, when the step comes from this package
-    # By offset and name, whether the attribute is called on the spot. Compiled code has no frame of its own, so a
-    # lookup that is not listed here is made by something that the function calls.
+    # By offset and name, whether the attribute or a method of it is called on the spot. Compiled code has no frame,
+    # so a lookup that is not listed here is made by something that the function calls.
     lookups: dict[tuple[int, str], bool]
     by_getattr: bool | None  # False if the function may be making such a lookup with `getattr`
 
@@ -48,12 +48,19 @@ def study(frame: FrameType) -> Code:
 
 def _lookups(code: CodeType) -> dict[tuple[int, str], bool]:
     callees, bytecode = _callee_offsets(code), code.co_code
-    found, high = {}, 0
+    found: dict[tuple[int, str], bool] = {}
+    high, previous = 0, None
     for offset in range(0, len(bytecode), 2):
         opcode, argument = bytecode[offset], bytecode[offset + 1] | high
         high = argument << 8 if opcode == dis.EXTENDED_ARG else 0
         if opcode in _NAME_SHIFTS:
-            found[offset, code.co_names[argument >> _NAME_SHIFTS[opcode]]] = offset in callees
+            place = offset, code.co_names[argument >> _NAME_SHIFTS[opcode]]
+            found[place] = offset in callees
+            if previous is not None and found[place]:  # as `add` is in `np.add.reduce(x)`
+                found[previous] = True
+            previous = place
+        elif opcode not in (0, dis.EXTENDED_ARG):  # 0 fills the interpreter's caches
+            previous = None
     return found
 
 

@@ -32,6 +32,11 @@ WATCHED_MODULES = (
 )
 
 _DISPATCHER = type(np.concatenate)
+# These dispatch, but are often given no tensor at all. So they are replaced under any name, as `zeros` is.
+_MAKERS = (
+    *("linspace", "logspace", "geomspace", "meshgrid", "tile", "repeat", "diag", "concatenate", "stack"),
+    *("hstack", "vstack", "column_stack", "block", "zeros_like", "ones_like", "empty_like", "full_like"),
+)
 _INDEXERS = ("r_", "c_", "mgrid", "ogrid")
 _SCALAR_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
 _CUPY_KERNELS = ("RawKernel", "ReductionKernel", "Fusion")
@@ -64,7 +69,7 @@ class StandIn:
         self.only_when_called = only_when_called
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        is_caught = self.dispatches and len(arguments) == 1 and type(arguments[0]) is Tensor
+        is_caught = self.dispatches and arguments and type(arguments[0]) is type(arguments[-1]) is Tensor
         return (self.original if is_caught or not is_recording() else self.traced)(*arguments, **keywords)
 
     def __getitem__(self, key: Any) -> Any:
@@ -72,6 +77,8 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         original = object.__getattribute__(self, "original")
+        if name in _UFUNC_METHODS and isinstance(original, np.ufunc):
+            return StandIn(getattr(original, name), partial(_numpy_ufunc, getattr(original, name)))
         if name in _UFUNC_METHODS and (ufunc := numpy_ufunc_for(original)):
             return StandIn(getattr(original, name, None), partial(apply_ufunc, ufunc, name))
         return getattr(original, name)
@@ -89,7 +96,7 @@ class StandIn:
 def may_stand_in(name: str, item: Any) -> bool:
     """A quick test of a watched module's attribute."""
     if isinstance(item, type):
-        return item in _SCALAR_TYPES or name in draws.SEEDED_TYPES
+        return item in _SCALAR_TYPES or item is np.vectorize or name in draws.SEEDED_TYPES
     return not name.startswith("_") and (callable(item) or name in _INDEXERS)
 
 
@@ -106,10 +113,11 @@ def stand_in_for(item: Any, module: str | None = None, name: str | None = None) 
         return None
     if type(item).__name__.endswith("method") and is_generator(getattr(item, "__self__", None)):
         return StandIn(item, getattr(draws.TracedGenerator(item.__self__), item.__name__))
+    if type(item) is np.vectorize:
+        return StandIn(item, partial(_other_function, vectorized, item))
     if type(item).__name__ in _CUPY_KERNELS and type(item).__module__.startswith("cupy"):
-        return StandIn(
-            item, _refuse_raw_kernel if type(item).__name__ == "RawKernel" else partial(_other_function, item)
-        )
+        is_raw = type(item).__name__ == "RawKernel"
+        return StandIn(item, _refuse_raw_kernel if is_raw else partial(_other_function, item))
     if module is None or name is None:
         module, name = _home_of(item)
     stand_in = _new_stand_in(item, module, name) if module else None
@@ -134,6 +142,10 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
     if module.endswith("random"):
         traced = draws.traced_function(item, module, name)
         return traced and StandIn(item, traced, only_when_called=isinstance(item, type))
+    if item is np.vectorize:
+        return StandIn(
+            item, lambda *arguments, **keywords: stand_in_for(item(*arguments, **keywords)), only_when_called=True
+        )
     if isinstance(item, type):
         return StandIn(item, partial(_scalar, item), only_when_called=True)
     if name in _INDEXERS:
@@ -144,7 +156,8 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
     if isinstance(item, np.ufunc):
         return StandIn(item, partial(_numpy_ufunc, item), only_when_called=True)
     if module.startswith("numpy"):
-        return StandIn(item, partial(_numpy_function, item), only_when_called=type(item) is _DISPATCHER)
+        is_plain_rule = type(item) is _DISPATCHER and name not in _MAKERS
+        return StandIn(item, partial(_numpy_function, item), only_when_called=is_plain_rule)
     if module.startswith("scipy"):
         is_function = hasattr(item, "__name__")  # not, say, a distribution
         return StandIn(item, partial(_other_function, item)) if is_function else None
@@ -173,12 +186,14 @@ def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return constant_tensors(function(*arguments, **keywords), given)
 
 
-def _numpy_ufunc(ufunc: np.ufunc, /, *inputs: Any, **keywords: Any) -> Any:
+def _numpy_ufunc(ufunc: Any, /, *inputs: Any, **keywords: Any) -> Any:
+    """A ufunc or one of its methods, which NumPy does not dispatch for a list of tensors."""
     if any(issubclass(type(item), list | tuple) for item in inputs):
         given = nested_leaves(inputs)
         if not any(map(_is_traced, given)):
             return constant_tensors(ufunc(*inputs, **keywords), given + nested_leaves(keywords))
-        inputs = tuple([as_tensor(item) if isinstance(item, list | tuple) else item for item in inputs])
+        count = getattr(ufunc, "nin", 2 if ufunc.__name__ == "outer" else 1)  # what follows may be indices or axes
+        inputs = (*[as_tensor(x) if isinstance(x, list | tuple) else x for x in inputs[:count]], *inputs[count:])
     return ufunc(*inputs, **keywords)
 
 
@@ -192,6 +207,10 @@ def _other_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return rule_for(function)(*arguments, **keywords)
     except NoNativeRule:
         return call_library(function, arguments, keywords)
+
+
+def vectorized(function: np.vectorize, /, *arguments: Any, **keywords: Any) -> Any:
+    return function(*arguments, **keywords)
 
 
 def _scalar(kind: type, /, *arguments: Any) -> Any:

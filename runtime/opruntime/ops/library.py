@@ -27,7 +27,7 @@ from opruntime.ops.library_gradients import GRADIENTS, vjp_for
 from opruntime.primitives.dispatch import note, shown, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.eager_values import array_in, held
-from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, wrap, write
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, storage_of, wrap, write
 
 
 def call_library(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -89,6 +89,8 @@ def name_of(function: Any) -> str:
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return function.__self__.__name__ + ("" if name == "__call__" else f".{name}")
     path = [part for part in (getattr(function, "__module__", None) or "").split(".") if not part.startswith("_")]
+    if path[:1] == ["opruntime"]:
+        return name
     return ".".join([*path[path[:1] == ["numpy"] :], name])
 
 
@@ -117,6 +119,7 @@ class _Call:
         self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
         self.returned: list[int] = []  # the places of the outputs among the result's leaves
         self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
+        self.viewed: list[int] = []  # the arguments that a result is a view of
         self.leaf_count = 0
         self.is_direct = False  # the function takes and gives just the node's arrays
 
@@ -177,8 +180,8 @@ class _Call:
             problem = f"{self.name} returns a {type(leaf).__name__}, which a graph cannot hold"
             raise trace_error(problem, "Call it outside the step.")
         check_dtype(leaf.dtype if is_array(leaf) else np.asarray(leaf).dtype)
-        if isinstance(leaf, np.ndarray) and any(np.may_share_memory(leaf, copy) for copy in copies):
-            raise trace_error(f"{self.name} returns a view of its argument", "Take that view by indexing.")
+        if isinstance(leaf, np.ndarray):
+            self.viewed += [index for index, copy in enumerate(copies) if np.may_share_memory(leaf, copy)]
 
     def _with_scalars(self, given: list[Any]) -> list[Any]:
         for index in self.scalars:
@@ -253,7 +256,23 @@ class _Call:
                 return tensors[self.aliases[place]] if place in self.aliases else None
             return wrap(values[place], order=_axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
 
-        return map_nested(tensor_for, result)
+        tensors_made = map_nested(tensor_for, result)
+        if self.viewed:
+            self._forbid_writes([tensors[index] for index in self.viewed], nested_leaves(tensors_made))
+        return tensors_made
+
+    def _forbid_writes(self, bases: list[Tensor], results: list[Any]) -> None:
+        """A copy serves for a view for as long as neither is written, which only a trace can see to."""
+
+        def refuse(storage: Any = None) -> None:
+            problem = f"{self.name} returns a view of its argument, and one of the two can be written"
+            raise trace_error(problem, "Pass it a copy, and copy its result before writing to that.")
+
+        storages = [storage_of(tensor) for tensor in [*bases, *results] if tensor is not None]
+        if not is_tracing() or any(storage.origin or storage.on_write for storage in storages):
+            refuse()
+        for storage in storages:
+            storage.on_write = refuse
 
 
 def _run_untraced(run: Callable[..., Any], *given: Any) -> Any:
