@@ -1,7 +1,7 @@
 """The functions that read or write at indices, under a mask or along a diagonal."""
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ops.rows import Array, M, N, Row, indices, mask
 
@@ -17,7 +17,7 @@ def through_flat(x, values):
 
 def windows_by_strides(x):
     x = x.copy()
-    return as_strided(x[1:], (x.shape[0] - 2, 2, x.shape[1]), (x.strides[0], *x.strides)) + 0
+    return np.lib.stride_tricks.as_strided(x[1:], (x.shape[0] - 2, 2, x.shape[1]), (x.strides[0], *x.strides)) + 0
 
 
 ROWS = [
@@ -33,7 +33,7 @@ ROWS = [
     Row(lambda x, m, v: (np.copyto(x, v, where=m), np.copyto(x[:1], 2), x), X, mask(N, 1), Array(M), grad=True),
     Row(lambda x, v: (x[1:].fill(v), x), X, Array(), grad=True),
     Row(lambda i, x, y: np.choose(i, [x, y, 1]), indices(3, N, 1, negative=False), X, Array(M), layout=False),
-    Row(lambda i, x: i.choose([x, -x], mode="wrap"), indices(9, N), LINE, grad=True, zero_d=True),
+    Row(lambda i, x: np.choose(i, [x, -x], mode="wrap"), indices(9, N), LINE, grad=True, zero_d=True),
     Row(lambda m, x: (np.compress(m, x, 0), x.compress([False, True], 1), np.extract(x > 0, x)), mask(N), X, grad=True),
     Row(lambda x, i, m: x[np.ix_(i, m)], X, indices(N, 3), mask(M), grad=True),
     Row(lambda x: [np.trim_zeros(x, sides) + 0 for sides in ("fb", "f", "b")], Array(N, low=0, high=2, then=np.floor)),
