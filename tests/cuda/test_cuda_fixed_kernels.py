@@ -125,3 +125,10 @@ def test_stable_sort_and_search(length, dtype):
     np.testing.assert_array_equal(operands[order], np.argsort(x, kind="stable"))
     np.testing.assert_array_equal(operands[left], np.searchsorted(operands[row], x))
     np.testing.assert_array_equal(operands[right], np.searchsorted(operands[row], x, "right"))
+
+
+def test_an_empty_array_is_never_indexed():
+    operands = Operands()
+    x, indices, values = operands.add(np.ones((0, 2))), operands.add(np.zeros(3, int)), operands.blank((3, 2), float)
+    operands.run(KernelSpec("gather", [x, indices], [values]), KernelSpec("scatter", [values, indices], [x], (None,)))
+    np.testing.assert_array_equal(operands[values], np.full((3, 2), 99))

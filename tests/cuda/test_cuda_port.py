@@ -1,6 +1,5 @@
 """Staging, capture, streams and faults, on hand-built kernels."""
 
-import gc
 import threading
 import weakref
 
@@ -84,7 +83,6 @@ def test_the_port_keeps_no_array_alive(cuda):
     arrays = [cuda.zeros(5), cuda.ones(5)]
     references = [weakref.ref(array) for array in (*arrays, *program(*arrays))]
     del arrays
-    gc.collect()
     assert [reference() for reference in references] == [None] * 3
 
 
@@ -227,3 +225,17 @@ def test_a_fault_is_raised_before_a_numpy_array_is_written(cuda):
     with pytest.raises(Fault):
         lookup()(total, cuda.arange(4.0), np.array([0, 1, 4]))
     assert total.tolist() == [1, 1, 1]
+
+
+def test_memory_is_not_handed_out_again_while_another_stream_uses_it(cuda):
+    device, ones = get_device("cuda"), cuda.ones(998)
+    program = accumulator(np.zeros(998), np.zeros(998))
+    device.synchronize()
+    block = device.allocate(ones.nbytes)
+    with cuda.cuda.Stream(non_blocking=True):
+        program(block.view(float), ones)
+    del block
+    reused = device.allocate(ones.nbytes).view(float)
+    reused[...] = 5
+    device.synchronize()
+    assert reused.tolist() == [5] * 998

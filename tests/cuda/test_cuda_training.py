@@ -92,7 +92,7 @@ def test_a_bad_label_spoils_the_loss_spares_the_weights_and_is_raised_by_the_nex
 
 def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
     function = rt.jit(lambda table, indices: table[indices])
-    assert function(cuda.arange(3), cuda.arange(4)).tolist() == [-1] * 4
+    assert function(cuda.arange(3), cuda.arange(4)).tolist() == [0] * 4
     with pytest.warns(RuntimeWarning, match="index 3, size 3"):
         del function
         gc.collect()

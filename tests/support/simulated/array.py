@@ -32,37 +32,39 @@ def from_host(values, order="K"):
 def computed(function, arguments, keywords, *, takes_numpy=False):
     """Call a NumPy function on device arrays. Its views of them come back as views, and the rest as new arrays."""
     originals = {}
-
-    def unwrap(item):
-        if is_array(item):
-            on_host = item._on_host()
-            originals[id(on_host)] = (on_host, item)
-            return on_host
-        if type(item) in (tuple, list):
-            return type(item)(map(unwrap, item))
-        if type(item) is slice:
-            return slice(*unwrap((item.start, item.stop, item.step)))
-        if issubclass(type(item), _PLAIN) or callable(item) or (takes_numpy and type(item) is np.ndarray):
-            return item
-        raise TypeError(f"Unsupported type {type(item)}")
-
-    def wrap(item):
-        if isinstance(item, tuple | list):
-            return item._make(map(wrap, item)) if hasattr(item, "_make") else type(item)(map(wrap, item))
-        if id(item) in originals:
-            return originals[id(item)][1]
-        if not isinstance(item, np.ndarray | np.generic):
-            return item
-        viewed = machine.owner_of(item)
-        if viewed is None:
-            return from_host(item)
-        view = ndarray(item.shape, item.dtype, viewed.data + (item.ctypes.data - viewed.data.ptr), item.strides)
-        view.base = viewed if viewed.base is None else viewed.base
-        return view
-
-    arguments, keywords = unwrap(tuple(arguments)), {name: unwrap(item) for name, item in keywords.items()}
+    arguments = _unwrapped(tuple(arguments), originals, takes_numpy)
+    keywords = {name: _unwrapped(item, originals, takes_numpy) for name, item in keywords.items()}
     with np.errstate(all="ignore"):
-        return wrap(function(*arguments, **keywords))
+        return _wrapped(function(*arguments, **keywords), originals)
+
+
+def _unwrapped(item, originals, takes_numpy):
+    if is_array(item):
+        on_host = item._on_host()
+        originals[id(on_host)] = item
+        return on_host
+    if type(item) in (tuple, list):
+        return type(item)([_unwrapped(part, originals, takes_numpy) for part in item])
+    if type(item) is slice:
+        return slice(*_unwrapped((item.start, item.stop, item.step), originals, takes_numpy))
+    if issubclass(type(item), _PLAIN) or callable(item) or (takes_numpy and type(item) is np.ndarray):
+        return item
+    raise TypeError(f"Unsupported type {type(item)}")
+
+
+def _wrapped(item, originals):
+    if isinstance(item, tuple | list):
+        return getattr(item, "_make", type(item))([_wrapped(part, originals) for part in item])
+    if id(item) in originals:
+        return originals[id(item)]
+    if not isinstance(item, np.ndarray | np.generic):
+        return item
+    viewed = machine.owner_of(item)
+    if viewed is None:
+        return from_host(item)
+    view = ndarray(item.shape, item.dtype, viewed.data + (item.ctypes.data - viewed.data.ptr), item.strides)
+    view.base = viewed if viewed.base is None else viewed.base
+    return view
 
 
 class ufunc:

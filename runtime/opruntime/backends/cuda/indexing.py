@@ -10,7 +10,7 @@ from opruntime.backends.cuda.expressions import COMBINERS, c_type
 from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
 from opruntime.backends.cuda.stream import CudaStream, Operation
 from opruntime.ir.kernel import KernelSpec, Ref
-from opruntime.ir.symbolic import Size, product
+from opruntime.ir.symbolic import Size, minimum, product
 
 
 class _OverSelection(Operation):
@@ -32,7 +32,9 @@ class _Selection:
     def __init__(self, strided: Ref, indices: Sequence[Ref], dense: Ref, guarded: bool) -> None:
         indexed = len(indices)
         axes = merged_layout(strided.shape[indexed:], strided.strides[indexed:])
-        self.count = product(indices[0].shape) if indices else 1
+        # A check that failed in another graph leaves the index 0, which an empty array does not have either.
+        has_places = minimum(product(strided.shape[:indexed]), 1)
+        self.count = product(indices[0].shape) * has_places if indices else 1
         self.claims: Ref | Size = 0
         self._head: list[Size | Ref] = [self.count, product(strided.shape[indexed:]), strided, dense]
         self._tail = [word for pair in zip(indices, strided.strides, strict=False) for word in pair] or [0, 0]

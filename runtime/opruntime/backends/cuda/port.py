@@ -202,7 +202,7 @@ class CudaPort(Port):
         copies = Copies(self.stream, guarded=True)
         for result, slot in zip(self._results, self._result_slots, strict=True):
             if result is not None:
-                copies.add(result.data.ptr, slot.ptr, result.nbytes, is_result=True)
+                copies.add_result(result, slot.ptr)
         for array, span, start in self._written_on_device:
             copies.add_elements(array.data.ptr, start + span.lead, array, span)
         copies.launch()

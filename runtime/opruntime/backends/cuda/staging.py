@@ -72,9 +72,13 @@ class Copies:
         self._guarded = guarded
         self._words: list[int] = []
 
-    def add(self, target: int, source: int, size: int, *, is_result: bool = False) -> None:
+    def add(self, target: int, source: int, size: int, byte_after_fault: int = -1) -> None:
         if size:
-            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, is_result)
+            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, byte_after_fault)
+
+    def add_result(self, result: Array, source: int) -> None:
+        """After a fault, floats become NaN, lest they pass for an answer, and integers 0, which is safe as an index."""
+        self.add(result.data.ptr, source, result.nbytes, 0 if result.dtype.kind in "biu" else 0xFF)
 
     def add_elements(self, target: int, source: int, like: Array, span: Span) -> None:
         """Between the first elements of two arrays that have the layout of `like`."""

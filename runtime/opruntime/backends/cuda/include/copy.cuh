@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 struct alignas(16) Chunk { u64 low, high; };
-struct Copy { i64 blocks, target, source, size, is_result; };
+struct Copy { i64 blocks, target, source, size, byte_after_fault; };
 
 template <class T> DEVICE void copy_as(const Copy& copy, i64 thread) {
   const i64 whole = copy.size / sizeof(T), byte = whole * sizeof(T) + thread;
@@ -13,16 +13,16 @@ template <class T> DEVICE void copy_as(const Copy& copy, i64 thread) {
   if (byte < copy.size) pointer<u8>(copy.target)[byte] = pointer<u8>(copy.source)[byte];
 }
 
-// Several copies in one launch, each with its own blocks. After a fault nothing is copied, and results get all their
-// bits set, which is NaN or -1, so that what was in that memory before cannot pass for an answer.
+// Several copies in one launch, each with its own blocks.
+// After a fault nothing is copied, and a target is filled with its `byte_after_fault` unless that is negative.
 DEVICE void copy_spans(const Copy& first, const Status& status) {
   const Copy* copy = &first;
   i64 block = blockIdx.x;
   for (; block >= copy->blocks; ++copy) block -= copy->blocks;
   const i64 thread = block * BLOCK + threadIdx.x, both = copy->target | copy->source;
   if (status.flag && *status.flag) {
-    const i64 spoilt = copy->is_result ? copy->size : 0;
-    for (i64 at = thread; at < spoilt; at += copy->blocks * BLOCK) pointer<u8>(copy->target)[at] = 0xff;
+    const i64 spoilt = copy->byte_after_fault < 0 ? 0 : copy->size;
+    for (i64 at = thread; at < spoilt; at += copy->blocks * BLOCK) pointer<u8>(copy->target)[at] = copy->byte_after_fault;
   } else if (copy->target == copy->source) return;
   else if (both % sizeof(Chunk) == 0) copy_as<Chunk>(*copy, thread);
   else if (both % sizeof(u32) == 0) copy_as<u32>(*copy, thread);
