@@ -18,7 +18,7 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
     if may_share is None:
-        graph = recompute_cheap_values(fuse_epilogues(graph))
+        graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
     program = assign_buffers(graph, device)
     statements = program.statements if may_share else improve_products(program.statements)
     groups = fuse(statements, device.max_loop_operands, may_share)

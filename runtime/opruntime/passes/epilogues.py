@@ -21,14 +21,16 @@ class _Gemm(Primitive):
 GEMM = _Gemm()
 
 
-def fuse_epilogues(graph: Graph) -> Graph:
+def fuse_epilogues(graph: Graph, everything: bool) -> Graph:
+    """Unless `everything`, only addends of the product's own shape."""
     if not any(node.primitive is MATMUL for node in graph.nodes):
         return graph
-    return replace(graph, nodes=_Fuser(graph).run())
+    return replace(graph, nodes=_Fuser(graph, everything).run())
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, everything: bool) -> None:
+        self.everything = everything
         self.source = graph.nodes
         self.uses = Counter([x for node in graph.nodes for x in node.operands])
         self.uses.update([*graph.outputs, *graph.writes.values()])
@@ -69,6 +71,8 @@ class _Fuser:
         for x, other in (node.operands[::-1], node.operands) if len(node.operands) == 2 else ():
             chain = self.products.get(x)
             if chain is None or x.shape != out.shape or chain[0].attributes[0]:
+                continue
+            if not self.everything and other.shape != out.shape:
                 continue
             if primitive is add and self._takes_addend(chain[0], other, out.shape):
                 self._rebuild(chain, out, self._with_addend(chain[0], other, len(chain) > 1), False)

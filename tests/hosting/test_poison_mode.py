@@ -1,0 +1,34 @@
+"""The poisoned arena catches the faults that it is there for."""
+
+import numpy as np
+import pytest
+from support import poison
+
+import opruntime as rt
+from opruntime._arguments import PackedArguments
+from opruntime.ir.kernel import Ref
+
+
+@pytest.fixture
+def graph(monkeypatch):
+    poison.install(monkeypatch)
+    return rt.jit(lambda x: np.exp(x) @ x).graph(np.zeros((4, 4)))
+
+
+def test_a_sound_graph_passes(graph):
+    assert not rt.Executor(graph).run(np.zeros((4, 4)))[0].any()
+
+
+def test_a_read_of_unwritten_memory_shows(graph):
+    graph.execution_order[0]._launches.clear()
+    assert np.isnan(rt.Executor(graph).run(np.zeros((4, 4)))[0]).all()
+
+
+def test_a_write_past_the_end_fails(graph):
+    node = graph.execution_order[0]
+    ((function, words),) = node._kernel.launches
+    target = node._writes[0].buffer
+    shifted = [w._replace(offset=1) if isinstance(w, Ref) and w.buffer is target else w for w in words]
+    node._launches = [(function, PackedArguments(shifted, graph._sizes))]
+    with pytest.raises(AssertionError, match="overran"):
+        rt.Executor(graph).run(np.zeros((4, 4)))
