@@ -54,6 +54,7 @@ class Executor:
         self.replay = replay
         self.ready: dict[tuple[Any, ...], Callable[[list[Array]], list[Array]]] = {}
         self.resizes = 0
+        self.defers_faults = False  # whether a GPU's fault may wait for this executor's next run
         self._seen: dict[tuple[Any, ...], None] = {}
         self._segments: list[Segment] = []
         self._plan: Plan = None  # type: ignore[assignment]
@@ -97,6 +98,8 @@ class Executor:
             port.enter(arrays)
             self._place_results(plan.stages[0])
             steps = [self._run_segment(segment) for segment in self._segments]
+            if self.graph._faults and not self.defers_faults:
+                port.wait()
             results = port.leave()
         except BaseException as error:
             port.abandon()
