@@ -40,7 +40,7 @@ OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
     const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes;
     const double per_read = b_has_rows ? 1.5 : b_transposes ? 3 : lanes;
     const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 4 : 1;
-    return vectors * (rows * depth * per_multiply + depth * per_read + rows * per_write);
+    return vectors * (rows * depth * per_multiply + depth * per_read + rows * (1 + depth / kBlockDepth) * per_write);
 }
 
 // Equal problems at regular strides.
@@ -94,8 +94,8 @@ template <class T, class Body>
 OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
     std::atomic<Outcome> outcome{kDone};
     threads::parallel_for(tasks, [&](int64_t task) {
-        if (void* scratch = threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>)))
-            body(task, *static_cast<Scratch<T>*>(scratch));
+        void* scratch = threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>));
+        if (scratch) body(task, *static_cast<Scratch<T>*>(scratch));
         else outcome = kOutOfMemory;
     });
     return outcome;

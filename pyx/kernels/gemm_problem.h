@@ -4,6 +4,8 @@
 #include "simd.h"
 #include "threads.h"
 
+#define OPRUNTIME_UNROLL _Pragma("GCC unroll 16")
+
 namespace gemm {
 
 using threads::Range;

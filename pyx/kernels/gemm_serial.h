@@ -4,6 +4,7 @@
 // every panel of the block in turn, so c is written along its rows and a row-major a is never copied.
 #pragma once
 
+#include "gemm_dots.h"
 #include "gemm_packing.h"
 
 namespace gemm {
@@ -15,7 +16,6 @@ constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
 constexpr int64_t kFewRows = 4 * kTileRows;   // with so few, reading b takes as long as multiplying by it
-constexpr int64_t kDotRows = 3, kDotDepth = 4096;
 
 // The length of the fewest equal pieces of `size` that are at most `limit` long.
 inline int64_t even_piece(int64_t size, int64_t limit, int64_t grain) {
@@ -30,6 +30,7 @@ bool stays_in_level_1(int64_t count, int64_t stride) {
     return count * std::clamp<int64_t>(bytes & -bytes, 64, 4096) <= kLevel1Bytes;
 }
 
+// Lays out a constant b as `Packed` describes.
 template <class T>
 void pack_whole(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
     const int64_t block_depth = even_piece(depth, kBlockDepth, kGroup<T>);
@@ -46,6 +47,7 @@ struct Scratch {
     alignas(64) T transposed[kPanel<T> * kPanel<T>];
     alignas(64) T strips[kBandRows / kTileRows * strip_stride(kBlockDepth)];
     alignas(64) T panels[kLevel2Bytes / sizeof(T)];
+    static_assert(kDotRows * kDotDepth * sizeof(T) <= kLevel2Bytes);
 };
 
 // Writes out one panel of a band that the tiles could not store themselves.
@@ -162,42 +164,6 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
                 }
                 multiply_band(tiles, band, height, width, term.from(row, column), packed_edge, scratch);
             }
-        }
-    }
-}
-
-// For very few rows and a b whose columns are contiguous: transposing b would cost more than the product.
-template <class T>
-bool suits_dot_products(const Problem<T>& problem) {
-    return !problem.packed.data && problem.rows <= kDotRows && problem.depth >= 2 * simd::kLanes<T> &&
-           problem.b.row_stride == 1;
-}
-
-template <class T>
-void multiply_by_dot_products(const Problem<T>& problem, T* scratch) {
-    constexpr int64_t kColumns = 16;
-    const auto& [rows, columns, depth, a, b, out, packed] = problem;
-    for (int64_t level = 0; level < depth; level += kDotDepth) {
-        const int64_t levels = std::min(kDotDepth, depth - level);
-        Matrix<const T> x = a.from(0, level);
-        if (x.column_stride != 1) {
-            for (int64_t row = 0; row < rows; ++row) {
-                for (int64_t item = 0; item < levels; ++item) scratch[row * levels + item] = *x.at(row, item);
-            }
-            x = {scratch, levels, 1};
-        }
-        for (int64_t first = 0; first < columns; first += kColumns) {
-            const int64_t width = std::min(kColumns, columns - first);
-            T products[kDotRows * kColumns];
-            for (int64_t column = 0, count; column < width; column += count) {
-                count = width - column >= 4 ? 4 : 1;
-                for (int64_t row = 0; row < rows; ++row) {
-                    (count == 4 ? dot_products<T, 4> : dot_products<T, 1>)(x.at(row, 0), b.at(level, first + column),
-                                                                           b.column_stride, levels,
-                                                                           products + row * kColumns + column);
-                }
-            }
-            finish(products, kColumns, rows, width, out.from(0, first).term(level == 0, level + levels == depth));
         }
     }
 }

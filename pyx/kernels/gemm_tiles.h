@@ -6,8 +6,6 @@
 
 #include "gemm_problem.h"
 
-#define OPRUNTIME_UNROLL _Pragma("GCC unroll 16")
-
 namespace gemm {
 
 // A rectangle of whole tiles: each strip of a's rows meets each panel of b, which may be packed or lie where it is.
@@ -15,7 +13,7 @@ template <class T>
 struct Tiles {
     int64_t strips, panels, depth;
     Matrix<const T> a;
-    int64_t a_strip_stride;
+    int64_t a_strip_stride;  // 0 unless the strips are packed
     const T* b;
     int64_t b_row_stride, b_panel_stride;
     T* c;
@@ -101,30 +99,6 @@ OPRUNTIME_INLINE void multiply_rows(Tiles<T>& tiles, int64_t rows, int64_t vecto
         tiles.strips = strips;
         kernels[(height - 1) * kTileVectors + vectors - 1](tiles);
     });
-}
-
-// `Count` dot products of x with rows that are `stride` apart.
-template <class T, int Count>
-void dot_products(const T* x, const T* rows, int64_t stride, int64_t depth, T* results) {
-    constexpr int64_t lanes = simd::kLanes<T>, chains = 8 / Count;  // enough sums in flight to hide their latency
-    simd::Vec<T> sums[Count][chains] = {};
-    const auto add = [&](int chain, int64_t level, auto load) __attribute__((always_inline)) {
-        const simd::Vec<T> factor = load(x + level);
-        OPRUNTIME_UNROLL for (int row = 0; row < Count; ++row) {
-            sums[row][chain] = simd::multiply_add(factor, load(rows + row * stride + level), sums[row][chain]);
-        }
-    };
-    const auto load_whole = [](const T* from) { return simd::load(from); };
-    int64_t level = 0;
-    for (; level + chains * lanes <= depth; level += chains * lanes) {
-        OPRUNTIME_UNROLL for (int chain = 0; chain < chains; ++chain) add(chain, level + chain * lanes, load_whole);
-    }
-    for (; level + lanes <= depth; level += lanes) add(0, level, load_whole);
-    if (level < depth) add(1, level, [&](const T* from) { return simd::FirstLanes<T>(depth - level).load(from); });
-    OPRUNTIME_UNROLL for (int row = 0; row < Count; ++row) {
-        OPRUNTIME_UNROLL for (int chain = 1; chain < chains; ++chain) sums[row][0] += sums[row][chain];
-        results[row] = simd::sum(sums[row][0]);
-    }
 }
 
 }  // namespace gemm

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 
 #include "abi.h"
@@ -16,8 +17,9 @@ int count();
 
 // How many threads pay off for work that takes one thread about this long.
 inline int worthwhile(double nanoseconds) {
-    constexpr double kLeastShare = 1200;
-    return nanoseconds < 2 * kLeastShare ? 1 : static_cast<int>(std::min<double>(count(), nanoseconds / kLeastShare));
+    constexpr double kLeastShare = 1200, kHandOver = 150;  // the caller hands out the shares one by one
+    if (nanoseconds < 2 * kLeastShare) return 1;
+    return static_cast<int>(std::min({double(count()), nanoseconds / kLeastShare, std::sqrt(nanoseconds / kHandOver)}));
 }
 
 using Task = void (*)(const void* context, int64_t task);

@@ -83,7 +83,7 @@ def test_a_forked_child_gets_a_pool_of_its_own():
 
 
 @needs_affinity
-@pytest.mark.parametrize(("setting", "limit"), [("1", 1), ("1,4", 1), ("999", 256), ("many", 256)])
+@pytest.mark.parametrize(("setting", "limit"), [("1,4", 1), ("999", 256), ("many", library.cores_in_quota() or 256)])
 def test_the_pool_heeds_omp_num_threads(setting, limit):
     assert pool_size(OMP_NUM_THREADS=setting) == min(limit, len(os.sched_getaffinity(0)))
 
@@ -91,3 +91,9 @@ def test_the_pool_heeds_omp_num_threads(setting, limit):
 @needs_affinity
 def test_the_pool_heeds_cpu_affinity():
     assert pool_size("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])") == 1
+
+
+@pytest.mark.parametrize(("text", "cores"), [("150000 100000\n", 2), ("5000 100000\n", 1), ("max 100000\n", None)])
+def test_a_containers_quota_is_counted_in_cores(tmp_path, text, cores):
+    (tmp_path / "cpu.max").write_text(text)
+    assert library.cores_in_quota(tmp_path / "cpu.max") == cores

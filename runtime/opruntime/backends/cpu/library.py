@@ -38,10 +38,21 @@ def _choose_instruction_set() -> str:
     return choice
 
 
+def cores_in_quota(path: str = "/sys/fs/cgroup/cpu.max") -> int | None:
+    """A container may see every core, but be stopped whenever it has used the time of a few."""
+    try:
+        with open(path) as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):  # no such limit
+        return None
+    return -(-quota // period)
+
+
 def _wanted_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(int(outermost), cores) if outermost.isdecimal() and int(outermost) > 0 else cores
+    asked = int(outermost) if outermost.isdecimal() else 0
+    return min(cores, asked or cores_in_quota() or cores)
 
 
 INSTRUCTION_SET = _choose_instruction_set()
