@@ -23,6 +23,7 @@ from opruntime.ir.symbolic import Expr, Size, expressions_in
 from opruntime.pipeline import run_constants
 from opruntime.primitives.views import STRIDED
 from opruntime.tracing.eager import array_of, is_eager, memory_of
+from opruntime.tracing.eager_values import laid_out
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
 from opruntime.tracing.trace import Trace
@@ -71,6 +72,7 @@ class CallTrace(Trace):
         self._tensors: dict[int, Tensor] = {}  # by the id of the real array
         self._adopted: dict[Storage, Storage] = {}
         self._flat: dict[int, Source] = {}
+        self._kept_constants: dict[Storage, Array] = {}
         self._thread = threading.get_ident()
 
     @property
@@ -172,9 +174,11 @@ class CallTrace(Trace):
         source = self.sources.get(storage.origin) if storage.origin else None
         if source is not None and threading.get_ident() != self._thread:
             return self.arrays[storage.origin]
-        if storage.value.constant:  # such as a table that a memoised helper made during the trace
-            return np.array(run_constants([storage.value])[0])
-        return super().escaped(storage)
+        if not storage.value.constant:
+            return super().escaped(storage)
+        if storage not in self._kept_constants:  # such as a table that a memoised helper made during the trace
+            self._kept_constants[storage] = laid_out(run_constants([storage.value])[0], storage.layout.axis_order())
+        return self._kept_constants[storage]
 
     def apparent_type(self, tensor: Tensor) -> type:
         kind: type = tensor._dtype.type if tensor._is_scalar and self.xp is np else self.xp.ndarray

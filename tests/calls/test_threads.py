@@ -1,0 +1,84 @@
+"""Jitted functions among other threads and processes."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+
+X = np.arange(3.0)
+PATIENCE = 30
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result(PATIENCE)
+
+
+def test_threads_that_share_a_function_each_act_once():
+    def step(x):
+        state.total += x.sum()
+        state.calls += 1
+
+    f, state = rt.jit(step), SimpleNamespace(total=np.zeros(()), calls=0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(f, [np.ones(2 + i % 5) for i in range(200)]))
+    assert (state.total, state.calls) == (800, 200)
+
+
+def test_two_functions_can_be_traced_at_the_same_time():
+    barrier = threading.Barrier(2, timeout=PATIENCE)
+
+    def step(x):
+        barrier.wait()
+        return x / len(x)
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda x: rt.jit(step)(x), [X, 2 * X]))
+    assert [result[1] for result in results] == [1 / 3, 2 / 3] and "len" not in globals()
+
+
+def test_functions_that_share_state_are_traced_in_turn():
+    w = np.ones(3)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda k: rt.jit(lambda: np.cumsum(w * k))()[2], range(24)))
+    assert results == [3 * k for k in range(24)] and type(w) is np.ndarray
+
+
+def test_what_another_thread_sees_and_does_during_a_trace():
+    state, params = SimpleNamespace(w=X.copy(), ticks=0), {"b": X.copy()}
+    seen = []
+
+    def other():
+        seen.extend([type(params["b"]), np.asarray(state.w).tolist(), float(state.w.sum()), type(np.zeros(2))])
+        state.ticks = 7
+
+    tasks = iter([lambda: in_another_thread(other)])
+
+    def step(params):
+        state.w += params["b"] + state.ticks
+        for task in tasks:
+            task()
+
+    f = rt.jit(step)
+    f(params)
+    assert seen == [np.ndarray, [0, 1, 2], 3, np.ndarray]
+    assert (state.w.tolist(), state.ticks) == ([0, 2, 4], 7)
+    state.ticks = 0
+    f(params)
+    assert state.ticks == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_while_another_thread_holds_the_lock():
+    f = rt.jit(lambda x: x + 1)
+    f(X)
+    in_another_thread(f._acquire)
+    if (child := os.fork()) == 0:
+        os._exit(0 if f(X)[0] == 1 else 1)
+    f._release()
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,144 @@
+"""What does and does not cost a new trace."""
+
+import json
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import opruntime as rt
+from support.outcomes import assert_same
+
+X = np.arange(3.0)
+
+
+def traces(function, calls, **options):
+    f = rt.jit(function, **options)
+    for arguments in calls:
+        assert_same(f(*arguments), function(*arguments))
+    return f.cache_info().traces
+
+
+def steps_per_call(f):
+    return len(f._entries[0].guard.steps)
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(None, 2), (True, 1), (False, 6)])
+def test_sizes_and_scalars(dynamic, count):
+    calls = [(np.ones((n, 3)), 0.5**n, n) for n in range(4, 10)]
+    assert traces(lambda x, rate, t: x.sum(0) * rate / len(x) + 0.9**t, calls, dynamic=dynamic) == count
+
+
+def test_sizes_zero_and_one_get_graphs_of_their_own():
+    calls = [(np.ones(m), np.ones(n)) for m, n in [(2, 2), (3, 3), (1, 3), (3, 1), (0, 0), (5, 5), (1, 4), (0, 0)]]
+    assert traces(lambda a, b: a + b, calls) == 5
+
+
+def test_a_branch_keeps_a_graph_for_each_side():
+    assert traces(lambda x, t: x * t if t % 2 else x - t, [(X, t) for t in range(20)]) == 3
+
+
+def test_a_stride_that_changes_becomes_a_run_time_value():
+    assert traces(lambda x: x * 2, [(np.ones((4, n))[:, :-1],) for n in range(4, 12)]) == 2
+
+
+def test_read_only_overlaps_cost_nothing():
+    text = np.arange(100)
+    windows = sliding_window_view(text, 8)
+    assert traces(lambda a, b: a * b + text[:8], [(windows[i], windows[2 * i + 1]) for i in range(12)]) == 1
+
+
+def test_written_overlaps_that_move():
+    def step(a, b):
+        a += b
+
+    f, z = rt.jit(step), np.ones(40)
+    for i in range(12):
+        f(z[i : i + 20], z[13:33])
+    assert f.cache_info().traces == 2
+
+
+def test_a_scalar_that_cannot_be_dynamic_falls_back_and_leaves_the_others_dynamic():
+    calls = [(X, 1 + i // 5, 0.1 * i) for i in range(10)]
+    assert traces(lambda x, n, rate: x * len(json.dumps(n * 9)) * rate, calls) == 3
+
+
+def test_python_can_read_what_follows_from_scalars_alone():
+    def step(x, rate):
+        return x[: int(np.ceil(np.sqrt(x.size)))] * (2 if np.exp(rate) > 2 else math.sqrt(rate))
+
+    assert traces(step, [(np.ones(n), rate) for n, rate in [(4, 0.1), (9, 1.0), (9, 1.0), (10, 0.2)]]) == 3
+
+
+def test_a_reshape_that_is_a_view_for_one_size_only():
+    def step(x):
+        part = (x * 1)[1:, ::2]
+        part.T.reshape(-1)[0] = -1
+        return part
+
+    assert traces(step, [(np.ones((n, 5)),) for n in (3, 4, 2, 5, 2, 6)]) == 3
+
+
+def test_errors_of_dynamic_values_are_pythons_and_numpys():
+    f = rt.jit(lambda x, y, k: (x + y) * (1 / k))
+    for n in (2, 3, 4):
+        f(np.ones(n), np.ones(n), n)
+    with pytest.raises(ZeroDivisionError):
+        f(X, X, 0)
+    with pytest.raises(ValueError, match=r"\(3,\).*\(5,\)"):
+        f(X, np.ones(5), 1)
+    assert f(np.ones(7), np.ones(7), 8)[0] == 0.25 and f.cache_info().traces == 2
+
+
+def test_a_branch_on_a_size_found_late():
+    assert traces(lambda x: x.sum() if x[x > 1].size > 1 else x.max(), [(X + i % 2,) for i in range(8)]) == 2
+
+
+def test_unused_data_costs_nothing_on_each_call():
+    def step(x):
+        return x * world.rows[5][0] + world.tables["scale"] + world.prices[-1]
+
+    def guard_length(count):
+        world.rows, world.prices = [X] * count, [1.0] * count
+        world.tables, world.unnamed = {"scale": 2, **dict.fromkeys(range(count), X)}, [X.copy() for _ in range(count)]
+        f = rt.jit(step)
+        f(X)
+        world.prices.append(1.0)
+        world.rows[6] = world.tables["other"] = None
+        assert_same(f(X), step(X))
+        assert f.cache_info().traces == 1
+        return steps_per_call(f)
+
+    world = SimpleNamespace()
+    assert guard_length(100) == guard_length(10_000)
+
+
+def test_an_entry_that_changes_but_is_never_read():
+    calls = [({"x": X, "name": f"batch {i}", "sizes": [0] * i},) for i in range(10)]
+    assert traces(lambda batch: batch["x"] * 2, calls) == 2
+
+
+def test_a_log_is_appended_to_only_while_tracing():
+    def step(x):
+        log.append(("ran", x.shape[0]))
+        return x + 1
+
+    f, log = rt.jit(step), []
+    for n in (2, 2, 3, 4, 5):
+        f(np.ones(n))
+        log.append("called")
+    assert [entry for entry in log if entry != "called"] == [("ran", 2), ("ran", 3)]
+    assert type(log) is list and type(log[3][1]) is int
+
+
+def test_a_log_that_grows_by_addition_stops_being_traced():
+    def step(x):
+        owner.log += [1]
+        return x + 1
+
+    f, owner = rt.jit(step), SimpleNamespace(log=[])
+    for _ in range(10):
+        f(X)
+    assert f.cache_info().traces == 2
