@@ -148,3 +148,12 @@ def structured_results(jit):
         same, pair, loop, table = f(state, x)
         seen.append((same is state, pair, pair.first is pair.second, loop.value, loop.itself is loop, table[1] is x))
     return seen
+
+
+def value_needed_while_tracing_depends_on_an_overlap(jit):
+    def step(a, b):
+        a[:] = 1
+        return b[b > 0].reshape(2, 2)
+
+    f = jit(step)
+    return [f(z[:4], z[:6]) for z in np.zeros((3, 8))]

@@ -451,3 +451,17 @@ def jitted_function_inside_another(jit):
     for rate in (1.0, 2.0, 3.0):  # noqa: B007
         seen.append((inner(X), outer(X)))
     return seen
+
+
+def small_tables_where_python_needs_them(jit):
+    depths, tableau = np.array([1, 2]), np.array([0.0, 0.5])
+    f = jit(lambda x: [sum(x * float(c) for c in tableau if c != 0) * k for k in range(depths[1])])
+    first = f(X), f(X)
+    depths[1], tableau[0] = 3, 0.25
+    return first, f(X)
+
+
+def library_calls_back_into_code_that_reads_state(jit):
+    w = np.ones(3)
+    f = jit(lambda m: np.apply_along_axis(lambda row: np.sort(row * w), 1, m))
+    return [(f(np.eye(3)), np.add(w, X, out=w).copy()) for _ in TIMES]

@@ -104,7 +104,7 @@ def test_graph_and_profile_change_nothing(xp):
 
     f, w, state = rt.jit(step), xp.zeros((4, 3))[:, ::2], {"t": 0}
     graph = f.graph(w, state)
-    assert "total" in str(f.profile(w, state)).lower()
+    assert "sum" in str(f.profile(w, state))
     assert (float(w.sum()), state, f.cache_info()) == (0, {"t": 0}, (0, 0, 0, 0))
     assert to_host(rt.Executor(graph).run(w)) == [4]
 

@@ -115,3 +115,15 @@ def test_a_traced_value_used_after_its_trace():
     for use in (lambda value: value + 1, np.asarray, rt.jit(np.negative), lambda value: float(value[0])):
         with pytest.raises(rt.TraceError, match="outside the trace"):
             use(kept[0])
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_branch_on_hidden_state_that_the_step_changes(in_place):
+    def step():
+        if state.w.sum() > 0:
+            state.w = np.multiply(state.w, 2, out=state.w if in_place else None)
+
+    state = SimpleNamespace(w=X.copy())
+    with pytest.raises(rt.TraceError, match=rf"state.w.*line {step.__code__.co_firstlineno + 1}"):
+        rt.jit(step)()
+    assert state.w.tolist() == [0, 1, 2]

@@ -1,7 +1,8 @@
 """The trace of one call: its inputs are the arrays and scalars that the walk finds."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array
 from opruntime.calls.history import History
 from opruntime.calls.overlaps import Setting, TraceAgain, cover, offset_in, region_of
+from opruntime.calls.pinning import Pins
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.symbols import Symbols
 from opruntime.errors import DeviceError, TraceError, trace_error
@@ -37,6 +39,10 @@ class Source:
     storage: Storage
     extent: Extent | None = None
     members: list[Place] = field(default_factory=list)  # the arrays that a flat input covers
+
+    @property
+    def is_written(self) -> bool:
+        return self.storage.value is not self.storage.origin
 
 
 class Refused:
@@ -65,6 +71,8 @@ class CallTrace(Trace):
         self.allocations = Allocations()
         self.sources: dict[Value, Source] = {}
         self.places: dict[int, Place] = {}  # the walk's
+        self.real_state: Callable[[], AbstractContextManager[None]] = nullcontext  # the walk's
+        self.pins = Pins(recipe)
         self.takes_tensors = False
         self.is_running = False  # the user's function has been called
         self._wanted_device = device
@@ -90,7 +98,7 @@ class CallTrace(Trace):
         self.is_running = False
         for table in (self.arrays, self.sources, self._tensors, self._adopted, self._flat, self.places, self.recorded):
             table.clear()
-        del self.recipe, self.symbols, self.setting
+        del self.recipe, self.symbols, self.setting, self.pins, self.real_state
 
     def number(self, place: Place) -> Any:
         number = self.symbols.number(place, self.recipe.guard)
@@ -192,36 +200,21 @@ class CallTrace(Trace):
         self.has_symbols |= isinstance(size, Expr)
         return size
 
-    def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
-        """Python may also read what follows from scalars and sizes alone. The graph is then kept for their values."""
-        if value.constant or not self._pin_scalars_behind(value):
-            return super().contents(value)
+    def contents_for_python(self, value: Value) -> np.ndarray[Any, Any] | None:
+        if value.constant:
+            return self.contents(value)
+        places = {origin: source.place for origin, source in self.sources.items()}
+        if not self.pins.pin(value, places, {scalar: expression for (expression, _), scalar in self.scalars.items()}):
+            return None
         (array,) = self.evaluate([value])
         return np.array(device_of(array).download(array))
 
-    def _pin_scalars_behind(self, value: Value) -> bool:
-        computed = {scalar: expression for (expression, _), scalar in self.scalars.items()}
-        expressions, places = [], []
-        pending, seen = [value], {value}
-        while pending:
-            part = pending.pop()
-            if part in computed:
-                expressions.append(computed[part])
-            elif part in self.sources and self.sources[part].extent is None:
-                places.append(self.sources[part].place)
-            elif part.node is None or part.node.primitive.has_effect(*part.node.attributes):
-                return False
-            else:
-                expressions += expressions_in(part.node.attributes)
-                pending += [x for x in part.node.operands if not x.constant and x not in seen]
-                seen.update(part.node.operands)
-        if any(expression.late for expression in expressions):
-            return False
-        for expression in expressions:
-            self.decide(expression)
-        for place in places:
-            self.recipe.guard.check(Equals(place.register, place.value), place)
-        return True
+    def evaluate(self, values: Sequence[Value]) -> list[Array]:
+        with self.real_state():  # for the user's own kernels, and the functions that it hands to libraries
+            return super().evaluate(values)
+
+    def is_adopted(self, tensor: Tensor) -> bool:
+        return tensor._storage in self._adopted
 
     def _add(self, source: Source) -> Tensor:
         assert source.storage.origin is not None

@@ -4,13 +4,14 @@ import gc
 import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from opruntime._dispatcher import Entry
 from opruntime._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
+from opruntime.backends.base import Array
 from opruntime.calls.bindings import Busy
-from opruntime.calls.call_trace import CallTrace
+from opruntime.calls.call_trace import CallTrace, Source
 from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import unpack
 from opruntime.calls.history import History
@@ -87,15 +88,20 @@ def _collector_paused() -> Iterator[None]:
 
 def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
     recipe, walk = trace.recipe, Walk(trace, job.history.unsteady)
-    trace.places = walk.places
+    trace.places, trace.real_state = walk.places, walk.variables.real_values
     with trace:
         try:
             function, arguments, keywords = _enter_call(job, walk)
             trace.start()
             with trace.allocations, intercepted(trace, job.function):
                 returned = function(*arguments, **keywords)
+        except Exception:  # perhaps from a value that was evaluated without a write that it should have seen
+            _retrace_overlaps(trace, [source for source in trace.sources.values() if source.extent])
+            raise
         finally:
             changes = close(walk)
+        trace.pins.refuse_changes(source.place.value for source in trace.sources.values() if source.is_written)
+        trace.pins.refuse_changes(change.replaces for change in changes)
         results, entry = Results(trace, walk), Entry()
         _write_back(changes, results, trace.takes_tensors)
         entry.result = results.register_for(returned, tensors=trace.takes_tensors)
@@ -162,33 +168,34 @@ def _choose_inputs(trace: CallTrace, graph: Graph, *, keep_arguments: bool) -> N
 def _keep_writes_apart(trace: CallTrace, graph: Graph) -> None:
     """Kernels take a written input to share no memory with any input, itself included."""
     trace.cover_flat_inputs()
-    if not graph.writes:
-        return
     sources = [source for entry in graph.inputs if (source := trace.sources.get(entry.value)) and source.extent]
-    written = [source.storage.origin in graph.writes for source in sources]
-    regions = []
-    for group in clusters([source.place.value for source in sources]):
-        if len(group) > 1 and any(written[position] for position in group):
-            regions.append(_region([sources[position].place for position in group]))
-    if regions:
-        raise TraceAgain(trace.setting._replace(regions=(*regions, *trace.setting.regions)))
-    for source, is_written in zip(sources, written, strict=True):
-        if is_written and repeats_elements(source.storage.layout):
+    _retrace_overlaps(trace, sources)
+    written = [source for source in sources if source.is_written]
+    for source in written:
+        if repeats_elements(source.storage.layout):
             problem = f"The step writes to {source.place.name}, some of whose elements lie at one address"
             raise trace_error(problem, "Pass a copy of it.")
-    if len(sources) > 1:
-        extents = [[s.extent for s, w in zip(sources, written, strict=True) if w is wanted] for wanted in (True, False)]
-        trace.recipe.prepare.expect(Apart(*extents), "an array that the step writes overlaps another")  # type: ignore[arg-type]
+    if written and len(sources) > 1:
+        read = [source.extent for source in sources if source.extent and not source.is_written]
+        step = Apart([source.extent for source in written if source.extent], read)
+        trace.recipe.prepare.expect(step, "an array that the step writes overlaps another")
 
 
-def _region(places: list[Place]) -> Any:
-    arrays = [place.value for place in places]
-    try:
-        if len({array.dtype for array in arrays}) == 1:
+def _retrace_overlaps(trace: CallTrace, sources: list[Source]) -> None:
+    if not any(source.is_written for source in sources):
+        return
+    groups = [[sources[position] for position in group] for group in clusters([s.place.value for s in sources])]
+    regions = [_region(group) for group in groups if len(group) > 1 and any(source.is_written for source in group)]
+    if regions:
+        raise TraceAgain(trace.setting._replace(regions=(*regions, *trace.setting.regions)))
+
+
+def _region(sources: list[Source]) -> Array:
+    arrays = [source.place.value for source in sources]
+    if len({array.dtype for array in arrays}) == 1:
+        with suppress(LookupError):
             return cover(*arrays)
-    except LookupError:
-        pass
-    names = " and ".join(place.name for place in places)
+    names = " and ".join(source.place.name for source in sources)
     raise trace_error(f"{names} share memory under different types, and the step writes it", "Pass a copy of one.")
 
 

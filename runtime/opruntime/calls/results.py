@@ -85,7 +85,7 @@ class Results:
                 item = as_tensor(item)
             except TraceError:  # text, say
                 return self.call(item.copy, [])
-        if is_tensor(item) and not is_eager(item):
+        if is_tensor(item) and (not is_eager(item) or self._trace.is_adopted(item)):
             register = self._recipe.register()
             self._arrays.setdefault(storage_of(item), []).append((item, register, tensors))
             return register

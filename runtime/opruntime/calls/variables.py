@@ -1,7 +1,8 @@
 """The globals, closure cells and attributes that the user's code mentions, each bound to its stand-in."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MemberDescriptorType
 from typing import Any
@@ -120,6 +121,18 @@ class Variables:
                         self._bind_variable(scope, name)
             for name in sorted(_CONSTRUCTORS if constructed else ()):
                 self._bind_variable(self.scopes[id(base)], name)
+
+    @contextmanager
+    def real_values(self) -> Iterator[None]:
+        """Takes the stand-ins out for a while."""
+        swapped = [b for b in self.bindings if b.shown is not b.real and b.current() is b.shown]
+        for binding in swapped:
+            binding.put(binding.real)
+        try:
+            yield
+        finally:
+            for binding in swapped:
+                binding.put(binding.shown)
 
     def guard_inheritance(self) -> None:
         """What a class inherits, it must go on lacking itself."""
