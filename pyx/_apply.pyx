@@ -70,6 +70,10 @@ cdef class State:
         current().tapes = tapes
 
     @property
+    def is_differentiating(self):
+        return len(current().tapes) > 0
+
+    @property
     def line(self):
         return current().line
 

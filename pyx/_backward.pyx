@@ -49,6 +49,7 @@ cdef class Entries:
 
     cdef readonly set tracked
     cdef readonly list entries
+    cdef public object journal  # if there is one, it is told of every primitive
 
     def __init__(self):
         self.tracked = set()
@@ -57,6 +58,8 @@ cdef class Entries:
     def record(self, primitive, tuple operands, tuple attributes, tuple outputs):
         cdef Py_ssize_t position
         cdef Value output
+        if self.journal is not None:
+            self.journal.record(primitive, operands, attributes, outputs)
         cdef list positions = [p for p in range(len(operands)) if (<Value>operands[p]).serial in self.tracked]
         if not positions or primitive is STOP_GRADIENT:
             return
@@ -141,7 +144,7 @@ cdef list _terms(Node node, list cotangents, tuple positions, ThreadState thread
     return [None if place is None else registers[place] for place in found[1]]
 
 
-def run_backward(list entries, seeds, watched):
+def run_backward(list entries, seeds, watched, bint zeros):
     """The cotangent of each watched value, given (output, its cotangent) pairs. It empties `entries`."""
     cdef dict sums = {}
     cdef Node node
@@ -153,7 +156,8 @@ def run_backward(list entries, seeds, watched):
     cdef ThreadState thread = current()
     for value, seed in seeds:
         _accumulate(sums, value, seed, thread)
-    outer_line = thread.line
+    outer = thread.line, thread.autocast
+    thread.autocast = None  # a rule follows the precision of its forward op
     try:
         while entries:
             node, positions = entries.pop()
@@ -169,7 +173,8 @@ def run_backward(list entries, seeds, watched):
                 if terms[index] is not None:
                     _accumulate(sums, node.operands[positions[index]], terms[index], thread)
     finally:
-        thread.line = outer_line
+        thread.line, thread.autocast = outer
     for value in watched:
-        sums[value.serial] = _total(sums.get(value.serial) or Cotangent(value.shape, value.dtype))
+        missing = Cotangent(value.shape, value.dtype) if zeros and value.serial not in sums else None
+        sums[value.serial] = _total(sums.get(value.serial, missing))
     return [sums[value.serial] for value in watched]

@@ -62,7 +62,7 @@ cdef object signature(list arrays):
 
 
 cpdef layout_of(array):
-    if cnp.PyArray_Check(array) and _is_plain(array):
+    if cnp.PyArray_Check(array) and _has_row_major_strides(array):
         return dense_layout(array.shape)
     return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
 
@@ -280,23 +280,24 @@ cdef class HostDispatch:
         storage.value = value
         return True
 
-    def tensor_of(self, array, *, bint constant=False, bint exposed=False):
-        """A tensor for a real array, which others can reach if it is `exposed`."""
-        return self.tensor_for(array, constant, exposed)
+    def tensor_of(self, array, *, bint exposed=False, bint plain=False):
+        """A tensor for a real array, which others can reach if it is `exposed`, and use as it is if `plain`."""
+        return self.tensor_for(array, exposed, plain)
 
-    cdef Handle tensor_for(self, array, bint constant, bint exposed):
+    cdef Handle tensor_for(self, array, bint exposed, bint plain):
         cdef bint on_host = cnp.PyArray_Check(array)
         if exposed:  # its owner could give the array itself another shape
             array = array.view()
         layout = layout_of(array)
-        cdef Value value = new_value(layout[0], array.dtype, array, constant)
+        cdef Value value = new_value(layout[0], array.dtype, array, plain and on_host)
         cdef Storage storage = new_storage(value, layout, self)
         value.borrowed = storage.is_exposed = exposed
+        storage.is_plain = plain
         return new_handle(storage, (), layout, value.dtype, not on_host or cnp.PyArray_ISWRITEABLE(array))
 
 
-cdef bint _is_plain(cnp.ndarray array) noexcept:
-    """Whether every stride is the row-major one. NumPy's flag overlooks those of axes of size 1."""
+cdef bint _has_row_major_strides(cnp.ndarray array) noexcept:
+    """NumPy's flag overlooks the strides of axes of size 1."""
     cdef Py_ssize_t expected = cnp.PyArray_ITEMSIZE(array)
     cdef int axis
     for axis in reversed(range(cnp.PyArray_NDIM(array))):

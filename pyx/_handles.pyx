@@ -20,8 +20,8 @@ cdef class Storage:
     """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any.
 
     `unless_written` lists sizes that would have made a reshape a view, had they been 1, which matters only
-    after a write. `on_write` is called after each write. `is_exposed` says, in eager mode, that somebody else
-    has the memory's address.
+    after a write. `on_write` is called after each write. In eager mode, `is_exposed` says that somebody else
+    has the memory's address, and `is_plain` that the user knows it as a NumPy or CuPy array, not as a tensor.
     """
 
     def __init__(self, Value value, layout, origin=None):

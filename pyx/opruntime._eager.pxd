@@ -32,4 +32,4 @@ cdef class HostDispatch:
     cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site)
     cdef find(self, primitive, tuple attributes, list arrays)
     cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1
-    cdef Handle tensor_for(self, array, bint constant, bint exposed)
+    cdef Handle tensor_for(self, array, bint exposed, bint plain)

@@ -5,7 +5,7 @@ from opruntime._values cimport Value
 cdef class Storage:
     cdef public object value, layout, origin, owner, on_write
     cdef public tuple unless_written
-    cdef public bint is_exposed
+    cdef public bint is_exposed, is_plain
     cdef object __weakref__
 
 

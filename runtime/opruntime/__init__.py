@@ -3,6 +3,8 @@
 from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGraph trace declared nodes
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
 from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
+from opruntime.autodiff.custom import custom_vjp
+from opruntime.autodiff.recomputation import recompute
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
 from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
 from opruntime.calls.jit import jit
@@ -28,11 +30,13 @@ __all__ = [
     "autocast",
     "cache_graph_op_runtime_info",
     "cond",
+    "custom_vjp",
     "define_op",
     "grad",
     "jit",
     "op_cache_clear",
     "op_cache_info",
+    "recompute",
     "stop_gradient",
     "value_and_grad",
     "vjp",

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.autodiff.tape import Tape, outline
+from opruntime.autodiff.tape import Tape, hidden_from, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.primitives.dispatch import apply, state, using
+from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
 from opruntime.tracing.eager import array_of, eager, home_of, place
 from opruntime.tracing.eager_values import may_overlap
@@ -68,7 +68,7 @@ class Argument(Source):
                 problem = f"The function writes to {self.name()}, which shares memory with {peer.name()}"
                 raise trace_error(f"{problem}, and both are differentiated", "Pass a copy of one.")
         self.check()
-        with using(state.context, tuple([tape for tape in state.tapes if tape is not self._tape])):
+        with hidden_from(self._tape):
             write(self.original, apply(IDENTITY, (storage.value,)))
         self._expected = self.storage.value.serial
 

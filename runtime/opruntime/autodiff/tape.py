@@ -1,12 +1,14 @@
 """The tape. Its backward pass applies primitives, so it is recorded under `jit` and by outer tapes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from opruntime._backward import Entries, kept, outline, run_backward
+from opruntime.autodiff.invariance import without_idle_maxima
 from opruntime.ir.graph import Value
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import Recorder, state, using
 
-__all__ = ["Tape", "kept", "outline"]
+__all__ = ["Tape", "hidden_from", "kept", "outline"]
 
 
 class Tape(Entries):
@@ -23,7 +25,17 @@ class Tape(Entries):
         state.tapes = tuple([tape for tape in state.tapes if tape is not self])
 
     def backward(
-        self, seeds: Sequence[tuple[Value, Value]], watched: Sequence[Value], *, once: bool = False
-    ) -> list[Value]:
-        """The cotangent of each watched value, given (output, its cotangent) pairs. `once` frees the tape meanwhile."""
-        return run_backward(self.entries if once else self.entries.copy(), seeds, watched)
+        self, seeds: Sequence[tuple[Value, Value]], watched: Sequence[Value], *, once: bool = False, zeros: bool = True
+    ) -> list[Any]:
+        """The cotangent of each watched value, given (output, its cotangent) pairs.
+
+        `once` frees the tape meanwhile. Without `zeros`, a value that no cotangent reaches gets None.
+        """
+        entries = self.entries if once else self.entries.copy()
+        if isinstance(state.context, Recorder):  # eagerly, the proof would cost more than it saves
+            entries = without_idle_maxima(entries, {output.serial for output, _ in seeds})
+        return run_backward(entries, seeds, watched, zeros)
+
+
+def hidden_from(tape: Any) -> using:
+    return using(state.context, tuple([other for other in state.tapes if other is not tape]))

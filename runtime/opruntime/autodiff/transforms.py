@@ -194,16 +194,20 @@ def matched(name: str, cotangents: Any, values: dict[tuple[Any, ...], Value]) ->
         expected = ", ".join(trees.spell(name, path) for path in values)
         found = ", ".join(trees.spell(name, path) for path in given) or "nothing"
         raise TypeError(f"{name} has the wrong structure: expected arrays at {expected}, but got {found}")
-    pairs = []
-    for path, value in values.items():
-        if given.get(path) is None or value.dtype.kind in "biu":
-            continue
-        cotangent = read(as_tensor(given[path]))
-        if not same_shape(cotangent.shape, value.shape):
-            shapes = f"shape {shown(cotangent.shape)}, and must have shape {shown(value.shape)}"
-            raise ValueError(f"{trees.spell(name, path)} has {shapes}")
-        pairs.append((value, kept(cast(cotangent, value.dtype))))
-    return pairs
+    return [
+        (value, as_cotangent(trees.spell(name, path), given[path], value))
+        for path, value in values.items()
+        if given.get(path) is not None and value.dtype.kind not in "biu"
+    ]
+
+
+def as_cotangent(name: str, item: Any, value: Value) -> Value:
+    if not _is_numeric(item):
+        raise TypeError(f"{name} must be an array, not a {type(item).__name__}")
+    cotangent = read(as_tensor(item))
+    if not same_shape(cotangent.shape, value.shape):
+        raise ValueError(f"{name} has shape {shown(cotangent.shape)}, and must have shape {shown(value.shape)}")
+    return kept(cast(cotangent, value.dtype))
 
 
 def stop_gradient(x: Any) -> Any:

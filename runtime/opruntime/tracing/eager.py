@@ -18,6 +18,7 @@ import numpy as np
 from opruntime._eager import HostDispatch, layout_of
 from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
+from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr
 from opruntime.primitives.dispatch import note, set_default_context, state, using
@@ -59,7 +60,7 @@ class Eager(HostDispatch, TensorContext):
 
     def capture(self, array: Array) -> Tensor:
         array = array if _is_addressable(array) else array.copy()
-        return self.tensor_of(array, constant=isinstance(array, np.ndarray), exposed=True)
+        return self.tensor_of(array, exposed=True, plain=True)
 
     def contents(self, value: Value) -> np.ndarray[Any, Any]:
         array = array_in(value)
@@ -104,7 +105,7 @@ class Eager(HostDispatch, TensorContext):
                 return False
         memory = _memory_to_write("assignment", storage, [value])
         store(view_at(memory, path), _apart(value, memory))
-        _now_holds(storage, path, value)
+        note_write(storage, path, value)
         return True
 
     def scatter_in_place(
@@ -118,7 +119,7 @@ class Eager(HostDispatch, TensorContext):
         cache.run(SCATTER, (combine,), device_of(memory), arrays, in_place=True)
         result = held(target, constant=storage.value.constant, borrowed=True)
         note(SCATTER, (follow(storage.value, path), values, *indices), (combine,), (result,))
-        _now_holds(storage, path, result)
+        note_write(storage, path, result)
         return True
 
 
@@ -140,8 +141,12 @@ def _is_addressable(array: Array) -> bool:
 
 
 def _memory_to_write(name: str, storage: Storage, operands: Sequence[Value]) -> Array:
+    if storage.is_plain and any(value.serial in tape.tracked for tape in state.tapes for value in operands):
+        problem = "An array that is being differentiated is written into a plain array, which cannot carry its gradient"
+        rewrite = "Make that array inside the function or with rt.asarray, or write rt.stop_gradient(x)."
+        raise trace_error(problem, rewrite)
     if not all(operand.constant for operand in operands):
-        if storage.value.borrowed and storage.is_exposed:
+        if storage.is_exposed:  # it cannot move
             storage.value.constant = False
         place(storage, common_device(name, [storage.value, *operands]))
     return _pinned(storage)
@@ -152,7 +157,7 @@ def _apart(value: Value, memory: Array) -> Array:
     return copied(array) if value.borrowed and may_overlap(array, memory) else array
 
 
-def _now_holds(storage: Storage, path: Path, part: Value) -> None:
+def note_write(storage: Storage, path: Path, part: Value) -> None:
     """Tell the tapes of a write that has been done in place."""
     before = storage.value
     storage.value = held(before.array, constant=before.constant, borrowed=True)
@@ -167,6 +172,13 @@ def place(storage: Storage, device: Device) -> None:
         placed = storage.value.holding(laid_out(array, storage.layout.axis_order(), device) if moves else array)
         placed.constant, placed.borrowed = False, storage.value.borrowed
         storage.value = placed
+
+
+def placed_like(tensor: Tensor, values: Sequence[Value]) -> Tensor:
+    """`tensor`, which in eager mode now lies where `values` do, if it belonged to no device."""
+    if is_eager(tensor):
+        place(tensor._storage, common_device("cotangent", values))
+    return tensor
 
 
 def _is_unshared(storage: Storage) -> bool:

@@ -91,6 +91,12 @@ class Tensor(Handle, Overrides):
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        result = handlers.ufunc(ufunc, method, inputs, keywords)
+        if "out" in keywords and is_tensor(result) and result._storage.is_plain:
+            return keywords["out"][0]  # `array += tensor` leaves an array
+        return result
+
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         result = handlers.function(function, arguments, keywords)
         state.context.settle(result, self)  # `zeros_like` reads nothing that would tell it the device
@@ -109,7 +115,10 @@ class Tensor(Handle, Overrides):
             raise trace_error(f"{use} would lose the gradient of an array that is being differentiated", rewrite)
 
     def _is_tracked(self) -> bool:
-        return any(storage_of(self).value.serial in tape.tracked for tape in state.tapes)
+        return any(map(self._is_tracked_by, state.tapes))
+
+    def _is_tracked_by(self, tape: Any) -> bool:
+        return storage_of(self).value.serial in tape.tracked
 
     def __bool__(self) -> bool:
         return bool(self._on_host("A Python branch", "Use np.where, rt.cond or rt.while_loop."))
