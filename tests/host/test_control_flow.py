@@ -177,3 +177,59 @@ def leak(x):
 def test_bad_input(step, error, message):
     with pytest.raises(error, match=message):
         rt.jit(step)(floats(3))
+
+
+def test_gradient_transforms_inside_a_branch():
+    @rt.custom_vjp
+    def clipped(x):
+        return x * 2
+
+    clipped.defvjp(lambda x: (x * 2, None), lambda _, cotangent: (np.clip(cotangent, -0.5, 0.5),))
+
+    def inside(x):
+        slope = rt.grad(lambda x: np.sin(x).sum())(x)
+        return clipped(x) * rt.stop_gradient(x) + slope + rt.recompute(np.tanh)(x) + rt.jit(np.exp)(x)
+
+    def loss(x):
+        return rt.cond(x[0] > 0, inside, np.negative, x).sum()
+
+    check(rt.grad(loss), *SIGNS)
+    for (x,) in SIGNS:
+        assert_same(rt.grad(rt.jit(loss))(x), rt.grad(loss)(x))
+
+
+def test_a_gradient_through_writes_in_a_branch():
+    def loss(x):
+        y = x * x
+        rt.cond(x[0] > 0, lambda: np.multiply(y[1:], x[0], out=y[1:])[0] * 0, lambda: 0.0)
+        return np.sin(y).sum()
+
+    check(rt.grad(loss), *SIGNS)
+
+
+def test_live_tensors_and_draws_in_a_loop():
+    def history(jit):
+        total, rng = rt.asarray(np.zeros(2)), np.random.default_rng(0)
+
+        def body(turn):
+            total[...] += rng.random(2) * rng.random()
+            return turn + 1
+
+        step = jit(lambda turns: rt.while_loop(lambda turn: turn < turns, body, 0))
+        return [int(step(np.array(turns))) for turns in (2, 0, 3)], np.asarray(total), rng.random()
+
+    assert_same(history(rt.jit), history(lambda step: step))
+
+
+def test_an_index_fault_in_a_branch_writes_nothing(device):
+    def step(x, index):
+        picked = rt.cond(index > 0, lambda: x[index], lambda: x[0])
+        x += picked
+
+    jitted, x = rt.jit(step), to_device(np.ones(3), device)
+    with pytest.raises(IndexError):
+        for index in (5, 0):  # a GPU may report it one call later
+            jitted(x, to_device(np.array(index), device))
+    assert_same(x, np.ones(3))
+    jitted(x, to_device(np.array(1), device))
+    assert_same(x, np.full(3, 2.0))

@@ -116,7 +116,8 @@ def test_what_cannot_be_fresh_is_refused(draw):
         rt.jit(lambda x: (draw(), x)[1])(floats(2))
 
 
-def test_a_draw_that_a_library_makes_is_refused():
+def test_a_draw_that_a_library_makes_is_refused(monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: 1)  # other tests may have left threads behind
     stats = pytest.importorskip("scipy.stats")
     with pytest.raises(rt.TraceError, match=r"numpy\.random"):
         rt.jit(lambda x: x + stats.norm.rvs(size=2))(floats(2))
