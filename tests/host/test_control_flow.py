@@ -228,8 +228,7 @@ def test_an_index_fault_in_a_branch_writes_nothing(device):
 
     jitted, x = rt.jit(step), to_device(np.ones(3), device)
     with pytest.raises(IndexError):
-        for index in (5, 0):  # a GPU may report it one call later
-            jitted(x, to_device(np.array(index), device))
+        jitted(x, to_device(np.array(5), device))
     assert_same(x, np.ones(3))
     jitted(x, to_device(np.array(1), device))
     assert_same(x, np.full(3, 2.0))

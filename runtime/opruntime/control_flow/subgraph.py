@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opruntime.backends.base import Array, Device
+from opruntime.backends.base import Array, Device, Fault
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Input, Node, Value
 from opruntime.ir.layout import row_major
@@ -75,7 +75,18 @@ class Runner:
             executor = self._executor = self._executor or self._build(numbers)
             parameters = self._parameters(*numbers)
             whole_run = executor.ready.get(parameters)
-            return whole_run(arrays) if whole_run else executor.call(arrays, parameters)
+            results = whole_run(arrays) if whole_run else executor.call(arrays, parameters)
+            if executor.graph._faults:
+                _raise_any_fault(executor)
+            return results
+
+
+def _raise_any_fault(executor: Executor) -> None:
+    """A GPU reports a bad index late, and by then the step around this graph would have written its results."""
+    try:
+        executor._port.wait()
+    except Fault as fault:
+        raise executor._error_for(fault) from None
 
 
 def _row_major(array: Array) -> Array:
