@@ -30,8 +30,7 @@ struct Extent {
 
 // What the steps of one task share.
 struct Frame {
-    View* views;
-    char* spills;  // for chains
+    View* views;  // the spills of chains lie just before them
     bool faulted;
     Status fault;
 };

@@ -85,13 +85,13 @@ OPRUNTIME_INLINE auto unsigned_to_float(Vec<uint64_t> values) {
 }  // namespace
 
 // In `result`, `x` is one element, or a vector of them.
-#define CAST(how, name, From, To, result)                                                                 \
-    OPRUNTIME_ROUTINE(cast_##name) {                                                                      \
+#define CAST(how, name, From, To, result)                                                                        \
+    OPRUNTIME_ROUTINE(cast_##name) {                                                                             \
         cast_##how<From, To>(step, frame, extent, [](auto x) __attribute__((always_inline)) { return result; }); \
     }
 
-#define INTEGER_CASTS(name)                                                 \
-    CAST(vectors, name##_int64, name##_t, int64_t, convert<int64_t>(x))     \
+#define INTEGER_CASTS(name)                                             \
+    CAST(vectors, name##_int64, name##_t, int64_t, convert<int64_t>(x)) \
     CAST(vectors, int64_##name, int64_t, name##_t, convert<name##_t>(x))
 
 INTEGER_CASTS(int8)

@@ -25,7 +25,7 @@ using Handlers = std::array<Handler, kBlockSizes>;
 
 struct Link {
     Handlers handlers;
-    int64_t operands[2];  // byte offsets into the views or the spills
+    int64_t operands[2];  // byte offsets from the first view, negative for spills
 };
 
 template <class T, int Vectors>
@@ -34,18 +34,21 @@ struct Block {
     using V = simd::Vec<T>;
     static constexpr int kVectors = Vectors, kLanes = simd::kLanes<T>;
 
-    const char* views;
-    char* spills;
-    int64_t line, start;
-    int64_t second;  // where the second half starts; for a single vector, how many lanes it has
+    char* views;
+    int64_t line;
+    int64_t start, second;  // of each half, in bytes; for a single vector, `second` is how many lanes it has
 
     template <class Item>
     OPRUNTIME_INLINE Item* line_of(int64_t operand) const {
         return reinterpret_cast<const View*>(views + operand)->line<Item>(line);
     }
 
-    OPRUNTIME_INLINE int64_t position(int vector) const {
-        return 2 * vector < Vectors ? start + vector * kLanes : second + (vector - Vectors / 2) * kLanes;
+    template <class Item>
+    OPRUNTIME_INLINE Item* find(Item* line, int vector) const {
+        const bool first = 2 * vector < Vectors;
+        const uint64_t offset = uint64_t(first ? start : second) / (sizeof(T) / sizeof(Item));
+        return reinterpret_cast<Item*>(reinterpret_cast<char*>(line) + offset) +
+               (first ? vector : vector - Vectors / 2) * kLanes;
     }
 };
 
@@ -60,13 +63,13 @@ struct Tile {
     OPRUNTIME_INLINE Tile(const B& block, int64_t operand) : block(block), line(block.template line_of<T>(operand)) {}
 
     OPRUNTIME_INLINE auto operator[](int vector) const {
-        if constexpr (B::kVectors == 1) return simd::FirstLanes<T>(block.second).load(line + block.start);
-        else return simd::load(line + block.position(vector));
+        if constexpr (B::kVectors == 1) return simd::FirstLanes<T>(block.second).load(block.find(line, 0));
+        else return simd::load(block.find(line, vector));
     }
 
     OPRUNTIME_INLINE void set(int vector, typename B::V value) const {
-        if constexpr (B::kVectors == 1) simd::FirstLanes<T>(block.second).store(line + block.start, value);
-        else simd::store(line + block.position(vector), value);
+        if constexpr (B::kVectors == 1) simd::FirstLanes<T>(block.second).store(block.find(line, 0), value);
+        else simd::store(block.find(line, vector), value);
     }
 };
 
@@ -76,7 +79,7 @@ struct Spill {
     typename B::V* vectors;
 
     OPRUNTIME_INLINE Spill(const B& block, int64_t operand)
-        : vectors(reinterpret_cast<typename B::V*>(block.spills + operand)) {}
+        : vectors(reinterpret_cast<typename B::V*>(block.views + operand)) {}
     OPRUNTIME_INLINE auto operator[](int vector) const { return vectors[vector]; }
     OPRUNTIME_INLINE void set(int vector, typename B::V value) const { vectors[vector] = value; }
 };
@@ -104,15 +107,15 @@ struct BoolTile {
 
     OPRUNTIME_INLINE V operator[](int vector) const {
         simd::Vec<int8_t> bytes{};
-        if constexpr (B::kVectors == 1) bytes = simd::FirstLanes<int8_t>(block.second).load(line + block.start);
-        else bytes = simd::load_low<B::kLanes>(line + block.position(vector));
+        if constexpr (B::kVectors == 1) bytes = simd::FirstLanes<int8_t>(block.second).load(block.find(line, 0));
+        else bytes = simd::load_low<B::kLanes>(block.find(line, vector));
         return V(simd::widen_bytes<simd::LaneOf<Mask>>(bytes) != 0);
     }
 
     OPRUNTIME_INLINE void set(int vector, V mask) const {
         const simd::Vec<int8_t> bytes = simd::low_bytes(Mask(mask) & 1);
-        if constexpr (B::kVectors == 1) simd::FirstLanes<int8_t>(block.second).store(line + block.start, bytes);
-        else std::memcpy(line + block.position(vector), &bytes, B::kLanes);
+        if constexpr (B::kVectors == 1) simd::FirstLanes<int8_t>(block.second).store(block.find(line, 0), bytes);
+        else std::memcpy(block.find(line, vector), &bytes, B::kLanes);
     }
 };
 
@@ -126,15 +129,23 @@ struct BoolScalar {
     OPRUNTIME_INLINE V operator[](int) const { return mask; }
 };
 
+// Division by a scalar as two multiplications. `high + low` is 1 / `divisor` to twice the precision, so the
+// result is the true quotient, rounded, in all but about one case in a million, and always if that is exact.
+template <class T>
+struct Reciprocal {
+    T high, low, divisor;  // `low` has the sign of `high`, for the sake of zeros and infinities, or is 0 if unfit
+};
+
 template <class B>
 struct Absent {
     OPRUNTIME_INLINE Absent(const B&, int64_t) {}
     OPRUNTIME_INLINE auto operator[](int) const { return typename B::V{}; }
 };
 
-// An operation's `apply` gives the new accumulator from the old one and the two operands. These two have none.
-struct Store {};
-struct End {};
+// An operation's `apply` gives the new accumulator from the old one and the two operands. These have none.
+struct Store {};  // to the first operand; then loads the second, if there is one
+struct StoreLast {};
+struct DivideByScalar {};
 
 template <class T, size_t>
 using Repeat = simd::Vec<T>;
@@ -148,60 +159,38 @@ struct Links<T, std::index_sequence<I...>> {
     static constexpr int kSizeIndex = __builtin_ctz(sizeof...(I));
 
     OPRUNTIME_INLINE static void call(const Link* link, B block, Repeat<T, I>... accumulator) {
-        const auto handler = reinterpret_cast<decltype(&handle<End, Absent, Absent>)>(link->handlers[kSizeIndex]);
-        handler(link, block.views, block.spills, block.line, block.start, block.second, accumulator...);
+        const auto handler = reinterpret_cast<decltype(&handle<Store, Spill, Absent>)>(link->handlers[kSizeIndex]);
+        handler(link, block.views, block.line, block.start, block.second, accumulator...);
     }
 
     OPRUNTIME_INLINE static void start(const Link* link, B block) { call(link, block, Repeat<T, I>{}...); }
 
     // Every parameter is passed in a register, and stays in it from link to link.
     template <class Op, template <class> class First, template <class> class Second>
-    static void handle(const Link* link, const char* views, char* spills, int64_t line, int64_t start, int64_t second,
+    static void handle(const Link* link, char* views, int64_t line, int64_t start, int64_t second,
                        Repeat<T, I>... accumulator) {
-        if constexpr (!std::is_same_v<Op, End>) {
-            {  // with no local left alive, the call below can be a jump
-                const B block{views, spills, line, start, second};
-                const First<B> x(block, link->operands[0]);
-                [[maybe_unused]] const Second<B> y(block, link->operands[1]);
-                if constexpr (std::is_same_v<Op, Store>) (x.set(I, accumulator), ...);
-                else ((accumulator = Op::apply(accumulator, x[I], y[I])), ...);
-            }
-            call(link + 1, {views, spills, line, start, second}, accumulator...);
+        apply<Op, First, Second>(*link, {views, line, start, second}, accumulator...);
+        if constexpr (!std::is_same_v<Op, StoreLast>) call(link + 1, {views, line, start, second}, accumulator...);
+    }
+
+    template <class Op, template <class> class First, template <class> class Second>
+    OPRUNTIME_INLINE static void apply(const Link& link, B block, Repeat<T, I>&... accumulator) {
+        [[maybe_unused]] const First<B> x(block, link.operands[0]);
+        [[maybe_unused]] const Second<B> y(block, link.operands[1]);
+        if constexpr (std::is_same_v<Op, Store> || std::is_same_v<Op, StoreLast>) {
+            (x.set(I, accumulator), ...);
+            if constexpr (!std::is_same_v<Second<B>, Absent<B>>) ((accumulator = y[I]), ...);
+        } else if constexpr (std::is_same_v<Op, DivideByScalar>) {
+            const auto& [high, low, divisor] = *block.template line_of<Reciprocal<T>>(link.operands[0]);
+            if (__builtin_expect(low == 0, 0)) ((accumulator /= divisor), ...);
+            else ((accumulator = simd::multiply_add(accumulator, simd::splat(high), accumulator * low)), ...);
+        } else {
+            ((accumulator = Op::apply(accumulator, x[I], y[I])), ...);
         }
     }
 };
 
 template <class T, int Vectors>
 using LinksOf = Links<T, std::make_index_sequence<Vectors>>;
-
-// A view that a chain reads or writes. Its item size is 0 if it is a scalar operand.
-struct ChainOperand {
-    int64_t view, itemsize;
-};
-
-template <class T>
-void run_chain(const Step& step, Frame& frame, Extent extent) {
-    constexpr int64_t lanes = simd::kLanes<T>;
-    const Link* links = pointer<const Link>(step.details[0]);
-    if (extent.outer > 1) {
-        bool one_line = true;
-        for (const ChainOperand& operand : *pointer<const List<ChainOperand>>(step.details[1])) {
-            if (!(one_line = frame.views[operand.view].outer == extent.inner * operand.itemsize)) break;
-        }
-        if (one_line) extent = {1, extent.outer * extent.inner};
-    }
-    const char* views = reinterpret_cast<const char*>(frame.views);
-    char* spills = frame.spills;
-    const int64_t end = extent.inner;
-    for (int64_t line = 0; line < extent.outer; ++line) {
-        int64_t at = 0;
-        for (; end - at > 4 * lanes; at += 8 * lanes) {
-            LinksOf<T, 8>::start(links, {views, spills, line, at, std::min(at + 4 * lanes, end - 4 * lanes)});
-        }
-        if (end - at > 2 * lanes) LinksOf<T, 4>::start(links, {views, spills, line, at, end - 2 * lanes});
-        else if (end - at >= lanes) LinksOf<T, 2>::start(links, {views, spills, line, at, end - lanes});
-        else if (end > at) LinksOf<T, 1>::start(links, {views, spills, line, at, end - at});
-    }
-}
 
 }  // namespace loop

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "loop.h"
-#include "simd.h"
+#include "vector_bytes.h"
 
 namespace loop {
 namespace {
@@ -81,13 +81,15 @@ OPRUNTIME_INLINE void transpose_square(const char* from, int64_t from_pitch, cha
 template <class T>
 void transpose(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t lines, int64_t length) {
     constexpr int64_t size = sizeof(T), side = 16 / size;
-    for (int64_t next_place = 0; next_place < length; next_place += side) {
-        const int64_t place = std::min(next_place, length - side);
-        for (int64_t next_line = 0; next_line < lines; next_line += side) {
-            const int64_t line = std::min(next_line, lines - side);
-            transpose_square<T>(from + line * from_pitch + place * size, from_pitch, to + place * to_pitch + line * size,
-                                to_pitch);
-        }
+    for (int64_t next = 0; next < length; next += side) {
+        const int64_t place = std::min(next, length - side);
+        const auto turn = [&](int64_t line) {
+            transpose_square<T>(from + line * from_pitch + place * size, from_pitch,
+                                to + place * to_pitch + line * size, to_pitch);
+        };
+#pragma GCC unroll 2
+        for (int64_t line = 0; line < lines - side; line += side) turn(line);
+        turn(lines - side);
     }
 }
 
@@ -110,12 +112,53 @@ void copy(const Step& step, const Frame& frame, Extent extent) {
     });
 }
 
+// Broadcasts a value that varies along one tile axis over a slot. A line's last vector runs on into the
+// next line or the slot's padding, so those go first.
+template <class T>
+void expand(const Step& step, const Frame& frame, Extent extent) {
+    constexpr int64_t lanes = simd::kLanes<T>;
+    const View from = frame.views[step.views[0]], to = frame.views[step.views[1]];
+    for (int64_t at = (extent.inner - 1) & -lanes; at >= 0; at -= lanes) {
+        if (from.inner == 0) {
+            for (int64_t line = 0; line < extent.outer; ++line) {
+                simd::store(to.line<T>(line) + at, simd::splat(*from.line<T>(line)));
+            }
+        } else {
+            const Vec<T> values = simd::FirstLanes<T>(std::min(lanes, extent.inner - at)).load(from.line<T>(0) + at);
+            for (int64_t line = 0; line < extent.outer; ++line) simd::store(to.line<T>(line) + at, values);
+        }
+    }
+}
+
+// Does as many whole vectors as it can of a `where` whose choices are contiguous or scalars, and returns how far it
+// got.
+template <class T>
+int64_t choose_vectors(std::array<char*, 4> data, std::array<int64_t, 4> strides, int64_t count) {
+    constexpr int64_t lanes = simd::kLanes<T>, size = sizeof(T);
+    if (count < lanes || strides[0] != 1 || strides[3] != size) return 0;
+    Vec<T> scalars[2];
+    for (int index = 1; index <= 2; ++index) {
+        if (strides[index] != 0 && strides[index] != size) return 0;
+        scalars[index - 1] = simd::splat(read<T>(data[index]));
+        if (strides[index] == 0) data[index] = reinterpret_cast<char*>(&scalars[index - 1]);
+    }
+    int64_t at = 0;
+    for (; at + lanes <= count; at += lanes) {
+        const auto mask = simd::widen_bytes<T>(simd::load_low<lanes>(reinterpret_cast<int8_t*>(data[0] + at)));
+        const auto yes = read<Vec<T>>(data[1] + at * strides[1]), no = read<Vec<T>>(data[2] + at * strides[2]);
+        write(data[3] + at * size, mask == 0 ? no : yes);
+    }
+    return at;
+}
+
 template <class T>
 void where(const Step& step, const Frame& frame, Extent extent) {
     for_each_run<4>(step, frame, extent, [](auto data, auto strides, int64_t count) {
-        for (int64_t index = 0; index < count; ++index) {
-            const char* const choices[] = {data[2] + index * strides[2], data[1] + index * strides[1]};
-            write(data[3] + index * strides[3], read<T>(choices[data[0][index * strides[0]] != 0]));
+        int64_t at = 0;
+        if constexpr (sizeof(T) == 4 || sizeof(T) == 8) at = choose_vectors<T>(data, strides, count);
+        for (; at < count; ++at) {
+            const char* const choices[] = {data[2] + at * strides[2], data[1] + at * strides[1]};
+            write(data[3] + at * strides[3], read<T>(choices[data[0][at * strides[0]] != 0]));
         }
     });
 }
@@ -127,6 +170,8 @@ OPRUNTIME_ROUTINE(copy_2) { copy<uint16_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_4) { copy<uint32_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_8) { copy<uint64_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_16) { copy<Pair>(step, frame, extent); }
+OPRUNTIME_ROUTINE(expand_4) { expand<uint32_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(expand_8) { expand<uint64_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(where_1) { where<uint8_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(where_2) { where<uint16_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(where_4) { where<uint32_t>(step, frame, extent); }

@@ -3,14 +3,19 @@
 #include <mutex>
 
 #include "loop.h"
+#include "simd.h"
 #include "threads.h"
 
 namespace loop {
 namespace {
 
-constexpr int64_t kGrain = 64;        // the inner axis is cut at multiples of this, so that tiles hold whole vectors
-constexpr double kSmallLoop = 2500;   // nanoseconds; a shorter loop stays on one thread
-constexpr int64_t kSlotPadding = 16;  // elements; keeps slots aligned, and out of each other's cache sets
+constexpr int64_t kGrain = 64;           // the inner axis is cut at multiples of this, so that tiles hold whole vectors
+constexpr double kSmallLoop = 2500;      // nanoseconds; a shorter loop stays on one thread
+constexpr int64_t kSmallScratch = 3072;  // bytes; this much is quicker to take from the stack
+// Spare elements after each slot. They keep slots out of each other's cache sets, and `expand` writes to them.
+constexpr int64_t kSlotPadding = 16;
+
+constexpr int64_t whole_lines(int64_t bytes) { return (bytes + 63) & -64; }
 
 // Steps that run for each tile of rows: once, or on each chunk of those rows.
 struct Stage {
@@ -70,16 +75,14 @@ public:
 
     int run(Status* status) {
         if (!make_views()) return kOutOfMemory;
-        for (int64_t axis = 0; axis < program_.rank; ++axis) {
-            if (numbers_rows(axis) && size(axis) == 0) return kDone;
+        int64_t elements = 1;
+        for (int64_t axis = 0; axis < program_.rank; ++axis) elements *= size(axis);
+        if (elements == tile_.outer * tile_.inner) {
+            run_steps(program_.setup);
+            for (const Stage& stage : program_.stages) run_steps(stage.steps);
+        } else {
+            run_tiles();
         }
-        run_steps(program_.setup);
-        for_each_tile(0, true, [this] {
-            for (const Stage& stage : program_.stages) {
-                if (stage.per_chunk) for_each_tile(0, false, [&] { run_steps(stage.steps); });
-                else run_steps(stage.steps);
-            }
-        });
         if (!frame_.faulted) return kDone;
         *status = frame_.fault;
         return kFault;
@@ -92,6 +95,19 @@ private:
 
     int64_t size(int64_t axis) const {
         return axis == program_.shared_axis ? range_.end - range_.begin : loop_.sizes()[axis];
+    }
+
+    void run_tiles() {
+        for (int64_t axis = 0; axis < program_.rank; ++axis) {
+            if (numbers_rows(axis) && size(axis) == 0) return;
+        }
+        run_steps(program_.setup);
+        for_each_tile(0, true, [this] {
+            for (const Stage& stage : program_.stages) {
+                if (stage.per_chunk) for_each_tile(0, false, [&] { run_steps(stage.steps); });
+                else run_steps(stage.steps);
+            }
+        });
     }
 
     void choose_tile() {
@@ -107,22 +123,22 @@ private:
 
     int64_t capacity(const Slots& slots) const {
         const int64_t elements = (slots.spans_outer ? tile_.outer : 1) * (slots.spans_inner ? tile_.inner : 1);
-        return (elements + kSlotPadding + kSlotPadding / 2) & -kSlotPadding;
+        return (elements + 2 * kSlotPadding - 1) & -kSlotPadding;
     }
 
     bool make_views() {
-        const int64_t view_bytes = round_up(program_.view_count * sizeof(View), 64);
+        const int64_t view_bytes = whole_lines(program_.view_count * sizeof(View));
         int64_t bytes = view_bytes + program_.spill_bytes;
-        for (const Slots& slots : program_.slots) bytes += round_up(capacity(slots) * slots.total_itemsize, 64);
-        char* memory = static_cast<char*>(threads::scratch(threads::Owner::kTask, bytes));
+        for (const Slots& slots : program_.slots) bytes += whole_lines(capacity(slots) * slots.total_itemsize);
+        char* memory = small_scratch_;
+        if (bytes > kSmallScratch) memory = static_cast<char*>(threads::scratch(threads::Owner::kTask, bytes));
         if (memory == nullptr) return false;
-        frame_.views = reinterpret_cast<View*>(memory);
-        frame_.spills = memory + view_bytes;
+        frame_.views = reinterpret_cast<View*>(memory + program_.spill_bytes);
         frame_.faulted = false;
 
         View* view = point_at_operands();
         for (char* constant : program_.constants) *view++ = {constant, 0, 0};
-        char* unused = frame_.spills + program_.spill_bytes;
+        char* unused = memory + program_.spill_bytes + view_bytes;
         for (const Slots& slots : program_.slots) {
             const int64_t count = capacity(slots), pitch = slots.spans_outer * (slots.spans_inner ? tile_.inner : 1);
             char* slot = unused;
@@ -130,7 +146,7 @@ private:
                 *view++ = {slot, pitch * itemsize, slots.spans_inner * itemsize};
                 slot += count * itemsize;
             }
-            unused += round_up(count * slots.total_itemsize, 64);
+            unused += whole_lines(count * slots.total_itemsize);
         }
         return true;
     }
@@ -183,6 +199,11 @@ private:
     OPRUNTIME_INLINE void run_steps(List<Step> steps) {
         for (const Step& step : steps) {
             step.routine(step, frame_, {step.spans_outer ? extent_.outer : 1, step.spans_inner ? extent_.inner : 1});
+#if defined(__AVX__)
+            // Compilers leave this out after a call that passes vectors. Without it, the SSE code
+            // of NumPy's loops and of whatever follows the kernel can run sixty times slower.
+            _mm256_zeroupper();
+#endif
         }
     }
 
@@ -192,6 +213,7 @@ private:
     threads::Range range_;
     Extent tile_, extent_;  // of a full tile, and of the current one
     Frame frame_;
+    alignas(64) char small_scratch_[kSmallScratch];
 };
 
 // The independent loops of one launch. Every task takes a part of each long loop, and some short loops whole.

@@ -1,4 +1,4 @@
-// Reductions of a floating-point tile into running totals. The tile is contiguous along its inner axis.
+// Reductions of a tile into running totals. The tile is contiguous along its inner axis.
 #include <cmath>
 
 #include "loop.h"
@@ -10,79 +10,139 @@ namespace {
 using simd::kLanes;
 using simd::Vec;
 
+template <class T>
+using Limits = std::numeric_limits<T>;
+
 struct Add {
     template <class T>
     static constexpr T kIdentity = 0;
     template <class V>
-    OPRUNTIME_INLINE V operator()(V a, V b) const { return a + b; }
+    OPRUNTIME_INLINE V operator()(V a, V b) const {
+        return a + b;
+    }
 };
 
 struct Multiply {
     template <class T>
     static constexpr T kIdentity = 1;
     template <class V>
-    OPRUNTIME_INLINE V operator()(V a, V b) const { return a * b; }
+    OPRUNTIME_INLINE V operator()(V a, V b) const {
+        return a * b;
+    }
 };
 
 struct Maximum {
     template <class T>
-    static constexpr T kIdentity = -std::numeric_limits<T>::infinity();
+    static constexpr T kIdentity = Limits<T>::has_infinity ? -Limits<T>::infinity() : Limits<T>::min();
     template <class V>
-    OPRUNTIME_INLINE V operator()(V a, V b) const { return simd::maximum(a, b); }
+    OPRUNTIME_INLINE V operator()(V a, V b) const {
+        return simd::maximum(a, b);
+    }
 };
 
 struct Minimum {
     template <class T>
-    static constexpr T kIdentity = std::numeric_limits<T>::infinity();
+    static constexpr T kIdentity = Limits<T>::has_infinity ? Limits<T>::infinity() : Limits<T>::max();
     template <class V>
-    OPRUNTIME_INLINE V operator()(V a, V b) const { return simd::minimum(a, b); }
+    OPRUNTIME_INLINE V operator()(V a, V b) const {
+        return simd::minimum(a, b);
+    }
 };
 
 template <class T>
 constexpr int64_t kLongestRun = 64 * kLanes<T>;  // longer ones are halved, which keeps sums as accurate as NumPy's
 
-template <class T, class Op>
-OPRUNTIME_INLINE Vec<T> fold_short_run(const T* values, int64_t count) {
+template <class T, size_t... Lane>
+constexpr Vec<T> lane_numbers(std::index_sequence<Lane...>) {
+    return Vec<T>{T(Lane)...};
+}
+
+// Folds each of `Lines` lines into a vector. Doing several at once shares the work of the loop.
+template <class T, class Op, int Lines>
+OPRUNTIME_INLINE std::array<Vec<T>, Lines> fold_short_runs(View tile, int64_t count) {
     constexpr int64_t lanes = kLanes<T>;
     const Op op;
-    Vec<T> total = simd::splat(Op::template kIdentity<T>);
-    if (const int64_t rest = count % uint64_t{lanes}; rest != 0) {
-        Vec<T> lane;
-#pragma GCC unroll 16
-        for (int index = 0; index < lanes; ++index) lane[index] = index;
-        count -= rest;
-        total = lane < T(rest) ? simd::FirstLanes<T>(rest).load(values + count) : total;
+    std::array<Vec<T>, Lines> totals;
+    const auto for_each_line = [&](const auto& update) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+        for (int line = 0; line < Lines; ++line) totals[line] = update(tile.line<T>(line), totals[line]);
+    };
+    int64_t at = (count - 1) % uint64_t{lanes} + 1;
+    if (at == lanes) {
+        for_each_line([](const T* values, Vec<T>&) { return simd::load(values); });
+    } else {
+        const auto wanted = lane_numbers<T>(std::make_index_sequence<lanes>()) < T(at);
+        const Vec<T> identity = simd::splat(Op::template kIdentity<T>);
+        const simd::FirstLanes<T> first(at);
+        for_each_line([&](const T* values, Vec<T>&) {
+            return wanted ? count < lanes ? first.load(values) : simd::load(values) : identity;
+        });
     }
-    const T* const end = values + count;
-    for (; end - values >= 4 * lanes; values += 4 * lanes) {
-        total = op(total, op(op(simd::load(values), simd::load(values + lanes)),
-                             op(simd::load(values + 2 * lanes), simd::load(values + 3 * lanes))));
+    for (; count - at >= 4 * lanes; at += 4 * lanes) {
+        for_each_line([&](const T* values, Vec<T>& total) {
+            const Vec<T> front = op(simd::load(values + at), simd::load(values + at + lanes));
+            return op(total, op(front, op(simd::load(values + at + 2 * lanes), simd::load(values + at + 3 * lanes))));
+        });
     }
-    for (; values != end; values += lanes) total = op(total, simd::load(values));
-    return total;
+    for (; at != count; at += lanes) {
+        for_each_line([&](const T* values, Vec<T>& total) { return op(total, simd::load(values + at)); });
+    }
+    return totals;
 }
 
 template <class T, class Op>
-Vec<T> fold_long_run(const T* values, int64_t count) {
-    if (count <= kLongestRun<T>) return fold_short_run<T, Op>(values, count);
+Vec<T> fold_run(T* values, int64_t count) {
+    if (count <= kLongestRun<T>) return fold_short_runs<T, Op, 1>({reinterpret_cast<char*>(values), 0, 0}, count)[0];
     const int64_t half = round_up(count / 2, 4 * kLanes<T>);
-    return Op()(fold_long_run<T, Op>(values, half), fold_long_run<T, Op>(values + half, count - half));
+    return Op()(fold_run<T, Op>(values, half), fold_run<T, Op>(values + half, count - half));
 }
 
-template <class T, class Op>
-OPRUNTIME_INLINE T fold_run(const T* values, int64_t count) {
-    return simd::fold(count <= kLongestRun<T> ? fold_short_run<T, Op>(values, count) : fold_long_run<T, Op>(values, count),
-                      Op());
+template <class Op, class V>
+OPRUNTIME_INLINE auto fold_to_16_bytes(V vector) {
+    if constexpr (sizeof vector == 16) {
+        return vector;
+    } else {
+        Vec<simd::LaneOf<V>, sizeof vector / sizeof vector[0] / 2> halves[2];
+        std::memcpy(halves, &vector, sizeof vector);
+        return fold_to_16_bytes<Op>(Op()(halves[0], halves[1]));
+    }
+}
+
+// Lane i of the result is the fold of vector i.
+template <class Op, class V, size_t Count>
+OPRUNTIME_INLINE auto fold_each(std::array<V, Count> vectors) {
+    const Op op;
+    using Line = Vec<simd::LaneOf<V>, Count>;
+    const Line a = fold_to_16_bytes<Op>(vectors[0]), b = fold_to_16_bytes<Op>(vectors[1]);
+    if constexpr (Count == 2) {
+        return op(Line{a[0], b[0]}, Line{a[1], b[1]});
+    } else {
+        const Line c = fold_to_16_bytes<Op>(vectors[2]), d = fold_to_16_bytes<Op>(vectors[3]);
+        const Line ab = op(Line{a[0], b[0], a[1], b[1]}, Line{a[2], b[2], a[3], b[3]});
+        const Line cd = op(Line{c[0], d[0], c[1], d[1]}, Line{c[2], d[2], c[3], d[3]});
+        return op(Line{ab[0], ab[1], cd[0], cd[1]}, Line{ab[2], ab[3], cd[2], cd[3]});
+    }
 }
 
 // One total takes a whole line.
 template <class T, class Op>
 void fold_inner(const Step& step, const Frame& frame, Extent extent) {
+    constexpr int group = 16 / sizeof(T);
     const View tile = frame.views[step.views[0]], totals = frame.views[step.views[1]];
     if (totals.outer == 0 && tile.outer == extent.inner * tile.inner) extent = {1, extent.outer * extent.inner};
-    for (int64_t line = 0; line < extent.outer; ++line) {
+    int64_t line = 0;
+    if (totals.outer == sizeof(T) && extent.inner <= kLongestRun<T>) {
+        for (Vec<T, group> sums; line + group <= extent.outer; line += group) {
+            const View lines{tile.line<char>(line), tile.outer, tile.inner};
+            std::memcpy(&sums, totals.line<T>(line), sizeof sums);
+            sums = Op()(sums, fold_each<Op>(fold_short_runs<T, Op, group>(lines, extent.inner)));
+            std::memcpy(totals.line<T>(line), &sums, sizeof sums);
+        }
+    }
+    // The same order of lanes as above, so that a row's result does not depend on where it lies.
+    for (; line < extent.outer; ++line) {
         T& total = *totals.line<T>(line);
-        total = Op()(total, fold_run<T, Op>(tile.line<T>(line), extent.inner));
+        total = Op()(total, simd::fold(fold_run<T, Op>(tile.line<T>(line), extent.inner), Op()));
     }
 }
 
@@ -93,8 +153,8 @@ void sum_inner_compensated(const Step& step, const Frame& frame, Extent extent) 
     const View totals = frame.views[step.views[2]];
     for (int64_t line = 0; line < extent.outer; ++line) {
         T &total = *totals.line<T>(line), &error = *errors.line<T>(line);
-        const T term = fold_run<T, Add>(tile.line<T>(line), extent.inner) + error, sum = total + term;
-        const T dropped = term - (sum - total);
+        const T term = simd::sum(fold_run<T, Add>(tile.line<T>(line), extent.inner)) + error;
+        const T sum = total + term, dropped = term - (sum - total);
         error = std::isfinite(dropped) ? dropped : 0;
         total = sum;
     }
@@ -105,7 +165,8 @@ template <class T, class Op, int Vectors>
 OPRUNTIME_INLINE void fold_strip(View tile, int64_t lines, int64_t start, T* totals) {
     Vec<T> strip[Vectors];
 #pragma GCC unroll 8
-    for (int index = 0; index < Vectors; ++index) strip[index] = simd::load(tile.line<T>(0) + start + index * kLanes<T>);
+    for (int index = 0; index < Vectors; ++index)
+        strip[index] = simd::load(tile.line<T>(0) + start + index * kLanes<T>);
     for (int64_t line = 1; line < lines; ++line) {
         const T* values = tile.line<T>(line) + start;
 #pragma GCC unroll 8
@@ -140,7 +201,8 @@ void fold_outer(const Step& step, const Frame& frame, Extent extent) {
     constexpr int64_t most_lines = 64;  // summing in batches loses less to rounding
     const View tile = frame.views[step.views[0]], totals = frame.views[step.views[1]];
     const int64_t batch = totals.outer == 0 ? most_lines : 1;
-    if (totals.outer == tile.outer && tile.outer == extent.inner * tile.inner) extent = {1, extent.outer * extent.inner};
+    if (totals.outer == tile.outer && tile.outer == extent.inner * tile.inner)
+        extent = {1, extent.outer * extent.inner};
     for (int64_t line = 0; line < extent.outer; line += batch) {
         const View lines{tile.line<char>(line), tile.outer, tile.inner};
         fold_lines<T, Op>(lines, std::min(batch, extent.outer - line), extent.inner, totals.line<T>(line));
@@ -155,14 +217,15 @@ void fold(const Step& step, const Frame& frame, Extent extent) {
 
 }  // namespace
 
-OPRUNTIME_ROUTINE(fold_add_float32) { fold<float, Add>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_add_float64) { fold<double, Add>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_multiply_float32) { fold<float, Multiply>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_multiply_float64) { fold<double, Multiply>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_maximum_float32) { fold<float, Maximum>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_maximum_float64) { fold<double, Maximum>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_minimum_float32) { fold<float, Minimum>(step, frame, extent); }
-OPRUNTIME_ROUTINE(fold_minimum_float64) { fold<double, Minimum>(step, frame, extent); }
+#define FOLDS(name, T)                                                                  \
+    OPRUNTIME_ROUTINE(fold_add_##name) { fold<T, Add>(step, frame, extent); }           \
+    OPRUNTIME_ROUTINE(fold_multiply_##name) { fold<T, Multiply>(step, frame, extent); } \
+    OPRUNTIME_ROUTINE(fold_maximum_##name) { fold<T, Maximum>(step, frame, extent); }   \
+    OPRUNTIME_ROUTINE(fold_minimum_##name) { fold<T, Minimum>(step, frame, extent); }
+
+FOLDS(float32, float)
+FOLDS(float64, double)
+FOLDS(int64, int64_t)
 OPRUNTIME_ROUTINE(fold_compensated_float32) { sum_inner_compensated<float>(step, frame, extent); }
 OPRUNTIME_ROUTINE(fold_compensated_float64) { sum_inner_compensated<double>(step, frame, extent); }
 

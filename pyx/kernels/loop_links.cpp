@@ -20,12 +20,12 @@ OPRUNTIME_INLINE V choose(V mask, V yes, V no) {
 }
 
 // In `result`, `a` is the accumulator, and `x` and `y` are the link's operands.
-#define OPERATION(Name, result)                                 \
-    struct Name {                                               \
-        template <class V>                                      \
-        OPRUNTIME_INLINE static V apply(V a, V x, V y) {        \
-            return V(result);                                   \
-        }                                                       \
+#define OPERATION(Name, result)                          \
+    struct Name {                                        \
+        template <class V>                               \
+        OPRUNTIME_INLINE static V apply(V a, V x, V y) { \
+            return V(result);                            \
+        }                                                \
     }
 
 OPERATION(Load, x);
@@ -35,7 +35,9 @@ OPERATION(Square, (a * a));
 OPERATION(Sign, a > 0 ? filled<V>(1) : a < 0 ? filled<V>(-1) : a + 0);
 OPERATION(Sqrt, simd::sqrt(a));
 OPERATION(Exp, simd::exp(a));
+OPERATION(Expm1, simd::expm1(a));
 OPERATION(Log, simd::log(a));
+OPERATION(Log1p, simd::log1p(a));
 OPERATION(Tanh, simd::tanh(a));
 OPERATION(Erf, simd::erf(a));
 OPERATION(MaskToNumber, bits(a) & bits(filled<V>(1)));
@@ -106,21 +108,24 @@ struct Finder {
 
     const Handlers* store() const {
         if (first == kBoolTile) return only<Store, BoolTile>();
-        return first == kTile ? only<Store, Tile>() : only<Store, Spill>();
+        if (second == kAbsent) return first == kTile ? only<Store, Tile>() : only<Store, Spill>();
+        return first == kTile ? any_second<Store, Tile>() : any_second<Store, Spill>();
     }
 
     // An operand that is a mask is always a spill.
     const Handlers* find(std::string_view name) const {
-        if (name == "end") return only<End>();
         if (name == "load") return load();
         if (name == "store") return store();
+        if (name == "store_last") return first == kTile ? only<StoreLast, Tile>() : only<StoreLast, BoolTile>();
         if (name == "negative") return only<Negative>();
         if (name == "absolute") return only<Absolute>();
         if (name == "square") return only<Square>();
         if (name == "sign") return only<Sign>();
         if (name == "sqrt") return only<Sqrt>();
         if (name == "exp") return only<Exp>();
+        if (name == "expm1") return only<Expm1>();
         if (name == "log") return only<Log>();
+        if (name == "log1p") return only<Log1p>();
         if (name == "tanh") return only<Tanh>();
         if (name == "erf") return only<Erf>();
         if (name == "cast") return only<MaskToNumber>();
@@ -134,6 +139,7 @@ struct Finder {
         if (name == "multiply") return any_first<Multiply>();
         if (name == "divide") return any_first<Divide>();
         if (name == "divide:1") return any_first<Second<Divide>>();
+        if (name == "divide_by_scalar") return only<DivideByScalar>();
         if (name == "maximum") return any_first<Maximum>();
         if (name == "maximum:1") return any_first<Second<Maximum>>();
         if (name == "minimum") return any_first<Minimum>();
@@ -160,10 +166,6 @@ struct Finder {
 
 // A name that ends in ":N" takes the accumulator as its argument N, counting from 0, and not as its first.
 OPRUNTIME_EXPORT const loop::Handlers* loop_find_link(const char* name, int itemsize, int first, int second) {
-    return itemsize == 4 ? loop::Finder<float>{first, second}.find(name) : loop::Finder<double>{first, second}.find(name);
+    return itemsize == 4 ? loop::Finder<float>{first, second}.find(name)
+                         : loop::Finder<double>{first, second}.find(name);
 }
-
-OPRUNTIME_EXPORT int loop_vector_bytes() { return simd::kVectorBytes; }
-
-OPRUNTIME_ROUTINE(chain_float32) { loop::run_chain<float>(step, frame, extent); }
-OPRUNTIME_ROUTINE(chain_float64) { loop::run_chain<double>(step, frame, extent); }

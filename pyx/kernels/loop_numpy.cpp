@@ -11,7 +11,8 @@ using InnerLoop = void (*)(char** data, const intptr_t* count, const intptr_t* s
 
 // The details are the inner loop and the extra argument that it takes.
 template <size_t Count>
-void call_inner_loop(const Step& step, std::array<char*, Count> data, std::array<int64_t, Count> strides, intptr_t count) {
+void call_inner_loop(const Step& step, std::array<char*, Count> data, std::array<int64_t, Count> strides,
+                     intptr_t count) {
     intptr_t steps[Count];
     for (size_t index = 0; index < Count; ++index) steps[index] = strides[index];
     reinterpret_cast<InnerLoop>(step.details[0])(data.data(), &count, steps, pointer<void>(step.details[1]));
@@ -27,7 +28,6 @@ void ufunc(const Step& step, const Frame& frame, Extent extent) {
 
 OPRUNTIME_ROUTINE(ufunc_1) { ufunc<2>(step, frame, extent); }
 OPRUNTIME_ROUTINE(ufunc_2) { ufunc<3>(step, frame, extent); }
-OPRUNTIME_ROUTINE(ufunc_3) { ufunc<4>(step, frame, extent); }
 
 // An inner loop reduces when its first argument is also its result.
 OPRUNTIME_ROUTINE(fold_ufunc) {

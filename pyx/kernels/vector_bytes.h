@@ -28,7 +28,7 @@ OPRUNTIME_INLINE Vec<T> widen_bytes(Vec<int8_t> bytes) {
     const __m128i low = _mm256_castsi256_si128(__m256i(bytes));
     return Vec<T>(sizeof(T) == 4 ? _mm256_cvtepu8_epi32(low) : _mm256_cvtepu8_epi64(low));
 #else
-    Vec<uint8_t, kLanes<T>> low;
+    Vec<uint8_t, kLanes<T> > low;
     std::memcpy(&low, &bytes, sizeof low);
     return __builtin_convertvector(low, Vec<T>);
 #endif

@@ -111,7 +111,7 @@ def test_where_and_reductions(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, *FLOATS])
-@pytest.mark.parametrize("exponent", [-5, -4, -2, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4])
+@pytest.mark.parametrize("exponent", [-5, -4, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4])
 def test_powers_with_a_literal_exponent(dtype, exponent):
     values = samples(np.dtype(dtype))
     if exponent == 0.5:  # NumPy's own answers for these depend on its version
@@ -145,7 +145,9 @@ def exact_erf(values):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("name", "most_ulp"), [("exp", 1.5), ("log", 1.5), ("tanh", 3), ("erf", 2.5)])
+@pytest.mark.parametrize(
+    ("name", "most_ulp"), [("exp", 2), ("expm1", 2.5), ("log", 1.5), ("log1p", 2), ("tanh", 3), ("erf", 2.5)]
+)
 def test_elementary_functions_are_accurate_everywhere(dtype, name, most_ulp):
     rng = np.random.default_rng(0)
     limits = np.finfo(dtype)

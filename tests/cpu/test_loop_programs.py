@@ -14,7 +14,7 @@ from support.loops import LoopBuilder, fused, run_with_sizes
 PROGRAMS = int(os.environ.get("OPRUNTIME_TEST_LOOPS", "400"))
 SIZES = [1, 2, 3, 4, 7, 8, 10, 16, 17, 33, 50, 64, 88, 129, 700, 9000, 40000]
 NUMBERS = [np.float32, np.float32, np.float64, np.int64, np.int32]
-UNARY = ["negative", "absolute", "square", "sign", "positive"]
+UNARY = ["negative", "negative", "negative", "absolute", "square", "sign", "positive"]
 BINARY = ["add", "add", "subtract", "subtract", "multiply", "multiply", "maximum", "minimum"]
 COMPARISONS = ["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"]
 LOGICAL = ["logical_and", "logical_or", "logical_xor", "bitwise_and", "not_equal"]

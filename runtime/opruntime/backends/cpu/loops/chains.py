@@ -37,6 +37,19 @@ def _with_mask_loads(chain: list[Value]) -> list[tuple[Value, list[Value]]]:
     return steps
 
 
+def _joined(links: list[Link]) -> list[Link]:
+    """A store takes longer than the step to the next link, so it takes on a load after it, or the chain's end."""
+    joined = links[:1]
+    for link in links[1:]:
+        operands = (*joined[-1].operands, *link.operands)
+        if (joined[-1].name, link.name) == ("store", "load") and all(each.kind <= Kind.SCALAR for each in operands):
+            joined[-1] = Link("store", operands)
+        else:
+            joined.append(link)
+    joined[-1] = Link("store_last", joined[-1].operands)
+    return joined
+
+
 def links_of(chain: list[Value]) -> tuple[list[Link], int]:
     """The links, and how many spills they need."""
     span = chain[0].span
@@ -75,4 +88,4 @@ def links_of(chain: list[Value]) -> tuple[list[Link], int]:
         if value in last_reads and (value.place is None or value.dtype == BOOL):
             spills[value] = free.pop() if free else len(spills)
             links.append(Link("store", (Source(Kind.SPILL, spills[value]),)))
-    return [*links, Link("end")], len(spills) + len(free)
+    return _joined(links), len(spills) + len(free)

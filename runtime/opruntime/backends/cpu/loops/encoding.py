@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opruntime.backends.cpu.loops.chains import Source, links_of
-from opruntime.backends.cpu.loops.nest import Nest
+from opruntime.backends.cpu.loops.nest import ANY_LENGTHS, Nest
 from opruntime.backends.cpu.loops.routines import VECTOR_BYTES, Kind, chain_function, link_handlers, routine
 from opruntime.backends.cpu.loops.splitting import Piece
 from opruntime.backends.cpu.loops.tiling import holds_whole_rows, nanoseconds_per_element
@@ -75,8 +75,8 @@ class _Encoder:
                     words.append(self.views[where] * _VIEW_BYTES)
                     operands[self.views[where]] = where.itemsize if kind in (Kind.TILE, Kind.BOOL_TILE) else 0
                 else:
-                    words.append(where * _SPILL_BYTES)
-        return self.keep(words), self.keep(self.list_of([*operands.items()]))
+                    words.append(-(where + 1) * _SPILL_BYTES)
+        return self.keep([self.keep(words), *self.list_of([*operands.items()])]), 0
 
 
 def _tile_limits(nest: Nest, stages: list[Stage], places: list[Place]) -> tuple[int, int, int]:
@@ -134,7 +134,7 @@ def encode(piece: Piece, stages: list[Stage]) -> Program:
     ]
 
     words = [encoder.keep(program), piece.partial_count, piece.partial_stride, *nest.shape]
-    addresses = []
+    addresses = [(len(words) - 1, 0)] if nest.shape[-1] in ANY_LENGTHS else []
     for place, operand in operands:
         addresses.append((len(words), operand.address))
         words += [0, *[stride * place.itemsize for stride in operand.strides]]

@@ -13,10 +13,12 @@ from opruntime.backends.cpu.loops.routines import (
     FLOAT16,
     FLOAT32,
     FLOAT_LINKS,
+    RECIPROCAL,
     cast_stopover,
     is_bfloat16,
 )
 from opruntime.ir.kernel import Instruction, Level
+from opruntime.ir.symbolic import hint
 
 _ON_BOOLS = {
     "add": "logical_or", "maximum": "logical_or", "bitwise_or": "logical_or",
@@ -25,12 +27,14 @@ _ON_BOOLS = {
 }  # fmt: skip
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _SYNONYMS = {"true_divide": "divide", "fabs": "absolute"}
-_THROUGH_FLOAT32 = {*FLOAT_LINKS, *_MIRRORED, *_SYNONYMS, "power", "reciprocal"} - {"where"}
+_THROUGH_FLOAT32 = {*FLOAT_LINKS, *_MIRRORED, *_SYNONYMS, "power", "reciprocal", "logaddexp"} - {"where"}
+_LEAST_DIVIDENDS = 256  # for fewer, finding a reciprocal takes longer than it saves
 _LARGEST_EXPANDED_POWER = 4  # each multiplication adds to the rounding error
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, elements: int) -> None:
+        self.elements = elements
         self.instructions: list[Instruction] = []
 
     def add(self, instruction: Instruction) -> int:
@@ -61,6 +65,13 @@ class _Builder:
             if op == "column_sum":
                 return self.add(Instruction(op, dtype, wide, detail, level))
             return self.cast(self.add(Instruction(op, FLOAT32, wide, detail, level)), dtype)
+        if (
+            op == "reduce"
+            and detail == "add"
+            and dtype in CHAIN_FLOATS
+            and (x := self.negated(arguments[0])) is not None
+        ):
+            return self.emit("subtract", self.literal(0, x), self.add(Instruction(op, dtype, (x,), detail, level)))
         if detail is not None:
             return self.add(Instruction(op, dtype, tuple(arguments), detail, level))
         return self.elementwise(op, dtype, arguments)
@@ -82,12 +93,41 @@ class _Builder:
         if source == FLOAT16 and op in _THROUGH_FLOAT32:  # as NumPy's own loops do, one element at a time
             wide = [self.cast(argument, FLOAT32) for argument in arguments]
             return self.cast(self.elementwise(op, BOOL if dtype == BOOL else FLOAT32, wide), dtype)
-        if source in CHAIN_FLOATS and (result := self.on_floats(op, *arguments)) is not None:
-            return result
+        op = _ON_BOOLS.get(op, op) if source == BOOL else _SYNONYMS.get(op, op)
+        for rewrite in (self.without_negation, self.on_floats) if source in CHAIN_FLOATS else ():
+            if (result := rewrite(op, *arguments)) is not None:
+                return result
         if op == "power" and source.kind in "iu":
             wide = [self.cast(argument, np.dtype(source.kind + "8")) for argument in arguments]
             return self.cast(self.emit("integer_power", *wide), dtype)
-        return self.emit(_ON_BOOLS.get(op, op) if source == BOOL else _SYNONYMS.get(op, op), *arguments, dtype=dtype)
+        return self.emit(op, *arguments, dtype=dtype)
+
+    def negated(self, position: int) -> int | None:
+        """What it is the negative of, if it is one."""
+        op, _, arguments, _, _ = self.instructions[position]
+        return arguments[0] if op == "negative" else None
+
+    def without_negation(self, op: str, *arguments: int) -> int | None:
+        """Gradients are full of negations. Moved outwards, which is exact, they cancel or turn into subtractions."""
+        dtype, level = self.dtype(arguments[0]), max([self.instructions[each].level for each in arguments])
+        for index, argument in enumerate(arguments):
+            if (inner := self.negated(argument)) is None:
+                continue
+            other = arguments[index - 1]
+            if op == "negative":
+                return inner
+            if op == "add" or (op == "subtract" and index == 1):
+                return self.elementwise("subtract" if op == "add" else "add", dtype, [other, inner])
+            if op in ("multiply", "divide") and self.instructions[argument].level == level:
+                is_literal = not math.isnan(value := self.literal_value(other))
+                pair = [inner, self.literal(-value, other) if is_literal else other]
+                result = self.elementwise(op, dtype, pair[::-1] if index else pair)
+                return result if is_literal else self.elementwise("negative", dtype, [result])
+        return None
+
+    def is_worth_a_reciprocal(self, x: int, y: int) -> bool:
+        levels = (self.instructions[x].level, self.instructions[y].level)
+        return levels == (Level.ELEMENT, Level.SCALAR) and self.elements >= _LEAST_DIVIDENDS
 
     def on_floats(self, op: str, x: int, *others: int) -> int | None:
         """A faster form, if there is one."""
@@ -107,6 +147,15 @@ class _Builder:
                 return self.emit("square", x)
             case "divide", (y,) if _is_modest_power_of_two(divisor := self.literal_value(y)):
                 return self.emit("multiply", x, self.literal(1 / divisor, x))
+            case "divide", (y,) if self.is_worth_a_reciprocal(x, y):
+                return self.emit(
+                    "divide_by_scalar", x, self.emit("find_reciprocal", y, dtype=RECIPROCAL), dtype=self.dtype(x)
+                )
+            case "logaddexp", (y,):
+                same = self.emit("equal", x, y, dtype=BOOL)  # the difference of two infinities would be NaN
+                gap = self.emit("where", same, self.literal(0, x), self.emit("subtract", x, y))
+                excess = self.emit("log1p", self.emit("exp", self.emit("negative", self.emit("absolute", gap))))
+                return self.emit("add", self.emit("maximum", x, y), excess)
             case "power", (y,):
                 return self.power(x, self.literal_value(y))
         return None
@@ -114,10 +163,13 @@ class _Builder:
     def power(self, x: int, exponent: float) -> int | None:
         if exponent == 0.5:  # NumPy takes the square root too
             return self.emit("sqrt", x)
-        if exponent == -0.5:  # pow, unlike sqrt, ignores the sign of a zero or an infinity
+        if exponent in (-1.5, -0.5, 1.5):  # pow, unlike sqrt, ignores the sign of a zero or an infinity
             is_lowest = self.emit("equal", x, self.literal(-math.inf, x), dtype=BOOL)
             base = self.emit("where", is_lowest, self.literal(math.inf, x), self.emit("add", x, self.literal(0, x)))
-            return self.emit("divide", self.literal(1, x), self.emit("sqrt", base))
+            if exponent == 1.5:
+                return self.emit("multiply", base, self.emit("sqrt", base))
+            inverse_root = self.emit("divide", self.literal(1, x), self.emit("sqrt", base))
+            return inverse_root if exponent == -0.5 else self.emit("divide", inverse_root, base)
         if not exponent.is_integer() or not 1 <= abs(exponent) <= _LARGEST_EXPANDED_POWER:
             return None
         result = base = x if exponent > 0 else self.emit("divide", self.literal(1, x), x)
@@ -133,25 +185,32 @@ def _is_modest_power_of_two(value: float) -> bool:
     return abs(fraction) == 0.5 and abs(exponent) < 100
 
 
-def _fuse_products(instructions: list[Instruction]) -> None:
+def _with_fused_products(nest: Nest) -> Nest:
     """Turns c + a * b and c - a * b into single instructions, where nothing else needs the product."""
-    uses = Counter([argument for instruction in instructions for argument in instruction.arguments])
-    for position, (op, dtype, arguments, _, level) in enumerate(instructions):
-        if op not in ("add", "subtract") or dtype not in CHAIN_FLOATS:
-            continue
-        for term in sorted(arguments, reverse=True) if op == "add" else arguments[1:]:
-            product = instructions[term]
-            if product.op in ("multiply", "square") and uses[term] == 1 and product.level == level:
-                fused = (product.arguments[0], product.arguments[-1], arguments[arguments[0] == term])
-                instructions[position] = Instruction(f"multiply_{op}", dtype, fused, None, level)
-                break
+    steps = list(nest.instructions)
+    uses = Counter([argument for step in steps for argument in step.arguments])
+
+    def merit(term: int) -> tuple[bool, int]:
+        """Factors that are in memory anyway leave the accumulator free for the other term."""
+        return all(uses[factor] > 1 or not steps[factor].arguments for factor in steps[term].arguments), term
+
+    for position, (op, dtype, arguments, _, level) in enumerate(steps):
+        if op in ("add", "subtract") and dtype in CHAIN_FLOATS:
+            terms = [term for term in arguments[op == "subtract" :] if uses[term] == 1 and steps[term].level == level]
+            if products := [term for term in terms if steps[term].op in ("multiply", "square")]:
+                product = max(products, key=merit)
+                factors, addend = steps[product].arguments, arguments[arguments[0] == product]
+                steps[position] = Instruction(f"multiply_{op}", dtype, (factors[0], factors[-1], addend), None, level)
+    return nest._replace(instructions=tuple(steps))
+
+
+def _pruned(nest: Nest) -> Nest:
+    return nest.only(nest.positions(EFFECTS))
 
 
 def lower(nest: Nest) -> Nest:
-    builder = _Builder()
+    builder = _Builder(math.prod(map(hint, nest.shape)))
     moved: list[int] = []
     for op, dtype, arguments, detail, level in nest.instructions:
         moved.append(builder.lower(op, dtype, [moved[argument] for argument in arguments], detail, level))
-    _fuse_products(builder.instructions)
-    lowered = Nest(nest.shape, nest.rows, tuple(builder.instructions))
-    return lowered.only(lowered.positions(EFFECTS))
+    return _pruned(_with_fused_products(_pruned(nest._replace(instructions=tuple(builder.instructions)))))

@@ -4,15 +4,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opruntime.ir.kernel import Buffer, Instruction, Level, Loop, Ref
-from opruntime.ir.symbolic import Shape, Size, product
+from opruntime.ir.symbolic import Shape, Size, Symbol, hint, product
 
 Outline: TypeAlias = tuple[Shape, int, tuple[tuple[Any, ...], ...]]
 
 FOLDS = frozenset(["reduce", "column_sum"])
 WRITES = frozenset(["store", "column_sum"])
 EFFECTS = WRITES | {"check_index"}
+_FOLDS_AND_STORES = FOLDS | WRITES
 _ADDRESSED = WRITES | {"load", "iota"}
 _NO_BUFFER = -1
+
+# Plain loops over one axis, such as the updates of parameters, share a program whatever their length.
+# One of these stands for it, a short or a long one, and the true length is the first of the addresses.
+ANY_LENGTHS = (Symbol("short", 128), Symbol("long", 65536))
+_LONGEST_SHORT = 256
 
 
 class Operand(NamedTuple):
@@ -57,10 +63,12 @@ class Nest(NamedTuple):
         """For each instruction, how many passes over a row must end before it can run."""
         depths: list[int] = []
         for op, _, arguments, _, _ in self.instructions:
-            depths.append(max([depths[argument] for argument in arguments], default=0) + (op == "reduce"))
+            depths.append(max(map(depths.__getitem__, arguments)) + (op == "reduce") if arguments else 0)
         return depths
 
     def pass_count(self) -> int:
+        if not self.positions(["reduce"]):
+            return int(Level.ELEMENT in [step.level for step in self.instructions])
         pairs = zip(self.instructions, self.depths(), strict=True)
         return max([depth + (step.level == Level.ELEMENT) for step, depth in pairs], default=0)
 
@@ -104,10 +112,20 @@ def _with_strides(steps: Iterable[Instruction], strides_of: Callable[[Instructio
     return tuple([changed(step) if step.op in _ADDRESSED else step for step in steps])
 
 
+def is_plain(steps: Sequence[Instruction]) -> bool:
+    """Whether every element is independent of the others: nothing is folded, and nothing written once a row."""
+    levels = [level if op == "store" else None for op, _, _, _, level in steps if op in _FOLDS_AND_STORES]
+    return set(levels) == {Level.ELEMENT}
+
+
 def outline_of(loop: Loop, addresses: list[Size | Ref]) -> Outline:
     """The loop's structure in plain tuples, quick to make and to hash. The rest is appended to `addresses`."""
     buffers: dict[Buffer, int] = {}
     steps: list[tuple[Any, ...]] = []
+    shape = loop.shape
+    if len(shape) == 1 and shape[0] != 1 and loop.row_rank == 0 and is_plain(loop.instructions):
+        addresses.append(shape[0])
+        shape = (ANY_LENGTHS[hint(shape[0]) > _LONGEST_SHORT],)
     for step in loop.instructions:
         op, dtype, arguments, detail, level = step
         if type(detail) is Ref:
@@ -123,7 +141,7 @@ def outline_of(loop: Loop, addresses: list[Size | Ref]) -> Outline:
             addresses.append(first)
         else:
             steps.append(step)
-    return loop.shape, loop.row_rank, tuple(steps)
+    return shape, loop.row_rank, tuple(steps)
 
 
 def nest_of(outline: Outline) -> Nest:

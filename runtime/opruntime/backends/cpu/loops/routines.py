@@ -14,14 +14,16 @@ from opruntime.ir.kernel import Instruction
 
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))
 CHAIN_FLOATS: dict[Any, np.dtype[Any]] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64}  # the values compare by identity
+RECIPROCAL = np.dtype("V32")  # room for the struct of that name
 VECTOR_BYTES: int = library.LIBRARY.loop_vector_bytes()
 
 # What a chain can do to floats, and about how many cycles that takes for a vector.
 FLOAT_LINKS = {
-    "negative": 0.5, "absolute": 0.5, "square": 0.5, "sign": 1.5, "sqrt": 5, "exp": 8, "log": 12, "tanh": 9, "erf": 18,
+    "negative": 0.5, "absolute": 0.5, "square": 0.5, "sign": 1.5, "sqrt": 5, "exp": 8, "expm1": 11,
+    "log": 12, "log1p": 17, "tanh": 9, "erf": 18,
     "add": 0.5, "subtract": 0.5, "multiply": 0.5, "divide": 3, "maximum": 1, "minimum": 1,
     "less": 0.5, "less_equal": 0.5, "equal": 0.5, "not_equal": 0.5,
-    "multiply_add": 1, "multiply_subtract": 1, "where": 1,
+    "divide_by_scalar": 1, "multiply_add": 1, "multiply_subtract": 1, "where": 1,
 }  # fmt: skip
 _MASK_LINKS = frozenset(["logical_and", "logical_or", "logical_xor", "logical_not"])
 _OWN_ROUTINES = frozenset(["iota", "random_bits", "integer_power", "check_index"])
@@ -54,7 +56,7 @@ def chain_dtypes(instructions: Sequence[Instruction]) -> list[np.dtype[Any] | No
     for op, dtype, arguments, _, _ in instructions:
         floats = None
         if op in FLOAT_LINKS:
-            floats = instructions[arguments[-1]].dtype
+            floats = dtype if op == "where" else instructions[arguments[0]].dtype
         elif op == "cast" and instructions[arguments[0]].dtype == BOOL:
             floats = dtype
         elif op in _MASK_LINKS and instructions[arguments[0]].dtype == BOOL:
@@ -96,15 +98,17 @@ def cast_stopover(source: np.dtype[Any], target: np.dtype[Any]) -> np.dtype[Any]
 def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
     """`dtypes` are those of the step's views. A fold's detail is its ufunc's name, and a check's its fault code."""
     result = dtypes[-1]
-    if op in ("copy", "where"):
+    if op in ("copy", "expand", "where"):
         return Routine(library.kernel(f"loop_{op}_{result.itemsize}"))
     if op in _OWN_ROUTINES:
         return Routine(library.kernel(f"loop_{op}"), (detail or 0, 0))
+    if op == "find_reciprocal":
+        return Routine(library.kernel(f"loop_{op}_{dtypes[0].name}"))
     if op == "cast":
         return Routine(library.kernel(_cast_name(*dtypes)))
     if op != "fold":
         return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(getattr(np, op), dtypes))
-    if result in CHAIN_FLOATS:
+    if result in CHAIN_FLOATS or result == np.int64:
         return Routine(library.kernel(f"loop_fold_{detail}_{result.name}"))
     return Routine(library.kernel("loop_fold_ufunc"), inner_loop(getattr(np, detail), (result,) * 3))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.backends.cpu.loops.nest import EFFECTS, Nest, Operand
 from opruntime.backends.cpu.loops.routines import CHAIN_FLOATS, chain_dtypes, identity
-from opruntime.backends.cpu.loops.tiling import holds_whole_rows
+from opruntime.backends.cpu.loops.tiling import expands_broadcasts, holds_whole_rows
 from opruntime.backends.cpu.loops.values import Place, Span, Stage, Value
 from opruntime.ir.kernel import Instruction, Level
 
@@ -35,6 +35,7 @@ class _Passes:
         self.nest = nest
         self.floats = chain_dtypes(nest.instructions)
         self.tile = Span(nest.shape[-1] != 1, nest.shape[-2] != 1)
+        self.expands = expands_broadcasts(nest)
         self.known: dict[int, Value] = {}
         self.constants: dict[bytes, Place] = {}
         self.loads: dict[int, Value] = {}
@@ -103,7 +104,16 @@ class _Passes:
         if op == "reduce":
             return self._reduce(detail, arguments[0])
         span = Span(any(each.span.inner for each in arguments), any(each.span.outer for each in arguments))
+        if self.expands and all(span):
+            arguments = [self._expanded(argument, level) for argument in arguments]
         return self._add(Value(op, dtype, arguments, span, level, detail, self.floats[position]))
+
+    def _expanded(self, value: Value, level: Level) -> Value:
+        if sum(value.span) != 1:
+            return value
+        op = "expand" if value.dtype.itemsize in (4, 8) else "copy"
+        made = (user for user in value.users if user.op == op and all(user.span) and user in self.current[level])
+        return next(made, None) or self._add(Value(op, value.dtype, [value], Span(True, True), level))
 
     def _reduce(self, ufunc: str, x: Value) -> Value:
         rows, length = self.nest.rows, self.nest.size(rows=False)

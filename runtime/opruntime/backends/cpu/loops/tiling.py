@@ -3,7 +3,7 @@
 from itertools import permutations
 from math import prod
 
-from opruntime.backends.cpu.loops.nest import FOLDS, Nest
+from opruntime.backends.cpu.loops.nest import Nest, is_plain
 from opruntime.backends.cpu.loops.routines import FLOAT_LINKS, VECTOR_BYTES, chain_dtypes
 from opruntime.ir.kernel import Instruction, Level
 from opruntime.ir.symbolic import hint
@@ -13,10 +13,11 @@ _PER_VECTOR = {"load": 1.5, "store": 2, "iota": 1, "cast": 2, "random_bits": 12,
 _INTEGER_VECTOR = 2
 # and these for an element, a line of a tile, and a tile.
 _LIBRARY_ELEMENT, _STRIDED_ELEMENT, _SCATTERED_ELEMENT = 8, 1, 3
-_LINE, _LINE_PER_INSTRUCTION, _LINE_PER_FOLD = 10, 2, 10
+_LINE, _LINE_PER_INSTRUCTION, _LINE_PER_FOLD, _LINE_PER_EXPANSION = 10, 3, 5, 2
 _TILE, _TILE_PER_INSTRUCTION = 60, 15
 
 _TYPICAL_TILE = 1024
+_SHORT_LINE, _FEW_LINES = VECTOR_BYTES, 8  # four vectors of float32
 _CACHE_LINE_ELEMENTS = 16
 _LONGEST_WHOLE_ROW = 8192
 _LONGEST_WHOLE_ROW_ACROSS = 64  # with rows along the inner axis, a tile holds many of them
@@ -53,16 +54,29 @@ def _fits_whole_rows(nest: Nest, outer: int, inner: int) -> bool:
     return {*nest.axes(rows=False)} <= {outer, inner} and hint(nest.size(rows=False)) <= longest
 
 
-def _without_needless_passes(nest: Nest) -> Nest:
-    """If nothing is folded or written once a row, every element may as well be a row of its own."""
-    if nest.positions(FOLDS):
-        return nest
-    if all(step.level < Level.ELEMENT for step in nest.instructions):
-        return nest.with_axes(nest.axes(rows=True))
-    if any(step.op == "store" and step.level < Level.ELEMENT for step in nest.instructions):
-        return nest
-    instructions = [Instruction(*step[:4], min(step.level, Level.ROW)) for step in nest.instructions]
-    return Nest(nest.shape, (True,) * len(nest.shape), tuple(instructions))
+def expands_broadcasts(nest: Nest) -> bool:
+    """Whether broadcast values are best spread over the tile, so that its short lines run as one long one."""
+    return _can_run_as_one_line(nest, len(nest.shape) - 2, len(nest.shape) - 1)
+
+
+def _can_run_as_one_line(nest: Nest, outer: int, inner: int) -> bool:
+    if hint(nest.shape[inner]) >= _SHORT_LINE or hint(nest.shape[outer]) < _FEW_LINES:
+        return False
+    strides = [(operand.strides[outer], operand.strides[inner]) for operand in nest.operands()]
+    return all(0 in pair or pair == (nest.shape[inner], 1) for pair in strides)
+
+
+def _with_levels(nest: Nest, old: Level, new: Level) -> Nest:
+    steps = [Instruction(*step[:4], new) if step.level == old else step for step in nest.instructions]
+    return Nest(nest.shape, nest.rows, tuple(steps))
+
+
+def _without_needless_stages(nest: Nest) -> Nest:
+    if is_plain(nest.instructions):  # every element may as well be a row of its own
+        nest = _with_levels(nest, Level.ELEMENT, Level.ROW)._replace(rows=(True,) * len(nest.shape))
+    elif nest.pass_count() == 0:
+        nest = nest.with_axes(nest.axes(rows=True))
+    return _with_levels(nest, Level.SCALAR, Level.ROW) if nest.size(rows=True) == 1 else nest
 
 
 def _in_memory_order(nest: Nest) -> Nest:
@@ -93,8 +107,12 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
         outer, inner = axes
         width = min(sizes[inner], _TYPICAL_TILE)
         folds = sum([step.op == ("column_sum" if nest.rows[inner] else "reduce") for step in steps])
-        total = work * -(-width // lanes) * lanes / width
-        total += (_LINE + _LINE_PER_INSTRUCTION * len(steps) + _LINE_PER_FOLD * folds) / width
+        if _can_run_as_one_line(nest, outer, inner):
+            broadcasts = folds + sum([0 in (strides[outer], strides[inner]) for strides in moves])
+            total = work + (_LINE_PER_EXPANSION * broadcasts + _LINE_PER_FOLD * folds) / width
+        else:
+            total = work * -(-width // lanes) * lanes / width
+            total += (_LINE + _LINE_PER_INSTRUCTION * len(steps) + _LINE_PER_FOLD * folds) / width
         total += (_TILE + _TILE_PER_INSTRUCTION * len(steps)) / min(width * sizes[outer], _TYPICAL_TILE)
         for strides in moves:
             step, pitch = abs(hint(strides[inner])), abs(hint(strides[outer]))
@@ -108,9 +126,9 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
 
 def arrange(nest: Nest) -> Nest:
     """The same loop, with the outer and the inner axis of its tiles last. It has at least one row axis."""
-    nest = _in_memory_order(_without_needless_passes(nest))
+    nest = _in_memory_order(_without_needless_stages(nest))
     axes: list[int | None] = [*range(len(nest.shape))]
-    if nest.shape[0] != 1:
+    if nest.shape[0] != 1:  # else there is no choice
         tile_axes = _best_tile_axes(nest)
         axes = [*[axis for axis in axes if axis not in tile_axes], *tile_axes]
     if not any(nest.rows):

@@ -1,0 +1,73 @@
+// The step that runs a chain over a tile, block by block. See Note [Chains].
+#include "loop_chain.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace loop {
+namespace {
+
+// A view that a chain reads or writes. Its item size is 0 if it is a scalar operand.
+struct ChainOperand {
+    int64_t view, itemsize;
+};
+
+struct Chain {
+    const Link* links;
+    List<ChainOperand> operands;
+};
+
+bool is_one_line(const Chain& chain, const Frame& frame, Extent extent) {
+    for (const ChainOperand& operand : chain.operands) {
+        if (frame.views[operand.view].outer != extent.inner * operand.itemsize) return false;
+    }
+    return true;
+}
+
+template <class T>
+void run_chain(const Step& step, Frame& frame, Extent extent) {
+    constexpr int64_t vector = simd::kVectorBytes;
+    const Chain& chain = *pointer<const Chain>(step.details[0]);
+    if (extent.outer > 1 && is_one_line(chain, frame, extent)) extent = {1, extent.outer * extent.inner};
+    const Link* links = chain.links;
+    char* views = reinterpret_cast<char*>(frame.views);
+    const int64_t end = extent.inner * sizeof(T);
+    for (int64_t line = 0; line < extent.outer; ++line) {
+        int64_t at = 0;
+        for (; end - at > 4 * vector; at += 8 * vector) {
+            LinksOf<T, 8>::start(links, {views, line, at, std::min(at + 4 * vector, end - 4 * vector)});
+        }
+        if (end - at > 2 * vector) LinksOf<T, 4>::start(links, {views, line, at, end - 2 * vector});
+        else if (end - at >= vector) LinksOf<T, 2>::start(links, {views, line, at, end - vector});
+        else if (end > at) LinksOf<T, 1>::start(links, {views, line, at, (end - at) / int64_t{sizeof(T)}});
+    }
+}
+
+template <class T>
+void find_reciprocal(const Step& step, const Frame& frame) {
+    const T divisor = *frame.views[step.views[0]].line<T>(0);
+    Reciprocal<T> result{0, 0, divisor};
+#if defined(OPRUNTIME_AVX512) || defined(OPRUNTIME_AVX2) || defined(__aarch64__)  // it takes a fused multiply-add
+    if (std::abs(divisor) > T(0x1p-90) && std::abs(divisor) < T(0x1p90)) {
+        const T nearest = 1 / divisor;
+        using Bits = typename simd::Constants<T>::Bits;
+        const bool too_large = std::fma(-nearest, divisor, T(1)) <= 0;
+        result.high = simd::bit_cast<T>(Bits(simd::bit_cast<Bits>(nearest) - too_large));
+        result.low = std::fma(-result.high, divisor, T(1)) / divisor;
+    }
+#endif
+    *frame.views[step.views[1]].line<Reciprocal<T>>(0) = result;
+}
+
+}  // namespace
+
+OPRUNTIME_EXPORT int loop_vector_bytes() { return simd::kVectorBytes; }
+
+OPRUNTIME_ROUTINE(find_reciprocal_float32) { find_reciprocal<float>(step, frame); }
+OPRUNTIME_ROUTINE(find_reciprocal_float64) { find_reciprocal<double>(step, frame); }
+
+// The first detail is the chain.
+OPRUNTIME_ROUTINE(chain_float32) { run_chain<float>(step, frame, extent); }
+OPRUNTIME_ROUTINE(chain_float64) { run_chain<double>(step, frame, extent); }
+
+}  // namespace loop
