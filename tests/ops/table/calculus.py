@@ -5,8 +5,13 @@ import numpy as np
 from ops.rows import EVERY_DTYPE, Array, M, N, Row
 
 X, LINE, KNOTS = Array(N, M), Array(M), Array(N, dtype="float64", then=np.sort)
-GAPS = Array(M, dtype="float64", low=0.5)
+GAPS = Array(5, dtype="float64", low=0.5)
 STEPS = np.array([0.0, 1.0, 1.0, 2.0, 3.0, 4.0, 5.0])
+
+
+def uneven_gradients(x, gaps):
+    return np.gradient(x, gaps.cumsum(), axis=1), np.gradient(x, gaps.cumsum(), axis=1, edge_order=2)
+
 
 ROWS = [
     Row(lambda x: (np.diff(x), np.diff(x, 2, axis=0)), X, dtypes=EVERY_DTYPE, grad=True),
@@ -15,7 +20,7 @@ ROWS = [
     Row(lambda x: (np.ediff1d(x), np.ediff1d(x, to_begin=1, to_end=[2, 3])), X, grad=True),
     Row(lambda x, h: (np.gradient(x), np.gradient(x, h, axis=1)), X, 0.5, grad=True, layout=False),
     Row(lambda x: np.gradient(x, 0.5, 2, edge_order=2), X, grad=True, layout=False),
-    Row(lambda x, t: [np.gradient(x, t.cumsum(), axis=1, edge_order=k) for k in (1, 2)], X, GAPS, grad=True, layout=False),
+    Row(uneven_gradients, Array(N, 5), GAPS, grad=True, layout=False),
     Row(np.gradient, Array(1), raises=ValueError),
     Row(lambda x, t: (np.trapezoid(x), np.trapezoid(x, t, axis=0), np.trapezoid(t, dx=0.1)), X, KNOTS, grad=True),
     Row(np.trapezoid, X, X, grad=True),

@@ -41,6 +41,11 @@ def multiply_in_place(x, y):
     x @= y
 
 
+def compare_beyond_range(x, n):
+    x = x.flatten()  # NumPy 2.1 crashes on a strided operand here
+    return x < -1, x >= 300, x != 2**63, x > -(2**70), x == 3, x <= 0.5, x < n, n == x, x > -n
+
+
 def set_parts(z):
     z.real = 2
     z.imag = z.real[0]
@@ -60,8 +65,7 @@ ROWS = [
     Row(lambda x: (x**2, x**3, x**4, x**0, x**1, x**5.0), X, dtypes=EVERY_DTYPE, grad=True, zero_d=True),
     Row(lambda x: (x**0.5, x**-1.0, x**-0.5, x**1.5, 0.5**x), POSITIVE, dtypes=REALS, grad=True),
     Row(lambda x, y: (x & y, x | y, x ^ y, ~x, 1 & x, x << 2, 64 >> x), X, LINE, dtypes=(*INTEGERS, "bool")),
-    Row(lambda x: (x < -1, x >= 300, x != 2**63, x > -(2**70), x == 3, x <= 0.5), X, dtypes=NUMBERS),
-    Row(lambda x, n: (x < n, n == x, x > -n), X, 1000, dtypes=INTEGERS),
+    Row(compare_beyond_range, X, 1000, dtypes=NUMBERS),
     Row(lambda x: (x == None, x != None), X),  # noqa: E711
     Row(lambda x: x + 300, Array(N, dtype="uint8"), raises=OverflowError),
     Row(lambda x, n: x * n, Array(N, dtype="uint8"), -1, raises=OverflowError),

@@ -23,14 +23,15 @@ ROWS = [
         for function in (np.sum, np.max, np.min)
     ],
     *[Row(each_way(f), CUBE, dtypes=REALS, covers=[f]) for f in (np.any, np.all)],
-    Row(each_way(np.count_nonzero), CUBE, dtypes=EVERY_DTYPE, covers=[np.count_nonzero], layout=False),
+    Row(lambda x: np.count_nonzero(x, (0, 2), keepdims=True), CUBE, dtypes=EVERY_DTYPE, layout=False),
+    Row(lambda x: np.count_nonzero(x > 0) * np.int64(1), X),  # a Python int before NumPy 2.3
     Row(each_way(np.ptp), CUBE, grad=True, covers=[np.ptp]),
     Row(lambda x: (x.sum(), x.prod(), np.amax(x), np.amin(x), x.any(), x.all(), x.sum(0)), NEAR_ONE, zero_d=True),
     Row(lambda x: (np.prod(x, 0), x.prod(1, keepdims=True)), X, dtypes=EVERY_DTYPE, grad=True, tolerance=4),
     Row(lambda x: (x.sum(()), x.max(axis=())), X, grad=True),
     Row(lambda x: (x.sum(dtype=np.float64), x.sum(0, np.int8), x.sum(1, bool)), X, dtypes=REALS),
     Row(lambda x, y: np.sum(x, 0, out=y), X, LINE, grad=True),
-    Row(lambda x, y: x.max(0, y), X, Array(M, dtype="float64")),
+    Row(lambda x, y: x.max(0, y), X, LINE),
     Row(lambda x, m: (x.sum(0, where=m, initial=2), x.max(1, where=m, initial=-1)), X, mask(N, M), grad=True),
     Row(lambda x, m: (x.prod(where=m), x.all(1, where=m), x.any(where=m), x.min(initial=0)), NEAR_ONE, mask(M)),
     Row(lambda x, axis: x.sum(axis), CUBE, np.array(1)),
