@@ -2,30 +2,16 @@
 """A call of a jitted function that has been traced before, from start to end."""
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
-from cpython.pythread cimport (
-    NOWAIT_LOCK,
-    PyThread_acquire_lock,
-    PyThread_allocate_lock,
-    PyThread_free_lock,
-    PyThread_get_thread_ident,
-    PyThread_release_lock,
-    PyThread_type_lock,
-)
+from cpython.pythread cimport PyThread_get_thread_ident
 
 from opruntime._cpu cimport WholeRun
 from opruntime._guard cimport Program
 
 import os
+from queue import SimpleQueue
 
 from opruntime.errors import AssumptionFailed
 from opruntime.primitives.dispatch import state as _state
-
-cdef extern from "pythread.h":
-    int PyThread_acquire_lock_timed(PyThread_type_lock lock, long long microseconds, int interruptible) nogil
-
-cdef enum:
-    PATIENCE = 50000  # microseconds between looks at Ctrl-C
 
 cdef object state = _state
 cdef long forks = 0
@@ -47,32 +33,50 @@ cdef class Entry:
     `guard` reads and checks; `prepare` computes and checks; `finish` writes back and builds the result.
     """
 
-    cdef public list blank
+    cdef readonly list blank
     cdef public Program guard, prepare, finish
-    cdef public object executor
+    cdef readonly object executor
     cdef public tuple inputs, outputs  # the register of each of the graph's
     cdef public Py_ssize_t parameters, result
     cdef public object rewind  # undoes the random draws of a run that could not finish
     cdef public object notes  # for explanations
+    cdef dict ready  # the executor's
+    cdef list registers, arrays  # used by one call after another, since making them anew would take longer
 
-    cpdef list match(self, tuple arguments, dict keywords):
-        """The registers of a call that this entry can run, else None."""
-        cdef list registers = self.blank[:]
-        registers[0], registers[1] = arguments, keywords
-        return registers if self.guard.run(registers) < 0 and self.prepare.run(registers) < 0 else None
+    def complete(self, executor, list blank):
+        self.executor, self.ready = executor, executor.ready
+        self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
 
-    cpdef list arrays(self, list registers):
-        return [registers[<Py_ssize_t>register] for register in self.inputs]
+    cdef inline bint fits(self, tuple arguments, dict keywords) except -1:
+        self.registers[0], self.registers[1] = arguments, keywords
+        return self.guard.run(self.registers) < 0 and self.prepare.run(self.registers) < 0
+
+    cdef inline int forget_call(self) except -1:
+        cdef Py_ssize_t index
+        for index in range(len(self.blank)):
+            if self.registers[index] is not self.blank[index]:
+                self.registers[index] = self.blank[index]
+        return 0
 
     cpdef object run(self, list registers):
         cdef Py_ssize_t index
-        cdef list outputs, arrays = self.arrays(registers)
+        cdef list outputs, arrays = self.arrays
         parameters = registers[self.parameters]
-        whole_run = (<dict?>self.executor.ready).get(parameters)
-        if type(whole_run) is WholeRun:
-            outputs = (<WholeRun>whole_run).run(arrays)
-        else:
-            outputs = self.executor.call(arrays, parameters) if whole_run is None else whole_run(arrays)
+        whole_run = self.ready.get(parameters)
+        for index in range(len(arrays)):
+            arrays[index] = registers[<Py_ssize_t>self.inputs[index]]
+        try:
+            if type(whole_run) is WholeRun:
+                outputs = (<WholeRun>whole_run).run(arrays)
+            else:
+                outputs = self.executor.call(arrays, parameters) if whole_run is None else whole_run(arrays)
+        except AssumptionFailed:
+            if self.rewind is not None:
+                self.rewind()
+            raise
+        finally:
+            for index in range(len(arrays)):
+                arrays[index] = None
         for index in range(min(len(outputs), len(self.outputs))):
             registers[<Py_ssize_t>self.outputs[index]] = outputs[index]
         self.finish.run(registers)
@@ -86,39 +90,47 @@ cdef class Dispatcher:
     cdef public Py_ssize_t _hits
     cdef public object _eager  # the context outside any trace
     cdef public bint _diverted  # every call goes to `_call_plainly`
-    cdef PyThread_type_lock lock
-    cdef long holder, forks
+    cdef unsigned long holder  # the thread that is in a call, or 0. The GIL makes taking it atomic.
+    cdef long forks
+    cdef Py_ssize_t waiting
+    cdef object vacancy
     cdef object __weakref__
 
     def __cinit__(self):
         self._entries = []
-        self.new_lock()
 
-    def __dealloc__(self):
-        if self.lock != NULL:
-            PyThread_free_lock(self.lock)
+    cdef inline int acquire(self) except -1:
+        if self.holder:
+            self.wait_for_turn()
+        self.holder, self.forks = PyThread_get_thread_ident(), forks
+        return 0
 
-    cdef int new_lock(self) except -1:
-        self.lock, self.holder, self.forks = PyThread_allocate_lock(), 0, forks
-        if self.lock == NULL:
-            raise MemoryError()
-
-    cpdef int _acquire(self) except -1:
-        cdef int acquired
-        if self.forks != forks:  # the thread that held the lock does not exist in this process
-            self.new_lock()
-        acquired = PyThread_acquire_lock(self.lock, NOWAIT_LOCK)
-        if not acquired and self.holder == PyThread_get_thread_ident():
+    cdef int wait_for_turn(self) except -1:
+        if self.holder == <unsigned long>PyThread_get_thread_ident():
             raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
-        while not acquired:
-            PyErr_CheckSignals()
-            with nogil:
-                acquired = PyThread_acquire_lock_timed(self.lock, PATIENCE, False)
-        self.holder = PyThread_get_thread_ident()
+        if self.forks != forks:  # the holder does not exist in this process
+            self.vacancy = None
+            return 0
+        if self.vacancy is None:
+            self.vacancy = SimpleQueue()
+        self.waiting += 1
+        try:
+            while self.holder:
+                self.vacancy.get()
+        finally:
+            self.waiting -= 1
 
-    cpdef void _release(self) noexcept:
+    cdef inline int release(self) except -1:
         self.holder = 0
-        PyThread_release_lock(self.lock)
+        if self.waiting and self.vacancy is not None and self.vacancy.qsize() < self.waiting:
+            self.vacancy.put(None)
+        return 0
+
+    def _acquire(self):
+        self.acquire()
+
+    def _release(self):
+        self.release()
 
     def __call__(self, *arguments, **keywords):
         if self._diverted or state.context is not self._eager or state.tapes:
@@ -133,24 +145,23 @@ cdef class Dispatcher:
         cdef Py_ssize_t index
         cdef Entry entry
         cdef object failure = None
-        self._acquire()
+        self.acquire()
         try:
             for index in range(len(self._entries)):
                 entry = <Entry?>self._entries[index]
-                registers = entry.match(arguments, keywords)
-                if registers is None:
-                    continue
                 try:
-                    result = entry.run(registers)
+                    if not entry.fits(arguments, keywords):
+                        continue
+                    result = entry.run(entry.registers)
                 except AssumptionFailed as error:
                     failure = str(error)
-                    if entry.rewind is not None:
-                        entry.rewind()
                     continue
+                finally:
+                    entry.forget_call()
                 if index:
                     self._entries.insert(0, self._entries.pop(index))
                 self._hits += 1
                 return result
             return self._call_unseen(arguments, keywords, failure)
         finally:
-            self._release()
+            self.release()

@@ -39,7 +39,8 @@ def assert_same(actual, expected, label, *, zeros_too=True):
         np.testing.assert_array_equal(actual, expected, err_msg=label)
         return
     info = np.finfo(expected.dtype)
-    np.testing.assert_allclose(actual, expected, rtol=8 * info.eps, atol=info.smallest_subnormal, err_msg=label)
+    atol = 4 * info.eps if label.startswith("logaddexp") else info.smallest_subnormal  # their last sum cancels
+    np.testing.assert_allclose(actual, expected, rtol=8 * info.eps, atol=atol, err_msg=label)
     if zeros_too:
         zeros = expected == 0
         np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), err_msg=label)

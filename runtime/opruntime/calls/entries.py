@@ -14,6 +14,7 @@ from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace, Source
 from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import unpack
+from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
 from opruntime.calls.interception import intercepted
 from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover, repeats_elements
@@ -46,11 +47,12 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
     """The entry for a call, and the registers with which to run that call. Nothing has been written yet."""
     setting, static = Setting(), set[Hashable]()
     suspects = set[Hashable]()  # the part of `static` that should stay so in later traces
+    kind = DifferentiatedTrace if state.tapes else CallTrace
     attempts = 0
     with _collector_paused():
         while attempts < _MOST_ATTEMPTS:
             attempts += 1
-            trace = CallTrace(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
+            trace = kind(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
             try:
                 entry, registers = _attempt(job, trace)
                 job.history.settled |= suspects
@@ -105,6 +107,8 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
         results, entry = Results(trace, walk), Entry()
         _write_back(changes, results, trace.takes_tensors)
         entry.result = results.register_for(returned, tensors=trace.takes_tensors)
+        if isinstance(trace, DifferentiatedTrace):
+            trace.add_backward(results)
         entry.finish = Program(results.finish())
         entry.outputs = tuple(results.outputs)
         graph = trace.finish(list(results.outputs.values()))
@@ -112,12 +116,12 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
         _keep_writes_apart(trace, graph)
     walk.variables.guard_inheritance()
     _keep_objects_distinct(walk)
-    entry.executor = job.build(graph, trace.device)
+    executor = job.build(graph, trace.device)
     entry.rewind = rewinder(trace)
-    _compute_numbers(trace, graph, results, entry)
+    _compute_numbers(trace, graph, results, executor, entry)
     entry.guard, entry.prepare = Program(recipe.guard.steps), Program(recipe.prepare.steps)
     entry.notes = recipe.guard.notes | recipe.prepare.notes
-    entry.blank = recipe.blank()
+    entry.complete(executor, recipe.blank())
     registers = recipe.examples[:]
     misfit = entry.prepare.run(registers)
     assert misfit < 0, entry.notes.get(entry.prepare.steps[misfit])
@@ -127,8 +131,9 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
 def _enter_call(job: Job, walk: Walk) -> tuple[Any, list[Any], dict[str, Any]]:
     recipe = walk.recipe
     walk.variables.user_code.admit(getattr(job.function, "__module__", ""))
-    autocast = recipe.attribute(recipe.constant(state), "autocast", "the autocast dtype")
-    recipe.guard.check(Is(autocast.register, autocast.value), autocast)
+    for attribute, name in (("autocast", "the autocast dtype"), ("is_differentiating", "whether a gradient is taken")):
+        mode = recipe.attribute(recipe.constant(state), attribute, name)
+        recipe.guard.check(Is(mode.register, mode.value), mode)
     root = recipe.constant(job.function, getattr(job.function, "__name__", "the function"))
     function = walk.enter(root)
     names = _parameter_names(job.function, len(job.arguments))
@@ -211,11 +216,11 @@ def _keep_objects_distinct(walk: Walk) -> None:
         walk.recipe.guard.expect(Apart(extents, []), "one object is now reached where two were")
 
 
-def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, entry: Entry) -> None:
+def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, executor: Executor, entry: Entry) -> None:
     """One Python function gives each call its guards, its sizes and its scalar inputs."""
     recipe, prepare = trace.recipe, trace.recipe.prepare
     guards = {results.number(expression): (expression, value) for expression, value in graph.guards.items()}
-    sizes = [results.number(size) for size in entry.executor.graph._parameters]
+    sizes = [results.number(size) for size in executor.graph._parameters]
     scalars = {value: results.number(expression) for (expression, _), value in trace.scalars.items()}
     if results.numbers:
         symbols: dict[Expr, int] = dict(trace.symbols.registers.items())

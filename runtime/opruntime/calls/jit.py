@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, overload
 from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
 from opruntime.calls.checking import checked_call
+from opruntime.calls.differentiated import NotOneEntry
 from opruntime.calls.entries import Job, trace_call
 from opruntime.calls.history import History
 from opruntime.calls.overlaps import copy_with_strides
@@ -83,9 +84,8 @@ class Jitted(Dispatcher):
     def profile(self, *arguments: Any, **keywords: Any) -> Profile:
         """The time that each kernel takes in this call. It runs on copies of the arrays that the step writes."""
         entry, registers = self._trace_aside(arguments, keywords)
-        graph = entry.executor.graph
-        pairs = zip(entry.arrays(registers), graph._written, strict=True)
-        arrays = [copy_with_strides(array) if is_written else array for array, is_written in pairs]
+        inputs = zip(entry.inputs, entry.executor.graph._written, strict=True)
+        arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]
         try:
             return profile(entry.executor, arrays, registers[entry.parameters])
         finally:
@@ -100,6 +100,7 @@ class Jitted(Dispatcher):
         """Forget every trace, and what they taught about sizes and scalars that change."""
         with self._locked():
             self._entries = []
+            self._fits_one_entry = True
             self._hits = self._traces = self._past_resizes = 0
             self._history = History(self._dynamic)
             self._arenas: dict[Device, Arena] = {}
@@ -125,6 +126,12 @@ class Jitted(Dispatcher):
         return checked_call(self.__wrapped__, self._call_compiled, arguments, keywords)
 
     def _call_differentiated(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """One entry on the tape, unless gradients are nested or the function cannot be that."""
+        if len(state.tapes) == 1 and self._fits_one_entry:
+            try:
+                return self._call_compiled(arguments, keywords)
+            except NotOneEntry:
+                self._fits_one_entry = False
         return self.__wrapped__(*arguments, **keywords)
 
     def _call_unseen(self, arguments: tuple[Any, ...], keywords: dict[str, Any], failure: str | None) -> Any:
@@ -139,8 +146,6 @@ class Jitted(Dispatcher):
                 return entry.run(registers)
             except AssumptionFailed as error:
                 failure = str(error)
-                if entry.rewind is not None:
-                    entry.rewind()
         raise trace_error(f"A size changes between tracing the step and running it: {failure}", "Use a mask instead.")
 
     def _build(self, graph: Graph, device: Device) -> Executor:

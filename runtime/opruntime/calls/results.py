@@ -90,7 +90,7 @@ class Results:
             self._arrays.setdefault(storage_of(item), []).append((item, register, tensors))
             return register
         if issubclass(kind, tuple):
-            register = self._tuple([self.register_for(part, tensors=tensors) for part in item])
+            register = self.tuple_of([self.register_for(part, tensors=tensors) for part in item])
             return register if kind is tuple else self.call(partial(rebuilt_tuple, kind), [register])
         if kind is slice:
             return self.call(slice, [self.register_for(p, tensors=tensors) for p in (item.start, item.stop, item.step)])
@@ -103,7 +103,7 @@ class Results:
             return self._with_attributes(item, register, tensors)
         return self._recipe.constant(item).register
 
-    def _tuple(self, registers: list[int]) -> int:
+    def tuple_of(self, registers: list[int]) -> int:
         self.steps.append(Gather(registers, target := self._recipe.register()))
         return target
 
@@ -118,7 +118,7 @@ class Results:
                 operands = [self.register_for(each, tensors=tensors) for each in (key, part)]
                 self.call(operator.setitem, [register, *operands])
         elif item:
-            parts = self._tuple([self.register_for(part, tensors=tensors) for part in item])
+            parts = self.tuple_of([self.register_for(part, tensors=tensors) for part in item])
             self.call(set.update if isinstance(item, set) else list.extend if is_plain else refill, [register, parts])
         return register if is_plain else self._with_attributes(item, register, tensors)
 
@@ -135,6 +135,10 @@ class Results:
             operands = [self._recipe.constant(name).register, self.register_for(part, tensors=tensors)]
             self.call(object.__setattr__, [register, *operands])
         return register
+
+    def tensors(self) -> list[tuple[Tensor, int]]:
+        """The traced tensors that each call builds, with their registers."""
+        return [(tensor, register) for wanted in self._arrays.values() for tensor, register, _ in wanted]
 
     def finish(self) -> list[Step]:
         """All the steps. Those for arrays come first, now that it is known which of them share memory."""
@@ -180,7 +184,7 @@ class Results:
 
     def _view(self, tensor: Tensor, base: int, target: int, tensors: bool) -> None:
         layout = tensor._layout
-        numbers = [self._tuple([self.number(size) for size in part]) for part in (layout.shape, layout.strides)]
+        numbers = [self.tuple_of([self.number(size) for size in part]) for part in (layout.shape, layout.strides)]
         self.call(partial(_view_of, writeable=tensor._writeable), [base, *numbers, self.number(layout.offset)], target)
         if tensors:
             self.call(tensor_over, [target], target)
