@@ -1,5 +1,8 @@
 """Run a NumPy or CuPy training step at native speed, unedited."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGraph trace declared nodes
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
 from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
@@ -17,6 +20,20 @@ from opruntime.tracing.autocast import autocast
 from opruntime.tracing.eager import asarray
 from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
 from opruntime.tracing.tensor import Tensor
+
+if _TYPE_CHECKING:
+    from opruntime import distributed as distributed
+    from opruntime import nn as nn
+    from opruntime import onnx as onnx
+    from opruntime import optim as optim
+    from opruntime import random as random
+    from opruntime.training import Trainer as Trainer
+    from opruntime.training import load as load
+    from opruntime.training import save as save
+
+# These load at first use, since some need an extra and all would slow the import.
+_SUBMODULES = ("distributed", "nn", "onnx", "optim", "random")
+_TRAINING = ("Trainer", "load", "save")
 
 __all__ = [
     "DeviceAddress",
@@ -42,3 +59,15 @@ __all__ = [
     "vjp",
     "while_loop",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _import_module(f"opruntime.{name}")
+    if name in _TRAINING:
+        return getattr(_import_module("opruntime.training"), name)
+    raise AttributeError(f"module 'opruntime' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBMODULES, *_TRAINING])
