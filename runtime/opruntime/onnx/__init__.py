@@ -1,0 +1,8 @@
+"""Run and fine-tune ONNX models, and export traced functions to ONNX."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("onnx") is None:
+    raise ImportError('opruntime.onnx needs the onnx package: install the extra, pip install "opruntime[onnx]"')
+
+__all__: list[str] = []
