@@ -1,0 +1,1 @@
+"""Layers as plain functions, with the names and arguments of `torch.nn.functional`."""
