@@ -151,7 +151,9 @@ class Jitted(Dispatcher):
     def _build(self, graph: Graph, device: Device) -> Executor:
         if device not in self._arenas:
             self._arenas[device] = Arena(device)
-        return build(graph, device, arena=self._arenas[device], replay=self._replay)
+        executor = build(graph, device, arena=self._arenas[device], replay=self._replay)
+        executor.defers_faults = True  # waiting for the GPU after each step would leave it idle between steps
+        return executor
 
     def _keep(self, entry: Entry, reason: str) -> None:
         self._traces += 1

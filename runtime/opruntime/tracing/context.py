@@ -36,6 +36,10 @@ class TensorContext(Context):
         """The elements on the host, read-only. None if they differ from run to run."""
         raise NotImplementedError
 
+    def contents_for_python(self, value: Value) -> np.ndarray[Any, Any] | None:
+        """`contents` where there is no doing without them, so that a trace may keep its graph for their values."""
+        return self.contents(value)
+
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a symbolic Python scalar."""
         raise NotImplementedError

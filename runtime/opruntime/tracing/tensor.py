@@ -103,8 +103,8 @@ class Tensor(Handle, Overrides):
         return result
 
     def _on_host(self, use: str, rewrite: str) -> Any:
-        """The contents as a NumPy array, which a trace has only for a constant."""
-        array = state.context.contents(read(self))
+        """The contents as a NumPy array, which a trace has only for a constant or a setting."""
+        array = state.context.contents_for_python(read(self))
         if array is None:
             raise trace_error(f"{use} needs the value of a traced array, which differs from call to call", rewrite)
         return array
