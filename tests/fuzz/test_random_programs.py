@@ -1,6 +1,7 @@
 """Random programs against NumPy. RANDOM_PROGRAMS sets how many each test tries, and makes the seed random."""
 
 import os
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -58,21 +59,21 @@ def programs(count):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    return lambda test: options(given(rng=st.randoms(use_true_random=True))(test))
+    seeds = st.integers(0, 2**32)
+    lines = st.tuples(*[st.lists(seeds, max_size=10)] * 4).map(lambda blocks: [*chain(*blocks)])
+    return lambda test: options(given(program=st.builds(Program, seeds, lines))(test))
 
 
 @pytest.mark.parametrize("mode", MODES)
 @programs(120)
-def test_on_the_cpu(mode, monkeypatch, rng):
+def test_on_the_cpu(mode, monkeypatch, program):
     monkeypatch.setenv("OPRUNTIME_FUSE", "0" if mode == "unfused" else "1")
-    program = Program(rng)
     note(program.source)
     check(program, mode)
 
 
 @programs(12)
-def test_on_the_gpu(cuda, rng):
-    program = Program(rng)
+def test_on_the_gpu(cuda, program):
     program.alias = None  # moving the arguments to the device would part them
     note(program.source)
     check(program, "replayed", "cuda")

@@ -1,5 +1,7 @@
 """Random NumPy programs with views, writes and shared memory, whose arithmetic is exact in any order."""
 
+from random import Random
+
 import numpy as np
 
 DTYPES = ["float32", "float64", "int64", "int32"]
@@ -57,6 +59,15 @@ def _expression(rng, a, b, x):
         lambda: f"{a}.T",
         lambda: f"{a}.reshape({rng.choice(['-1', '2, -1', '-1, 2', '-1, 3', f'{b}.shape', f'{a}.shape[::-1]'])})",
         lambda: f"np.broadcast_to({a}, {b}.shape)",
+        lambda: f"np.stack([{a}, {b}], axis={axis})",
+        lambda: f"np.roll({a}, {rng.choice(['1', '-2', 't'])}, axis={axis})",
+        lambda: f"np.pad({a}, 1)",
+        lambda: f"np.repeat({a}, 2, axis={axis})",
+        lambda: f"np.clip(({a} * {b}).sum(axis={axis}), -9, 9)",
+        lambda: f"np.clip(np.maximum({a}.swapaxes(-1, -2) @ {b} + 1, 0), -9, 9)",
+        lambda: f"np.clip(sum({a}[i][:, None] @ {b}[i][None] for i in (0, 1, -1, 0, 1)), -9, 9)",
+        lambda: f"{a} {rng.choice(['%', '//'])} 3",
+        lambda: f"np.take_along_axis({a}, np.argsort({b}, axis={axis}, kind='stable'), axis={axis})",
     ])()  # fmt: skip
 
 
@@ -75,10 +86,13 @@ def _write(rng, a, b, x):
 
 
 class Program:
-    """`function(*arguments(call))`, whose `source` was valid NumPy for call 0."""
+    """`function(*arguments(call))`, whose `source` was valid NumPy for call 0.
 
-    def __init__(self, rng):
-        self.seed = rng.randrange(2**31)
+    Each line has a seed of its own, so that Hypothesis shrinks a failing program by dropping lines.
+    """
+
+    def __init__(self, seed, line_seeds):
+        self.seed, rng = seed, Random(seed)
         self.dtype = rng.choice(DTYPES)
         self.inputs = [
             ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
@@ -86,8 +100,10 @@ class Program:
         ]
         self.alias = rng.choice([None] * 5 + ["v0", "v0.T", "v0[..., None][1:]", "v0[..., None][::-1]"])
         first = {"m": rng.choice([2, 3, 4, 6]), "n": rng.choice([2, 4, 6, 19]), "k": rng.choice([2, 3]), "1": 1}
+        if rng.random() < 0.15:  # enough for several tiles and threads
+            first |= {"m": rng.choice([6, 37, 64]), "n": rng.choice([37, 70, 130])}
         self.sizes = [first, first, *({**first, rng.choice("mnk"): rng.choice([0, 1, 2, 4, 6, 10])} for _ in range(3))]
-        self.source = self._write_source(rng)
+        self.source = self._write_source(line_seeds, rng)
         scope = {"np": np}
         exec(compile(self.source, "<random program>", "exec"), scope)
         self.function = scope["step"]
@@ -104,21 +120,24 @@ class Program:
             arrays[2] = eval(self.alias, {"v0": arrays[0]})
         return [*arrays, rng.integers(-2, 2, 2), call // 2]
 
-    def _write_source(self, rng):
+    def _write_source(self, line_seeds, returns):
         names = ["v0", "v1", "v2"]
         scope = dict(zip([*names, "index", "t"], self.arguments(0), strict=True), np=np)
         lines = []
-        for _ in range(rng.randint(2, 30)):
+        for line_seed in line_seeds:
+            rng = Random(f"{self.seed} {line_seed}")
             a, b = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(2))
             name = f"v{len(names)}"
             is_write = rng.random() < 0.3
             line = _write(rng, a, b, scope[a]) if is_write else f"{name} = {_expression(rng, a, b, scope[a])}"
+            if scope[a].size * scope[b].size > 10**8:
+                continue
             try:
                 exec(line, scope)
             except (ValueError, IndexError, TypeError):
                 continue
-            if is_write or (scope[name].size <= 2000 and scope[name].ndim <= 5):
+            if is_write or (scope[name].size <= 20000 and scope[name].ndim <= 5):
                 lines.append(line)
                 names += [name] * (not is_write)
-        returned = [names[-1], *(name for name in names[:-1] if rng.random() < 0.2)]
+        returned = [names[-1], *(name for name in names[:-1] if returns.random() < 0.2)]
         return "\n    ".join(["def step(v0, v1, v2, index, t):", *lines, f"return [{', '.join(returned)}]"])
