@@ -1,0 +1,97 @@
+"""The state behind `rt.random`: a key and a counter in the memory of each device that has drawn.
+
+A draw hashes consecutive counters, and then the counter moves on by the golden ratio of 2**64. Those multiples
+lie as far apart as any can, so ten billion draws of 500 million elements never overlap. The state thus depends on how
+many draws there were and not on their sizes, and ranks with unequal batches stay in step.
+"""
+
+import hashlib
+import os
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from opruntime.backends.base import Array, Device
+from opruntime.ir.graph import Value
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import using
+from opruntime.tracing.eager import eager
+from opruntime.tracing.eager_values import store
+from opruntime.tracing.tensor import as_tensor, read, write
+
+WORD = np.dtype(np.uint64)
+_STRIDE = 0x9E3779B97F4A7C15
+
+Words = tuple[int, int]  # a key and a counter
+
+
+class RandomState(NamedTuple):
+    """Two 0-d arrays that never move, since graphs hold their addresses."""
+
+    key: Array
+    counter: Array
+
+
+def words_for(seed: int) -> Words:
+    """Philox's key has only 32 bits, so the seed chooses the first counter too."""
+    digest = hashlib.sha256(hex(seed).encode()).digest()
+    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:12], "little")
+
+
+_lock = threading.RLock()
+_states: dict[Device, RandomState] = {}
+_first_words = words_for(int.from_bytes(os.urandom(16), "little"))  # for a device that has not drawn yet
+
+
+def _outside_any_trace(word: int) -> Array:
+    """A trace takes the arrays that NumPy allocates during it for constants."""
+    array = np.ndarray((), WORD, bytearray(WORD.itemsize))
+    array[...] = word
+    return array
+
+
+def state_on(device: Device) -> RandomState:
+    with _lock:
+        if device not in _states:
+            _states[device] = RandomState(*[device.upload(_outside_any_trace(word)) for word in _first_words])
+        return _states[device]
+
+
+def get_words(device: Device) -> Words:
+    key, counter = (int(device.download(array)) for array in state_on(device))
+    return key, counter
+
+
+def set_words(device: Device, words: Words) -> None:
+    with _lock, using(eager):
+        for array, word in zip(state_on(device), words, strict=True):
+            store(array, device.upload(np.array(word, WORD)))
+
+
+class Snapshot(NamedTuple):
+    first_words: Words
+    by_device: dict[Device, Words]
+
+
+def snapshot() -> Snapshot:
+    with _lock:
+        return Snapshot(_first_words, {device: get_words(device) for device in _states})
+
+
+def reset(saved: Snapshot) -> None:
+    """Every device takes its words from `saved`, or else the first ones."""
+    global _first_words
+    with _lock:
+        _first_words = saved.first_words
+        for device in _states:
+            set_words(device, saved.by_device.get(device, _first_words))
+
+
+def next_draw(device: Device) -> tuple[Value, Value]:
+    """The key and the first counter of a new draw, in the current context."""
+    with _lock:
+        key, counter = map(as_tensor, state_on(device))
+        start = ew.add(read(counter), _STRIDE)
+        write(counter, start)
+    return read(key), start
