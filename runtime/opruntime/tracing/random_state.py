@@ -95,3 +95,8 @@ def next_draw(device: Device) -> tuple[Value, Value]:
         start = ew.add(read(counter), _STRIDE)
         write(counter, start)
     return read(key), start
+
+
+def is_state(array: Array) -> bool:
+    """Whether it is ours, and so says nothing about the kind of array that the user works with."""
+    return any(array is word for words in list(_states.values()) for word in words)
