@@ -24,16 +24,18 @@ KERNEL_FLAGS = [
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
+INSTRUCTION_SETS = {
+    "baseline": ["-DOPRUNTIME_VECTOR_BYTES=16"],
+    "avx2": [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=32"],
+    "avx512": [*AVX512, "-DOPRUNTIME_VECTOR_BYTES=64"],
+    "avx512_emulated": [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=64"],
+}
 
 
-def instruction_sets() -> dict[str, list[str]]:
-    sets = {"baseline": ["-DOPRUNTIME_VECTOR_BYTES=16"]}
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        sets["avx2"] = [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=32"]
-        sets["avx512"] = [*AVX512, "-DOPRUNTIME_VECTOR_BYTES=64"]
-        if os.environ.get("OPRUNTIME_EMULATE_AVX512") == "1":
-            sets["avx512_emulated"] = [*AVX2, "-DOPRUNTIME_VECTOR_BYTES=64"]
-    return sets
+def chosen_instruction_sets() -> list[str]:
+    """`baseline` is always built, since it tells which of the others the processor runs."""
+    usual = "avx2 avx512" if platform.machine().lower() in ("x86_64", "amd64") else ""
+    return list(dict.fromkeys(["baseline", *os.environ.get("OPRUNTIME_BUILD_ISAS", usual).split()]))
 
 
 def user_flags() -> list[str]:
@@ -41,12 +43,12 @@ def user_flags() -> list[str]:
     return shlex.split(os.environ.get("CFLAGS", ""))
 
 
-def kernel_library(name: str, flags: list[str]) -> Extension:
+def kernel_library(name: str) -> Extension:
     return Extension(
         f"opruntime.backends.cpu._kernels_{name}",
         sorted(str(source) for source in KERNELS.glob("*.cpp")),
         language="c++",
-        extra_compile_args=[*KERNEL_FLAGS, *flags, *user_flags()],
+        extra_compile_args=[*KERNEL_FLAGS, *INSTRUCTION_SETS[name], *user_flags()],
         extra_link_args=["-pthread", *user_flags()],
     )
 
@@ -75,7 +77,10 @@ class ParallelBuild(build_ext):
                 self.link(extension, [job.result() for job in objects])
 
     def compile(self, extension: Extension, source: str) -> Path:
-        folder = os.path.join(self.build_temp, extension.name)
+        is_kernel = Path(source).parent == KERNELS
+        # The kernels use nothing of Python, so builds for several versions share their objects.
+        root = Path(self.build_temp).with_name(f"kernels.{self.plat_name}") if is_kernel else self.build_temp
+        folder = os.path.join(root, extension.name)
         target = Path(self.compiler.object_filenames([source], output_dir=folder)[0])
         rule, stamp = target.with_suffix(".d"), target.with_suffix(".flags")
         flags = repr((extension.extra_compile_args, extension.define_macros, extension.include_dirs))
@@ -106,7 +111,7 @@ class ParallelBuild(build_ext):
 setup(
     cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
-        *(kernel_library(name, flags) for name, flags in instruction_sets().items()),
+        *map(kernel_library, chosen_instruction_sets()),
         *cythonize(
             [cython_module(source) for source in sorted(SOURCES.glob("*.pyx"))],
             build_dir="build/cython",

@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -169,6 +170,22 @@ def test_with_pytorch_loaded_and_busy():
         assert_works(function)
 
 
+WITH_JAX = """
+import jax, numpy as np, opruntime as rt
+
+x = np.ones((200, 200), np.float32)
+theirs, ours = jax.jit(lambda x: x @ x), rt.jit(lambda x: x @ x + np.zeros(200, np.float32))
+for _ in range(3):
+    assert theirs(x)[0, 0] == ours(x)[0, 0] == 200
+"""
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
+def test_with_jax_loaded_and_busy():
+    """In a process of its own, since JAX's threads would make the other tests' forks unsafe."""
+    subprocess.run([sys.executable, "-c", WITH_JAX], check=True, timeout=120, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
 def test_results_and_graphs_outlive_their_function_which_keeps_no_argument():
     function, x, w = rt.jit(layer), floats(5, 4), floats(4, 3)
     expected, result, graph = layer(x, w), function(x, w), function.graph(x, w)
@@ -208,11 +225,12 @@ NONSENSE = [None, "text", -1, 2**70, float("nan"), object(), [], {"a": []}, np.o
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in rt.__all__ if callable(getattr(rt, name))])
-def test_nonsense_raises_and_never_crashes(name):
+@pytest.mark.parametrize("name", [*rt.__all__, "Trainer", "load", "save"])
+def test_nonsense_raises_and_never_crashes(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     public = getattr(rt, name)
     attempts = [(), *((a,) for a in NONSENSE), *((a, b) for a in NONSENSE for b in NONSENSE[-3:])]
-    for arguments in attempts if name != "save" else ():
+    for arguments in attempts:
         try:
             made = public(*arguments)
         except Exception as error:
