@@ -19,6 +19,8 @@ from opruntime.ir.symbolic import Expr, Shape, Size, compare, evaluate, hint
 class Context:
     """What becomes of a primitive: eager mode executes it, a recorder adds it to a graph."""
 
+    has_collectives = False  # whether an exchange with other ranks has been recorded
+
     def apply(
         self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
     ) -> tuple[Value, ...]:

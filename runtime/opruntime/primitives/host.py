@@ -1,9 +1,10 @@
 """Nodes that call back into Python between replayed segments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from opruntime.errors import AssumptionFailed, TraceError
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Size, Symbol
 from opruntime.primitives.dispatch import apply_many, state
@@ -37,7 +38,20 @@ class HostCall(Primitive):
     def __call__(self, operands: Sequence[Value], sizes: Sequence[Size] = ()) -> tuple[Value, ...]:
         if self.defines:
             state.context.has_symbols = True
-        return apply_many(self, tuple(operands), tuple(sizes))
+        call = self._without_second_try() if self.assumes and state.context.has_collectives else self
+        return apply_many(call, tuple(operands), tuple(sizes))
+
+    def _without_second_try(self) -> "HostCall":
+        """Running the step again would repeat its exchange with the other ranks, which have moved on."""
+
+        def function(*arguments: Any) -> Sequence[Any]:
+            try:
+                return self.function(*arguments)
+            except AssumptionFailed as error:
+                problem = f"A size changed after an exchange between ranks, which cannot be repeated: {error}"
+                raise TraceError(f"{problem}. Split the step in two after the exchange.") from None
+
+        return replace(self, function=function, assumes=False)
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return self.types

@@ -15,8 +15,10 @@ from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, Symbol
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
+from opruntime.primitives.collective import COLLECTIVE
 from opruntime.primitives.dispatch import Context, Recorder, shown, state
 from opruntime.primitives.host import HostCall
+from opruntime.primitives.views import IDENTITY
 from opruntime.tracing.context import TensorContext
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
 
@@ -172,6 +174,10 @@ class Trace(Recorder, TensorContext):
 
 def _rehearsed(node: Node) -> Node:
     call = node.primitive
+    if call is COLLECTIVE:
+        twin = Node(IDENTITY, node.operands, (), node.line)
+        twin.outputs = node.outputs
+        return twin
     if not (isinstance(call, HostCall) and call.effect):
         return node
     if call.rehearsal is None:

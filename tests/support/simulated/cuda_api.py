@@ -200,6 +200,14 @@ class MemoryPointer:
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
 
+class MemoryPool:
+    def used_bytes(self):
+        return machine.PooledMemory.used_bytes
+
+    def total_bytes(self):
+        return machine.PooledMemory.used_bytes + machine.PooledMemory.idle_bytes
+
+
 def alloc(size):
     return MemoryPointer(machine.PooledMemory(size, get_current_stream().ptr, thread.device), 0)
 
@@ -289,6 +297,7 @@ RUNTIME = {
     "streamPerThread": 2,
     "getDeviceCount": lambda: machine.DEVICE_COUNT,
     "getDevice": lambda: thread.device,
+    "deviceGetPCIBusId": lambda device: f"0000:{device:02x}:00.0",
     "setDevice": set_device,
     "deviceSynchronize": synchronize_device,
     "memcpyAsync": copy_async,

@@ -3,12 +3,13 @@
 Work runs as late as CUDA allows, when something waits for it. So a missing wait gives a wrong answer here too.
 """
 
+import os
 import threading
 from collections import defaultdict, deque
 
 import numpy as np
 
-DEVICE_COUNT = 2
+DEVICE_COUNT = int(os.environ.get("SIMULATED_GPUS", "2"))
 NUMPY = dict(vars(np))  # NumPy's functions as they are outside a trace
 _LONGEST_QUEUE = 2048
 _MOST_IDLE_BYTES = 1 << 26
@@ -50,7 +51,9 @@ class Queue:
             self._pending.append(work)
             self.submitted += 1
             queues[self] = None
-            if len(self._pending) > _LONGEST_QUEUE:
+            if getattr(work, "is_awaited", False):  # by another process, for which nothing here would run it
+                self.run_until(self.submitted)
+            elif len(self._pending) > _LONGEST_QUEUE:
                 self.run_until(self.submitted - _LONGEST_QUEUE // 2)
 
     def run_until(self, count):
@@ -105,7 +108,7 @@ def _check_fences():
 class PooledMemory:
     """As in CuPy, a freed block goes at once to the next request on the stream that it was allocated on."""
 
-    idle_bytes = 0
+    idle_bytes = used_bytes = 0
 
     def __init__(self, size, pool, device_id):
         self.size, self.device_id = -(-size // 16) * 16, device_id
@@ -122,12 +125,14 @@ class PooledMemory:
                     PooledMemory.idle_bytes = 0
                 self.block = Block(self.size)
         self.ptr = self.block.ptr if size else 0
+        PooledMemory.used_bytes += self.size
 
     def __del__(self, idle=_idle, unchecked=_unchecked):
         if self.block is not None:
             idle[self._key].append(self.block)
             unchecked[self.block] = None
             type(self).idle_bytes += self.size
+            type(self).used_bytes -= self.size
 
 
 class _Interface:

@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from support.simulated import cuda_api, random
+from support.simulated import cuda_api, nccl, random
 from support.simulated.array import computed, from_host, is_array, ndarray, ufunc
 from support.simulated.machine import NUMPY
 from support.simulated.raw_kernel import RawKernel
@@ -99,6 +99,7 @@ def build_modules():
     top |= {member: _named(_calling_method(member), member, "cupy") for member in _CALL_A_METHOD.split()}
     top |= {item.__name__: _named(item, item.__name__, "cupy") for item in (array, asarray, asnumpy, from_dlpack)}
     top["RawKernel"] = RawKernel
+    top["get_default_memory_pool"] = cuda_api.MemoryPool
     top |= {"ndarray": ndarray, "ufunc": ufunc, "asanyarray": asarray, "__version__": "14.0.0+simulated"}
     top["get_array_module"] = lambda *args: modules["cupy"] if any(map(is_array, args)) else np
 
@@ -110,6 +111,7 @@ def build_modules():
         "cupy.cuda": cuda_api.CUDA,
         "cupy.cuda.runtime": cuda_api.RUNTIME,
         "cupy.cuda.driver": cuda_api.DRIVER,
+        "cupy.cuda.nccl": nccl.MEMBERS,
         "cupy.cuda.nvrtc": cuda_api.NVRTC,
     }
     modules = {name: _module(name, members) for name, members in contents.items()}

@@ -10,6 +10,7 @@ from opruntime.backends.base import KernelMod, Launch
 from opruntime.errors import DeviceError
 from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Size
+from opruntime.launcher import share_of_cores
 
 
 def _path(instruction_set: str) -> str | None:
@@ -52,7 +53,7 @@ def _wanted_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     asked = int(outermost) if outermost.isdecimal() else 0
-    return min(cores, asked or cores_in_quota() or cores)
+    return min(cores, asked or share_of_cores(cores_in_quota()) or cores)
 
 
 INSTRUCTION_SET = _choose_instruction_set()

@@ -2,6 +2,7 @@
 
 import threading
 
+from opruntime import launcher
 from opruntime.backends.base import Device
 from opruntime.errors import DeviceError
 
@@ -10,7 +11,7 @@ _opening = threading.Lock()
 
 
 def open_device(index: int | None) -> Device:
-    """The GPU with this index, or the current one."""
+    """The GPU with this index, or the current one. A rank that has not yet used a GPU first moves to its own."""
     if index in _devices:
         return _devices[index]
     try:
@@ -25,6 +26,8 @@ def open_device(index: int | None) -> Device:
 
     count = seam.device_count()
     if index is None:
+        if not _devices and launcher.local_rank() and seam.is_untouched():
+            seam.use_device(launcher.local_rank() % count)
         index = seam.current_device()
     if index >= count:
         raise DeviceError(f"there is no cuda:{index}; this process sees {count} GPU(s), numbered from 0")

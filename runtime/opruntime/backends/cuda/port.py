@@ -18,11 +18,11 @@ from opruntime._runtime_info import DeviceAddress, point_at
 from opruntime.backends.base import Array, Port, Stream
 from opruntime.backends.cuda import seam
 from opruntime.backends.cuda.gpu import Gpu
+from opruntime.backends.cuda.replay import replay_for
 from opruntime.backends.cuda.staging import Copies, FixedBuffer, Span, Staged, copy_in, fetch, span_of
 from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Timeline
 from opruntime.errors import DeviceError
 
-_FEWEST_LAUNCHES_IN_GRAPH = 3  # fewer cost less than a graph with its copies in and out
 _MOST_FAILED_CAPTURES = 3
 
 
@@ -62,7 +62,7 @@ class CudaPort(Port):
         self._inputs = [_Input(slot, is_written) for slot, is_written in zip(inputs, written, strict=True)]
         self._result_slots = results
         self._result_buffers = [FixedBuffer() for _ in results]
-        self._wants_graphs = self._is_fixed = False
+        self._wants_graphs = self.is_fixed = False
         self._failed_captures = 0
         # These last for one run.
         self._callers_device: int | None = None
@@ -77,7 +77,7 @@ class CudaPort(Port):
             self.stream.current = self._timeline.begin_run()
             if self.stream.status is not None:
                 self.stream.status.lower_flag(self.stream.current)
-            self._is_fixed = self._wants_graphs
+            self.is_fixed = self._wants_graphs
             self._results = [None] * len(self._result_slots)
             self._bind(arrays)
         except BaseException:
@@ -92,7 +92,7 @@ class CudaPort(Port):
             address = -1 if is_on_host else array.data.ptr
             if address != held.own_address:
                 self._note_address(held, array, address)
-            if not (is_on_host or (held.moves and self._is_fixed)):
+            if not (is_on_host or (held.moves and self.is_fixed)):
                 point_at(held.slot, address, array)
                 continue
             span = span_of(array)
@@ -125,14 +125,14 @@ class CudaPort(Port):
             self._invalidate_graphs()
 
     def _invalidate_graphs(self) -> None:
-        if self._is_fixed:
+        if self.is_fixed:
             self.generation += 1
 
     def place_result(self, index: int, shape: tuple[int, ...]) -> None:
         slot = self._result_slots[index]
         size = math.prod(shape) * slot.dtype.itemsize
         result = self._results[index] = seam.empty(shape, slot.dtype, size)
-        if self._is_fixed:
+        if self.is_fixed:
             buffer = self._result_buffers[index]
             self._reserve(buffer, Span(0, size))
             point_at(slot, buffer.address, buffer.memory)
@@ -143,27 +143,12 @@ class CudaPort(Port):
         # The walk ends before the CUDA capture begins, so nothing that it does can invalidate that.
         recorder = _Recorder()
         walk(recorder)
-        launches = recorder.launches
-        is_worth_a_graph = len(launches) >= _FEWEST_LAUNCHES_IN_GRAPH
+        replay, is_worth_a_graph = replay_for(self, recorder.launches)
         if is_worth_a_graph and self._failed_captures < _MOST_FAILED_CAPTURES:
             self._wants_graphs = True
-        graph: seam.Graph | None = None
-        generation = -1
-
-        def replay() -> None:
-            nonlocal graph, generation
-            if graph is None or generation != self.generation:
-                graph = self._try_capture(launches) if is_worth_a_graph and self._is_fixed else None
-                generation = self.generation
-            if graph is not None and self._is_fixed:
-                seam.launch_graph(graph, self.stream.current)
-            else:
-                for operation, arguments in launches:
-                    self.stream.launch(operation, arguments)
-
         return replay
 
-    def _try_capture(self, launches: Launches) -> seam.Graph | None:
+    def try_capture(self, launches: Launches) -> seam.Graph | None:
         """Another thread can invalidate a capture, by waiting for the device. A later run tries again."""
         try:
             graph = self.stream.capture(launches)
@@ -187,7 +172,7 @@ class CudaPort(Port):
     def leave(self) -> list[Array]:
         results = self._results
         try:
-            if self._is_fixed or self.stream.status is not None:
+            if self.is_fixed or self.stream.status is not None:
                 self._copy_out()
             if self._written_on_host:
                 values = fetch(self.stream, self._written_on_host)

@@ -1,8 +1,11 @@
-"""Every call into CuPy, the CUDA driver, NVRTC and cuBLAS. Their failures leave here as `DeviceError`."""
+"""Every call into CuPy, the CUDA driver, NVRTC, cuBLAS and NCCL. Their failures leave here as `DeviceError`."""
 
 import ctypes
 import functools
+import importlib
+import socket
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int, c_longlong, c_size_t, c_void_p
@@ -70,6 +73,18 @@ def on_device(index: int) -> Iterator[None]:
         yield
     finally:
         use_device(previous)
+
+
+@_reported
+def is_untouched() -> bool:
+    """Whether the program has neither chosen a GPU nor put an array on the first."""
+    return runtime.getDevice() == 0 and cupy.get_default_memory_pool().total_bytes() == 0
+
+
+@_reported
+def gpu_identity(index: int) -> tuple[str, str]:
+    """The same in every process that uses this GPU, whichever number it has there."""
+    return socket.gethostname(), runtime.deviceGetPCIBusId(index)
 
 
 @_reported
@@ -333,3 +348,42 @@ class Blas:
                 *(ctypes.addressof(alpha), *a_words, *b_words, ctypes.addressof(beta), *c_words, *[batch] * batched),
                 *(_COMPUTE_64F if is_double else _COMPUTE_32F, _DEFAULT_ALGORITHM),
             )
+
+
+# NCCL
+
+
+@functools.cache
+def _nccl() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # CuPy warns if it is missing
+        return importlib.import_module("cupy.cuda.nccl")
+
+
+def new_nccl_identifier() -> Any:
+    """What the ranks of a new communicator find each other by. None if NCCL is missing or cannot start."""
+    try:
+        return _nccl().get_unique_id() if _nccl().available else None
+    except RuntimeError:
+        return None
+
+
+class Nccl:
+    """A communicator on the current device. Its calls work in place, and may be captured."""
+
+    def __init__(self, size: int, identifier: Any, rank: int) -> None:
+        self._communicator = self._call(_nccl().NcclCommunicator, size, identifier, rank)
+        # It must outlive the interpreter: destroying it waits for every graph that has captured one of its calls.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except _nccl().NcclError as error:
+            raise DeviceError(f"NCCL failed ({error}); run with NCCL_DEBUG=WARN to see why") from error
+
+    def sum(self, address: int, count: int, dtype: np.dtype[Any], stream: Stream) -> None:
+        data_type = getattr(_nccl(), f"NCCL_{dtype.name.upper()}")
+        self._call(self._communicator.allReduce, address, address, count, data_type, _nccl().NCCL_SUM, stream.ptr)
+
+    def broadcast(self, address: int, size: int, stream: Stream) -> None:
+        self._call(self._communicator.broadcast, address, address, size, _nccl().NCCL_UINT8, 0, stream.ptr)

@@ -89,6 +89,7 @@ class CudaStream:
     def __init__(self, gpu: Gpu, timeline: Timeline) -> None:
         self.gpu = gpu
         self.current: seam.Stream = None  # CuPy's stream, during a run
+        self.is_capturing = False
         self.status: Status | None = None  # made when a launch first needs it
         self._timeline = timeline
         self._blas_workspace: Array | None = None  # outside a capture, cuBLAS uses its own
@@ -124,6 +125,7 @@ class CudaStream:
         def enqueue(stream: seam.Stream) -> None:
             capturing = copy.copy(self)
             capturing.current, capturing._blas_workspace = stream, self._timeline.blas_workspace
+            capturing.is_capturing = True
             for operation, arguments in launches:
                 capturing.launch(operation, arguments)
 

@@ -1,0 +1,63 @@
+"""Exchanges between the ranks of a job: a host node on the CPU, and a launch on the GPU."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from opruntime.ir.collective import Collective
+from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.symbolic import Shape
+from opruntime.primitives.dispatch import Recorder, apply, state
+from opruntime.primitives.host import HostCall
+
+
+def exchange(vector: Value, collective: Collective, sizes: Shape) -> Value:
+    """Tracing never waits for another rank: where it needs the result, this rank's own vector stands in."""
+    if isinstance(state.context, Recorder):
+        state.context.has_collectives = True
+    if state.context.device_for(collective.call, vector).name != "cpu":
+        return apply(COLLECTIVE, (vector,), collective, sizes)
+    purpose = lru_cache(maxsize=64)(collective.purpose)
+
+    def run(array: Any, *numbers: int) -> list[Any]:
+        collective.ranks.meet(purpose(numbers))
+        return [collective.ranks.exchange(collective.kind, array)]
+
+    call = HostCall(
+        collective.call,
+        run if isinstance(state.context, Recorder) else lambda *given: [run(*given)[0].copy()],
+        [(vector.shape, vector.dtype)],
+        effect=True,
+        rehearsal=lambda array, *numbers: [array],
+        vjp=lambda cotangents, positions, node: [_gradient(cotangents[0], collective, sizes)],
+    )
+    return call([vector], sizes)[0]
+
+
+def _gradient(cotangent: Any, collective: Collective, sizes: Shape) -> Value:
+    if collective.kind != "sum":
+        raise NotImplementedError(f"{collective.call} has no gradient rule; call it outside the function")
+    return exchange(cotangent, collective, sizes)
+
+
+class _Collective(Primitive):
+    """Attributes: see ir/collective.py."""
+
+    name = "collective"
+    effect = overwrites_first = True
+    mergeable = foldable = False
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        return [(operands[0].shape, operands[0].dtype)]
+
+    def has_effect(self, *attributes: Any) -> bool:
+        return True
+
+    def saves(self, position: int, *attributes: Any) -> Sequence[int]:
+        return ()
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        return _gradient(cotangent, *node.attributes)
+
+
+COLLECTIVE = _Collective()

@@ -1,0 +1,151 @@
+"""What each rank of a test's job runs: `ranks.py DEVICE SCENARIO...`."""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+from opruntime import launcher
+from support import simulated
+
+dist = rt.distributed
+
+
+def host(array):
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def loss_fn(params, x, y):
+    return ((np.tanh(x @ params["w"]) + params["b"] - y) ** 2).mean()
+
+
+def step(params, x, y, average):
+    loss, grads = average(rt.value_and_grad(loss_fn)(params, x, y))
+    for name in params:
+        params[name] -= 0.1 * grads[name]
+    return loss
+
+
+def made_from(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def halves_match_whole_batches(xp):
+    rank, jitted, whole_step = dist.rank(), rt.jit(step), rt.jit(step)
+    params = {"w": xp.asarray(made_from(rank, 5, 3)), "b": xp.asarray(made_from(rank, 3))}
+    whole = {"w": made_from(0, 5, 3), "b": made_from(0, 3)}
+    dist.broadcast(params)
+    for number in range(10):
+        x, y = made_from(number, 8, 5), made_from(number + 99, 8, 3)
+        half = [xp.asarray(array[rank::2]) for array in (x, y)]
+        if rank == 1 and number == 4:
+            jitted.cache_clear()
+        if rank == 0 and number == 2:
+            ops = [node.op for node in jitted.graph(params, *half, dist.mean).execution_order]
+            assert ops.count("distributed.mean" if xp is np else "collective") == 1, ops
+        loss = jitted(params, *half, dist.mean)
+        np.testing.assert_allclose(host(loss), whole_step(whole, x, y, tuple), rtol=1e-5)
+    for name in params:
+        np.testing.assert_allclose(host(params[name]), whole[name], atol=1e-5)
+
+
+def trees_of_every_kind(xp):
+    rank = dist.rank()
+
+    def tree(rank, xp):
+        items = {
+            "half": xp.asarray(np.full(3, 60000 - 32 * 2 * rank, np.float16)),
+            "strided": xp.asarray(np.arange(12).reshape(3, 4) + rank).T[::2],
+            "empty": xp.asarray(np.zeros((0, 2), np.float32)),
+            "rest": (None, "text", 1.5 + rank, 3 + rank),
+        }
+        return dict(reversed(items.items())) if rank else items
+
+    for wrapper in (lambda function: function, rt.jit):
+        given = tree(rank, xp)
+        means = wrapper(dist.mean)(given)
+        np.testing.assert_array_equal(host(means["half"]), np.full(3, 59968, np.float16), strict=True)
+        np.testing.assert_array_equal(host(means["strided"]), tree(0.5, np)["strided"], strict=True)
+        assert (means["empty"].shape, means["rest"]) == ((0, 2), (None, "text", 2.0, 3.5))
+        np.testing.assert_array_equal(host(given["strided"]), tree(rank, np)["strided"])
+        sent = wrapper(dist.broadcast)(given)
+        assert sent["strided"] is given["strided"]
+        np.testing.assert_array_equal(host(given["strided"]), tree(0, np)["strided"])
+        assert sent["rest"] == (None, "text", 1.5, 3)
+    assert type(dist.broadcast(rank)) is int
+
+
+def exchanges_happen_once_each(xp):
+    x = xp.asarray(np.eye(2, dtype=np.float32) * (1 + 2 * dist.rank()))
+
+    def unused_and_twice(x):
+        dist.mean(x)
+        return dist.mean(x) + dist.mean(x)
+
+    # Only rank 0 compiles, so a node too few or too many would leave the ranks out of step.
+    compiled = rt.jit if dist.rank() == 0 else lambda function: function
+    np.testing.assert_array_equal(host(compiled(unused_and_twice)(x)), np.eye(2) * 4)
+    inverse = compiled(lambda x: xp.linalg.inv(dist.mean(x)))(x)  # tracing evaluates a library call's operand
+    np.testing.assert_allclose(host(inverse), np.eye(2) / 2)
+    gradient = compiled(rt.grad(lambda x: (dist.mean(x) * x).sum()))(x)
+    np.testing.assert_array_equal(host(gradient), np.eye(2) * 4)
+
+
+def a_step_is_not_run_twice(xp):
+    @rt.jit
+    def count(x):
+        return x * len([*x[dist.mean(x) > 0]])
+
+    count(xp.asarray(np.float32([1, 1, -1])))
+    with pytest.raises(rt.TraceError, match="cannot be repeated"):
+        count(xp.asarray(np.float32([1, 1, 1])))
+
+
+def different_trees_are_refused(xp):
+    shape = (2, 3) if dist.rank() else (3, 2)
+    with pytest.raises(ValueError, match=r"rank 0 has tree\['w'\] of float32\[3, 2\], rank 1 has .*\[2, 3\]"):
+        dist.mean({"w": xp.asarray(np.ones(shape, np.float32))})
+    assert dist.mean(dist.rank()) == 0.5
+
+
+def nccl_is_captured_on_own_gpu(xp):
+    from opruntime.backends.cuda import seam
+
+    calls, launch_graph = Counter(), seam.launch_graph
+    seam.launch_graph = lambda *arguments: (calls.update(["graphs"]), launch_graph(*arguments))
+    with warnings.catch_warnings(action="error"):
+        halves_match_whole_batches(xp)
+    assert calls["graphs"] >= 7
+    assert xp.zeros(1).device.id == dist.rank()
+
+
+def _fail_midway(xp, fail):
+    average = rt.jit(lambda x: dist.mean(x * 2) + 1)
+    for number in range(8):
+        if dist.rank() == 1 and number == 4:
+            fail()
+        average(xp.asarray(np.ones(3, np.float32)))
+
+
+def one_rank_raises(xp):
+    _fail_midway(xp, lambda: 1 / 0)
+
+
+def one_rank_exits(xp):
+    _fail_midway(xp, sys.exit)
+
+
+if __name__ == "__main__":
+    device, *scenarios = sys.argv[1:]
+    if device == "simulated":
+        simulated.install()
+    module = np if device == "cpu" else __import__("cupy")
+    if scenarios == ["one_rank_raises_before_joining"] and launcher.local_rank() == 1:
+        raise FileNotFoundError
+    assert dist.size() == 2
+    for scenario in scenarios:
+        globals()[scenario](module)
+    sys.stdout.write(f"rank {dist.rank()} finished\n")
