@@ -112,7 +112,7 @@ def _choose(
         return list(_choose(truth, [region for region, _ in backward], [values for _, values in backward], names))
 
     operands = [renamed.get(value, value) for value in outer] if renamed else outer
-    return host_node("cond", subgraphs, operands, outputs[0], control, vjp)
+    return host_node("cond", subgraphs, operands, outputs[0], control, vjp, meaning=("cond", subgraphs, places))
 
 
 def _backward(

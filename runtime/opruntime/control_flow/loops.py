@@ -68,7 +68,8 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
             *current, going = runners[0](current + fixed, numbers)
         return current
 
-    results = host_node("rt.while_loop", [body], [first_test, *body.inputs], starts, control)
+    operands = [first_test, *body.inputs]
+    results = host_node("rt.while_loop", [body], operands, starts, control, meaning=("while_loop", body))
     for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
         write(handle(storage), value)
     return loop.tree_of(results)

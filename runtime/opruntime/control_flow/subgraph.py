@@ -100,6 +100,8 @@ def host_node(
     outputs: Sequence[Value],
     control: Callable[[list[Runner], Sequence[Array], Sequence[Any]], list[Array]],
     vjp: Any = None,
+    *,
+    meaning: tuple[Any, ...],
 ) -> tuple[Value, ...]:
     """Record a node that calls `control(runners, arrays, numbers)`. Its results are shaped like `outputs`."""
     device, count = state.context.device, len(operands)
@@ -118,5 +120,6 @@ def host_node(
         assumes=any(getattr(primitive, "assumes", False) for primitive in primitives),
         rehearsal=function(is_rehearsal=True),
         vjp=vjp,
+        meaning=meaning,
     )
     return call(operands, symbols)

@@ -29,6 +29,7 @@ class HostCall(Primitive):
     # For a call with an effect: stands in for `function` while tracing evaluates a value, and changes nothing.
     rehearsal: Callable[..., Sequence[Any]] | None = None
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
+    meaning: tuple[Any, ...] = ()  # for whoever translates the graph: a word for what `function` does, then details
 
     foldable = False
 

@@ -105,7 +105,7 @@ class Trace(Recorder, TensorContext):
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a Python scalar of the call."""
         if expression.late:
-            to_array = HostCall("scalar", lambda number: [np.array(number, dtype)], [((), dtype)])
+            to_array = HostCall("scalar", lambda number: [np.array(number, dtype)], [((), dtype)], meaning=("scalar",))
             return to_array([], [expression])[0]
         if (expression, dtype) not in self.scalars:
             with np.errstate(all="ignore"):
@@ -120,7 +120,7 @@ class Trace(Recorder, TensorContext):
         if value not in self._late_sizes:
             symbol = Symbol(f"size{len(self._late_sizes)}", None, dimension=nonnegative, late=True)
             self._late_sizes[value] = symbol
-            HostCall("read_size", lambda count: [int(count)], defines=[symbol])([value])
+            HostCall("read_size", lambda count: [int(count)], defines=[symbol], meaning=("read_size",))([value])
         return self._late_sizes[value]
 
     def decide(self, expression: Expr) -> Any:
@@ -135,7 +135,7 @@ class Trace(Recorder, TensorContext):
                     raise AssumptionFailed(f"{expression} was {expected}, and is now {found}")
                 return []
 
-            HostCall("assume", check, assumes=True)([], [expression])
+            HostCall("assume", check, assumes=True, meaning=("assume", expected))([], [expression])
         return self._late_guards[expression]
 
     def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
