@@ -64,6 +64,18 @@ def test_many_updates_are_one_launch_in_place():
     assert (len(launched), arena) == (1, 0)
 
 
+def test_stores_that_share_only_earlier_work_share_a_loop():
+    def step(w, mean, square):
+        new_mean, new_square = 0.9 * mean + w, 0.9 * square * square + w * w
+        change = new_mean / np.sqrt(new_square)
+        mean[...], square[...] = new_mean, new_square
+        w -= change
+        return 0
+
+    launched, arena = ops(step, floats(3, 40), floats(3, 40), floats(3, 40))
+    assert (len(launched), arena) == (1, 0)
+
+
 @pytest.mark.parametrize("key", [lambda i: i, lambda i: (i, 0), lambda i: (slice(None), i), lambda i: slice(5, 9)])
 def test_an_indexed_update_never_copies_the_table(key):
     def step(table, i):

@@ -20,6 +20,8 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
     next_write: dict[Buffer, Group] = {}
     loads: dict[Buffer, int] = {}  # how many later reads need the buffer to be in memory
     scalars: Group | None = None  # the next loop of scalars, which unrelated ones may as well join
+    families = _families(statements)
+    next_of_family: dict[int, Group] = {}
     fence = len(statements)  # a check must finish before the host or the caller's memory sees anything
 
     for position in range(len(statements) - 1, -1, -1):
@@ -36,6 +38,8 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
             siblings = [g for g in map(next_read.get, reads) if g and g is not dependent and g.position <= limit]
             if not statement.shape and scalars and scalars.position <= limit:
                 siblings.append(scalars)
+            if (relative := next_of_family.get(families[position])) and relative.position <= limit:
+                siblings.append(relative)
             for candidate in (dependent, *siblings):
                 if candidate is None or candidate.shape is None or candidate.operand_count + 4 > max_operands:
                     continue
@@ -46,6 +50,7 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
             group = Group(statement, position, loads, keeps_all=may_share is not None)
             groups.append(group)
             scalars = group if group.shape == () else scalars
+        next_of_family[families[position]] = group
         for buffers, table in ((reads, next_read), (writes, next_write)):
             for buffer in buffers:
                 if buffer not in table or group.position < table[buffer].position:
@@ -53,3 +58,22 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
         if statement.op == "host" or (writes and writes[0].home is Home.INPUT):
             fence = min(fence, group.position)
     return groups[::-1]
+
+
+def _families(statements: list[Statement]) -> list[int]:
+    """The same number for loop statements of one shape that pass values to each other.
+
+    The stores of one optimiser update share nothing but earlier work, which is not placed yet when they are.
+    """
+    parents = list(range(len(statements)))
+    writers: dict[Buffer, int] = {}
+    for position, statement in enumerate(statements):
+        if statement.shape:
+            for ref in statement.reads:
+                member = writers.get(ref.buffer, position)
+                while member != position and statements[member].shape == statement.shape:
+                    parents[member], member = position, parents[member]
+            writers[statement.write.buffer] = position
+    for position in reversed(range(len(parents))):  # a parent always comes later
+        parents[position] = parents[parents[position]]
+    return parents
