@@ -8,11 +8,14 @@ import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from support.arrays import to_device, to_host
+from support.random_networks import Network
 from support.random_programs import Program
 
 import opruntime as rt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
+
+STEPS = (1e-8, -1e-8)  # so short that they all but never cross a rectifier's kink
 
 
 def eagerly(function):
@@ -50,7 +53,7 @@ def check(program, mode, device="cpu"):
             np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def programs(count):
+def programs(count, kind=Program, most_lines=40):
     chosen = os.environ.get("RANDOM_PROGRAMS")
     options = settings(
         max_examples=int(chosen or count),
@@ -60,8 +63,8 @@ def programs(count):
         suppress_health_check=list(HealthCheck),
     )
     seeds = st.integers(0, 2**32)
-    lines = st.tuples(*[st.lists(seeds, max_size=10)] * 4).map(lambda blocks: [*chain(*blocks)])
-    return lambda test: options(given(program=st.builds(Program, seeds, lines))(test))
+    lines = st.tuples(*[st.lists(seeds, max_size=most_lines // 4)] * 4).map(lambda blocks: [*chain(*blocks)])
+    return lambda test: options(given(program=st.builds(kind, seeds, lines))(test))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -77,3 +80,34 @@ def test_on_the_gpu(cuda, program):
     program.alias = None  # moving the arguments to the device would part them
     note(program.source)
     check(program, "replayed", "cuda")
+
+
+def check_training(network, device="cpu"):
+    """A step's loss against NumPy's, and its update against NumPy's slope in a random direction."""
+
+    @rt.jit
+    def step(params, *batch):
+        loss, gradients = rt.value_and_grad(network.loss)(params, *batch)
+        for parameter, gradient in zip(params, gradients, strict=True):
+            parameter -= gradient
+        return loss
+
+    before, direction = network.parameters(0), network.parameters(1)
+    for batch in map(network.batch, network.batches):
+        params = to_device([parameter.copy() for parameter in before], device)
+        assert float(step(params, *to_device(batch, device))) == pytest.approx(network.loss(before, *batch), abs=1e-9)
+        slope = sum(((old - new) * d).sum() for old, new, d in zip(before, to_host(params), direction, strict=True))
+        up, down = (network.loss([p + h * d for p, d in zip(before, direction, strict=True)], *batch) for h in STEPS)
+        assert slope == pytest.approx((up - down) / (2 * STEPS[0]), rel=1e-4, abs=1e-6)
+
+
+@programs(40, Network, most_lines=12)
+def test_training_on_the_cpu(program):
+    note(program.source)
+    check_training(program)
+
+
+@programs(4, Network, most_lines=12)
+def test_training_on_the_gpu(cuda, program):
+    note(program.source)
+    check_training(program, "cuda")
