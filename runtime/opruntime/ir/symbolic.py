@@ -8,6 +8,7 @@ it records nothing. To compare sizes by value, use `primitives.dispatch.holds`, 
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import Any, TypeAlias, Union
 from weakref import WeakValueDictionary
@@ -21,20 +22,27 @@ _interned: "WeakValueDictionary[Any, Expr]" = WeakValueDictionary()
 
 
 class Expr:
-    """A Python int, float or bool, as `kind` says. The operators are for ints; `call` builds the rest."""
+    """A Python int, float or bool, as `kind` says. The operators are for ints; `call` builds the rest.
 
-    __slots__ = ("__weakref__", "kind", "nonnegative", "serial", "symbols")
+    `example` is its value in the traced call, once that has been found.
+    """
+
+    __slots__ = ("__weakref__", "example", "kind", "nonnegative", "serial", "symbols")
 
     def __init__(self, kind: type, symbols: frozenset["Symbol"], nonnegative: bool) -> None:
         self.kind = kind
         self.symbols = symbols
         self.nonnegative = nonnegative
         self.serial = next(_serials)
+        self.example: Any = None
 
     @property
     def late(self) -> bool:
         """Whether the value is known only once some kernel has run."""
         return any(symbol.is_late for symbol in self.symbols)
+
+    def __repr__(self) -> str:
+        return _shown(self, _DEEPEST_SHOWN)
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
@@ -45,16 +53,9 @@ class Expr:
         return _polynomial(terms)
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
-            return self if other == 1 else _polynomial({m: factor * other for m, factor in _terms(self).items()})
-        if not isinstance(other, Expr):
+        if not isinstance(other, int | Expr):
             return NotImplemented
-        terms: dict[Monomial, int] = {}
-        for left, left_factor in _terms(self).items():
-            for right, right_factor in _terms(other).items():
-                monomial = tuple(sorted(left + right, key=_serial))
-                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
-        return _polynomial(terms)
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -82,9 +83,9 @@ class Expr:
 
 
 class Symbol(Expr):
-    """An unknown. `example` is its value in the traced call; a late symbol may have none yet."""
+    """An unknown. A late symbol may have no example yet."""
 
-    __slots__ = ("example", "is_dimension", "is_late", "name")
+    __slots__ = ("is_dimension", "is_late", "name")
 
     def __init__(self, name: str, example: Any, *, dimension: bool = True, late: bool = False) -> None:
         super().__init__(int if example is None else type(example), frozenset([self]), nonnegative=dimension)
@@ -92,9 +93,6 @@ class Symbol(Expr):
         self.example = example
         self.is_dimension = dimension
         self.is_late = late
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 class Call(Expr):
@@ -104,11 +102,6 @@ class Call(Expr):
         super().__init__(kind, symbols_of(arguments), nonnegative)
         self.function = function
         self.arguments = arguments
-
-    def __repr__(self) -> str:
-        if self.function in _INFIX:
-            return f"({self.arguments[0]!r} {_INFIX[self.function]} {self.arguments[1]!r})"
-        return f"{self.function.__name__}({', '.join(map(repr, self.arguments))})"
 
 
 class Polynomial(Expr):
@@ -125,16 +118,29 @@ class Polynomial(Expr):
             for monomial, factor in self.terms.items()
         )
 
-    def __repr__(self) -> str:
-        return self.spell(repr)
-
 
 _INFIX: dict[Callable[..., Any], str] = {
     operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.floordiv: "//",
     operator.mod: "%", operator.pow: "**", operator.eq: "==", operator.ne: "!=", operator.lt: "<",
     operator.le: "<=", operator.gt: ">", operator.ge: ">=",
 }  # fmt: skip
-_serial = operator.attrgetter("serial")
+_serial, _example = operator.attrgetter("serial"), operator.attrgetter("example")
+_DEEPEST_SHOWN = 6
+
+
+def _shown(item: Any, depth: int) -> str:
+    if isinstance(item, Symbol):
+        return item.name
+    if not isinstance(item, Polynomial | Call):
+        return repr(item)
+    if not depth:
+        return "..."
+    if isinstance(item, Polynomial):
+        return item.spell(lambda atom: _shown(atom, depth - 1))
+    arguments = [_shown(argument, depth - 1) for argument in item.arguments]
+    if item.function in _INFIX:
+        return f"({f' {_INFIX[item.function]} '.join(arguments)})"
+    return f"{item.function.__name__}({', '.join(arguments)})"
 
 
 def _terms(size: Size) -> Mapping[Monomial, int]:
@@ -153,6 +159,16 @@ def _polynomial(terms: dict[Monomial, int]) -> Size:
             return monomial[0]
     key = frozenset(terms.items())
     return _interned.get(key) or _interned.setdefault(key, Polynomial(terms))
+
+
+@lru_cache(maxsize=1024)  # every pass multiplies the same few shapes out
+def _multiply(a: Size, b: Size) -> Size:
+    terms: dict[Monomial, int] = {}
+    for left, left_factor in _terms(a).items():
+        for right, right_factor in _terms(b).items():
+            monomial = tuple(sorted(left + right, key=_serial))
+            terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
+    return _polynomial(terms)
 
 
 def call(function: Callable[..., Any], *arguments: Any, kind: type, nonnegative: bool = False) -> Any:
@@ -238,21 +254,44 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def atom_count(size: Size) -> int:
+    """How long the polynomial is when written out."""
+    return sum([1 + len(monomial) for monomial in _terms(size)])
+
+
 def symbols_of(items: Iterable[Any]) -> frozenset[Symbol]:
     return frozenset().union(*(item.symbols for item in items if isinstance(item, Expr)))
 
 
 def expressions_in(item: Any) -> list[Expr]:
     """The expressions in nested tuples, such as a node's attributes."""
-    if isinstance(item, tuple):
-        return [found for part in item if type(part) is not int for found in expressions_in(part)]
-    return [item] if isinstance(item, Expr) else []
+    found, items = [], [item]
+    for part in items:
+        if type(part) is int:
+            continue
+        if isinstance(part, Expr):
+            found.append(part)
+        elif isinstance(part, tuple):
+            items += part
+    return found
 
 
 def parts(expression: Expr) -> list[Expr]:
     if isinstance(expression, Polynomial):
         return [atom for monomial in expression.terms for atom in monomial]
     return [a for a in expression.arguments if isinstance(a, Expr)] if isinstance(expression, Call) else []
+
+
+def _in_order(expressions: Iterable[Expr], is_known: Callable[[Expr], bool]) -> list[Expr]:
+    """What has to be computed for these expressions, each after its parts. A long chain meets no recursion limit."""
+    found: set[Expr] = set()
+    pending = list(expressions)
+    while pending:
+        expression = pending.pop()
+        if expression not in found and not is_known(expression):
+            found.add(expression)
+            pending += parts(expression)
+    return sorted(found, key=_serial)
 
 
 def evaluate(item: Any, value_of: Callable[[Expr], Any]) -> Any:
@@ -263,20 +302,35 @@ def evaluate(item: Any, value_of: Callable[[Expr], Any]) -> Any:
         return item
     if (known := value_of(item)) is not None:
         return known
-    if isinstance(item, Polynomial):
-        return sum(factor * math.prod(evaluate(monomial, value_of)) for monomial, factor in item.terms.items())
-    if isinstance(item, Call):
-        return item.function(*evaluate(item.arguments, value_of))
-    raise LookupError(f"the size {item} is not known until the graph has run")
+    values: dict[Expr, Any] = {}
+
+    def is_known(part: Expr) -> bool:
+        values[part] = value_of(part)
+        return values[part] is not None
+
+    for part in _in_order([item], is_known):
+        if isinstance(part, Polynomial):
+            values[part] = sum([factor * math.prod([values[a] for a in atoms]) for atoms, factor in part.terms.items()])
+        elif isinstance(part, Call):
+            values[part] = part.function(*[values[a] if isinstance(a, Expr) else a for a in part.arguments])
+        else:
+            raise LookupError(f"the size {part} is not known until the graph has run")
+    return values[item]
+
+
+def traced_value(item: Any) -> Any:
+    """`item` as it is in the traced call."""
+    value = evaluate(item, _example)
+    if isinstance(item, Expr) and not item.late:
+        item.example = value
+    return value
 
 
 _TYPICAL_SIZE = 64
 
 
-def _example(expression: Expr) -> Any:
-    if isinstance(expression, Symbol):
-        return _TYPICAL_SIZE if expression.example is None else expression.example
-    return None
+def _likely(expression: Expr) -> Any:
+    return _TYPICAL_SIZE if expression.example is None and isinstance(expression, Symbol) else expression.example
 
 
 def hint(size: Size) -> int:
@@ -284,7 +338,7 @@ def hint(size: Size) -> int:
     if isinstance(size, int):
         return size
     try:
-        return int(evaluate(size, _example))
+        return int(evaluate(size, _likely))
     except ArithmeticError:
         return _TYPICAL_SIZE
 
@@ -299,19 +353,19 @@ def compile_expressions(parameters: Sequence[Expr], results: Sequence[Any]) -> C
         if not isinstance(item, Expr):
             scope[f"c{len(scope)}"] = item
             return f"c{len(scope) - 1}"
-        if item not in names:
-            if isinstance(item, Polynomial):
-                source = item.spell(name)
-            elif isinstance(item, Call) and item.function in _INFIX:
-                source = f" {_INFIX[item.function]} ".join(map(name, item.arguments))
-            elif isinstance(item, Call):
-                source = f"{name(item.function)}({', '.join(map(name, item.arguments))})"
-            else:
-                raise LookupError(f"the size {item} is not among the parameters")
-            names[item] = f"v{len(lines)}"
-            lines.append(f"    {names[item]} = {source}")
         return names[item]
 
+    for item in _in_order([result for result in results if isinstance(result, Expr)], names.__contains__):
+        if isinstance(item, Polynomial):
+            source = item.spell(name)
+        elif isinstance(item, Call) and item.function in _INFIX:
+            source = f" {_INFIX[item.function]} ".join(map(name, item.arguments))
+        elif isinstance(item, Call):
+            source = f"{name(item.function)}({', '.join(map(name, item.arguments))})"
+        else:
+            raise LookupError(f"the size {item} is not among the parameters")
+        names[item] = f"v{len(lines)}"
+        lines.append(f"    {names[item]} = {source}")
     returned = "".join(f"{name(result)}, " for result in results)
     exec(compile("\n".join([*lines, f"    return ({returned})"]), "<opruntime sizes>", "exec"), scope)
     function: Callable[..., tuple[Any, ...]] = scope["evaluate"]

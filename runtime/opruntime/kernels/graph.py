@@ -10,7 +10,7 @@ from opruntime.backends import get_device
 from opruntime.backends.base import KernelMod
 from opruntime.errors import user_line
 from opruntime.ir.graph import Graph
-from opruntime.ir.symbolic import Expr, evaluate
+from opruntime.ir.symbolic import Expr, traced_value
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.convert import convert
 from opruntime.kernels.declarations import Declarations, DeclaredInput, DeclaredNode
@@ -153,7 +153,7 @@ class KernelGraph:
     def _place_buffers(self) -> None:
         inputs = [node._writes[0] for node in self.inputs]
         plan = Plan(inputs, self._nodes, self._results, self._sizes, self._arena)
-        self._examples = evaluate(tuple(plan.parameters), lambda part: getattr(part, "example", None))
+        self._examples = traced_value(tuple(plan.parameters))
         if self._declared is None or not plan.parameters:
             self._sizes.known.update(zip(plan.parameters, self._examples, strict=True))
             plan.resize(plan.stages[0])

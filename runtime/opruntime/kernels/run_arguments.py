@@ -33,7 +33,7 @@ def prepare(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tupl
 
 def _value(item: Any, symbols: dict[Expr, int]) -> Any:
     """Symbols that no shape reveals, such as a Python scalar of the traced call, keep their traced value."""
-    return evaluate(item, lambda part: symbols.get(part, getattr(part, "example", None)))
+    return evaluate(item, lambda part: symbols.get(part, part.example) if isinstance(part, Symbol) else None)
 
 
 def _checked(graph: KernelGraph, index: int, item: Any) -> Array:

@@ -4,16 +4,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from opruntime._apply import record_node
 from opruntime._apply import apply as apply
 from opruntime._apply import apply_many as apply_many
 from opruntime._apply import literal as literal
 from opruntime._apply import note as note
+from opruntime._apply import record_node
 from opruntime._apply import set_default_context as set_default_context
 from opruntime._apply import state as state
 from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Graph, Primitive, Value
-from opruntime.ir.symbolic import Expr, Shape, Size, compare, evaluate, hint
+from opruntime.ir.symbolic import Expr, Shape, Size, compare, hint, traced_value
 
 
 class Context:
@@ -28,7 +28,7 @@ class Context:
 
     def decide(self, expression: Expr) -> Any:
         """The expression's value in this call. What is recorded from now on holds only for that value."""
-        return evaluate(expression, lambda part: getattr(part, "example", None))
+        return traced_value(expression)
 
 
 class Recorder(Context):

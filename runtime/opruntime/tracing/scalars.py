@@ -9,14 +9,15 @@ import numpy as np
 
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Expr, Shape, Size
-from opruntime.primitives.dispatch import Context, decide, holds, literal, state
+from opruntime.ir.symbolic import Expr, Shape, Size, atom_count
+from opruntime.primitives.dispatch import decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import size_value
 from opruntime.tracing.protocols import Overrides
 
 _NUMBERS = (bool, int, float)
 _POLYNOMIAL = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
+_LONGEST_POLYNOMIAL = 1024  # multiplied out again and again, one would grow without bound
 
 
 def _kind(item: Any) -> type:
@@ -28,7 +29,7 @@ def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     divides = function in (operator.truediv, operator.floordiv, operator.mod)
     if divides and not (isinstance(b, Expr) and b.late) and holds(b, operator.eq, 0):
         raise ZeroDivisionError("division by zero")
-    if function in _POLYNOMIAL and kinds == (int, int):
+    if function in _POLYNOMIAL and kinds == (int, int) and atom_count(a) * atom_count(b) <= _LONGEST_POLYNOMIAL:
         return function(a, b)
     kind = float if float in kinds or function is operator.truediv else int
     if function is operator.pow:
@@ -38,7 +39,7 @@ def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
             return decide(a) ** decide(b)  # it may be complex
     result = symbolic.call(function, a, b, kind=kind)
     if not result.late:
-        Context().decide(result)  # raises here what Python would raise here
+        symbolic.traced_value(result)  # raises here what Python would raise here
     return result
 
 
