@@ -5,4 +5,6 @@ from importlib.util import find_spec as _find_spec
 if _find_spec("onnx") is None:
     raise ImportError('opruntime.onnx needs the onnx package: install the extra, pip install "opruntime[onnx]"')
 
-__all__: list[str] = []
+from opruntime.onnx.exporting import export
+
+__all__ = ["export"]

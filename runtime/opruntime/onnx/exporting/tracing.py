@@ -1,0 +1,206 @@
+"""The trace that a model is made from. Arguments have symbolic sizes; hidden arrays and Python numbers are fixed."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opruntime import trees
+from opruntime.backends import device_of
+from opruntime.calls.bindings import Busy
+from opruntime.calls.call_trace import CallTrace
+from opruntime.calls.changes import Change, close
+from opruntime.calls.containers import refill
+from opruntime.calls.history import History
+from opruntime.calls.interception import intercepted
+from opruntime.calls.jit import Jitted
+from opruntime.calls.overlaps import Setting, TraceAgain
+from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.walk import Walk
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Graph, Value
+from opruntime.ir.layout import row_major
+from opruntime.ir.symbolic import Expr, symbols_of
+from opruntime.onnx.exporting.dimensions import Dimensions
+from opruntime.onnx.exporting.sizes import beyond_onnx
+from opruntime.passes.simplify import drop_dead_work
+from opruntime.primitives.dispatch import state
+from opruntime.tracing.eager import array_of, eager
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor, as_tensor, check_array, is_array, is_tensor, read
+from opruntime.tracing.trace import SizeMustBeStatic
+
+
+@dataclass
+class Traced:
+    """Each input of `graph` is one of `inputs`, `weights` or `scalars`."""
+
+    name: str
+    graph: Graph
+    output_names: list[str]
+    inputs: dict[Value, str]
+    scalars: dict[Value, Expr]
+    weights: dict[Value, tuple[str, np.ndarray[Any, Any]]] = field(default_factory=dict)
+    refusals: list[str] = field(default_factory=list)
+    counters: list[Any] = field(default_factory=list)  # the Python numbers that the function replaces
+
+
+def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
+    """Trace until the inputs' shapes say all that shapes can of the guards. Each retrace has fewer free axes."""
+    if state.context is not eager or state.tapes:
+        raise trace_error("export was called in a traced or differentiated function", "Call it outside.")
+    call = _Call(function, args)
+    dimensions = Dimensions({name: array.shape for name, array in call.arrays.items()})
+    jitted = getattr(function, "func", getattr(function, "__func__", function))
+    if isinstance(jitted, Jitted) and jitted._dynamic is False:
+        dimensions.fix(dimensions.free())
+    devices = (device_of(array) for array in call.arrays.values())
+    setting = Setting(device=next((device for device in devices if device.name != "cpu"), None))
+    while True:
+        trace = CallTrace(Recipe((), {}), History(dynamic=False), None, setting, set())
+        try:
+            traced = _attempt(call, dimensions, trace)
+        except Busy as busy:
+            busy.finished.wait()
+        except TraceAgain as again:
+            setting = again.setting
+        except SizeMustBeStatic as signal:
+            if not dimensions.fix(signal.args[0].symbols):
+                problem = "Whether a reshape is a view depends on a size that is known only at run time"
+                raise trace_error(problem, "Copy the result of the reshape before writing to either.") from None
+        except Exception:  # perhaps from code that cannot take a symbolic size; the batch axes are the last to go
+            if not (dimensions.fix(dimensions.free(first_axis=1)) or dimensions.fix(dimensions.free())):
+                raise
+        else:
+            unwritable = symbols_of(filter(beyond_onnx, [*traced.graph.guards, *traced.scalars.values()]))
+            if not (dimensions.narrow(traced.graph.guards) or dimensions.fix(unwritable)):
+                break
+        finally:
+            trace.close()
+    if traced.counters:
+        message = f"{traced.name} changes a Python number on each call; the model keeps {traced.counters[0]!r}"
+        warnings.warn(message, stacklevel=3)
+    return traced
+
+
+def _joined(stem: str, path: tuple[Any, ...]) -> str:
+    return ".".join([stem, *map(str, path)])
+
+
+class _Call:
+    """`arguments` holds the positional and the keyword ones by name, and `arrays` the arrays in them."""
+
+    def __init__(self, function: Callable[..., Any], args: Any) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.is_by_keyword = isinstance(args, dict)
+        if not self.is_by_keyword:
+            given = args if type(args) in (tuple, list) else (args,)
+            args = dict(zip(_parameter_names(function), given, strict=False))
+        self.arguments: dict[str, Any] = dict(args)
+        self.arrays: dict[str, Any] = {}
+        self.names: dict[tuple[Any, ...], str] = {}
+        for path, leaf in trees.leaves_by_path(self.arguments).items():
+            if is_array(leaf) or is_tensor(leaf) or isinstance(leaf, np.number | np.bool_):
+                array = array_of(leaf) if is_tensor(leaf) else leaf if is_array(leaf) else np.array(leaf)
+                check_array(array)
+                name = _joined(path[0], path[1:])
+                while name in self.arrays:
+                    name += "_"
+                self.names[path] = name
+                self.arrays[name] = array if array.flags.c_contiguous else array.copy(order="C")
+
+    def with_inputs(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        def replaced(path: tuple[Any, ...], leaf: Any) -> Any:
+            if path not in self.names:
+                return leaf
+            tensor = tensors[self.names[path]]
+            if issubclass(type(leaf), np.generic):
+                tensor._is_scalar, tensor._writeable = True, False
+            return tensor
+
+        arguments: dict[str, Any] = trees.map_with_paths(replaced, self.arguments)
+        return arguments
+
+
+def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    yield from (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
+    yield from (f"{rest}.{index}" for index in range(2**31))
+
+
+def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
+    recipe, walk = trace.recipe, Walk(trace, set())
+    trace.places, trace.real_state = walk.places, walk.variables.real_values
+    trace.has_symbols = bool(dimensions.free())
+    with trace:
+        tensors = {
+            name: trace.add_input(array, name, row_major(dimensions.shapes[name]))
+            for name, array in call.arrays.items()
+        }
+        inputs = {read(tensor): name for name, tensor in tensors.items()}
+        try:
+            walk.variables.user_code.admit(getattr(call.function, "__module__", ""))
+            function = walk.enter(recipe.constant(call.function, call.name))
+            given = {name: walk.enter(recipe.constant(x, name)) for name, x in call.with_inputs(tensors).items()}
+            trace.start()
+            with trace.allocations, intercepted(trace, call.function):
+                returned = function(**given) if call.is_by_keyword else function(*given.values())
+            outputs, refusals = _outputs(returned)
+        finally:
+            changes = close(walk)
+        graph = trace.finish([value for _, value in outputs])
+    scalars = {value: expression for (expression, _), value in trace.scalars.items()}
+    pure = drop_dead_work(replace(graph, writes={}))
+    traced = Traced(call.name, pure, [name for name, _ in outputs], inputs, scalars, refusals=refusals)
+    replaced = {id(_replaced(change)) for change in changes}
+    for value, name in inputs.items():
+        if value in graph.writes or id(tensors[name]) in replaced:
+            traced.refusals.append(f"it changes its argument {name}; return the new value instead")
+    _add_weights(traced, trace, replaced)
+    traced.counters = [change.replaces for change in changes if _is_counting(change)]
+    return traced
+
+
+def _outputs(returned: Any) -> tuple[list[tuple[str, Value]], list[str]]:
+    """The named values of a result, and the objections to the rest of it."""
+    outputs, refusals = [], []
+    for path, leaf in trees.leaves_by_path(returned).items():
+        name = _joined(path[0], path[1:]) if path and isinstance(path[0], str) else _joined("output", path)
+        if is_tensor(leaf) or is_array(leaf) or issubclass(type(leaf), Symbolic | int | float | np.number | np.bool_):
+            outputs.append((name, read(as_tensor(leaf))))
+        elif leaf is not None:
+            refusals.append(f"its result {name} is a {type(leaf).__name__}, not an array or a number")
+    return outputs, refusals if outputs or refusals else ["it returns no array"]
+
+
+def _add_weights(traced: Traced, trace: CallTrace, replaced: set[int]) -> None:
+    """State that the results do not depend on may change, as when a layer keeps its input for the backward pass."""
+    used = {*traced.graph.outputs, *(operand for node in traced.graph.nodes for operand in node.operands)}
+    for value, source in trace.sources.items():
+        if value in used:
+            array, name = trace.arrays[value], source.place.name
+            traced.weights[value] = name, np.asarray(device_of(array).download(array))
+            if source.is_written or any(id(place.value) in replaced for place in _route(source.place)):
+                traced.refusals.append(f"it reads and changes {name}; pass that in and return the new value instead")
+
+
+def _route(place: Place | None) -> Iterator[Place]:
+    while place is not None:
+        yield place
+        place = place.parent
+
+
+def _replaced(change: Change) -> Any:
+    return change.owner.value if change.function is refill else change.replaces
+
+
+def _is_counting(change: Change) -> bool:
+    return all(type(number) in (int, float) for number in (change.replaces, *change.operands[-1:]))
