@@ -147,10 +147,13 @@ cdef class Tape:
 
     cdef int replay(self) except -1:
         cdef Relocation relocation
+        cdef int64_t address
         cdef Status status
         cdef int outcome
         for relocation in self.relocations[:self.relocation_count]:
-            self.words[relocation.word] = (<DeviceAddress>relocation.slot).ptr + relocation.offset
+            address = (<DeviceAddress>relocation.slot).ptr + relocation.offset
+            if self.words[relocation.word] != address:  # a write would take the words out of the workers' caches
+                self.words[relocation.word] = address
         if self.pace.keeps_gil:
             return check(self.run_calls(&status), &status)
         with nogil:

@@ -93,7 +93,7 @@ private:
 template <class T, class Body>
 OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
     std::atomic<Outcome> outcome{kDone};
-    threads::parallel_for(tasks, [&](int64_t task) {
+    threads::parallel_for(tasks, [body, &outcome](int64_t task) {
         void* scratch = threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>));
         if (scratch) body(task, *static_cast<Scratch<T>*>(scratch));
         else outcome = kOutOfMemory;
@@ -111,13 +111,14 @@ struct Grid {
 template <class T>
 Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth) {
     constexpr double kFetch = 0.25 * simd::kLanes<T>;  // an element costs as much as this many multiply-adds
-    constexpr double kFromAnotherCore = 3;             // and this many times more
+    // It costs more in another core's cache, where a large a does not stay.
+    const double from_afar = problem.rows * problem.depth * int64_t{sizeof(T)} <= kLevel2Bytes ? 3 : 1;
     Grid best{};
     double least = 0;
     const auto consider = [&](Grid grid) {
         const double rows = ceil_div(problem.rows, grid.rows), depth = ceil_div(problem.depth, grid.depth);
         const double columns = std::min(problem.columns, round_up(ceil_div(problem.columns, grid.columns), kPanel<T>));
-        const double operands = depth * (rows * (grid.columns > 1 ? kFromAnotherCore : 1) + columns);
+        const double operands = depth * (rows * (grid.columns > 1 ? from_afar : 1) + columns);
         const double partial_sums = 2 * rows * columns * (grid.depth - 1);
         const double cost = rows * columns * depth + kFetch * (operands + partial_sums);
         if (best.rows == 0 || cost < least) best = grid, least = cost;
@@ -127,23 +128,30 @@ Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth)
     return best;
 }
 
-// For a small c from a long sum: each thread sums a part of the depth, and the parts are added in order.
+// For a small c from a long sum: each thread sums a part of the depth, and then adds up the parts for some rows.
 template <class T>
 int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
-    const int64_t rows = problem.rows, columns = problem.columns, stride = round_up(columns, simd::kLanes<T>);
-    const int64_t each = round_up(rows * stride, 32);
-    T* sums = static_cast<T*>(threads::scratch(threads::Owner::kKernel, (parts - 1) * each * sizeof(T)));
+    constexpr int64_t kBytesWorthAThread = 2048;
+    const int64_t stride = round_up(problem.columns, simd::kLanes<T>), each = round_up(problem.rows * stride, 32);
+    T* sums = static_cast<T*>(threads::scratch(threads::Owner::kKernel, parts * each * sizeof(T)));
     if (sums == nullptr) return kOutOfMemory;
-    const int outcome = run_tasks<T>(parts, [&](int64_t index, Scratch<T>& scratch) {
-        Problem<T> part = problem.part({0, rows}, {0, columns}, threads::share(problem.depth, index, parts, 8));
-        part.out =
-            index == 0 ? part.out.term(true, false) : Output<T>{{sums + (index - 1) * each, stride, 1}, {}, false};
+    const int outcome = run_tasks<T>(parts, [=](int64_t index, Scratch<T>& scratch) {
+        const Range depth = threads::share(problem.depth, index, parts, 8);
+        Problem<T> part = problem.part({0, problem.rows}, {0, problem.columns}, depth);
+        part.out = {{sums + index * each, stride, 1}, {}, false};
         multiply_serially(part, scratch);
     });
-    for (int64_t index = 1; index < parts && outcome == kDone; ++index) {
-        finish(sums + (index - 1) * each, stride, rows, columns, problem.out.term(false, index == parts - 1));
-    }
-    return outcome;
+    if (outcome != kDone) return outcome;
+    const int64_t adders = std::clamp<int64_t>(each * sizeof(T) / kBytesWorthAThread, 1, parts);
+    threads::parallel_for(adders, [=](int64_t task) {
+        const Range rows = threads::share(problem.rows, task, adders);
+        const Output<T> out = problem.out.from(rows.begin, 0);
+        for (int64_t index = 0; index < parts; ++index) {
+            finish(sums + index * each + rows.begin * stride, stride, rows.end - rows.begin, problem.columns,
+                   out.term(index == 0, index == parts - 1));
+        }
+    });
+    return kDone;
 }
 
 template <class T>
@@ -153,19 +161,19 @@ int multiply(const Arguments& arguments) {
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
     const int64_t threads = threads::worthwhile(batch.count * cycles(first) / kCyclesPerNanosecond);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
-        return run_tasks<T>(threads, [&](int64_t task, Scratch<T>& scratch) {
+        return run_tasks<T>(threads, [batch, threads](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, threads);
             for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
         });
     }
     const Grid grid = choose_grid(first, threads, batch.count == 1 && !first.packed.data);
     if (grid.depth > 1) return multiply_by_depth(first, grid.depth);
-    const int64_t cells = grid.rows * grid.columns;
-    return run_tasks<T>(batch.count * cells, [&](int64_t task, Scratch<T>& scratch) {
-        const Range rows = threads::share(first.rows, task % cells / grid.columns, grid.rows);
-        const Range columns = threads::share(first.columns, task % grid.columns, grid.columns, kPanel<T>);
+    return run_tasks<T>(batch.count * grid.rows * grid.columns, [batch, grid](int64_t task, Scratch<T>& scratch) {
+        const int64_t cells = grid.rows * grid.columns;
+        const Range rows = threads::share(batch.first.rows, task % cells / grid.columns, grid.rows);
+        const Range columns = threads::share(batch.first.columns, task % grid.columns, grid.columns, kPanel<T>);
         if (rows.begin == rows.end || columns.begin == columns.end) return;
-        multiply_serially(batch[task / cells].part(rows, columns, {0, first.depth}), scratch);
+        multiply_serially(batch[task / cells].part(rows, columns, {0, batch.first.depth}), scratch);
     });
 }
 

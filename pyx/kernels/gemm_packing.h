@@ -144,9 +144,13 @@ void pack_strips(Matrix<const T> a, int64_t rows, int64_t depth, T* to) {
             for (int64_t strip = 0; strip < strips; ++strip) {
                 const T* from = a.at(strip * height, level);
                 T* column = to + strip * strip_stride(depth) + level * kTileRows;
-                if (moves_whole_columns) std::memcpy(column, from, kTileRows * sizeof(T));
-                else
-                    for (int64_t row = 0; row < height; ++row) column[row] = from[row * a.row_stride];
+                if (moves_whole_columns) {
+                    std::memcpy(column, from, kTileRows * sizeof(T));
+                } else {
+                    OPRUNTIME_UNROLL for (int row = 0; row < kTileRows; ++row) {
+                        if (row < height) column[row] = from[row * a.row_stride];
+                    }
+                }
             }
         }
         a = a.from(strips * height, 0);

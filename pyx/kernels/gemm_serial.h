@@ -12,8 +12,9 @@ namespace gemm {
 // What one operand may take of the smallest caches that are usual with this instruction set.
 constexpr int64_t kLevel1Bytes = 24 * 1024;
 constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
+constexpr int64_t kScatterBytes = 256 * 1024;
 
-constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kBlockDepth = 512;
 constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
 constexpr int64_t kFewRows = 4 * kTileRows;   // with so few, reading b takes as long as multiplying by it
 
@@ -117,8 +118,9 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
                            ? columns
                            : even_piece(columns, std::max<int64_t>(1, room / panel_bytes) * panel, panel);
 
-    blocking.packs_a =
-        a.column_stride != 1 && blocking.columns >= 64 && !stays_in_level_1<T>(blocking.depth, a.column_stride);
+    // A transposed a is read a cache line for each step. That is slow only if its lines do not stay in level 2.
+    const bool a_is_scattered = a.column_stride != 1 && blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
+    blocking.packs_a = a_is_scattered && blocking.columns >= std::max<int64_t>(64, 2 * panel);
     return blocking;
 }
 

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <new>
 
@@ -77,12 +78,19 @@ private:
     Clock::time_point not_before_{};
 };
 
+// Workers read this only after they have claimed a task, which keeps it from changing.
+struct alignas(128) Job {
+    Task task;
+    alignas(16) char body[kLargestBody];
+
+    void prefetch() const {
+        for (size_t at = 0; at < sizeof(Job); at += 64) __builtin_prefetch(reinterpret_cast<const char*>(this) + at);
+    }
+};
+
 // The tasks that one thread starts on. It takes them from the front, and idle threads from the back.
 struct alignas(128) Lane {
     std::atomic<uint64_t> unclaimed{0};  // the first task in the low half, one past the last in the high half
-    // These are read only after a claim, which keeps the job from ending and them from changing.
-    Task task = nullptr;
-    const void* context = nullptr;
 
     alignas(128) std::atomic<bool> asleep{false};
     std::mutex mutex;
@@ -92,13 +100,15 @@ struct alignas(128) Lane {
     static bool holds_tasks(uint64_t range) { return static_cast<uint32_t>(range) < (range >> 32); }
     bool has_work() const { return holds_tasks(unclaimed.load()); }
 
+    void offer(Range tasks) { unclaimed = static_cast<uint64_t>(tasks.end) << 32 | tasks.begin; }
+
     // Returns how many tasks it ran.
-    int64_t drain(bool own) {
+    int64_t drain(const Job& job, bool own) {
         int64_t done = 0;
         for (uint64_t range = unclaimed.load(); holds_tasks(range);) {
             const uint64_t rest = own ? range + 1 : range - (uint64_t{1} << 32);
             if (!unclaimed.compare_exchange_weak(range, rest)) continue;
-            task(context, own ? static_cast<uint32_t>(range) : rest >> 32);
+            job.task(job.body, own ? static_cast<uint32_t>(range) : rest >> 32);
             ++done;
             range = rest;
         }
@@ -130,36 +140,48 @@ struct alignas(128) Lane {
     }
 };
 
+// A short job takes little longer than the cache lines that it sends between cores, so they are kept few.
 class Pool {
 public:
     // Returns false, having run nothing, if another job has the pool.
-    bool try_run(int64_t tasks, Task task, const void* context) {
+    bool try_run(int64_t tasks, Task task, const void* body, size_t body_bytes) {
         if (busy_.exchange(true, std::memory_order_acquire)) return false;
         const int width = static_cast<int>(std::min<int64_t>(tasks, pool_size));
         while (started_ < width) start_worker(started_++);
-        width_.store(width, std::memory_order_relaxed);
-        unfinished_.store(tasks, std::memory_order_relaxed);
-        for (int index = width - 1; index >= 0; --index) {
-            const Range range = share(tasks, index, width);
-            lanes_[index].task = task;
-            lanes_[index].context = context;
-            lanes_[index].unclaimed = static_cast<uint64_t>(range.end) << 32 | range.begin;
+        if (width_.load(std::memory_order_relaxed) != width) width_.store(width, std::memory_order_relaxed);
+        job_.task = task;
+        std::memcpy(job_.body, body, body_bytes);
+        for (int index = 1; index < width; ++index) {
+            lanes_[index].offer(share(tasks, index, width));
             lanes_[index].wake();
         }
-        work(0);
-        for (Spinner spinner; unfinished_.load(std::memory_order_acquire) != 0;) spinner.wait();
+        awaited_ += tasks - lead(share(tasks, 0, width).end, width);
+        for (Spinner spinner; finished_.load(std::memory_order_acquire) != awaited_;) spinner.wait();
         busy_.store(false, std::memory_order_release);
         return true;
     }
 
 private:
-    void work(int home) {
+    // The caller's work. It needs no claim on the first task. Returns how many tasks it ran.
+    int64_t lead(int64_t own_tasks, int width) {
+        if (own_tasks > 1) lanes_[0].offer({1, own_tasks});
+        job_.task(job_.body, 0);
+        int64_t done = 1 + lanes_[0].drain(job_, true);
+        __builtin_prefetch(&finished_);
+        for (int index = 1; index < width; ++index) {
+            const int64_t taken = lanes_[index].drain(job_, false);
+            if (taken != 0) lanes_[index].placement.avoid_this_core();  // perhaps its worker is stuck behind us
+            done += taken;
+        }
+        return done;
+    }
+
+    void assist(int home) {
+        job_.prefetch();
         const int width = width_.load(std::memory_order_relaxed);
         for (int step = 0; step < width; ++step) {
-            Lane& lane = lanes_[step == 0 ? home : (home + step) % width];
-            const int64_t done = lane.drain(step == 0);
-            if (home == 0 && done != 0) lane.placement.avoid_this_core();  // perhaps its worker is stuck behind us
-            if (done != 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) return;
+            const int64_t done = lanes_[step == 0 ? home : (home + step) % width].drain(job_, step == 0);
+            if (done != 0) finished_.fetch_add(done, std::memory_order_release);
         }
     }
 
@@ -180,8 +202,10 @@ private:
 
     alignas(128) std::atomic<bool> busy_{false};
     int started_ = 1;
-    alignas(128) std::atomic<int64_t> unfinished_{0};
-    std::atomic<int> width_{0};
+    uint64_t awaited_ = 0;
+    alignas(128) std::atomic<uint64_t> finished_{0};  // all the tasks that workers have ever run
+    alignas(128) std::atomic<int> width_{0};
+    Job job_;
     Lane lanes_[kMaxThreads];
 };
 
@@ -194,7 +218,7 @@ void* Pool::serve(void* home) {
     const int index = static_cast<int>(reinterpret_cast<intptr_t>(home));
     for (;;) {
         pool().lanes_[index].await_work();
-        pool().work(index);
+        pool().assist(index);
     }
 }
 
@@ -208,10 +232,10 @@ struct Scratch {
 
 int count() { return pool_size; }
 
-void run(int64_t tasks, Task task, const void* context) {
-    if (pool_size > 1 && !works_alone && tasks > 1 && tasks <= UINT32_MAX && pool().try_run(tasks, task, context))
-        return;
-    for (int64_t index = 0; index < tasks; ++index) task(context, index);
+void run(int64_t tasks, Task task, const void* body, size_t body_bytes) {
+    const bool may_share = pool_size > 1 && !works_alone && tasks > 1 && tasks <= UINT32_MAX;
+    if (may_share && pool().try_run(tasks, task, body, body_bytes)) return;
+    for (int64_t index = 0; index < tasks; ++index) task(body, index);
 }
 
 void* scratch(Owner owner, size_t bytes) {

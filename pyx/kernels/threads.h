@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <type_traits>
 
 #include "abi.h"
 
@@ -22,16 +23,20 @@ inline int worthwhile(double nanoseconds) {
     return static_cast<int>(std::min({double(count()), nanoseconds / kLeastShare, std::sqrt(nanoseconds / kHandOver)}));
 }
 
-using Task = void (*)(const void* context, int64_t task);
-void run(int64_t tasks, Task task, const void* context);
+constexpr size_t kLargestBody = 240;
+
+using Task = void (*)(const void* body, int64_t task);
+void run(int64_t tasks, Task task, const void* body, size_t body_bytes);
 
 // Calls body(0) to body(tasks - 1), and returns when all have. Thread i starts on the i-th run of
 // consecutive tasks, so kernels that cut their data in order find it in the same core's cache.
+// Workers fetch a copy of `body` in one go. What it captures by reference costs each a further cache miss.
 template <class Body>
 OPRUNTIME_INLINE void parallel_for(int64_t tasks, const Body& body) {
-    const Task task = [](const void* context, int64_t index) { (*static_cast<const Body*>(context))(index); };
+    static_assert(std::is_trivially_copyable_v<Body> && sizeof(Body) <= kLargestBody && alignof(Body) <= 16);
+    const Task task = [](const void* copy, int64_t index) { (*static_cast<const Body*>(copy))(index); };
     if (tasks == 1) task(&body, 0);
-    else run(tasks, task, &body);
+    else run(tasks, task, &body, sizeof body);
 }
 
 struct Range {
