@@ -25,6 +25,12 @@ OPRUNTIME_INLINE T* pointer(int64_t word) {
     return reinterpret_cast<T*>(static_cast<intptr_t>(word));
 }
 
+// Unlike `address + bytes`, this is defined for the null of an empty buffer, and for a number kept as an address.
+template <class T>
+OPRUNTIME_INLINE T* displaced(T* address, int64_t bytes) {
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) + bytes);
+}
+
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 

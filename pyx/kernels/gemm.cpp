@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "gemm_serial.h"
+#include "gemm_tiny.h"
 
 namespace gemm {
 namespace {
@@ -29,6 +30,17 @@ Matrix<T> matrix(Arguments::Operand operand) {
     return {pointer<T>(operand.address), operand.row_stride, operand.column_stride};
 }
 
+template <class T>
+OPRUNTIME_INLINE Problem<T> first_problem(const Arguments& arguments) {
+    return {arguments.rows,
+            arguments.columns,
+            arguments.depth,
+            matrix<const T>(arguments.a),
+            matrix<const T>(arguments.b),
+            {matrix<T>(arguments.c), matrix<const T>(arguments.addend), arguments.relu != 0},
+            {pointer<const T>(arguments.packed_b), round_up(arguments.columns, kPanel<T>), 0}};
+}
+
 // Roughly how many cycles one thread needs.
 template <class T>
 OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
@@ -47,14 +59,8 @@ OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
 template <class T>
 class Batch {
 public:
-    explicit Batch(const Arguments& arguments) : axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
-        first = {arguments.rows,
-                 arguments.columns,
-                 arguments.depth,
-                 matrix<const T>(arguments.a),
-                 matrix<const T>(arguments.b),
-                 {matrix<T>(arguments.c), matrix<const T>(arguments.addend), arguments.relu != 0},
-                 {pointer<const T>(arguments.packed_b), round_up(arguments.columns, kPanel<T>), 0}};
+    explicit Batch(const Arguments& arguments)
+        : first(first_problem<T>(arguments)), axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
         is_transposed_ = !first.packed.data && cycles(first.transposed()) < 0.9 * cycles(first);
@@ -155,7 +161,7 @@ int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
 }
 
 template <class T>
-int multiply(const Arguments& arguments) {
+__attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
     const Batch<T> batch(arguments);
     const Problem<T>& first = batch.first;
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
@@ -175,6 +181,14 @@ int multiply(const Arguments& arguments) {
         if (rows.begin == rows.end || columns.begin == columns.end) return;
         multiply_serially(batch[task / cells].part(rows, columns, {0, batch.first.depth}), scratch);
     });
+}
+
+template <class T>
+int multiply(const Arguments& arguments) {
+    const Problem<T> problem = first_problem<T>(arguments);
+    if (arguments.batch_rank != 0 || !is_tiny(problem)) return multiply_batch<T>(arguments);
+    multiply_tiny(problem);
+    return kDone;
 }
 
 template <class T>

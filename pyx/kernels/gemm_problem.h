@@ -23,7 +23,9 @@ struct Matrix {
     T* data;
     int64_t row_stride, column_stride;
 
-    T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+    T* at(int64_t row, int64_t column) const {
+        return displaced(data, (row * row_stride + column * column_stride) * int64_t{sizeof(T)});
+    }
     Matrix from(int64_t row, int64_t column) const { return {at(row, column), row_stride, column_stride}; }
     Matrix transposed() const { return {data, column_stride, row_stride}; }
 };

@@ -20,7 +20,7 @@ struct View {
 
     template <class T>
     T* line(int64_t index) const {
-        return reinterpret_cast<T*>(data + index * outer);
+        return reinterpret_cast<T*>(displaced(data, index * outer));
     }
 };
 

@@ -1,5 +1,6 @@
 // Routines that only move elements, and so care for nothing but their size.
 #include <algorithm>
+#include <utility>
 
 #include "loop.h"
 #include "vector_bytes.h"
@@ -40,6 +41,11 @@ OPRUNTIME_INLINE void cover(int64_t bytes, const Move& move) {
     }
 }
 
+template <class T, size_t... Lane>
+OPRUNTIME_INLINE Vec<T> reversed(Vec<T> values, std::index_sequence<Lane...>) {
+    return Vec<T>{values[sizeof...(Lane) - 1 - Lane]...};
+}
+
 template <class T>
 OPRUNTIME_INLINE void copy_run(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
     constexpr int64_t size = sizeof(T);
@@ -51,6 +57,14 @@ OPRUNTIME_INLINE void copy_run(const char* from, int64_t from_stride, char* to, 
         if (to_stride == size && from_stride == 0) {
             const Vec<T> values = simd::splat(read<T>(from));
             return cover<size>(count * size, [&](int64_t at, auto piece) { std::memcpy(to + at, &values, piece); });
+        }
+    }
+    if constexpr (size == 4 || size == 8) {
+        constexpr int64_t lanes = simd::kLanes<T>;
+        for (; to_stride == size && from_stride == -size && count >= lanes; count -= lanes) {
+            from -= lanes * size;
+            write(to, reversed<T>(read<Vec<T>>(from + size), std::make_index_sequence<lanes>{}));
+            to += lanes * size;
         }
     }
 #pragma GCC unroll 4

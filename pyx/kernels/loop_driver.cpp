@@ -10,7 +10,7 @@ namespace loop {
 namespace {
 
 constexpr int64_t kGrain = 64;           // the inner axis is cut at multiples of this, so that tiles hold whole vectors
-constexpr double kSmallLoop = 2500;      // nanoseconds; a shorter loop stays on one thread
+constexpr int64_t kSmallLoop = 2500000;  // picoseconds; a shorter loop stays on one thread
 constexpr int64_t kSmallScratch = 3072;  // bytes; this much is quicker to take from the stack
 // Spare elements after each slot. They keep slots out of each other's cache sets, and `expand` writes to them.
 constexpr int64_t kSlotPadding = 16;
@@ -57,10 +57,10 @@ struct Loop {
     const int64_t* operand(int64_t index) const { return sizes() + program->rank + index * (program->rank + 1); }
     const Loop* next() const { return reinterpret_cast<const Loop*>(operand(program->operand_count)); }
 
-    double nanoseconds() const {
-        int64_t elements = 1;
-        for (int64_t axis = 0; axis < program->rank; ++axis) elements *= sizes()[axis];
-        return 1e-3 * elements * program->picoseconds;
+    int64_t picoseconds() const {
+        int64_t total = program->picoseconds;
+        for (int64_t axis = 0; axis < program->rank; ++axis) total *= sizes()[axis];
+        return total;
     }
 };
 
@@ -83,6 +83,7 @@ public:
         } else {
             run_tiles();
         }
+        simd::leave_wide_code();
         if (!frame_.faulted) return kDone;
         *status = frame_.fault;
         return kFault;
@@ -118,7 +119,8 @@ private:
             tile_.inner = std::min(tile_.inner, std::max(program_.least_inner, room / least_outer / kGrain * kGrain));
             tile_.outer = std::min(tile_.outer, std::max(least_outer, room / tile_.inner));
         }
-        extent_ = tile_ = {std::max<int64_t>(tile_.outer, 1), std::max<int64_t>(tile_.inner, 1)};
+        extent_.outer = tile_.outer = std::max<int64_t>(tile_.outer, 1);
+        extent_.inner = tile_.inner = std::max<int64_t>(tile_.inner, 1);
     }
 
     int64_t capacity(const Slots& slots) const {
@@ -161,8 +163,8 @@ private:
         }
         View* partial = end - program_.partial_itemsizes.size;
         for (const int64_t itemsize : program_.partial_itemsizes) {
-            partial->data += part_ * loop_.partial_stride * itemsize;
-            if (program_.zeroes_partials) std::memset(partial->data, 0, loop_.partial_count * itemsize);
+            partial->data = displaced(partial->data, part_ * loop_.partial_stride * itemsize);
+            if (program_.zeroes_partials) std::fill_n(partial->data, loop_.partial_count * itemsize, char{});
             ++partial;
         }
         return end;
@@ -193,17 +195,14 @@ private:
         const int64_t pitch = program_.rank + 1;
         const int64_t* stride = loop_.operand(0) + 1 + axis;
         View* const end = frame_.views + program_.operand_count;
-        for (View* view = frame_.views; view != end; ++view, stride += pitch) view->data += distance * *stride;
+        for (View* view = frame_.views; view != end; ++view, stride += pitch) {
+            view->data = displaced(view->data, distance * *stride);
+        }
     }
 
     OPRUNTIME_INLINE void run_steps(List<Step> steps) {
         for (const Step& step : steps) {
             step.routine(step, frame_, {step.spans_outer ? extent_.outer : 1, step.spans_inner ? extent_.inner : 1});
-#if defined(__AVX__)
-            // Compilers leave this out after a call that passes vectors. Without it, the SSE code
-            // of NumPy's loops and of whatever follows the kernel can run sixty times slower.
-            _mm256_zeroupper();
-#endif
         }
     }
 
@@ -220,24 +219,37 @@ private:
 class Launch {
 public:
     explicit Launch(const int64_t* words) : count_(words[0]), first_(reinterpret_cast<const Loop*>(words + 1)) {
-        double total = 0;
+        int64_t total = 0;
         const Loop* loop = first_;
         for (int64_t index = 0; index < count_; ++index, loop = loop->next()) {
-            const double time = loop->nanoseconds();
+            const int64_t time = loop->picoseconds();
             total += time;
             if (time < kSmallLoop) small_total_ += time;
         }
-        tasks_ = threads::worthwhile(total);
+        tasks_ = total < kSmallLoop ? 1 : threads::worthwhile(1e-3 * total);
     }
 
     int run(Status* status) const {
-        if (tasks_ == 1) return run_task(0, status);
+        return tasks_ == 1 ? run_alone(status) : run_shared(status);
+    }
+
+private:
+    int run_alone(Status* status) const {
+        const Loop* loop = first_;
+        for (int64_t index = 0; index < count_; ++index, loop = loop->next()) {
+            const int outcome = run_parts(*loop, 0, std::max<int64_t>(loop->program->parts, 1), status);
+            if (outcome != kDone) return outcome;
+        }
+        return kDone;
+    }
+
+    __attribute__((noinline)) int run_shared(Status* status) const {
         std::mutex mutex;
         int outcome = kDone;
         int64_t first_failed = tasks_;
-        threads::parallel_for(tasks_, [&](int64_t task) {
+        threads::parallel_for(tasks_, [&, launch = *this](int64_t task) {
             Status fault{};
-            const int result = run_task(task, &fault);
+            const int result = launch.run_task(task, &fault);
             if (result == kDone) return;
             std::lock_guard lock(mutex);
             if (task > first_failed) return;
@@ -248,29 +260,34 @@ public:
         return outcome;
     }
 
-private:
     int run_task(int64_t task, Status* status) const {
-        double small_before = 0;
+        int64_t small_before = 0;
         const Loop* loop = first_;
         for (int64_t index = 0; index < count_; ++index, loop = loop->next()) {
             int64_t parts = loop->program->parts, first_part = task;
-            if (parts == 0) parts = tasks_;
-            if (const double time = tasks_ == 1 ? kSmallLoop : loop->nanoseconds(); time < kSmallLoop) {
-                const auto owner = static_cast<int64_t>((small_before + time / 2) / (small_total_ + 1) * tasks_);
+            if (const int64_t time = loop->picoseconds(); time < kSmallLoop) {
+                const int64_t owner = (small_before + time / 2) * tasks_ / (small_total_ + 1);
                 small_before += time;
-                if (loop->program->parts == 0) parts = 1;
+                parts = std::max<int64_t>(parts, 1);
                 first_part = (task + tasks_ - owner) % tasks_;
             }
-            for (int64_t part = first_part; part < parts; part += tasks_) {
-                if (const int outcome = Walk(*loop, part, parts).run(status); outcome != kDone) return outcome;
-            }
+            const int outcome = run_parts(*loop, first_part, parts == 0 ? tasks_ : parts, status);
+            if (outcome != kDone) return outcome;
+        }
+        return kDone;
+    }
+
+    // Of the loop's `parts`, those that fall to the same task as the first.
+    int run_parts(const Loop& loop, int64_t first, int64_t parts, Status* status) const {
+        for (int64_t part = first; part < parts; part += tasks_) {
+            if (const int outcome = Walk(loop, part, parts).run(status); outcome != kDone) return outcome;
         }
         return kDone;
     }
 
     int64_t count_;
     const Loop* first_;
-    double small_total_ = 0;
+    int64_t small_total_ = 0;
     int64_t tasks_;
 };
 

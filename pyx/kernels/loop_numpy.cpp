@@ -3,6 +3,7 @@
 // The floating-point flags that these and all other routines raise are left standing: NumPy clears
 // them before each operation of its own.
 #include "loop.h"
+#include "simd.h"
 
 namespace loop {
 namespace {
@@ -15,6 +16,7 @@ void call_inner_loop(const Step& step, std::array<char*, Count> data, std::array
                      intptr_t count) {
     intptr_t steps[Count];
     for (size_t index = 0; index < Count; ++index) steps[index] = strides[index];
+    simd::leave_wide_code();
     reinterpret_cast<InnerLoop>(step.details[0])(data.data(), &count, steps, pointer<void>(step.details[1]));
 }
 

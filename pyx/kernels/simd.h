@@ -138,6 +138,14 @@ OPRUNTIME_INLINE V multiply_add(V a, V b, V c) {
     return a * b + c;
 }
 
+// Compilers leave this out after a call that passes vectors. Without it, the SSE code of NumPy's loops
+// and of whatever follows a kernel can run sixty times slower.
+OPRUNTIME_INLINE void leave_wide_code() {
+#if defined(__AVX__)
+    _mm256_zeroupper();
+#endif
+}
+
 // Combines the lanes by halves. `combine` is given vectors of ever fewer lanes, and at last two scalars.
 template <class V, class Combine>
 OPRUNTIME_INLINE auto fold(V value, Combine combine) {

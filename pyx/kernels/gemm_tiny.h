@@ -1,0 +1,57 @@
+// Products so small that choosing blocks and packing edges would take longer than multiplying.
+#pragma once
+
+#include "gemm_problem.h"
+
+namespace gemm {
+
+// Masked loads read the ragged edge of b where it lies, and are slow where they have to be imitated.
+#if defined(OPRUNTIME_AVX512) || defined(OPRUNTIME_AVX2)
+constexpr int64_t kTinyMultiplies = 512;  // of vectors
+#else
+constexpr int64_t kTinyMultiplies = 64;
+#endif
+
+template <class T>
+OPRUNTIME_INLINE bool is_tiny(const Problem<T>& problem) {
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    const bool has_rows = b.column_stride == 1 && out.c.column_stride == 1;
+    if (columns != 1 && !(has_rows && (!out.addend.data || out.addend.column_stride == 1))) return false;
+    if (std::max({rows, columns, depth}) > kTinyMultiplies) return false;
+    return round_up(rows, 4) * ceil_div(columns, simd::kLanes<T>) * (depth + 4) <= kTinyMultiplies;
+}
+
+// One vector's columns of up to `Rows` rows. Rows that are missing repeat the last, and are not stored.
+template <class T, int Rows>
+OPRUNTIME_INLINE void multiply_tiny_tile(const Problem<T>& problem, int64_t first_row, int64_t column) {
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    const simd::FirstLanes<T> present(std::min<int64_t>(simd::kLanes<T>, columns - column));
+    const T* factors[Rows];
+    simd::Vec<T> sums[Rows];
+    OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+        factors[row] = a.at(std::min(first_row + row, rows - 1), 0);
+        sums[row] = simd::Vec<T>{};
+    }
+    for (int64_t level = 0; level < depth; ++level) {
+        const simd::Vec<T> line = present.load(b.at(level, column));
+        OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+            sums[row] = simd::multiply_add(simd::splat(factors[row][level * a.column_stride]), line, sums[row]);
+        }
+    }
+    OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+        if (first_row + row >= rows) return;
+        if (out.addend.data) sums[row] += present.load(out.addend.at(first_row + row, column));
+        present.store(out.c.at(first_row + row, column), out.relu ? rectify(sums[row]) : sums[row]);
+    }
+}
+
+template <class T>
+OPRUNTIME_INLINE void multiply_tiny(const Problem<T>& problem) {
+    for (int64_t column = 0; column < problem.columns; column += simd::kLanes<T>) {
+        int64_t row = 0;
+        for (; problem.rows - row > 4; row += 8) multiply_tiny_tile<T, 8>(problem, row, column);
+        if (row < problem.rows) multiply_tiny_tile<T, 4>(problem, row, column);
+    }
+}
+
+}  // namespace gemm
