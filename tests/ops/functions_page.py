@@ -10,9 +10,9 @@ import numpy as np
 
 import opruntime as rt
 from opruntime.autodiff.tape import Tape
-from opruntime.ops.library_gradients import GRADIENTS
+from opruntime.ops.elementwise.special import SCIPY_SPECIAL
+from opruntime.ops.host.library_gradients import GRADIENTS
 from opruntime.ops.registry import RULES
-from opruntime.ops.special import SCIPY_SPECIAL
 from opruntime.primitives.elementwise import primitive_for
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.tensor import is_tensor, read

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime.ops.special import SCIPY_SPECIAL
+from opruntime.ops.elementwise.special import SCIPY_SPECIAL
 from support.arrays import to_device, to_host
 
 

@@ -14,7 +14,7 @@ from opruntime.calls.history import History
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.walk import Walk
 from opruntime.errors import at_line, user_line
-from opruntime.ops import draws_streams
+from opruntime.ops.host import draws_streams
 from opruntime.ops.library_arguments import on_host
 from opruntime.pipeline import build
 from opruntime.tracing.eager import array_of, is_eager

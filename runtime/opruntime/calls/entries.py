@@ -25,7 +25,7 @@ from opruntime.errors import trace_error
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, compile_expressions
-from opruntime.ops.draws_streams import rewinder
+from opruntime.ops.host.draws_streams import rewinder
 from opruntime.primitives.dispatch import state
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.tracing.trace import SizeMustBeStatic

@@ -16,8 +16,8 @@ from typing import Any
 
 from opruntime.calls import stand_ins
 from opruntime.calls.interception_sites import package_of, studied_codes, study
-from opruntime.ops.draws import TracedGenerator
-from opruntime.ops.draws_streams import watching_draws
+from opruntime.ops.host.draws import TracedGenerator
+from opruntime.ops.host.draws_streams import watching_draws
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.trace import Trace
 

@@ -10,12 +10,12 @@ import numpy as np
 from opruntime.backends import get_device
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir import symbolic
-from opruntime.ops import draws
-from opruntime.ops.draws_streams import is_generator
-from opruntime.ops.library import call_library, constant_tensors, name_of
+from opruntime.ops.host import draws
+from opruntime.ops.host.draws_streams import is_generator
+from opruntime.ops.host.library import call_library, constant_tensors, name_of
+from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
+from opruntime.ops.host.library_scipy import rule_for
 from opruntime.ops.library_arguments import is_tracing, nested_leaves
-from opruntime.ops.library_cupy import apply_ufunc, numpy_ufunc_for
-from opruntime.ops.library_scipy import rule_for
 from opruntime.ops.registry import RULES, NoNativeRule
 from opruntime.primitives.dispatch import Context, decide, state
 from opruntime.tracing.eager import place

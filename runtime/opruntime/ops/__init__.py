@@ -1,7 +1,10 @@
-"""NumPy's functions, methods and operators on tensors, by family, written in terms of the primitives."""
+"""NumPy's functions, methods and operators on tensors, in terms of the primitives.
+
+Each folder is a family of rules. The modules beside them hold what the families share.
+"""
 
 import importlib
 import pkgutil
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

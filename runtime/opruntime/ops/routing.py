@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ops import ufuncs
-from opruntime.ops.library import call_library
+from opruntime.ops.elementwise import ufuncs
+from opruntime.ops.host.library import call_library
 from opruntime.ops.registry import RULES, UFUNC_METHODS, NoNativeRule
 from opruntime.tracing.protocols import handlers
 

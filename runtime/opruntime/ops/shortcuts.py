@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ops import indexing, operators, routing, shaping  # noqa: F401 - they define what is wrapped here
+from opruntime.ops import routing  # noqa: F401 - these four define what is wrapped here
+from opruntime.ops.arrangement import shaping  # noqa: F401
+from opruntime.ops.elementwise import operators  # noqa: F401
+from opruntime.ops.selection import indexing  # noqa: F401
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.recipes import with_recipes
 from opruntime.tracing.tensor import Tensor

@@ -11,7 +11,7 @@ import numpy as np
 from opruntime.ir.symbolic import Call, Expr, Polynomial, parts
 from opruntime.onnx.exporting.formulas import FORMULAS, log
 from opruntime.onnx.exporting.terms import FLOAT64, INT64, Term
-from opruntime.ops.keys import from_end
+from opruntime.ops.selection.keys import from_end
 
 _UFUNC_NAMES: dict[Callable[..., Any], str] = {
     operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide",

@@ -1,0 +1,1 @@
+"""Making arrays, asking about them, and moving their elements about."""

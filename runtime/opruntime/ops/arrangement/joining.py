@@ -1,0 +1,177 @@
+"""Joining arrays, and splitting them into views."""
+
+import operator
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.layout import Layout, common_axis_order
+from opruntime.ir.symbolic import Size, hint
+from opruntime.ops.arrangement.shaping import at_least, expand_dims, flatten, moveaxis, transpose
+from opruntime.ops.conversion import PYTHON_SCALARS, array, asarray, converted, new_dtype
+from opruntime.ops.registry import implements
+from opruntime.ops.selection.indexing import getitem
+from opruntime.ops.selection.keys import smaller
+from opruntime.ops.shape_arguments import check_cast, delivered, is_sequence, one_axis, replaced
+from opruntime.primitives import views
+from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
+from opruntime.tracing.scalars import wrapped
+from opruntime.tracing.tensor import Tensor, as_tensor, wrap
+
+
+def along(tensor: Tensor, axis: int, start: Any, stop: Any, step: Any = None) -> Tensor:
+    """The view `start:stop:step` of one axis."""
+    return getitem(tensor, (*[slice(None)] * axis, slice(wrapped(start), wrapped(stop), step)))
+
+
+def _joined_order(layouts: list[Layout]) -> list[int] | None:
+    """As for an elementwise op, except that a broadcast axis has a vote too, as the innermost."""
+    if all(layout.is_row_major() for layout in layouts):
+        return None
+    ranked = [Layout(shape, tuple([abs(hint(stride)) + 1 for stride in strides])) for shape, strides, _ in layouts]
+    return common_axis_order([layout.broadcast(layout.shape) for layout in ranked])
+
+
+@implements(np.concatenate)
+def concatenate(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Tensor:
+    items = list(arrays)
+    if not items:
+        raise ValueError("need at least one array to concatenate")
+    if out is not None and dtype is not None:
+        raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
+    parts = [as_tensor(item) for item in items]
+    if dtype is None and out is None:
+        is_weak = [type(item) in PYTHON_SCALARS for item in items]
+        kinds = [item.__class__() if weak else p._dtype for item, p, weak in zip(items, parts, is_weak, strict=True)]
+        dtype = np.result_type(*kinds)
+    else:
+        dtype = new_dtype(dtype) if out is None else out.dtype
+        for part in parts:
+            check_cast(part._dtype, dtype, casting)
+    if axis is None:
+        parts, axis = [flatten(part) for part in parts], 0
+    shape = parts[0]._layout.shape
+    if not shape:
+        raise shape_error("zero-dimensional arrays cannot be concatenated")
+    axis = one_axis(axis, len(shape))
+    values = []
+    for part in parts:
+        own = part._layout.shape
+        if len(own) != len(shape) or not same_shape(replaced(own, axis), replaced(shape, axis)):
+            raise shape_error(f"concatenate: shapes {shown(shape)} and {shown(own)} must match but for axis {axis}")
+        values.append(views.reshape(converted(part, dtype), replaced(shape, axis, own[axis])))
+    order = _joined_order([part._layout for part in parts])
+    return delivered(wrap(views.concatenate(values, axis) if values[1:] else values[0], order=order), out)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Tensor:
+    parts = [asarray(item) for item in arrays]
+    for part in parts:
+        if not same_shape(part._layout.shape, parts[0]._layout.shape):
+            shapes = f"{shown(parts[0]._layout.shape)} and {shown(part._layout.shape)}"
+            raise shape_error(f"stack: all input arrays must have the same shape, not {shapes}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis, out, **options)
+
+
+@implements(np.vstack)
+def vstack(tup: Any, **options: Any) -> Tensor:
+    return concatenate([at_least(item, 2) for item in tup], 0, **options)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, **options: Any) -> Tensor:
+    parts = [at_least(item, 1) for item in tup]
+    return concatenate(parts, 0 if parts and parts[0].ndim == 1 else 1, **options)
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Tensor:
+    return concatenate([at_least(item, 3) for item in tup], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Tensor:
+    parts = map(asarray, tup)
+    return concatenate([transpose(at_least(part, 2)) if part.ndim < 2 else part for part in parts], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
+    return concatenate([asarray(arr), asarray(values)], axis)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Tensor:
+    def depth_and_rank(item: Any) -> tuple[int, int]:
+        if isinstance(item, tuple):
+            raise TypeError("block: only lists can be used to arrange blocks, not tuples")
+        if not isinstance(item, list):
+            return 0, as_tensor(item).ndim
+        found = [depth_and_rank(part) for part in item]
+        if len({depth for depth, _ in found}) != 1:
+            raise ValueError("block: lists cannot be empty, and their depths must match")
+        return found[0][0] + 1, max(rank for _, rank in found)
+
+    def joined(item: Any, depth: int) -> Tensor:
+        return concatenate([joined(part, depth - 1) for part in item], -depth) if depth else array(item, ndmin=ndim)
+
+    levels, rank = depth_and_rank(arrays)
+    ndim = max(levels, rank)
+    return joined(arrays, levels)
+
+
+def _split(ary: Any, indices_or_sections: Any, axis: Any, *, evenly: bool) -> list[Tensor]:
+    tensor = as_tensor(ary)
+    axis = one_axis(axis, tensor.ndim)
+    size = tensor._layout.shape[axis]
+    cuts: Sequence[Size]
+    if is_sequence(indices_or_sections):
+        cuts = list(indices_or_sections)
+    else:
+        count = int(indices_or_sections)
+        if count <= 0:
+            raise ValueError("number sections must be larger than 0.")
+        if evenly:
+            if holds(size % count, operator.ne, 0):
+                raise shape_error(f"split: axis {axis} of {shown(tensor._layout.shape)} has no {count} equal parts")
+            edges = [part * (size // count) for part in range(count + 1)]
+            return [along(tensor, axis, start, stop) for start, stop in pairwise(edges)]
+        cuts = [part * (size // count) + smaller(part, size % count) for part in range(1, count)]
+    return [along(tensor, axis, start, stop) for start, stop in pairwise([None, *cuts, None])]
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
+    return _split(ary, indices_or_sections, axis, evenly=True)
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
+    return _split(ary, indices_or_sections, axis, evenly=False)
+
+
+@implements(np.hsplit)
+def hsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    return split(ary, indices_or_sections, 1 if as_tensor(ary).ndim > 1 else 0)
+
+
+@implements(np.vsplit)
+def vsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    if as_tensor(ary).ndim < 2:
+        raise shape_error("vsplit only works on arrays of 2 or more dimensions")
+    return split(ary, indices_or_sections, 0)
+
+
+@implements(np.dsplit)
+def dsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    return split(ary, indices_or_sections, 2)
+
+
+@implements(np.unstack)
+def unstack(x: Any, *, axis: Any = 0) -> tuple[Tensor, ...]:
+    return tuple(moveaxis(x, axis, 0))

@@ -1,0 +1,1 @@
+"""Ufuncs, operators, casts and the other functions that act on each element."""

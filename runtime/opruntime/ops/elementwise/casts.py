@@ -1,0 +1,145 @@
+"""Changing the dtype, and the parts of complex numbers."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Value
+from opruntime.ops.elementwise.ufuncs import call
+from opruntime.ops.operands import as_operand, kind_of, real_dtype, result_order, value_of
+from opruntime.ops.registry import implements
+from opruntime.ops.shape_arguments import check_cast, memory_order
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import holds, shape_error, shown
+from opruntime.primitives.host import HostCall
+from opruntime.primitives.views import broadcast_to, full
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_tensor, read, wrap, write
+
+
+@implements(method="astype")
+def astype(
+    x: Tensor, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> Tensor:
+    dtype = np.dtype(dtype)
+    check_dtype(dtype)
+    if casting != "unsafe":
+        check_cast(x._dtype, dtype, casting)
+    layout = x._layout
+    axes = memory_order(order, x.ndim, layout)
+    is_in_order = order == "K" or (layout if axes is None else layout.transposed(axes)).is_row_major()
+    if not copy and dtype == x._dtype and is_in_order:
+        return x
+    return wrap(ew.cast(read(x), dtype), scalar=x._is_scalar, order=axes)
+
+
+@implements(np.astype)
+def _astype_function(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    return astype(as_tensor(x), dtype, copy=copy)
+
+
+def _part(tensor: Tensor, value: Value) -> Tensor:
+    """NumPy's is a view of another dtype. Ours is a copy, and read-only so that no write is lost in it."""
+    part = wrap(value, scalar=tensor._is_scalar, order=result_order(value.shape, [tensor]))
+    part._writeable = False
+    return part
+
+
+@implements(method="view")
+def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
+    if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x._dtype:
+        return x if x._is_scalar else x[...]
+    dtype, shape = np.dtype(dtype), x._layout.shape
+    check_dtype(dtype)
+    if dtype.itemsize == x.itemsize and x._dtype.kind in "biu" and dtype.kind in "iu":
+        return _part(x, ew.cast(read(x), dtype))
+    if dtype.itemsize != x.itemsize:
+        if not shape or holds(shape[-1] * x.itemsize % dtype.itemsize, operator.ne, 0):
+            raise shape_error(f"view: the last axis of {x._dtype}{list(shown(shape))} does not divide into {dtype}")
+        shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
+    return _part(x, HostCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])([read(x)])[0])
+
+
+@implements(np.real)
+def real(val: Any) -> Tensor:
+    x = as_tensor(val)
+    return _part(x, ew.cast(read(x), real_dtype(x._dtype))) if x._dtype.kind == "c" else x
+
+
+@implements(np.imag)
+def imag(val: Any) -> Tensor:
+    x = as_tensor(val)
+    if x._dtype.kind != "c":
+        return _part(x, full(x._layout.shape, 0, x._dtype))
+    # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
+    return _part(x, HostCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])([read(x)])[0])
+
+
+def _set_part(name: str) -> Any:
+    def replaced(z: Any, part: Any) -> list[Any]:
+        z = z.copy()
+        setattr(z, name, part)
+        return [z]
+
+    def setter(x: Tensor, part: Any) -> None:
+        shape = x._layout.shape
+        if x._dtype.kind == "c":
+            write(x, HostCall(name, replaced, [(shape, x._dtype)])([read(x), broadcast_to(value_of(part), shape)])[0])
+        elif name == "real":
+            write(x, value_of(part))
+        else:
+            raise TypeError("array does not have imaginary part to set")
+
+    return setter
+
+
+for _name, _getter in (("real", real), ("imag", imag)):
+    setattr(Tensor, _name, property(_getter, _set_part(_name)))
+
+
+@implements(method="conj")
+@implements(method="conjugate")
+def conjugate(x: Tensor) -> Tensor:
+    return call(np.conjugate, x) if x._dtype.kind == "c" else x
+
+
+@implements(np.angle)
+def angle(z: Any, deg: bool = False) -> Tensor:
+    z = as_tensor(z)
+    radians = call(np.arctan2, imag(z) if z._dtype.kind == "c" else 0, real(z))
+    return radians * (180 / math.pi) if deg else radians
+
+
+@implements(np.iscomplexobj)
+def iscomplexobj(x: Any) -> bool:
+    return np.dtype(kind_of(as_operand(x))).kind == "c"
+
+
+@implements(np.isrealobj)
+def isrealobj(x: Any) -> bool:
+    return not iscomplexobj(x)
+
+
+@implements(np.iscomplex)
+def iscomplex(x: Any) -> Tensor:
+    return imag(x) != 0
+
+
+@implements(np.isreal)
+def isreal(x: Any) -> Tensor:
+    return imag(x) == 0
+
+
+def _stand_in(item: Any) -> Any:
+    """Something real that NumPy's dtype functions treat as they would `item`."""
+    return np.empty(0, item._dtype) if is_tensor(item) else item.__class__() if type(item) is Symbolic else item
+
+
+def _on_stand_ins(function: Any) -> None:
+    implements(function)(lambda *items, **options: function(*map(_stand_in, items), **options))
+
+
+for _function in (np.result_type, np.can_cast, np.common_type):
+    _on_stand_ins(_function)

@@ -1,0 +1,326 @@
+"""Library nodes: a function with no rule here is called on each run, between replayed segments.
+
+Tracing calls it once on the traced call's values. That shows which arguments it writes and what it returns.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opruntime.backends.base import Device
+from opruntime.errors import AssumptionFailed, trace_error
+from opruntime.ir.graph import ArrayType, Value, concrete
+from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
+from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
+from opruntime.ops.library_arguments import (
+    Arguments,
+    Signature,
+    is_tracing,
+    map_nested,
+    nested_leaves,
+    on_host,
+    untraced,
+)
+from opruntime.primitives.dispatch import note, shown, state
+from opruntime.primitives.host import HostCall
+from opruntime.tracing.eager_values import array_in, held
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, storage_of, wrap, write
+
+
+def call_library(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """`function(*arguments, **keywords)` for arguments that hold tensors or symbolic scalars."""
+    if function in GRADIENTS:
+        arguments = [as_tensor(item) for item in arguments]
+    keywords = {key: False if key.startswith("overwrite_") else item for key, item in keywords.items()}
+    given = Arguments(arguments, keywords)
+    device = state.context.device_for(name_of(function), *given.operands)
+    is_constant = not given.sizes and all(value.constant for value in given.operands)
+    is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)
+    numbers: list[Any]
+    if is_placeholder:
+        arrays, numbers = [_placeholder(value) for value in given.operands], []
+    else:
+        arrays, numbers = given.examples() if is_tracing() else (list(map(array_in, given.operands)), [])
+    call = _Call(function, given)
+    with untraced():
+        result, found = call.discover(arrays, numbers, device)
+    if not is_tracing():
+        outputs = tuple([held(device.upload(array), constant=is_constant) for array in found])
+        note(HostCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
+    elif is_constant:
+        outputs = tuple([concrete(_as_constant(on_host(array))) for array in found])
+    else:
+        outputs = _record(call, given, found, arrays, numbers)
+        if not is_placeholder:
+            state.context.arrays.update({v: device.upload(x.copy()) for v, x in zip(outputs, found, strict=True)})
+    return call.as_tensors(result, outputs, given.tensors)
+
+
+def _has_known_shapes(given: Arguments) -> bool:
+    return not any(size.late for value in given.operands for size in expressions_in(value.shape))
+
+
+def _placeholder(value: Value) -> np.ndarray[Any, Any]:
+    """Identity matrices. They spare running the graph so far, and cannot be singular in a branch that is not taken."""
+    shape = shown(value.shape)
+    return np.broadcast_to(np.eye(*shape[-2:], dtype=value.dtype) if len(shape) > 1 else value.dtype.type(1), shape)
+
+
+def constant_tensors(result: Any, arguments: Sequence[Any]) -> Any:
+    """`result` with a tensor for each new numeric array, so that the step can fill or index it with traced values."""
+    sources = [item for item in arguments if isinstance(item, np.ndarray) and is_array(item)]
+
+    def converted(item: Any) -> Any:
+        if type(item) is not np.ndarray or item.dtype.char not in "?bBhHiIlLqQefdFD" or not item.dtype.isnative:
+            return item
+        if any(item is source or np.may_share_memory(item, source) for source in sources):
+            return item
+        return wrap(concrete(_as_constant(item)), order=_axis_order(item))
+
+    return map_nested(converted, result) if isinstance(result, list | tuple) else converted(result)
+
+
+def name_of(function: Any) -> str:
+    """As in `linalg.solve` or `add.reduceat`."""
+    name = getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return function.__self__.__name__ + ("" if name == "__call__" else f".{name}")
+    path = [part for part in (getattr(function, "__module__", None) or "").split(".") if not part.startswith("_")]
+    if path[:1] == ["opruntime"]:
+        return name
+    return ".".join([*path[path[:1] == ["numpy"] :], name])
+
+
+def _as_constant(array: np.ndarray[Any, Any]) -> Any:
+    return array.copy(order="K") if array.ndim else array[()]
+
+
+def _axis_order(array: Any) -> tuple[int, ...] | None:
+    return tuple(reversed(range(array.ndim))) if array.ndim > 1 and array.flags.f_contiguous else None
+
+
+def _is_number_or_array(item: Any) -> bool:
+    return is_array(item) or isinstance(item, np.generic | int | float | complex)
+
+
+class _Call:
+    """One call site. Its outputs are the arrays in the function's result, then the arguments that it wrote."""
+
+    def __init__(self, function: Callable[..., Any], given: Arguments) -> None:
+        self.function = function
+        self.name = name_of(function)
+        self.signature: Signature = given.signature
+        self.scalars = [index for index, tensor in enumerate(given.tensors) if tensor._is_scalar]
+        self.vjp = vjp_for(function, given.signature)
+        self.takes_device_arrays = str(getattr(function, "__module__", type(function).__module__)).startswith("cupy")
+        self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
+        self.returned: list[int] = []  # the places of the outputs among the result's leaves
+        self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
+        self.viewed: list[int] = []  # the arguments that a result is a view of
+        self.leaf_count = 0
+        self.is_direct = False  # the function takes and gives just the node's arrays
+
+    def discover(self, arrays: list[Any], numbers: list[Any], device: Device) -> tuple[Any, list[Any]]:
+        """Call the function on copies. Returns its result and this node's outputs."""
+        originals = [device.upload(array) if self.takes_device_arrays else on_host(array) for array in arrays]
+        result, copies = self._probe(originals, numbers)
+        leaves = nested_leaves(result)
+        self.leaf_count = len(leaves)
+        for place, leaf in enumerate(leaves):
+            source = next((index for index in self.written if leaf is copies[index]), None)
+            if source is not None:
+                self.aliases[place] = source
+            elif leaf is not None:
+                self._check_result(leaf, copies)
+                self.returned.append(place)
+        parts = result if isinstance(result, tuple) else (result,)
+        gives_arrays = all(isinstance(part, np.ndarray | np.generic) for part in parts)
+        self.is_direct = gives_arrays and not (self.written or self.scalars)
+        found = [leaves[place] for place in self.returned] + [copies[index] for index in self.written]
+        found = [item if is_array(item) else np.asarray(item) for item in found]
+        return result, found
+
+    def _probe(self, originals: list[Any], numbers: list[Any]) -> tuple[Any, list[Any]]:
+        """Find the arguments that must be writable, by trying with all others read-only."""
+        _, keywords = self.signature.template
+        self.written += [slot.index for slot in nested_leaves(keywords.get("out")) if slot is not None]
+        named = self.written
+        for extra in [[], *([index] for index in range(len(originals)) if index not in named)]:
+            self.written = named + extra
+            copies = [array.copy() for array in originals]
+            for index, copy in enumerate(copies):
+                if isinstance(copy, np.ndarray) and index not in self.written:
+                    copy.flags.writeable = False
+            try:
+                with np.errstate(all="ignore"):
+                    result = self.signature.call(self.function, self._with_scalars([*copies, *numbers]))
+            except (ValueError, TypeError) as error:
+                if "read-only" in str(error) or "writeable" in str(error):
+                    continue
+                raise
+            self.written += [
+                index
+                for index, (copy, original) in enumerate(zip(copies, originals, strict=True))
+                if index not in self.written and self._was_written(copy, original, result)
+            ]
+            return result, copies
+        raise trace_error(f"{self.name} writes to several of its arguments", "Use the results that it returns.")
+
+    def _was_written(self, copy: Any, original: Any, result: Any) -> bool:
+        """CuPy has no read-only arrays, and its kernels return the outputs that they are given."""
+        if self.takes_device_arrays and any(leaf is copy for leaf in nested_leaves(result)):
+            return True
+        return on_host(copy).tobytes() != on_host(original).tobytes()
+
+    def _check_result(self, leaf: Any, copies: list[Any]) -> None:
+        if not _is_number_or_array(leaf) or (isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray):
+            problem = f"{self.name} returns a {type(leaf).__name__}, which a graph cannot hold"
+            raise trace_error(problem, "Call it outside the step.")
+        check_dtype(leaf.dtype if is_array(leaf) else np.asarray(leaf).dtype)
+        if isinstance(leaf, np.ndarray):
+            self.viewed += [index for index, copy in enumerate(copies) if np.may_share_memory(leaf, copy)]
+
+    def _with_scalars(self, given: list[Any]) -> list[Any]:
+        for index in self.scalars:
+            given[index] = given[index][()]
+        return given
+
+    def _outputs_of(self, function: Callable[..., Any], given: Sequence[Any]) -> Sequence[Any]:
+        if self.written or self.scalars:
+            given = self._with_scalars(list(given))
+            for index in self.written:
+                given[index] = given[index].copy()
+        result = self.signature.call(function, given)
+        leaves = nested_leaves(result)
+        if len(leaves) != self.leaf_count:
+            raise AssumptionFailed(f"{self.name} returned {len(leaves)} arrays, not {self.leaf_count}")
+        if len(self.returned) < len(leaves):
+            leaves = [leaves[place] for place in self.returned]
+        return leaves + [given[index] for index in self.written] if self.written else leaves
+
+    def runner(self, device: Device, arrays: list[Any], numbers: list[Any], found: list[Any]) -> Callable[..., Any]:
+        xp, function, dtypes = device.xp, self.function, [array.dtype for array in found]
+
+        def through_host(*given: Any) -> list[Any]:
+            outputs = self._outputs_of(function, [on_host(item) if is_array(item) else item for item in given])
+            return [xp.asarray(output) for output in outputs]
+
+        def on_cpu(*given: Any) -> list[Any]:
+            return list(map(np.asarray, self._outputs_of(function, given)))
+
+        def on_gpu(*given: Any) -> list[Any]:
+            outputs = self._outputs_of(twin, given)
+            return [xp.asarray(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
+
+        def directly(*given: Any) -> Any:
+            result = call(function, given)
+            return result if isinstance(result, tuple) else (result,)
+
+        call = self.signature.call
+        run = through_host if xp is not np else directly if self.is_direct else on_cpu
+        twin: Any = function if self.takes_device_arrays else None if xp is np else _cupy_twin(self.name, xp)
+        if self.takes_device_arrays:
+            run = on_gpu
+        elif twin is not None:
+            try:  # CuPy's functions take fewer options and dtypes than NumPy's
+                if [x.shape for x in on_gpu(*map(device.upload, arrays), *numbers)] == [x.shape for x in found]:
+                    run = on_gpu
+            except (TypeError, ValueError, NotImplementedError, AssumptionFailed):
+                pass
+        if any(map(callable, nested_leaves(self.signature.template))):  # it may call back into the user's code
+            run = partial(_run_untraced, run)
+        return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
+
+    def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> HostCall:
+        def run_and_measure(*given: Any) -> list[Any]:
+            outputs = list(run(*given))
+            if [output.ndim for output in outputs] != [len(shape) for shape, _ in types]:
+                raise AssumptionFailed(f"{self.name} returned an array of another rank")
+            return [*outputs, *(size for output in outputs for size in output.shape)]
+
+        return HostCall(self.name, run_and_measure if late else run, types, late, assumes=True, vjp=self.vjp)
+
+    def as_tensors(self, result: Any, outputs: Sequence[Value], tensors: list[Tensor]) -> Any:
+        """Perform the writes, and give `result` with tensors for its leaves."""
+        for index, value in zip(self.written, outputs[len(self.returned) :], strict=True):
+            write(tensors[index], value)
+        values = dict(zip(self.returned, outputs, strict=False))
+        places = iter(range(self.leaf_count))
+
+        def tensor_for(leaf: Any) -> Any:
+            place = next(places)
+            if place not in values:
+                return tensors[self.aliases[place]] if place in self.aliases else None
+            return wrap(values[place], order=_axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
+
+        tensors_made = map_nested(tensor_for, result)
+        if self.viewed:
+            self._forbid_writes([tensors[index] for index in self.viewed], nested_leaves(tensors_made))
+        return tensors_made
+
+    def _forbid_writes(self, bases: list[Tensor], results: list[Any]) -> None:
+        """A copy serves for a view for as long as neither is written, which only a trace can see to."""
+
+        def refuse(storage: Any = None) -> None:
+            problem = f"{self.name} returns a view of its argument, and one of the two can be written"
+            raise trace_error(problem, "Pass it a copy, and copy its result before writing to that.")
+
+        storages = [storage_of(tensor) for tensor in [*bases, *results] if tensor is not None]
+        if not is_tracing() or any(storage.origin or storage.on_write for storage in storages):
+            refuse()
+        for storage in storages:
+            storage.on_write = refuse
+
+
+def _run_untraced(run: Callable[..., Any], *given: Any) -> Any:
+    with untraced():
+        return run(*given)
+
+
+def _cupy_twin(name: str, cupy: Any) -> Any:
+    *path, last = name.split(".")
+    if path[:1] == ["scipy"] or not (path or hasattr(np, last)):  # SciPy's ufuncs do not name their module
+        return getattr(sys.modules.get(".".join(["cupyx", *(path or ["scipy", "special"])])), last, None)
+    for part in (*path, last):
+        cupy = getattr(cupy, part, None)
+    return cupy
+
+
+def _record(
+    call: _Call, given: Arguments, found: list[Any], arrays: list[Any], numbers: list[Any]
+) -> tuple[Value, ...]:
+    device = state.context.device
+    follows_inputs = isinstance(call.function, np.ufunc) or call.function in GRADIENTS
+    late: list[Symbol] = []
+    shapes: list[Shape]
+    if getattr(state.context, "library_shapes_vary", False) and not follows_inputs:
+        symbols = [tuple([Symbol(f"{call.name} size", size, late=True) for size in array.shape]) for array in found]
+        late = [symbol for shape in symbols for symbol in shape]
+        shapes = list(symbols)
+    else:
+        sources = [(value.shape, array.shape) for value, array in zip(given.operands, arrays, strict=True)]
+        sources += [((size,), (n,)) for size, n in zip(given.sizes, numbers, strict=True) if size.kind is int]
+        shapes = [_likely_shape(array.shape, sources) for array in found]
+    types = [(shape, array.dtype) for shape, array in zip(shapes, found, strict=True)]
+    with untraced():
+        run = call.runner(device, arrays, numbers, found)
+    return call.primitive(run, types, late)(given.operands, given.sizes)
+
+
+def _likely_shape(shape: tuple[int, ...], sources: list[tuple[Shape, tuple[int, ...]]]) -> Shape:
+    """`shape` in terms of the inputs' sizes. A wrong guess costs a new trace, since each run checks it."""
+
+    def likely_size(axis: int) -> Size:
+        matches = [
+            (len(sizes) == len(shape) and place == axis, len(sizes) - place == len(shape) - axis, size)
+            for sizes, examples in sources
+            for place, size in enumerate(sizes)
+            if examples[place] == shape[axis]
+        ]
+        best = max(matches, key=lambda match: (*match[:2], isinstance(match[2], Expr)), default=None)
+        return shape[axis] if best is None else best[2]
+
+    return tuple(map(likely_size, range(len(shape))))

@@ -1,0 +1,1 @@
+"""Indexing, masks, sorting and sets."""

@@ -1,0 +1,158 @@
+"""`x[key]`, `x[key] = value`, and the scatter behind `ufunc.at`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opruntime.ir.graph import Value
+from opruntime.ir.layout import Layout, inverse_permutation
+from opruntime.ir.symbolic import Shape
+from opruntime.ops.conversion import converted
+from opruntime.ops.registry import implements
+from opruntime.ops.selection.keys import Selection, index_error, select
+from opruntime.ops.selection.masks import compressed, overwritten, true_indices
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import shown, state
+from opruntime.primitives.indexing import gather
+from opruntime.primitives.views import broadcast_to, reshape, transpose
+from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write, write_at
+
+
+class _Row(Storage):
+    """The memory of `table[i]` for a traced integer `i`. As in NumPy it is a view: it reads and writes the table."""
+
+    __slots__ = ("indices", "table")
+
+    def __init__(self, table: Tensor, indices: list[Value]) -> None:
+        self.table = table
+        self.indices = indices
+        self.layout = Layout(table._layout.shape[len(indices) :], table._layout.strides[len(indices) :])
+        self.origin = self.on_write = None
+        self.is_exposed = False
+        self.owner = state.context
+        self.unless_written = ()
+
+    @property
+    def value(self) -> Value:
+        return gather(read(self.table), self.indices)
+
+    @value.setter
+    def value(self, row: Value) -> None:
+        write_at(self.table, self.indices, row)
+
+
+def broadcast_together(indices: Sequence[Value]) -> list[Value]:
+    if all(index.shape == indices[0].shape for index in indices):
+        return list(indices)
+    try:
+        aligned = ew.aligned("index", indices)
+    except ValueError:
+        shapes = " ".join(str(shown(index.shape)) for index in indices)
+        problem = f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
+        raise index_error(problem) from None
+    ((shape, _),) = ew.where.infer(aligned)
+    return [broadcast_to(index, shape) for index in aligned]
+
+
+def _integer_indices(picks: list[Value]) -> list[Value]:
+    return broadcast_together([i for pick in picks for i in (true_indices(pick) if pick.dtype == bool else [pick])])
+
+
+def _is_one_mask(picks: list[Value]) -> bool:
+    return len(picks) == 1 and picks[0].dtype.kind == "b"
+
+
+def _placement(ndim: int, picked: int, place: int) -> list[int]:
+    """The transpose that moves the first `picked` axes to `place`."""
+    return [*range(picked, picked + place), *range(picked), *range(picked + place, ndim)]
+
+
+@implements(method="__getitem__")
+def getitem(tensor: Tensor, key: Any) -> Tensor:
+    target, picks, place, is_element, is_view = select(tensor, key)
+    if not picks:
+        return wrap(read(target), scalar=True) if is_element else target
+    if is_view and not is_element:
+        return handle(_Row(target, picks), writeable=target._writeable)
+    if _is_one_mask(picks):
+        result, used = compressed(read(target), picks[0]), picks[0].ndim
+    else:
+        indices = _integer_indices(picks)
+        result, used = gather(read(target), indices), len(indices)
+    rest = Layout(target._layout.shape[used:], target._layout.strides[used:])
+    if not place and (len(rest.shape) < 2 or rest.is_row_major()):
+        return wrap(result, scalar=is_element)
+    # In memory, NumPy puts the picked axes outermost and keeps the order of the others.
+    picked = result.ndim - len(rest.shape)
+    axes = _placement(result.ndim, picked, place)
+    in_memory = [*range(picked), *[picked + axis for axis in rest.axis_order()]]
+    return wrap(transpose(result, axes), order=[axes.index(axis) for axis in in_memory])
+
+
+def with_rank(values: Value, ndim: int) -> Value:
+    """`values` without the leading axes of size 1 that it has beyond `ndim`. An assignment allows them."""
+    extra = values.ndim - ndim
+    return reshape(values, values.shape[extra:]) if extra > 0 and set(shown(values.shape[:extra])) == {1} else values
+
+
+def _as_gathered(values: Value, picked: int, rest: Shape, place: int) -> Value:
+    """Values that broadcast to `x[key]`, with their axes in the order of a gather's result."""
+    ndim = picked + len(rest)
+    values = with_rank(values, ndim)
+    if not place or not values.ndim or values.ndim > ndim:
+        return values
+    values = reshape(values, (1,) * (ndim - values.ndim) + values.shape)
+    return transpose(values, inverse_permutation(_placement(ndim, picked, place)))
+
+
+def _scatter_into(selection: Selection, values: Value, combine: str | None) -> None:
+    target, indices = selection.target, _integer_indices(selection.picks)
+    shape, rest = indices[0].shape, target._layout.shape[len(indices) :]
+    values = broadcast_to(_as_gathered(values, len(shape), rest, selection.place), shape + rest)
+    write_at(target, indices, values, combine)
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return a._storage is b._storage and a._path == b._path
+
+
+def _is_selected_by(value: Tensor, selection: Selection) -> bool:
+    """Whether `value` is the very memory it is assigned to, as at the end of `x[key] += 1`."""
+    if not selection.picks:
+        return _is_same_view(value, selection.target)
+    row = value._storage
+    if not isinstance(row, _Row) or value._path:
+        return False
+    return row.indices == selection.picks and _is_same_view(row.table, selection.target)
+
+
+@implements(method="__setitem__")
+def setitem(tensor: Tensor, key: Any, value: Any) -> None:
+    if tensor._is_scalar:
+        raise TypeError(f"'numpy.{tensor._dtype}' object does not support item assignment")
+    selection = select(tensor, key)
+    target, picks = selection.target, selection.picks
+    if target._writeable and is_tensor(value) and _is_selected_by(value, selection):
+        return
+    values = converted(value, target._dtype)
+    if not picks:
+        write(target, with_rank(values, target.ndim))
+    elif _is_one_mask(picks):
+        rest = target._layout.shape[picks[0].ndim :]
+        values = _as_gathered(values, 1, rest, selection.place)
+        if values.ndim > 1 + len(rest):
+            error = ValueError if rest else TypeError
+            raise error(f"values of shape {shown(values.shape)} have too many axes for a boolean index")
+        write(target, overwritten(read(target), picks[0], values))
+    else:
+        _scatter_into(selection, values, None)
+
+
+def combine_at(tensor: Tensor, key: Any, values: Any, combine: str) -> None:
+    """`ufunc.at(tensor, key, values)` for add, multiply, maximum or minimum, in the tensor's dtype."""
+    selection = select(tensor, key)
+    operand = values if type(values) is Value else converted(values, tensor._dtype)
+    operand = ew.cast(operand, tensor._dtype)
+    if selection.picks:
+        _scatter_into(selection, operand, combine)
+    else:
+        write(selection.target, getattr(ew, combine)(read(selection.target), operand))

@@ -1,0 +1,149 @@
+"""Sorting, and searching in sorted arrays. Every sort is stable, and a partition is a full sort."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Value
+from opruntime.ir.layout import inverse_permutation
+from opruntime.ir.symbolic import hint, product
+from opruntime.ops.arrangement.repeating import segment
+from opruntime.ops.conversion import asarray
+from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.selection.keys import checked, open_grid, require
+from opruntime.ops.selection.masks import flat
+from opruntime.ops.selection.taking import integers, with_axis
+from opruntime.ops.shape_arguments import listed, memory_order, one_axis
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives import indexing
+from opruntime.primitives.dispatch import holds, same_shape, shape_error
+from opruntime.primitives.reductions import reduce
+from opruntime.primitives.views import broadcast_to, iota, reshape, size_value, transpose
+from opruntime.tracing.scalars import as_size
+from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
+
+
+def orderable(x: Value) -> Value:
+    if x.dtype.kind not in "biuf":
+        raise NoNativeRule
+    return x
+
+
+def reordered(x: Value, order: Value) -> Value:
+    """Each row of `x` in the order that the same row of `order` gives."""
+    return indexing.gather(x, [*[broadcast_to(line, x.shape) for line in open_grid(x.shape)[:-1]], order])
+
+
+def predecessors(line: Value) -> Value:
+    """The element before each one. The first stands in for its own."""
+    return indexing.gather(line, [ew.maximum(ew.subtract(iota(line.shape[0]), 1), 0)])
+
+
+def _last(axis: int, ndim: int) -> tuple[int, ...]:
+    return (*range(axis), *range(axis + 1, ndim), axis)
+
+
+def _check_options(kind: Any, order: Any, stable: Any) -> None:
+    np.empty(0).sort(kind=kind, order=order, stable=stable)
+
+
+@implements(np.argsort, method="argsort")
+def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
+    _check_options(kind, order, stable)
+    x, axis = with_axis(a, axis)
+    axes = _last(axis, x.ndim)
+    return wrap(transpose(indexing.argsort(transpose(orderable(x), axes)), inverse_permutation(axes)))
+
+
+@implements(np.sort)
+def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
+    _check_options(kind, order, stable)
+    tensor = as_tensor(a)
+    x = orderable(flat(read(tensor)) if axis is None else read(tensor))
+    axes = _last(one_axis(-1 if axis is None else axis, x.ndim), x.ndim)
+    rows = transpose(x, axes)
+    result = transpose(reordered(rows, indexing.argsort(rows)), inverse_permutation(axes))
+    return wrap(result, order=None if axis is None else memory_order("K", x.ndim, tensor._layout))
+
+
+@implements(method="sort")
+def _sort_in_place(tensor: Tensor, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> None:
+    write(tensor, read(as_tensor(np.sort(tensor, one_axis(axis, tensor.ndim), kind, order, stable=stable))))
+
+
+def _check_kth(a: Any, kth: Any, axis: Any) -> None:
+    x, axis = with_axis(a, axis)
+    for position in map(as_size, listed(kth)):
+        is_outside = holds(position, operator.ge, x.shape[axis]) or holds(position, operator.lt, -x.shape[axis])
+        if is_outside and holds(product(x.shape), operator.gt, 0):
+            raise shape_error(f"kth(={hint(position)}) out of bounds ({hint(x.shape[axis])})")
+
+
+@implements(np.partition)
+def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
+    _check_kth(a, kth, axis)
+    return sort(a, axis, order=order)
+
+
+@implements(method="partition")
+def _partition_in_place(tensor: Tensor, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> None:
+    _check_kth(tensor, kth, axis)
+    _sort_in_place(tensor, axis, order=order)
+
+
+@implements(np.argpartition, method="argpartition")
+def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
+    _check_kth(a, kth, axis)
+    return argsort(a, axis, order=order)
+
+
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: Any = -1) -> Tensor:
+    columns = [orderable(read(as_tensor(key))) for key in keys]
+    if not columns:
+        raise TypeError("need sequence of keys with len > 0 in lexsort")
+    shape = columns[0].shape
+    if not shape:
+        raise NoNativeRule
+    if not all(same_shape(column.shape, shape) for column in columns):
+        raise shape_error("lexsort: all keys need to be the same shape")
+    axes = _last(one_axis(axis, len(shape)), len(shape))
+    least, *others = [transpose(reshape(column, shape), axes) for column in columns]
+    order = indexing.argsort(least)
+    for key in others:
+        order = reordered(order, indexing.argsort(reordered(key, order)))
+    return wrap(transpose(order, inverse_permutation(axes)))
+
+
+def in_common_dtype(*items: Any) -> list[Value]:
+    values = [orderable(read(asarray(item))) for item in items]
+    dtype = np.result_type(*[value.dtype for value in values])
+    return [ew.cast(value, dtype) for value in values]
+
+
+@implements(np.searchsorted, method="searchsorted")
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tensor:
+    if side not in ("left", "right"):
+        raise ValueError(f"search side must be 'left' or 'right', not {side!r}")
+    ordered, x = in_common_dtype(a, v)
+    if ordered.ndim != 1:
+        raise shape_error(f"searchsorted: the sorted array must be 1-d, not {ordered.ndim}-d")
+    if sorter is not None:
+        ordered = indexing.gather(ordered, [checked(reshape(integers(sorter), ordered.shape), ordered.shape[0])])
+    return wrap(indexing.searchsorted(ordered, x, side == "right"), scalar=True)
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
+    edges, points = in_common_dtype(bins, x)
+    if edges.ndim != 1:
+        raise shape_error(f"digitize: bins must be 1-d, not {edges.ndim}-d")
+    (count,) = edges.shape
+    falls = reshape(reduce("maximum", ew.less(edges, predecessors(edges)), [0]), ())
+    rising = ew.where(falls, segment(edges, 0, count - 1, count, -1), edges)
+    require(
+        ew.logical_not(ew.less(rising, predecessors(rising))), "bins must be monotonically increasing or decreasing"
+    )
+    found = indexing.searchsorted(rising, points, not right)
+    return wrap(ew.where(falls, ew.subtract(size_value(count), found), found), scalar=True)

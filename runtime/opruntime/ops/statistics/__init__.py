@@ -1,0 +1,1 @@
+"""Reductions, moments, quantiles, counts and differences."""

@@ -1,0 +1,130 @@
+"""Counting into bins, and converting between flat and per-axis indices."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import Size, hint, product
+from opruntime.ops.arrangement.creation import linspace
+from opruntime.ops.arrangement.repeating import segment
+from opruntime.ops.conversion import asarray
+from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.selection.keys import require
+from opruntime.ops.selection.masks import flat, unravelled
+from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors
+from opruntime.ops.selection.taking import in_range, integers, is_within
+from opruntime.ops.shape_arguments import is_recording, is_sequence, listed, order_letter, sizes_of
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
+from opruntime.primitives.indexing import assume_below, scatter, searchsorted
+from opruntime.primitives.reductions import reduce
+from opruntime.primitives.views import INDEX, full, reshape, size_value
+from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+
+_DOUBLE = np.dtype(np.float64)
+
+
+def _tallied(bins: Value, count: Size, weights: Value | None) -> Value:
+    """The sum of the weights, or the number of elements, in each of `count` bins."""
+    if weights is not None and not same_shape(weights.shape, bins.shape):
+        raise shape_error("the weights must have the shape of the values that they weigh")
+    amounts = full(bins.shape, 1, INDEX) if weights is None else reshape(weights, bins.shape)
+    return scatter(full((count,), 0, amounts.dtype), [bins], amounts, "add")
+
+
+def _sized(bins: Value, least: Size) -> tuple[Value, Size]:
+    """The bins, and how many there are.
+
+    Callers give `minlength` to fix the length. If it does so in this call, the graph assumes that it will again.
+    """
+    context = state.context
+    needed = ew.maximum(ew.add(reshape(reduce("maximum", bins, [0]), ()), 1), size_value(least))
+    if least != 0 and is_recording() and not needed.constant and int(context.evaluate([needed])[0]) == hint(least):
+        if context.device.name == "cpu":  # a GPU's fault may surface after the call, too late to trace again
+            return assume_below(bins, least, "bincount found {index}, beyond its minlength of {size}"), least
+        if holds(context.size_from(needed), operator.eq, least):
+            return bins, least
+    return bins, context.size_from(needed)
+
+
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
+    bins, (least,) = integers(x), sizes_of((minlength,))
+    if bins.ndim != 1:
+        raise shape_error(f"bincount: x must be 1-d, not {bins.ndim}-d")
+    require(ew.greater_equal(bins, 0), "bincount: x must have no negative elements")
+    amounts = None if weights is None else ew.cast(orderable(read(as_tensor(weights))), _DOUBLE)
+    return wrap(_tallied(*_sized(ew.maximum(bins, 0), least), amounts))
+
+
+def _outer_edges(x: Value, limits: Any) -> tuple[Any, Any]:
+    if limits is not None:
+        first, last = limits
+    elif holds(x.shape[0], operator.eq, 0):
+        first, last = 0, 1
+    else:
+        first, last = (wrap(reshape(reduce(extreme, x, [0]), ()), scalar=True) for extreme in ("minimum", "maximum"))
+    is_valid = np.isfinite(first) & np.isfinite(last) & (first <= last)
+    require(read(as_tensor(is_valid)), "histogram: the range must be finite, and must not decrease")
+    margin = 0.5 * (first == last)
+    if hasattr(margin, "astype"):
+        margin = margin.astype(np.result_type(first, last, 1.0))
+    return first - margin, last + margin
+
+
+@implements(np.histogram_bin_edges)
+def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Tensor:
+    x = orderable(flat(read(asarray(a))))
+    if isinstance(bins, str) or x.dtype == bool:
+        raise NoNativeRule
+    if is_sequence(bins):
+        edges = asarray(bins)
+        if edges.ndim != 1:
+            raise shape_error("`bins` must be 1d, when an array")
+        require(ew.logical_not(ew.less(read(edges), predecessors(read(edges)))), "`bins` must increase monotonically")
+        return edges
+    if bins < 1:
+        raise ValueError("`bins` must be positive, when an integer")
+    first, last = _outer_edges(x, range)
+    return linspace(first, last, bins + 1, dtype=np.result_type(first, last, x.dtype, 1.0))
+
+
+@implements(np.histogram)
+def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+    edges = histogram_bin_edges(a, bins, range)
+    ordered, x = in_common_dtype(edges, a)
+    count = ordered.shape[0] - 1
+    # Slot 0 takes what lies below the first edge, and the last slot what lies above the last edge.
+    is_on_last_edge = ew.equal(x, reshape(segment(ordered, 0, count, 1), ()))
+    slots = ew.where(is_on_last_edge, size_value(count), searchsorted(ordered, x, right=True))
+    amounts = None if weights is None else read(as_tensor(weights))
+    totals = wrap(segment(_tallied(slots, count + 2, amounts), 0, 1, count))
+    if density:
+        totals = totals / (edges[1:] - edges[:-1]).astype(float) / totals.sum()
+    return totals, edges
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Tensor, ...]:
+    positions, sizes = integers(indices), sizes_of(shape)
+    require(is_within(positions, product(sizes)), "unravel_index: an index is out of bounds for the shape")
+    direction = -1 if order_letter(order) == "F" else 1
+    found = unravelled(positions, sizes[::direction])[::direction] if sizes else []
+    return tuple([wrap(index, scalar=True) for index in found])
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Tensor:
+    sizes, modes = sizes_of(dims), listed(mode)
+    modes = modes if is_sequence(mode) else modes * len(sizes)
+    axes = list(zip(map(integers, multi_index), sizes, modes, strict=True))
+    position = size_value(0)
+    for index, size, own_mode in axes[::-1] if order_letter(order) == "F" else axes:
+        if own_mode == "raise":
+            require(is_within(index, size), "invalid entry in coordinates array")
+        else:
+            index = in_range(index, size, own_mode)
+        position = ew.add(ew.multiply(position, size_value(size)), index)
+    return wrap(position, scalar=True)
