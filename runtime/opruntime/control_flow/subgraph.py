@@ -77,11 +77,11 @@ class Runner:
             whole_run = executor.ready.get(parameters)
             results = whole_run(arrays) if whole_run else executor.call(arrays, parameters)
             if executor.graph._faults:
-                _raise_any_fault(executor)
+                raise_any_fault(executor)
             return results
 
 
-def _raise_any_fault(executor: Executor) -> None:
+def raise_any_fault(executor: Executor) -> None:
     """A GPU reports a bad index late, and by then the step around this graph would have written its results."""
     try:
         executor._port.wait()

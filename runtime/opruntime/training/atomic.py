@@ -1,0 +1,62 @@
+"""Replaces a file so that a kill, a crash or a full disk leaves either the old one or the new one, whole."""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from typing import BinaryIO
+
+
+def write_atomically(path: str, contents: bytes) -> None:
+    target = os.path.realpath(path)  # a link stays a link
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise (IsADirectoryError if os.path.isdir(target) else OSError)(f"cannot save to {path}: it is not a file")
+    folder = os.path.dirname(target)
+    temporary = os.path.join(folder, f".opruntime-{secrets.token_hex(8)}.tmp")
+    try:
+        if not _write_then_name(temporary, contents):
+            with open(temporary, "xb") as file:
+                _write_to_disk(file, contents)
+        with suppress(OSError):  # there is no old file, or the file system keeps no permissions
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+    _sync_folder(folder)
+
+
+def _write_to_disk(file: BinaryIO, contents: bytes) -> None:
+    file.write(contents)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _write_then_name(path: str, contents: bytes) -> bool:
+    """Linux can write a file that has no name yet, of which a kill leaves nothing. False where that cannot be done."""
+    try:
+        descriptor = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except (AttributeError, OSError):
+        return False
+    with open(descriptor, "wb") as file:
+        _write_to_disk(file, contents)
+        try:
+            # Python follows the link only if it is given a folder, which an absolute path then ignores.
+            os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+        except OSError:
+            return False
+    return True
+
+
+def _sync_folder(folder: str) -> None:
+    """Make the new name outlast a power cut, on the systems that allow it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,72 @@
+"""The leaves of a saved tree: how they reach the host, how two trees' leaves differ, and how they come back."""
+
+from typing import Any
+
+import numpy as np
+
+from opruntime import trees
+from opruntime.backends import device_of
+from opruntime.backends.base import Array
+from opruntime.tracing.eager import array_of, asarray
+from opruntime.tracing.tensor import is_array, is_tensor
+
+Path = tuple[Any, ...]
+
+_NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float), complex: np.dtype(complex)}
+
+
+def is_number(leaf: Any) -> bool:
+    """Whether it is a Python number that a 0-d array can hold."""
+    return type(leaf) in _NUMBER_DTYPES and (type(leaf) is not int or -(2**63) <= leaf < 2**63)
+
+
+def is_numpy_scalar(leaf: Any) -> bool:
+    return issubclass(type(leaf), np.generic) and not isinstance(leaf, str)
+
+
+def is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or is_tensor(leaf) or is_numpy_scalar(leaf) or is_number(leaf)
+
+
+def real_array(leaf: Any) -> Any:
+    """The array behind a `Tensor`. Any other leaf stays as it is."""
+    return array_of(leaf) if is_tensor(leaf) else leaf
+
+
+def on_host(leaf: Any) -> np.ndarray[Any, Any]:
+    """A numeric leaf as a NumPy array, which may share its memory."""
+    leaf = real_array(leaf)
+    return np.asarray(device_of(leaf).download(leaf) if is_array(leaf) else leaf, _NUMBER_DTYPES.get(type(leaf)))
+
+
+def of_same_kind(model: Any, value: Any) -> Any:
+    """`value` as the kind of array or scalar that `model` is, on its device."""
+    if not is_numeric(model):
+        return model
+    array: Array = on_host(value)
+    if is_tensor(model):
+        return asarray(array, model.device)
+    if is_array(model):
+        return device_of(model).upload(array)
+    return array.item() if is_number(model) else array[()]
+
+
+def _described(leaf: Any) -> str:
+    if not is_numeric(leaf):
+        return repr(leaf)
+    dtype, shape = (_NUMBER_DTYPES[type(leaf)], ()) if is_number(leaf) else (leaf.dtype, leaf.shape)
+    return f"{dtype.name} of shape {shape}"
+
+
+def differences(name: str, wanted: dict[Path, Any], found: dict[Path, Any]) -> list[str]:
+    """Between the leaves of a tree and those of a file. Numeric ones may differ in value."""
+    lines = []
+    for path in {**wanted, **found}:
+        place = trees.spell(name, path)
+        if path not in found:
+            lines.append(f"{place} is missing from the file")
+        elif path not in wanted:
+            lines.append(f"{place} is only in the file")
+        elif (theirs := _described(found[path])) != (ours := _described(wanted[path])):
+            lines.append(f"{place} is {theirs} in the file, but {ours} here")
+    return lines

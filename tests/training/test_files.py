@@ -1,0 +1,219 @@
+"""`rt.save` and `rt.load`: what comes back, what other programs see, and what a failure leaves."""
+
+import dataclasses
+import errno
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections import OrderedDict, namedtuple
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import opruntime as rt
+from opruntime import trees
+
+Pair = namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    w: np.ndarray
+    name: str
+
+
+def varied_tree():
+    """tests/training/version1.safetensors holds this, so it may never change."""
+    table = np.arange(12, dtype=np.float32).reshape(3, 4)
+    return {
+        "layers": [Layer(table, "naïve"), Pair(table.T, table[::-2, 1::2])],
+        "a.b": np.array([1, 2], np.uint8),
+        "a": {"b": np.array([True, False]), "c/d": np.zeros((0, 3), np.int16), "": ()},
+        "keys": {1: np.array(1.5), "1": np.float16(2), (2, "x"): None, None: [], 0.5: {}},
+        "numbers": (3, -0.25, True, 1 + 2j, 2**100, float("inf"), np.int8(-7), np.complex128(3j)),
+        "__metadata__": np.array([1.5, -2], ml_dtypes.bfloat16),
+        "complex": np.array([[1 + 2j, 3]]),
+        "same": table,
+    }
+
+
+def assert_same(found, wanted):
+    pairs = trees.children(wanted)
+    assert type(found).__name__ == type(wanted).__name__
+    if pairs is None:
+        np.testing.assert_array_equal(found, wanted, strict=True)
+        return
+    for (key, child), (wanted_key, wanted_child) in zip(trees.children(found), pairs, strict=True):
+        assert key == wanted_key
+        assert_same(child, wanted_child)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tree.safetensors"
+
+
+@pytest.mark.parametrize("tree", [varied_tree(), np.arange(3), 7, None, {}], ids=lambda tree: type(tree).__name__)
+def test_a_tree_comes_back(path, tree):
+    rt.save(path, tree)
+    loaded = rt.load(str(path))
+    assert_same(loaded, tree)
+    assert all(leaf.flags.writeable for leaf in trees.leaves(loaded) if isinstance(leaf, np.ndarray))
+
+
+def test_version_1_stays_readable():
+    assert_same(rt.load(Path(__file__).with_name("version1.safetensors")), varied_tree())
+
+
+def test_loaded_arrays_do_not_depend_on_the_file(path):
+    rt.save(path, np.ones(5000))
+    loaded = rt.load(path)
+    path.write_bytes(b"")
+    assert loaded.sum() == 5000
+
+
+def test_other_byte_orders_tensors_and_devices(path, xp, device):
+    tree = OrderedDict(swapped=np.arange(3, dtype=">i4"), turned=xp.arange(6).reshape(2, 3).T)
+    tree["tensor"] = rt.asarray(np.arange(4.0), device)[::2]
+    rt.save(path, tree)
+    wanted = {"swapped": np.arange(3, dtype="i4"), "turned": np.arange(6).reshape(2, 3).T, "tensor": np.array([0.0, 2])}
+    assert_same(rt.load(path), wanted)
+    loaded = rt.load(path, like=tree)
+    assert list(map(type, [loaded, *loaded.values()])) == [OrderedDict, np.ndarray, xp.ndarray, rt.Tensor]
+    assert loaded["tensor"].device == tree["tensor"].device
+
+
+def test_like_gives_the_callers_classes_or_lists_the_differences(path):
+    params = {"w": np.ones(2)}
+    optimizer = rt.optim.Adam(params, 0.5)
+    optimizer.update(params, params)
+    rt.save(path, [Layer(np.ones(2), "x"), optimizer])
+    layer, again = rt.load(path, like=[Layer(np.zeros(2), "x"), rt.optim.Adam(params)])
+    again.update(params, params)
+    assert (type(layer), layer.w.tolist(), again.step_count, again.lr) == (Layer, [1, 1], 2, 0.5)
+    with pytest.raises(ValueError, match=r"(?s)float64 of shape \(2,\) in the file, but int64.*'x' in the file.*only in"):
+        rt.load(path, like=[Layer(np.zeros(2, int), "y")])
+
+
+def test_files_go_to_and_from_pytorch(path):
+    torch = pytest.importorskip("torch")
+    theirs = pytest.importorskip("safetensors.torch")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    weights = {**model.state_dict(), "half": torch.tensor([1.5, -3], dtype=torch.bfloat16)}
+    theirs.save_file(weights, path, {"format": "pt"})
+    loaded = rt.load(path)
+    assert loaded["half"].dtype == ml_dtypes.bfloat16
+    np.testing.assert_array_equal(loaded["0.weight"], weights["0.weight"].numpy(), strict=True)
+
+    layers = {"half": loaded.pop("half")}
+    for name, array in loaded.items():
+        layers.setdefault(int(name[0]), {})[name[2:]] = array
+    assert_same(rt.load(path, like=layers), layers)
+    rt.save(path, layers)
+    torch.testing.assert_close(theirs.load_file(path), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("leaf", "message"),
+    [
+        (print, r"tree\['x'\] is a builtin_function"),
+        (np.array([object()]), "dtype object"),
+        (np.array(["text"]), "dtype <U4"),
+        (np.ma.array([1]), "masked"),
+        ({frozenset(): 1}, "has the key"),
+    ],
+)
+def test_what_cannot_be_saved_is_named(path, leaf, message):
+    with pytest.raises(TypeError, match=message):
+        rt.save(path, {"x": leaf})
+    assert not os.listdir(path.parent)
+
+
+def test_misuse(path):
+    with pytest.raises(TypeError, match=r"rt.save\(path, tree\)"):
+        rt.save({"w": 1}, path)
+    with pytest.raises(rt.TraceError, match="outside the step"):
+        rt.jit(lambda x: rt.save(str(path), x))(np.ones(2))
+    with pytest.raises(IsADirectoryError):
+        rt.save(path.parent, 1)
+    with pytest.raises(FileNotFoundError, match="nowhere/tree"):
+        rt.save(path.parent / "nowhere" / "tree", 1)
+    with pytest.raises(FileNotFoundError):
+        rt.load(path)
+
+
+def test_every_truncation_is_refused(path):
+    rt.save(path, {"w": np.ones(3)})
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated" if length > 8 else "is empty|not a safetensors"):
+            rt.load(path)
+
+
+def test_foreign_files_are_refused(path):
+    path.write_bytes(pickle.dumps({"w": np.ones(3)}))
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        rt.load(path)
+    with path.open("wb") as file:
+        np.savez(file, w=np.ones(3))
+    with pytest.raises(ValueError, match="zip archive"):
+        rt.load(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "changes", "message"),
+    [
+        ("w", {"opruntime.format_version": "2"}, "format version 2, and this release reads 1; upgrade"),
+        ("w", {"opruntime.format_version": "one"}, "damaged"),
+        ("w", {"opruntime.tree": "[1"}, "outline cannot be read"),
+        ("w", {"opruntime.tree": '{"kind":"dataclass","class":"A","items":[["1/0",{"kind":"array","name":"w"}]]}'}, "1/0"),
+        ("v", {}, "'w' is missing"),
+        ("vw", {}, "no place for v"),
+    ],
+)
+def test_newer_and_edited_files_are_refused(path, names, changes, message):
+    rt.save(path, {"w": np.ones(3)})
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file({name: np.ones(3) for name in names}, path, metadata | changes)
+    with pytest.raises(ValueError, match=message):
+        rt.load(path)
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(path, monkeypatch, has_unnamed_files):
+    resource = pytest.importorskip("resource")
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    rt.save(path, 1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=path.name) as failure:
+            rt.save(path, np.ones(1 << 18))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (failure.value.errno, rt.load(path), os.listdir(path.parent)) == (errno.EFBIG, 1, [path.name])
+
+
+def test_a_kill_leaves_the_old_file(path):
+    rt.save(path, 1)
+    script = "import os, sys, opruntime as rt; os.fsync = lambda _: os.kill(os.getpid(), 9); rt.save(sys.argv[1], 2)"
+    assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == -signal.SIGKILL
+    assert rt.load(path) == 1
+
+
+def test_links_and_permissions_stay(path):
+    link = path.with_name("latest")
+    rt.save(path, 1)
+    path.chmod(0o640)
+    link.symlink_to(path)
+    rt.save(link, 2)
+    assert (link.is_symlink(), rt.load(path), path.stat().st_mode & 0o777) == (True, 2, 0o640)
