@@ -27,8 +27,8 @@ from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_te
 Path = tuple[Any, ...]
 
 _BOTH = "while_loop: init and the result of body_fn"
-_CARRIED = Alias("carried")  # in the body it stands for the value of any turn, so it is never a constant
-_CARRIED.foldable = False
+CARRIED = Alias("carried")  # in the body it stands for the value of any turn, so it is never a constant
+CARRIED.foldable = False
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
@@ -44,7 +44,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         return init
     init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
     loop = _Loop(init, body_fn)
-    starts = [apply(_CARRIED, (value,)) for value in loop.first_values()]
+    starts = [apply(CARRIED, (value,)) for value in loop.first_values()]
     first_test = truth_value("while_loop", cond_fn(loop.tree_of(starts)))
 
     def turn() -> list[Value]:

@@ -101,9 +101,13 @@ def host_node(
     control: Callable[[list[Runner], Sequence[Array], Sequence[Any]], list[Array]],
     vjp: Any = None,
     *,
-    meaning: tuple[Any, ...],
+    meaning: tuple[Any, ...] = (),
+    defines: Sequence[Symbol] = (),
 ) -> tuple[Value, ...]:
-    """Record a node that calls `control(runners, arrays, numbers)`. Its results are shaped like `outputs`."""
+    """Record a node that calls `control(runners, arrays, numbers)`. Its results are shaped like `outputs`.
+
+    After those, `control` returns a number for each late symbol in `defines`.
+    """
     device, count = state.context.device, len(operands)
     symbols = list(dict.fromkeys(symbol for subgraph in subgraphs for symbol in subgraph.symbols))
     primitives = [node.primitive for subgraph in subgraphs for node in subgraph.nodes]
@@ -116,6 +120,7 @@ def host_node(
         name,
         function(is_rehearsal=False),
         [(value.shape, value.dtype) for value in outputs],
+        defines,
         effect=any(getattr(primitive, "effect", False) for primitive in primitives),
         assumes=any(getattr(primitive, "assumes", False) for primitive in primitives),
         rehearsal=function(is_rehearsal=True),

@@ -1,0 +1,185 @@
+"""Resize and GridSample: weighted sums of the elements around computed coordinates."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from opruntime.onnx.adapters.common import Array, axes_in, laid_along, positions, saturated
+from opruntime.onnx.registry import register
+from opruntime.onnx.sizes import known, number, numbers
+from opruntime.ops.arrangement import creation
+from opruntime.tracing.tensor import as_tensor
+
+Transformation = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn",
+    "align_corners", "asymmetric", "tf_crop_and_resize",
+]  # fmt: skip
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _linear(distance: Array) -> Array:
+    return np.maximum(1 - distance, 0)
+
+
+def _cubic(distance: Array, a: float = -0.75) -> Array:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((distance - 5) * distance + 8) * distance * a - 4 * a
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _taps(centres: Array, kernel: Any, reach: int, shrink: Any = 1) -> list[tuple[Array, Array]]:
+    """The positions within `reach` of each centre, with their weights."""
+    places = [np.floor(centres) + offset for offset in range(1 - reach, reach + 1)]
+    return [(place, kernel(np.abs(place - centres) * shrink)) for place in places]
+
+
+def _float(item: Any) -> Array:
+    return as_tensor(item).astype(np.float64)
+
+
+def _working_dtype(x: Array) -> Any:
+    return np.promote_types(x.dtype, np.float32)
+
+
+class _Axis(NamedTuple):
+    """The scale is `stretched / original`, kept apart so that a whole coordinate comes out exact."""
+
+    size: Any
+    count: Any
+    stretched: Array
+    original: Array
+
+    def coordinates(self, transformation: str, start: Any, end: Any) -> Array:
+        """Where each element of the result lies in the input."""
+        places = creation.arange(self.count, dtype=np.float64)
+        if transformation == "align_corners":
+            return places * (self.size - 1) / np.maximum(_float(self.count - 1), 1)
+        if transformation == "tf_crop_and_resize":
+            fraction = places / (self.count - 1) if self.count > 1 else places + 0.5
+            return (start + fraction * (end - start)) * (self.size - 1)
+        if transformation == "asymmetric":
+            return places * self.original / self.stretched
+        centres = (places + 0.5) * self.original / self.stretched
+        if transformation == "half_pixel_symmetric":
+            return centres - 0.5 + (self.size - self.count * self.original / self.stretched) / 2
+        if transformation == "pytorch_half_pixel" and self.count == 1:
+            return places
+        return centres if transformation == "tf_half_pixel_for_nn" else centres - 0.5
+
+
+def _scaled_axes(old: list[Any], scales: Array) -> list[_Axis | None]:
+    """None for an axis that is known to stay as it is."""
+    counts = numbers(np.floor(as_tensor(old).astype(np.float32) * scales).astype(np.int64))
+    found = zip(old, counts, scales, known(scales), strict=True)
+    return [None if value == 1 else _Axis(size, count, _float(scale), 1.0) for size, count, scale, value in found]
+
+
+def _sized_axes(old: list[Any], sizes: Array, policy: str) -> list[_Axis | None]:
+    if policy == "stretch":
+        found = zip(old, numbers(sizes), known(sizes), strict=True)
+        return [
+            None if value == size else _Axis(size, count, _float(count), _float(size)) for size, count, value in found
+        ]
+    ratios = sizes / _float(old)
+    scale = ratios.min() if policy == "not_larger" else ratios.max()
+    counts = numbers(np.floor(_float(old) * scale + 0.5).astype(np.int64))
+    return [_Axis(size, count, scale, 1.0) for size, count in zip(old, counts, strict=True)]
+
+
+def _picked(x: Array, places: Array, axis: int) -> Array:
+    return np.take(x, np.clip(places, 0, x.shape[axis] - 1).astype(np.int64), axis)
+
+
+@register("Resize", since=11)
+def resize(
+    x: Array, roi: Array = None, scales: Array = None, sizes: Array = None, *,
+    mode: Literal["nearest", "linear", "cubic"], coordinate_transformation_mode: Transformation,
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0, antialias: int = 0,
+    axes: list[int] | None = None,
+) -> Array:  # fmt: skip
+    axes, crops = axes_in(axes, x.ndim), coordinate_transformation_mode == "tf_crop_and_resize"
+    old = [x.shape[axis] for axis in axes]
+    if sizes is not None and sizes.size:
+        plans = _sized_axes(old, sizes, keep_aspect_ratio_policy)
+    elif scales is not None and scales.size:
+        plans = _scaled_axes(old, scales)
+    else:
+        raise ValueError("Resize needs scales or sizes")
+    kernel, radius = (_linear, 1) if mode == "linear" else (partial(_cubic, a=cubic_coeff_a), 2)
+    y, masks = x if mode == "nearest" else x.astype(_working_dtype(x)), []
+    for index, (axis, plan) in enumerate(zip(axes, plans, strict=True)):
+        if plan is None and not crops:
+            continue
+        plan = plan or _Axis(old[index], old[index], 1.0, 1.0)
+        bounds = _float(roi)[index :: len(axes)] if crops and roi is not None and roi.size else (0.0, 1.0)
+        centres = plan.coordinates(coordinate_transformation_mode, *bounds)
+        if crops:
+            masks.append(laid_along((centres < 0) | (centres > plan.size - 1), axis, x.ndim))
+        if mode == "nearest":
+            y = _picked(y, _ROUNDINGS[nearest_mode](centres), axis)
+            continue
+        shrink = np.minimum(_float(plan.stretched / plan.original), 1) if antialias else 1
+        taps = _taps(
+            centres, kernel, number(np.ceil(radius / shrink).astype(np.int64)) if antialias else radius, shrink
+        )
+        if exclude_outside:
+            taps = [(place, weight * ((place >= 0) & (place < plan.size))) for place, weight in taps]
+        total = reduce(np.add, [weight for _, weight in taps])
+        terms = [
+            _picked(y, at, axis) * laid_along((weight / total).astype(y.dtype), axis, x.ndim) for at, weight in taps
+        ]
+        y = reduce(np.add, terms)
+    y = np.where(reduce(np.logical_or, masks), extrapolation_value, y) if masks else y
+    return y if y.dtype == x.dtype else saturated(y, x.dtype)
+
+
+@register("Resize", since=10)
+@register("Upsample")
+def upsample(x: Array, scales: Any, *, mode: Literal["nearest", "linear"]) -> Array:
+    factors = as_tensor(scales).astype(np.float32)
+    return resize(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _within(places: Array, size: Any, padding: str, align_corners: int) -> Array:
+    """Coordinates brought inside the input, by mirroring them if `padding` says so."""
+    if padding == "reflection":
+        low, span = (0.0, np.maximum(as_tensor(size - 1), 1).astype(places.dtype)) if align_corners else (-0.5, size)
+        places = low + span - np.abs(np.remainder(places - low, 2 * span) - span)
+    return np.clip(places, 0, size - 1)
+
+
+@register("GridSample")
+def grid_sample(
+    x: Array, grid: Array, *, align_corners: int, padding_mode: Literal["zeros", "border", "reflection"],
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
+) -> Array:  # fmt: skip
+    choices = []
+    for axis, size in enumerate(x.shape[2:]):
+        unit = grid[..., -1 - axis].astype(_working_dtype(grid)) + 1
+        centres = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        if mode == "nearest":
+            taps = [(np.rint(centres), np.ones_like(centres))]
+        else:
+            taps = _taps(centres, _linear, 1) if mode.endswith("linear") else _taps(centres, _cubic, 2)
+        if padding_mode == "zeros":
+            taps = [(place, np.where((place >= 0) & (place < size), weight, 0)) for place, weight in taps]
+        inside = partial(_within, size=size, padding=padding_mode, align_corners=align_corners)
+        choices.append([(inside(np.nan_to_num(place)).astype(np.int64), weight) for place, weight in taps])
+    images, pixels = positions(grid.shape[:-1])[0], np.moveaxis(x, 1, -1)
+    terms = [
+        pixels[(images, *[place for place, _ in corner])] * math.prod(weight for _, weight in corner)[..., None]
+        for corner in itertools.product(*choices)
+    ]
+    return np.moveaxis(reduce(np.add, terms), -1, 1).astype(x.dtype)

@@ -1,0 +1,84 @@
+"""`load`, and the models that it returns.
+
+`jit` looks into this module as it does into a user's, and so finds a model's live weights in any step that calls it.
+"""
+
+import os
+from typing import Any
+
+import onnx
+
+from opruntime.backends import get_device
+from opruntime.calls.jit import CacheInfo, jit
+from opruntime.kernels.graph import KernelGraph
+from opruntime.onnx.program import FOR_TRAINING, Program
+from opruntime.profiling import Profile
+from opruntime.tracing.tensor import Tensor
+
+
+class Model:
+    """An ONNX model. Called with its inputs, by position or by name, it returns the list of its outputs."""
+
+    def __init__(self, program: Program, device: str | None, training: bool) -> None:
+        self._program, self._training = program, training
+        self._parameters, self._buffers = program.live_weights(device) if training else ({}, {})
+        self._compiled = jit(self._forward, device=device)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._program.names()[0]
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._program.names()[1]
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """The weights by name. Unless the model was loaded for training, they are read-only."""
+        return self._parameters if self._training else self._program.frozen_parameters()
+
+    @parameters.setter
+    def parameters(self, parameters: dict[str, Tensor]) -> None:
+        if not self._training:
+            raise TypeError(FOR_TRAINING)
+        self._parameters = parameters
+
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """The running means and variances, which each call updates if the model was loaded for training."""
+        return self._buffers
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[Any]:
+        return self._compiled(self._program.bound(inputs, named_inputs))
+
+    def graph(self, /, *inputs: Any, **named_inputs: Any) -> KernelGraph:
+        """The graph for this call, ready to run but not run."""
+        return self._compiled.graph(self._program.bound(inputs, named_inputs))
+
+    def profile(self, /, *inputs: Any, **named_inputs: Any) -> Profile:
+        """The time that each kernel takes in this call."""
+        return self._compiled.profile(self._program.bound(inputs, named_inputs))
+
+    def cache_info(self) -> CacheInfo:
+        return self._compiled.cache_info()
+
+    def explain(self) -> str:
+        """Why each trace happened."""
+        return self._compiled.explain()
+
+    def __repr__(self) -> str:
+        return f"<ONNX model from {list(self.input_names)} to {list(self.output_names)}>"
+
+    def _forward(self, inputs: dict[str, Any]) -> list[Any]:
+        return self._program.run(inputs, self._parameters, self._buffers)
+
+
+def load(path: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None, training: bool = False) -> Model:
+    """The model in a file, or in an `onnx.ModelProto`.
+
+    `device` is "cpu", "cuda" or "cuda:N"; by default the model runs where its inputs are. With `training=True` the
+    weights are live, Dropout drops, and BatchNormalization uses the batch's statistics.
+    """
+    if device is not None:
+        get_device(device)
+    return Model(Program(path, training), device, training)

@@ -1,0 +1,172 @@
+"""A loaded model's graph: its inputs, which of its tensors are weights, and one run of it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import onnx
+
+from opruntime.calls.differentiated import DifferentiatedTrace
+from opruntime.onnx.body import Statistic
+from opruntime.onnx.files import TensorReader, check_size, dtype_for, read_model
+from opruntime.onnx.lowering import Lowering, opsets_of
+from opruntime.onnx.schemas import NEWEST_OPSET, Role
+from opruntime.primitives.dispatch import shown, state
+from opruntime.tracing.eager import asarray, tensor_over
+from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
+
+FOR_TRAINING = "The parameters of this model are constants; load it with training=True"
+
+
+class Declared(NamedTuple):
+    """An input. Its `shape` has a name or None for each size that is free, and is None if the rank is too."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+
+    def converted(self, item: Any) -> Any:
+        """A list or a Python number has no dtype, and takes ours if that loses nothing but precision."""
+        if is_array(item) or is_tensor(item) or isinstance(item, np.generic):
+            return item
+        if not isinstance(item, list | tuple | int | float):
+            if not (hasattr(item, "__dlpack__") or hasattr(item, "__array__")):
+                raise TypeError(f"the input {self.name!r} must be an array, not a {type(item).__name__}")
+            return asarray(item)
+        array = np.asarray(item)
+        return np.array(item, self.dtype) if array.dtype.kind in "biu" + "f" * (self.dtype.kind in "fV") else array
+
+    def check(self, x: Tensor) -> None:
+        if x.dtype != self.dtype:
+            raise TypeError(f"the input {self.name!r} must have dtype {self.dtype}, not {x.dtype}")
+        if self.shape is None:
+            return
+        wanted = f"({', '.join('?' if size is None else str(size) for size in self.shape)})"
+        found = shown(x._layout.shape)
+        if x.ndim != len(self.shape):
+            raise ValueError(
+                f"the input {self.name!r} must have rank {len(self.shape)}, as in {wanted}, not shape {found}"
+            )
+        if any(type(size) is int and size != actual for size, actual in zip(self.shape, x.shape, strict=True)):
+            raise ValueError(f"the input {self.name!r} must have shape {wanted}, not {found}")
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    kind = value.type.WhichOneof("value")
+    if kind != "tensor_type":
+        raise NotImplementedError(f"an input or output of {(kind or 'no_type').replace('_', ' ')}")
+    tensor = value.type.tensor_type
+    shape = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    ]
+    dtype = dtype_for(tensor.elem_type)
+    check_size(f"the tensor {value.name!r}", [size if type(size) is int else 1 for size in shape], dtype.itemsize)
+    return Declared(value.name, dtype, tuple(shape) if tensor.HasField("shape") else None)
+
+
+class _Frozen(dict[str, Tensor]):
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError(FOR_TRAINING)
+
+    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = setdefault = _refuse
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class Program:
+    """Its attributes are private, so that `jit` does not take the constants for a step's hidden arguments."""
+
+    def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto, training: bool) -> None:
+        path = None if isinstance(source, onnx.ModelProto) else Path(source)
+        model = source if isinstance(source, onnx.ModelProto) else read_model(Path(source))
+        if (opset := opsets_of(model).get("", 0)) > NEWEST_OPSET:
+            problem = f"The model's opset {opset} is not supported by onnx {onnx.__version__}"
+            raise NotImplementedError(f"{problem}, whose newest is {NEWEST_OPSET}; upgrade that package")
+        graph, lowering = model.graph, Lowering(TensorReader(path), training, model.functions)
+        self._inputs: dict[str, Any] = {
+            value.name: lowering.attempt(f"the input {value.name!r}", _declared, value) for value in graph.input
+        }
+        for value in graph.output:
+            if value.type.WhichOneof("value") not in (None, "tensor_type") or value.type.tensor_type.elem_type:
+                lowering.attempt(f"the output {value.name!r}", _declared, value)
+        self._body, roles = lowering.main_graph(model)
+        lowering.refuse_unsupported()
+        if not graph.output:
+            raise ValueError("the model is not valid: it has no outputs")
+        self._required = [name for name in self._inputs if name not in self._body.constants]
+        self._live_types: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        self._parameters, self._statistics = self._weights(graph, roles)
+        self._frozen = _Frozen({name: tensor_over(array) for name, array in self._parameters.items()})
+
+    def _weights(self, graph: onnx.GraphProto, roles: Mapping[str, set[Role]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters and the running statistics."""
+        constants = self._body.constants
+        names = [tensor.name for tensor in graph.initializer]
+        for node in graph.node:  # PyTorch stores equal tensors once, but each layer keeps statistics of its own
+            if node.op_type == "Identity" and roles[node.output[0]] == {Role.STATISTIC} and node.input[0] in constants:
+                constants[node.output[0]] = constants[node.input[0]]
+                self._body.steps = [step for step in self._body.steps if step.outputs != [node.output[0]]]
+                names.append(node.output[0])
+        floats = {
+            name: constants[name] for name in names if constants[name].dtype.kind in "fV" and constants[name].ndim
+        }
+        statistics = {name: array for name, array in floats.items() if roles[name] == {Role.STATISTIC}}
+        trained = [name for name in floats if name not in statistics and roles[name] != {Role.SETTING}]
+        return {name: floats[name] for name in trained}, statistics
+
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the inputs that have no default, and of the outputs."""
+        return tuple(self._required), tuple(self._body.outputs)
+
+    def frozen_parameters(self) -> dict[str, Tensor]:
+        return self._frozen
+
+    def live_weights(self, device: str | None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The parameters and statistics as Tensors. From now on each run must be given them."""
+        groups = (self._parameters, self._statistics)
+        parameters, statistics = ({name: asarray(array.copy(), device) for name, array in g.items()} for g in groups)
+        self._live_types = {name: (array.shape, array.dtype) for group in groups for name, array in group.items()}
+        for name in self._live_types:
+            del self._body.constants[name]
+        self._parameters, self._statistics, self._frozen = {}, {}, _Frozen()
+        return parameters, statistics
+
+    def bound(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's inputs by name, in the model's order."""
+        if len(arguments) > len(self._required):
+            raise TypeError(f"the model takes the inputs {self._required}, but is given {len(arguments)}")
+        given = dict(zip(self._required, arguments, strict=False))
+        for name in keywords:
+            if name in given or name not in self._inputs:
+                problem = f"the input {name!r} is given twice" if name in given else f"there is no input {name!r}"
+                raise TypeError(f"{problem}; the model takes {self._required}")
+        given.update(keywords)
+        if missing := [repr(name) for name in self._required if name not in given]:
+            raise TypeError(f"missing input {' and '.join(missing)}; the model takes {self._required}")
+        # That kind of trace watches every Tensor that it meets, whether or not its gradient is wanted.
+        if state.tapes and not isinstance(state.context, DifferentiatedTrace):
+            self._refuse_gradient_of_constants()
+        return {name: declared.converted(given[name]) for name, declared in self._inputs.items() if name in given}
+
+    def _refuse_gradient_of_constants(self) -> None:
+        if any(tensor._is_tracked() for tensor in self._frozen.values()):
+            raise ValueError(f"{FOR_TRAINING} to take their gradient")
+
+    def run(self, inputs: Mapping[str, Any], parameters: Mapping[str, Any], statistics: Mapping[str, Any]) -> list[Any]:
+        given: dict[str, Any] = {}
+        for name, (shape, dtype) in self._live_types.items():
+            if name not in parameters and name not in statistics:
+                raise ValueError(f"the model's parameter {name!r} has been removed")
+            x = as_tensor(parameters[name] if name in parameters else statistics[name])
+            if x.shape != shape or x.dtype != dtype:
+                found = f"{x.dtype} of shape {shown(x._layout.shape)}"
+                raise ValueError(f"the model's parameter {name!r} must be {dtype} of shape {shape}, not {found}")
+            given[name] = read(x) if name in parameters else Statistic(x)
+        for name, item in inputs.items():
+            self._inputs[name].check(x := as_tensor(item))
+            given[name] = read(x)
+        outputs = self._body.run_with(given, {})
+        return [wrap(read(output.tensor) if type(output) is Statistic else output) for output in outputs]
