@@ -15,6 +15,19 @@ cdef extern from "numpy/arrayobject.h":
 cdef set allocators = set()  # an array may be freed through its allocator at any later time
 
 
+cdef class Using:
+    cdef object other
+
+    def __init__(self, allocator):
+        self.other = allocator
+
+    def __enter__(self):
+        self.other = PyDataMem_SetHandler(self.other)
+
+    def __exit__(self, *error):
+        self.other = PyDataMem_SetHandler(self.other)
+
+
 cdef class Allocations:
     """Inside `with`, NumPy allocates as before, but through a handle of its own that each array remembers."""
 
@@ -29,6 +42,10 @@ cdef class Allocations:
 
     def __exit__(self, *error):
         PyDataMem_SetHandler(self.outer)
+
+    def paused(self):
+        """Inside `with`, arrays are allocated as they were before."""
+        return Using(self.outer)
 
     def __contains__(self, array):
         while array is not None:

@@ -9,7 +9,7 @@ from libc.math cimport isnan, signbit
 
 from opruntime._values cimport Node, Value, new_node, new_value
 
-from opruntime.errors import user_line
+from opruntime.errors import trace_error, user_line
 from opruntime.ir.symbolic import expressions_in
 
 cdef enum:
@@ -137,7 +137,10 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
         output.node = node
         outputs.append(output)
     node.outputs = tuple(outputs)
-    recorder.graph.nodes.append(node)
+    cdef list nodes = recorder.graph.nodes
+    if len(nodes) >= <Py_ssize_t>recorder.most_nodes:
+        raise trace_error(f"The step has more than {len(nodes):,} ops", "Use rt.while_loop, or loop outside the step.")
+    nodes.append(node)
     if primitive.mergeable:
         recorded[key] = node.outputs
     return node.outputs

@@ -15,11 +15,12 @@ from opruntime.primitives.dispatch import state as _state
 
 cdef object state = _state
 cdef long forks = 0
+cdef unsigned long survivor = 0  # the one thread that the last fork kept
 
 
 def _count_fork():
-    global forks
-    forks += 1
+    global forks, survivor
+    forks, survivor = forks + 1, PyThread_get_thread_ident()
 
 
 os.register_at_fork(after_in_child=_count_fork)
@@ -97,7 +98,7 @@ cdef class Dispatcher:
     cdef object __weakref__
 
     def __cinit__(self):
-        self._entries = []
+        self._entries, self.vacancy = [], SimpleQueue()
 
     cdef inline int acquire(self) except -1:
         if self.holder:
@@ -106,13 +107,10 @@ cdef class Dispatcher:
         return 0
 
     cdef int wait_for_turn(self) except -1:
+        if self.forks != forks and self.holder != survivor:  # the holder is gone, and a new thread may have its id
+            return 0
         if self.holder == <unsigned long>PyThread_get_thread_ident():
             raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
-        if self.forks != forks:  # the holder does not exist in this process
-            self.vacancy = None
-            return 0
-        if self.vacancy is None:
-            self.vacancy = SimpleQueue()
         self.waiting += 1
         try:
             while self.holder:
@@ -122,15 +120,17 @@ cdef class Dispatcher:
 
     cdef inline int release(self) except -1:
         self.holder = 0
-        if self.waiting and self.vacancy is not None and self.vacancy.qsize() < self.waiting:
+        if self.waiting and self.vacancy.qsize() < self.waiting:
             self.vacancy.put(None)
         return 0
 
-    def _acquire(self):
+    def _exclusively(self, function, *arguments):
+        """Call `function` while no call runs. In Python, Ctrl-C could come between `acquire` and `try`."""
         self.acquire()
-
-    def _release(self):
-        self.release()
+        try:
+            return function(*arguments)
+        finally:
+            self.release()
 
     def __call__(self, *arguments, **keywords):
         if self._diverted or state.context is not self._eager or state.tapes:

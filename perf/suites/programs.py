@@ -26,8 +26,9 @@ def _runner(program: Any, wrap: Callable[[Any], Any]) -> tuple[Callable[[], Any]
 
 def measure() -> Iterator[Figure]:
     sys.path.append(str(Path(__file__).parents[2] / "tests"))
+    cases_in = importlib.import_module("support.outcomes").cases_in
     np.seterr(all="ignore")
-    for program in importlib.import_module("programs.everyday").PROGRAMS:
+    for program in cases_in(importlib.import_module("programs.everyday")):
         (plain, _, _), (replayed, step, arguments) = _runner(program, lambda f: f), _runner(program, rt.jit)
         has_library_nodes = any(
             node.is_host and node.op not in ("read_size", "assume") for node in step.graph(*arguments).execution_order

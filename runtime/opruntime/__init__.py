@@ -1,6 +1,5 @@
 """Run a NumPy or CuPy training step at native speed, unedited."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGraph trace declared nodes
@@ -61,11 +60,15 @@ __all__ = [
 ]
 
 
+def _submodule(name: str) -> object:
+    return __import__(f"opruntime.{name}", fromlist=["__name__"])  # unlike `import_module`, it steps out of a trace
+
+
 def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
-        return _import_module(f"opruntime.{name}")
+        return _submodule(name)
     if name in _TRAINING:
-        return getattr(_import_module("opruntime.training"), name)
+        return getattr(_submodule("training"), name)
     raise AttributeError(f"module 'opruntime' has no attribute {name!r}")
 
 

@@ -1,6 +1,9 @@
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from opruntime._guard import Program
+
+_Result = TypeVar("_Result")
 
 class Entry:
     blank: list[Any]
@@ -22,7 +25,6 @@ class Dispatcher:
     _hits: int
     _eager: Any
     _diverted: bool
-    def _acquire(self) -> None: ...
-    def _release(self) -> None: ...
+    def _exclusively(self, function: Callable[..., _Result], *arguments: Any) -> _Result: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
     def _call_compiled(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from types import FrameType
 
 import numpy as np
@@ -38,5 +39,36 @@ def at_line(message: str, line: Line | None) -> str:
     return message if line is None else f"{message} (at {line[0]}, line {line[1]})"
 
 
+def is_library_frame(frame: FrameType) -> bool:
+    """Whether it runs Python's own code, or that of opruntime or an array library."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    filename = frame.f_code.co_filename
+    is_pythons = package in sys.stdlib_module_names and filename.startswith((os.path.dirname(os.__file__), "<"))
+    return is_pythons or package in ("scipy", "cupy", "cupyx", "pandas") or filename.startswith(_LIBRARY_FOLDERS)
+
+
+def outside_line() -> Line | None:
+    """The innermost line that is no library's. It is slower than `user_line`, and better for a message."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library_frame(frame):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
 def trace_error(problem: str, rewrite: str) -> TraceError:
-    return TraceError(f"{at_line(problem, user_line())}. {rewrite}")
+    error = TraceError(f"{at_line(problem, outside_line())}. {rewrite}")
+    note_unsteady(error)
+    return error
+
+
+class _Unsteady(threading.local):
+    errors: list[Exception] | None = None  # a list while this thread traces a step
+
+
+unsteady = _Unsteady()
+
+
+def note_unsteady(error: Exception) -> None:
+    """The plain step would not raise `error` on every call, so a graph must not record how the step handles it."""
+    if unsteady.errors is not None:
+        unsteady.errors.append(error)

@@ -96,8 +96,8 @@ def test_a_failed_trace_leaves_everything_as_it_was(error):
         owner.w += len(w)
         owner.new = owner.table["w"] = owner.rows[0] = w * 2
         del owner.gone
-        if fails:
-            raise error if error is not rt.TraceError else float(w[0])
+        if fails and (error is not rt.TraceError or w[0] < 0):
+            raise error
 
     f, before, names = rt.jit(step), dict(vars(owner)), set(globals())
     with pytest.raises(error):

@@ -75,10 +75,16 @@ def test_what_another_thread_sees_and_does_during_a_trace():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_while_another_thread_holds_the_lock():
-    f = rt.jit(lambda x: x + 1)
+    f, held, done = rt.jit(lambda x: x + 1), threading.Event(), threading.Event()
     f(X)
-    in_another_thread(f._acquire)
+    holder = threading.Thread(target=f._exclusively, args=[lambda: (held.set(), done.wait())])
+    holder.start()
+    held.wait()
     if (child := os.fork()) == 0:
-        os._exit(0 if f(X)[0] == 1 else 1)
-    f._release()
+        try:  # a new thread is likely to get the id of the lost one
+            in_another_thread(lambda: os._exit(0 if f(X)[0] == 1 else 1))
+        finally:
+            os._exit(1)
+    done.set()
+    holder.join()
     assert os.waitpid(child, 0)[1] == 0

@@ -171,7 +171,7 @@ def leak(x):
         (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y > 0, x), TypeError, "float64.*bool"),
         (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y[1:], x), TypeError, r"\(3,\).*\(2,\)"),
         (lambda x: rt.while_loop(lambda y: y[0] < 9, write_and_replace, x), rt.TraceError, "in place"),
-        (leak, rt.TraceError, "outside"),
+        (leak, rt.TraceError, "changes kept"),
     ],
 )
 def test_bad_input(step, error, message):

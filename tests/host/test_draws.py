@@ -118,6 +118,16 @@ def test_what_cannot_be_fresh_is_refused(draw):
 
 def test_a_draw_that_a_library_makes_is_refused(monkeypatch):
     monkeypatch.setattr("threading.active_count", lambda: 1)  # other tests may have left threads behind
-    stats = pytest.importorskip("scipy.stats")
-    with pytest.raises(rt.TraceError, match=r"numpy\.random"):
-        rt.jit(lambda x: x + stats.norm.rvs(size=2))(floats(2))
+    sparse = pytest.importorskip("scipy.sparse")
+    f = rt.jit(lambda x: x + sparse.random(2, 2, 1.0).toarray())
+    with pytest.raises(rt.TraceError, match=r"numpy\.random.*test_draws\.py"):
+        f(floats(2))
+    monkeypatch.setattr("threading.active_count", lambda: 2)
+    with pytest.warns(RuntimeWarning, match=r"another thread.*numpy\.random"):
+        f(floats(2))
+
+
+def test_a_draw_from_a_scipy_distribution_is_refused():
+    frozen = pytest.importorskip("scipy.stats").norm()
+    with pytest.raises(rt.TraceError, match="rvs"):
+        rt.jit(lambda x: x + frozen.rvs(2))(floats(2))

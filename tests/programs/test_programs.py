@@ -53,6 +53,8 @@ def test_program_on_the_gpu_with_numpy_arrays(program, cuda):
 @pytest.mark.parametrize("case", cases_in(replay_cases))
 class TestCases:
     def test_replayed(self, case, device):
+        if device == "cuda" and case is replay_cases.index_goes_out_of_range:
+            pytest.skip("a GPU reports the fault at the next call")
         check_case(case, rt.jit(device=device))
 
     def test_walked(self, case):

@@ -37,6 +37,11 @@ ATTRIBUTE = Access(_attribute, object.__setattr__, object.__delattr__)
 CLASS_ATTRIBUTE = Access(lambda kind, name: vars(kind).get(name, ABSENT), type.__setattr__, type.__delattr__)
 
 
+def dict_of(owner: Any) -> Any:
+    """Its `__dict__`, or ABSENT."""
+    return vars(owner) if issubclass(type(owner), threading.local) else ATTRIBUTE.get(owner, "__dict__")
+
+
 @dataclass(eq=False)
 class Binding:
     owner: Place

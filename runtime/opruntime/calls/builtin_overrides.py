@@ -1,10 +1,14 @@
-"""`len`, `type` and `id` as a traced step needs them. They are globals of its modules while any trace needs them.
+"""`len`, `type`, `id` and `next` for a traced step. They are globals of its modules while any trace needs them.
 
 For anything but a stand-in they do what the built-in does, so other threads see no difference.
 """
 
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable
+from opcode import opname
+from types import FrameType, FunctionType
 from typing import Any
 
 from opruntime.calls.containers import is_watched
@@ -23,6 +27,21 @@ def _id(item: Any, /) -> int:
     return address
 
 
+def _next(iterator: Any, /, *default: Any) -> Any:
+    """A class's own `__next__` is traced. Other iterators from before the trace have state that no guard can see."""
+    place = getattr(state.context, "places", {}).get(id(iterator))
+    is_opaque = type(getattr(type(iterator), "__next__", None)) is not FunctionType
+    if place is not None and is_opaque and not _drops_result(sys._getframe(1)):
+        problem = f"next({place.name}) runs only while the step is traced, so later calls reuse this item"
+        warnings.warn(f"{problem}. Take the item outside the step, and pass it in.", RuntimeWarning, stacklevel=2)
+    return next(iterator, *default)
+
+
+def _drops_result(frame: FrameType) -> bool:
+    following = frame.f_code.co_code[frame.f_lasti + 2 :: 2]
+    return opname[following.lstrip(b"\0")[0]] == "POP_TOP"  # zeros fill the interpreter's caches
+
+
 class _LikeType(type):
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         kind = type(*arguments, **keywords)
@@ -37,7 +56,7 @@ class _LikeType(type):
         return issubclass(kind, type)
 
 
-_OVERRIDES = {"len": _len, "id": _id, "type": _LikeType("type", (), {})}
+_OVERRIDES = {"len": _len, "id": _id, "next": _next, "type": _LikeType("type", (), {})}
 _users: Counter[tuple[int, str]] = Counter()
 
 

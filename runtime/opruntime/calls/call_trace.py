@@ -1,11 +1,13 @@
 """The trace of one call: its inputs are the arrays and scalars that the walk finds."""
 
+import copy
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -18,16 +20,20 @@ from opruntime.calls.overlaps import Setting, TraceAgain, cover, offset_in, regi
 from opruntime.calls.pinning import Pins
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.symbols import Symbols
-from opruntime.errors import DeviceError, TraceError, trace_error
+from opruntime.calls.untraceable import check_addressable, untraceable
+from opruntime.errors import DeviceError, TraceError, note_unsteady, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, expressions_in
+from opruntime.ops.host.draws import TracedGenerator
+from opruntime.ops.host.draws_streams import state_of, stream_for
 from opruntime.pipeline import run_constants
 from opruntime.primitives.views import STRIDED
+from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager, memory_of
 from opruntime.tracing.eager_values import laid_out
 from opruntime.tracing.scalars import wrapped
-from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
+from opruntime.tracing.tensor import Storage, Tensor, check_dtype, handle
 from opruntime.tracing.trace import Trace
 
 
@@ -43,20 +49,6 @@ class Source:
     @property
     def is_written(self) -> bool:
         return self.storage.value is not self.storage.origin
-
-
-class Refused:
-    """Stands in for hidden state that cannot be traced, which is an error only if the step uses it."""
-
-    def __init__(self, message: str) -> None:
-        self.__message = message
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise trace_error("The step uses an array that cannot be traced", self.__message)
-
-    __getattr__ = __getitem__ = __setitem__ = __len__ = __array__ = __array_ufunc__ = __array_function__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = __lt__ = __gt__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
 
 
 class CallTrace(Trace):
@@ -81,6 +73,7 @@ class CallTrace(Trace):
         self._adopted: dict[Storage, Storage] = {}
         self._flat: dict[int, Source] = {}
         self._kept_constants: dict[Storage, Array] = {}
+        self._is_read_elsewhere = False  # another thread has computed with one of the stand-ins
         self._thread = threading.get_ident()
 
     @property
@@ -98,7 +91,7 @@ class CallTrace(Trace):
         self.is_running = False
         for table in (self.arrays, self.sources, self._tensors, self._adopted, self._flat, self.places, self.recorded):
             table.clear()
-        del self.recipe, self.symbols, self.setting, self.pins, self.real_state
+        del self.recipe, self.symbols, self.setting, self.pins, self.real_state, self.call_region
 
     def number(self, place: Place) -> Any:
         number = self.symbols.number(place, self.recipe.guard)
@@ -118,12 +111,11 @@ class CallTrace(Trace):
 
     def array(self, place: Place) -> Any:
         try:
-            _check_addressable(place)
+            check_addressable(place)
         except TraceError as error:
             if place.is_argument:
                 raise
-            self.recipe.guard.check(Is(place.register, place.value), place)
-            return Refused(f"{place.name}: {error}") if place.value.dtype.kind in "biufc" else place.value
+            return untraceable(self.recipe, place, error)
         self._note_device(place)
         layout, extent = self.symbols.layout(place)
         flat = region_of(place.value, self.setting.regions)
@@ -151,21 +143,39 @@ class CallTrace(Trace):
             return tensor if expressions_in(tensor._layout[:2]) else eager
         return tensor
 
+    def generator(self, place: Place) -> Any:
+        """Once a place is seen to hold another generator, each call draws from the one that it finds there."""
+        real, recipe = place.value, self.recipe
+        if state_of(real) is None or not self.symbols.varies((place.key, "generator"), id(real)):
+            recipe.guard.check(Is(place.register, real), place)
+            return TracedGenerator(real)
+        recipe.guard.check(HasType(place.register, type(real)), place)
+        twin = copy.deepcopy(real)  # so that draws which reach the real one by another route stay with it
+        use = partial(setattr, stream_for(twin), "generator")
+        recipe.prepare.steps.append(Call(use, [place.register], recipe.register()))
+        return TracedGenerator(twin)
+
     def adopt(self, storage: Storage) -> Storage:
         if storage not in self._adopted:
-            array = memory_of(storage) if is_eager(handle(storage)) else storage.owner.escaped(storage)
-            tensor = self.capture(array)
+            if is_eager(handle(storage)):  # it is no constant, even if its memory is allocated only now
+                if self._is_read_elsewhere:
+                    raise trace_error("Another thread's work on traced arrays is not recorded", "Do it in this thread.")
+                tensor = self._unnamed(memory_of(storage))
+            else:
+                tensor = self.capture(storage.owner.escaped(storage))
             self._adopted[storage] = _whole_storage(tensor)
         return self._adopted[storage]
 
     def capture(self, array: Array) -> Tensor:
         """An array that the step made is a constant. Any other is read, and written, where it lies on every call."""
+        is_constant = id(array) not in self._tensors and array in self.allocations
+        return super().capture(array) if is_constant else self._unnamed(array)
+
+    def _unnamed(self, array: Array) -> Tensor:
         if id(array) in self._tensors:
             return self._tensors[id(array)]
-        if array in self.allocations:
-            return super().capture(array)
         place = self.recipe.constant(array, f"an array of shape {array.shape}")
-        _check_addressable(place)
+        check_addressable(place)
         tensor: Tensor = self.array(place)
         return tensor
 
@@ -181,6 +191,7 @@ class CallTrace(Trace):
     def escaped(self, storage: Storage) -> Array:
         source = self.sources.get(storage.origin) if storage.origin else None
         if source is not None and threading.get_ident() != self._thread:
+            self._is_read_elsewhere = True
             return self.arrays[storage.origin]
         if not storage.value.constant:
             return super().escaped(storage)
@@ -211,7 +222,11 @@ class CallTrace(Trace):
 
     def evaluate(self, values: Sequence[Value]) -> list[Array]:
         with self.real_state():  # for the user's own kernels, and the functions that it hands to libraries
-            return super().evaluate(values)
+            try:
+                return super().evaluate(values)
+            except Exception as error:
+                note_unsteady(error)
+                raise
 
     def is_adopted(self, tensor: Tensor) -> bool:
         return tensor._storage in self._adopted
@@ -222,6 +237,8 @@ class CallTrace(Trace):
         return handle(source.storage, writeable=getattr(self.arrays[source.storage.origin].flags, "writeable", True))
 
     def _note_device(self, place: Place) -> None:
+        if random_state.is_state(place.value):  # it says nothing about which arrays the user works with
+            return
         if not is_cuda_array(place.value):
             self._met_host_array = True
             return
@@ -260,16 +277,6 @@ class CallTrace(Trace):
         for source in self._flat.values():
             step = Call(cover, [member.register for member in source.members], source.place.register, (LookupError,))
             self.recipe.prepare.expect(step, f"{source.members[0].name} no longer overlaps another array", first=True)
-
-
-def _check_addressable(place: Place) -> None:
-    array = place.value
-    check_array(array)
-    address = array.data.ptr if is_cuda_array(array) else 0
-    strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
-    if not getattr(array.flags, "aligned", True) or any(step % array.itemsize for step in [address, *strides]):
-        problem = f"The elements of {place.name} are not aligned, as in a field of a packed record"
-        raise trace_error(problem, "Pass a copy of it.")
 
 
 def _whole_storage(tensor: Tensor) -> Storage:

@@ -1,5 +1,6 @@
 """What a step changed in the variables and containers that it reached, taken out of them to be done on each call."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ def close(walk: Walk) -> list[Change]:
                 for binding in variables.bindings
                 if _was_rebound(binding, variables.mentioned)
             ]
+            changes += [Change(refill, at, (copy.copy(at.value),)) for at, old in walk.snapshots if at.value != old]
             return changes + [change for container in walk.containers for change in _edits(container)]
         finally:
             _restore(walk)
@@ -56,9 +58,12 @@ def _restore(walk: Walk) -> None:
         now = scope.variables
         if scope.has_guarded_names and scope.before.keys() == now.keys() and list(scope.before) != list(now):
             refill(now, {name: now[name] for name in scope.before})  # one was deleted, and came back last
+    for place, before in walk.snapshots:
+        if place.value != before:
+            refill(place.value, before)
     for container in walk.containers:
         container.restore()
-        if container.given is None and container.appended:
+        if container.given is None and container.appended and container.is_log:
             container.real.extend(map(_logged, container.appended))
     variables.claims.release()
 
@@ -102,6 +107,8 @@ def _put(access: Access, owner: Place, key: Any, value: Any, replaces: Any) -> C
 
 def _edits(container: Container) -> Iterator[Change]:
     given, place = container.given, container.place
+    if given is None and container.appended and not container.is_log:
+        yield Change(container.base.extend, place, (tuple(container.appended),))
     if given is None or container.base is tuple:
         return
     now = container.items_of(container.shown)

@@ -17,6 +17,7 @@ from opruntime.errors import at_line, user_line
 from opruntime.ops.host import draws_streams
 from opruntime.ops.library_arguments import on_host
 from opruntime.pipeline import build
+from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager
 from opruntime.tracing.tensor import is_array, is_tensor
 
@@ -96,6 +97,7 @@ class _State:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.recipe = Recipe(arguments, keywords)
         self.values: dict[str, Any] = {}
+        self._random_state = random_state.snapshot()
         self._arrays: list[tuple[Any, Any]] = []
         self._walk = walk = Walk(self, set())
         try:
@@ -125,6 +127,9 @@ class _State:
 
     numpy_scalar = number
 
+    def generator(self, place: Place) -> Any:
+        return place.value
+
     def array(self, place: Place) -> Any:
         array = array_of(place.value) if is_tensor(place.value) else place.value
         if getattr(array.flags, "writeable", True):
@@ -135,6 +140,7 @@ class _State:
         return self.array(place) if is_eager(place.value) else place.value
 
     def restore(self) -> None:
+        random_state.reset(self._random_state)
         for array, contents in self._arrays:
             array[...] = contents
         for variables, items in self._objects:
@@ -145,6 +151,8 @@ class _State:
         for container in self._walk.containers:
             if container.base is not tuple:
                 refill(container.real, container.before)
+        for place, before in self._walk.snapshots:
+            refill(place.value, before)
         for saved in self.values.values():
             if isinstance(saved, _GeneratorState):
                 draws_streams.restore(saved.generator, saved.state)

@@ -13,7 +13,7 @@ _ARRAY_LIBRARIES = frozenset({"numpy", "scipy", "cupy", "cupyx", "torch", "jax",
 # These parts of opruntime keep state in plain objects, as a user's own layers and optimisers do.
 _BUILT_ON_JIT = ("opruntime.nn", "opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.onnx.model")
 _REFLECTIVE_NAMES = frozenset({"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller"})
-_REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {"getattr", "setattr", "delattr", "vars", "copy", "replace"}
+_REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {"getattr", "setattr", "delattr", "vars", "copy", "replace", "eval", "exec"}
 
 _EXTENDED_ARG, _LOAD_GLOBAL = dis.opmap["EXTENDED_ARG"], dis.opmap["LOAD_GLOBAL"]
 _IMPORT_NAME, _IS_OP = dis.opmap["IMPORT_NAME"], dis.opmap["IS_OP"]
@@ -40,12 +40,19 @@ class Mentions:
 
     def absorb(self, other: "Mentions") -> bool:
         """Add the other's names to these, and say whether that may put more attributes within reach."""
-        reach = len(self.attributes), self.is_reflective
+        reach = len(self.attributes), self.is_reflective, self.may_construct
         self.globals |= other.globals
         self.attributes |= other.attributes
         self.stored |= other.stored
         self.compares_identities |= other.compares_identities
-        return reach != (len(self.attributes), self.is_reflective)
+        return reach != (len(self.attributes), self.is_reflective, self.may_construct)
+
+    @property
+    def may_construct(self) -> bool:
+        """Whether it may call the class of an object without naming the class."""
+        return not (
+            self.globals.isdisjoint(("type", "replace")) and self.attributes.isdisjoint(("__class__", "replace"))
+        )
 
     @property
     def is_reflective(self) -> bool:

@@ -1,10 +1,12 @@
 """The dicts, lists and deques that a step reaches: what it reads of them, and what it changes.
 
-A small one is opened at once: every item gets its stand-in and its guard. A large one, or a list that may be a
-log, is watched instead: the step gets a subclass that enters items as they are asked for, and opens it only when
-it is used as a whole. So data that goes unread costs nothing, and neither does a log that only grows.
+A small one is opened at once: every item gets its stand-in and its guard. A large one, or a list that may
+grow, is watched instead: the step gets a subclass that enters items as they are asked for, and opens it only when
+it is used as a whole. So data that goes unread costs nothing, and neither does a list that only grows.
 """
 
+import array
+import copy
 import operator
 import threading
 from collections import deque
@@ -15,6 +17,8 @@ from opruntime._guard import ABSENT, Equals, UnpackDict, UnpackSequence
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.scalars import unwrapped
+
+COPIED_WHOLE = (set, bytearray, array.array)  # these hold no arrays, and are compared with a copy
 
 
 class Walker(Protocol):
@@ -27,23 +31,28 @@ class Walker(Protocol):
 
 
 class Container:
-    """`shown` is what the step gets: a copy, or for a subclass the real thing with its items swapped."""
+    """`shown` is what the step gets: a copy, or for a subclass the real thing with its items swapped.
 
-    def __init__(self, walker: Walker, place: Place, *, watched: bool) -> None:
+    If the step only appends to it, a log grows while tracing, and any other list on each call.
+    """
+
+    def __init__(self, walker: Walker, place: Place, *, watched: bool, is_log: bool) -> None:
+        self.is_log = is_log
         self.walker = walker
         self.place = place
-        self.real = place.value
+        self.real: Any = place.value
         self.base: Any = next(kind for kind in (dict, list, deque, tuple) if isinstance(self.real, kind))
         self.before = self.items_of(self.real)
         self.given: Any = None  # the items that the step was given, once it is open
-        self._read: dict[Any, Any] = {}
+        self.items_read: dict[Any, Any] = {}
+        self._is_length_guarded = False
         self._thread = threading.get_ident()
         if watched:
             limit = (self.real.maxlen,) if self.base is deque else ()
             self.shown = _WATCHED[self.base](self.before, *limit)
             self.shown._container = self
         else:
-            self.shown = self.real.copy() if type(self.real) is self.base else self.real
+            self.shown = copy.copy(self.real) if type(self.real) is self.base else self.real
         self.appended: list[Any] = []
 
     def items_of(self, container: Any) -> Any:
@@ -77,18 +86,19 @@ class Container:
 
     def read(self, key: Any) -> Any:
         """One item, or ABSENT, with no guard on the others."""
-        if key not in self._read:
+        if key not in self.items_read:
             try:
                 item = self.before[key]
             except LookupError:
                 item = ABSENT
             self.walker.enter_keys([key])
-            self._read[key] = self.walker.enter(self.walker.recipe.item(self.place, key, item))
-        return self._read[key]
+            self.items_read[key] = self.walker.enter(self.walker.recipe.item(self.place, key, item))
+        return self.items_read[key]
 
     def length(self) -> int:
-        if len not in self._read:
-            place = self._read[len] = self.walker.recipe.derived(self.place, len, f"len({self.place.name})")
+        if not self._is_length_guarded:
+            self._is_length_guarded = True
+            place = self.walker.recipe.derived(self.place, len, f"len({self.place.name})")
             self.walker.recipe.guard.check(Equals(place.register, len(self.before)), place)
         return len(self.before)
 
@@ -114,10 +124,15 @@ def as_dict(mapping: Any) -> dict[Any, Any]:
 
 
 def refill(container: Any, items: Any) -> None:
+    if isinstance(container, bytearray | array.array):
+        container[:] = items
+        return
     container.clear()
     if isinstance(container, dict):
         for key, item in items.items():
             container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
     else:
         container.extend(items)
 
@@ -126,7 +141,7 @@ class _Watched:
     _container: Container
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self._container.base
 
     def _is_closed(self) -> bool:
@@ -175,6 +190,13 @@ class _WatchedSequence(_Watched):
 
 
 class _WatchedLog(_WatchedSequence):
+    def __getitem__(self, key: Any) -> Any:
+        container = self._container
+        is_growing = container.given is None and container.base is list and not container.is_log
+        if is_growing and container.is_watching() and type(key) is int and -len(container.appended) <= key < 0:
+            return container.appended[key]  # as in `losses[-1]`, which needs no guard on the length
+        return super().__getitem__(key)
+
     def extend(self, items: Any) -> None:
         container, items = self._container, list(items)
         if container.given is None and container.is_watching():

@@ -16,10 +16,10 @@ from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import unpack
 from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
-from opruntime.calls.interception import intercepted
 from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover, repeats_elements
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.results import Results
+from opruntime.calls.running import running
 from opruntime.calls.walk import Walk
 from opruntime.errors import trace_error
 from opruntime.executor import Executor
@@ -90,12 +90,10 @@ def _collector_paused() -> Iterator[None]:
 
 def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
     recipe, walk = trace.recipe, Walk(trace, job.history.unsteady)
-    trace.places, trace.real_state = walk.places, walk.variables.real_values
     with trace:
         try:
             function, arguments, keywords = _enter_call(job, walk)
-            trace.start()
-            with trace.allocations, intercepted(trace, job.function):
+            with running(trace, walk, job.function):
                 returned = function(*arguments, **keywords)
         except Exception:  # perhaps from a value that was evaluated without a write that it should have seen
             _retrace_overlaps(trace, [source for source in trace.sources.values() if source.extent])

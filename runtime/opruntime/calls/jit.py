@@ -6,8 +6,7 @@ import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
 from opruntime._dispatcher import Dispatcher, Entry
@@ -72,7 +71,7 @@ class Jitted(Dispatcher):
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
         if found is self:
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return Jitted, (self.__wrapped__, self._device, self._replay, self._dynamic)
 
     def graph(self, *arguments: Any, **keywords: Any) -> KernelGraph:
@@ -98,25 +97,19 @@ class Jitted(Dispatcher):
 
     def cache_clear(self) -> None:
         """Forget every trace, and what they taught about sizes and scalars that change."""
-        with self._locked():
-            self._entries = []
-            self._fits_one_entry = True
-            self._hits = self._traces = self._past_resizes = 0
-            self._history = History(self._dynamic)
-            self._arenas: dict[Device, Arena] = {}
-            self._reasons: deque[str] = deque(maxlen=_KEPT_REASONS)
+        self._exclusively(self._forget)
 
     def explain(self) -> str:
         """Why each trace happened, and which of its nodes call a library."""
         return "\n".join(self._reasons) or f"{self.__name__} has not been traced"
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self._acquire()
-        try:
-            yield
-        finally:
-            self._release()
+    def _forget(self) -> None:
+        self._entries = []
+        self._fits_one_entry = True
+        self._hits = self._traces = self._past_resizes = 0
+        self._history = History(self._dynamic)
+        self._arenas: dict[Device, Arena] = {}
+        self._reasons: deque[str] = deque(maxlen=_KEPT_REASONS)
 
     def _call_plainly(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._is_disabled or state.context is not eager:
@@ -171,8 +164,8 @@ class Jitted(Dispatcher):
         """A trace that shares nothing with the cache."""
         history = History(self._dynamic)
         build_alone = functools.partial(build, replay=self._replay)
-        with self._locked():
-            return trace_call(Job(self.__wrapped__, arguments, keywords, history, self._device, build_alone, True))
+        job = Job(self.__wrapped__, arguments, keywords, history, self._device, build_alone, True)
+        return self._exclusively(trace_call, job)
 
 
 class JittedMethod(functools.partial):

@@ -56,7 +56,9 @@ class Pins:
 
     def _guard(self, place: Place) -> None:
         contents = self._recipe.derived(place, type(place.value).tobytes)
-        self._recipe.guard.expect(Equals(contents.register, contents.value), f"Python reads {place.name}, which changed")
+        self._recipe.guard.expect(
+            Equals(contents.register, contents.value), f"Python reads {place.name}, which changed"
+        )
         problem = f"Python needs a value that depends on {place.name}, which the step changes on each call"
         self._refusals[id(place.value)] = trace_error(problem, "Use np.where, rt.cond or rt.while_loop.")
 

@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opruntime._guard import ABSENT, Call, ReadAttribute, ReadItem, SameAs, Step
 from opruntime.tracing.tensor import is_array, is_tensor
 
@@ -53,6 +55,8 @@ def describe(value: Any) -> str:
         return f"a {type(value).__name__} with the keys {reprlib.repr(list(dict.keys(value)))}"
     if type(value) in (list, tuple):
         return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, np.generic):
+        return repr(value)
     if value is None or type(value) in (bool, int, float, complex, str, bytes, range, slice, set, frozenset):
         return reprlib.repr(value)
     return f"the {type(value).__name__} at {id(value):#x}"

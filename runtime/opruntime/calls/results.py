@@ -1,12 +1,13 @@
 """The steps that build, on each call, the objects that the traced call returned or stored."""
 
+import array
 import copy
 import enum
 import operator
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from opruntime.errors import TraceError
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import Expr
+from opruntime.ops.host.draws import TracedGenerator
+from opruntime.ops.host.draws_streams import Stream, stream_for
 from opruntime.primitives.views import transpose
 from opruntime.tracing.eager import is_eager, tensor_over, tensor_owning
 from opruntime.tracing.scalars import Symbolic, scalar_value
@@ -57,14 +60,15 @@ class Results:
             found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
             return self.call(operator.methodcaller("item"), [found])
         if size in self._trace.symbols.registers:
-            return self._trace.symbols.registers[size]  # type: ignore[index]
+            return self._trace.symbols.registers[size]
         if size not in self.numbers:
             self.numbers[size] = self._recipe.register()
         return self.numbers[size]
 
     def register_for(self, item: Any, *, tensors: bool) -> int:
         """The register that will hold this call's `item`. New arrays are eager tensors if `tensors`."""
-        item = original_of(item) if id(item) not in self._walk.places else item
+        if id(item) not in self._walk.places and type(item) is not TracedGenerator:
+            item = original_of(item)
         if id(item) in self._walk.places:
             return self._walk.places[id(item)].register
         if id(item) not in self._built:
@@ -92,10 +96,21 @@ class Results:
         if issubclass(kind, tuple):
             register = self.tuple_of([self.register_for(part, tensors=tensors) for part in item])
             return register if kind is tuple else self.call(partial(rebuilt_tuple, kind), [register])
+        if kind is TracedGenerator:  # the step made it, and each run starts the same one afresh
+            return self.call(partial(_generator_after_run, stream_for(item.original)), [])
+        if kind in (bytearray, array.array):
+            return self.call(partial(copy.copy, item), [])
         if kind is slice:
             return self.call(slice, [self.register_for(p, tensors=tensors) for p in (item.start, item.stop, item.step)])
         if kind is MethodType:
             return self.call(kind, [self.register_for(p, tensors=tensors) for p in (item.__func__, item.__self__)])
+        if kind is FunctionType and item.__globals__.get("__name__") in self._walk.variables.user_code:
+            return self._function(item, tensors)
+        if kind is CellType:
+            return self._cell(item, tensors)
+        if kind is partial:
+            parts = [self.register_for(part, tensors=tensors) for part in (item.func, item.args, item.keywords)]
+            return self.call(lambda function, arguments, keywords: partial(function, *arguments, **keywords), parts)
         if issubclass(kind, dict | list | deque | set):
             return self._container(item, tensors)
         if self._is_record(item):
@@ -106,6 +121,25 @@ class Results:
     def tuple_of(self, registers: list[int]) -> int:
         self.steps.append(Gather(registers, target := self._recipe.register()))
         return target
+
+    def _function(self, function: FunctionType, tensors: bool) -> int:
+        """One that the step made, such as a backward pass that holds the forward pass's values."""
+        make = partial(FunctionType, function.__code__, function.__globals__, function.__name__)
+        parts = [self.register_for(part, tensors=tensors) for part in (function.__defaults__, function.__closure__)]
+        register = self._built[id(function)] = self.call(make, parts)
+        for name in ("__kwdefaults__", "__dict__"):
+            part = self.register_for(getattr(function, name), tensors=tensors)
+            self.call(setattr, [register, self._recipe.constant(name).register, part])
+        return register
+
+    def _cell(self, cell: CellType, tensors: bool) -> int:
+        if id(cell) in self._walk.variables.cells:
+            return self._walk.variables.cells[id(cell)].owner.register
+        register = self._built[id(cell)] = self.call(CellType, [])
+        if (contents := ATTRIBUTE.get(cell, "cell_contents")) is not ABSENT:
+            name = self._recipe.constant("cell_contents").register
+            self.call(setattr, [register, name, self.register_for(contents, tensors=tensors)])
+        return register
 
     def _container(self, item: Any, tensors: bool) -> int:
         """It is made empty and then filled, so that it can hold itself."""
@@ -202,6 +236,10 @@ def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offs
     if not writeable and isinstance(view, np.ndarray):
         view.flags.writeable = False
     return view
+
+
+def _generator_after_run(stream: Stream) -> Any:
+    return copy.deepcopy(stream.generator) if stream.is_readable else stream.generator
 
 
 def _blank(kind: Any) -> Any:

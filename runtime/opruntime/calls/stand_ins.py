@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends import get_device
+from opruntime.calls.distributions import TracedDistribution, is_distribution
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir import symbolic
 from opruntime.ops.host import draws
@@ -109,6 +110,8 @@ def stand_in_for(item: Any, module: str | None = None, name: str | None = None) 
         return _stand_ins[id(item)]
     if is_generator(item):
         return draws.TracedGenerator(item)
+    if is_distribution(item):
+        return TracedDistribution(item, _other_function)
     if not (callable(item) or name in _INDEXERS) or type(item) is StandIn:
         return None
     if type(item).__name__.endswith("method") and is_generator(getattr(item, "__self__", None)):
@@ -159,8 +162,7 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
         is_plain_rule = type(item) is _DISPATCHER and name not in _MAKERS
         return StandIn(item, partial(_numpy_function, item), only_when_called=is_plain_rule)
     if module.startswith("scipy"):
-        is_function = hasattr(item, "__name__")  # not, say, a distribution
-        return StandIn(item, partial(_other_function, item)) if is_function else None
+        return StandIn(item, partial(_other_function, item)) if hasattr(item, "__name__") else None
     return StandIn(item, partial(_on_gpu, _for_cupy(item, module, name)))
 
 
@@ -221,6 +223,9 @@ def _scalar(kind: type, /, *arguments: Any) -> Any:
 
 
 def _math(function: Callable[..., Any], kind: type, /, *arguments: Any, **keywords: Any) -> Any:
+    if kind is float:
+        for tensor in filter(is_tensor, arguments):
+            tensor._require_untracked(f"math.{function.__name__}")
     kinds = set(map(type, arguments))
     if keywords or Symbolic not in kinds or not kinds <= {Symbolic, bool, int, float}:
         return function(*arguments, **keywords)

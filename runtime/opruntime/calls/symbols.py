@@ -22,7 +22,7 @@ class Symbols:
         self._static = static
         self._argument_sizes: dict[int, Symbol] = {}
 
-    def _varies(self, key: Hashable, number: Any, *, is_argument: bool = False) -> bool:
+    def varies(self, key: Hashable, number: Any, *, is_argument: bool = False) -> bool:
         return self._history.varies(key, number, is_argument=is_argument) and key not in self._static
 
     def _new(self, key: Hashable, name: str, example: Any, register: int | None = None, *, size: bool = True) -> Symbol:
@@ -41,8 +41,8 @@ class Symbols:
 
     def number(self, place: Place, stage: Stage, *, size: bool = False) -> Any:
         """The int or float at `place`, or a symbol for it."""
-        key = (place.key, type(place.value))
-        if not self._varies(key, place.value, is_argument=place.is_argument):
+        key: tuple[int, Any] = (place.key, type(place.value))
+        if not self.varies(key, place.value, is_argument=place.is_argument):
             stage.check(Equals(place.register, place.value), place)
             return place.value
         stage.check(HasType(place.register, type(place.value)), place)
@@ -70,7 +70,7 @@ class Symbols:
             if stride == hint(packed):
                 if inner is not None and not isinstance(packed, int):
                     strides[axis], rules[axis] = packed, (Rule.FOLLOWS, inner)
-            elif stride > 1 and self._varies(key, stride):
+            elif stride > 1 and self.varies(key, stride):
                 symbol = strides[axis] = self._new(key, f"{place.name}.strides[{axis}]", stride)
                 rules[axis] = (Rule.BINDS, self.registers[symbol])
             if stride:
@@ -82,7 +82,7 @@ class Symbols:
 
     def _size(self, place: Place, axis: int) -> tuple[Size, Rule, int]:
         size, key = place.value.shape[axis], (place.key, "size", place.value.ndim, axis)
-        if not self._varies(key, size, is_argument=place.is_argument) or size < 2:  # 0 and 1 broadcast differently
+        if not self.varies(key, size, is_argument=place.is_argument) or size < 2:  # 0 and 1 broadcast differently
             return size, Rule.FIXED, size
         # Arguments whose sizes are equal are taken to stay so, which lets more loops fuse. The guard checks it.
         if place.is_argument and size in self._argument_sizes:

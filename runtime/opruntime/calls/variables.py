@@ -9,7 +9,7 @@ from typing import Any
 
 from opruntime._guard import ABSENT, Is, ReadCell
 from opruntime.calls import builtin_overrides
-from opruntime.calls.bindings import ATTRIBUTE, CLASS_ATTRIBUTE, ITEM, Access, Binding, Claims
+from opruntime.calls.bindings import ATTRIBUTE, CLASS_ATTRIBUTE, ITEM, Access, Binding, Claims, dict_of
 from opruntime.calls.code import Mentions, UserCode, mentions
 from opruntime.calls.containers import Walker, unpack
 from opruntime.calls.recipe import Place
@@ -44,7 +44,7 @@ class Variables:
         self._walker = walker
         self._recipe = walker.recipe
         self._by_attribute: list[Scope] = []
-        self._cells: dict[int, Binding] = {}
+        self.cells: dict[int, Binding] = {}
         self._is_behind = False  # some attribute has been mentioned since the scopes were last gone through
 
     def of_function(self, place: Place) -> None:
@@ -63,8 +63,13 @@ class Variables:
         names = mentions(function.__code__)
         self.mention(names)
         scope = self._module_scope(function.__globals__, "")
-        for name in sorted(names.globals | (names.attributes if "globals" in names.globals else set())):
+        reached = names.globals
+        if not reached.isdisjoint(("globals", "eval", "exec")):
+            reached = reached | {name for name in scope.before if not str(name).startswith("__")}
+        for name in sorted(reached, key=str):
             self._bind_variable(scope, name)
+        for name in sorted(names.globals - scope.before.keys() - names.stored - function.__builtins__.keys()):
+            self.guard_absent(scope, name)
         if overrides:
             self.overrides += builtin_overrides.install(function.__globals__, names.called)
         for name in sorted(names.imports):
@@ -82,12 +87,12 @@ class Variables:
         contents = self._recipe.child(function, index, name, ATTRIBUTE.get(cell, "cell_contents"))
         owner = self._recipe.child(function, name, f"the variable {name}", cell)
         self._recipe.guard.steps.append(ReadCell(function.register, index, contents.register))
-        if id(cell) in self._cells:
-            self._recipe.same(owner, self._cells[id(cell)].owner)
+        if id(cell) in self.cells:
+            self._recipe.same(owner, self.cells[id(cell)].owner)
         else:
-            self._cells[id(cell)] = self._bind(owner, "cell_contents", ATTRIBUTE, lambda: contents)
+            self.cells[id(cell)] = self._bind(owner, "cell_contents", ATTRIBUTE, lambda: contents)
         if is_stored:
-            self._cells[id(cell)].is_stored = True
+            self.cells[id(cell)].is_stored = True
 
     def of_module(self, place: Place) -> None:
         if place.value.__name__ in self.user_code:
@@ -148,7 +153,7 @@ class Variables:
 
     def of_object(self, place: Place, *, is_users: bool) -> None:
         """A library's object shows only the public attributes that are mentioned, and the functions that it wraps."""
-        kind, variables = type(place.value), ATTRIBUTE.get(place.value, "__dict__")
+        kind, variables = type(place.value), dict_of(place.value)
         is_dataclass = is_users and hasattr(kind, "__dataclass_fields__")
         # Code that is not looked into reads all the attributes of these.
         is_whole = is_dataclass or (is_users and any(base.__module__ == "collections" for base in kind.__mro__))
@@ -201,6 +206,8 @@ class Variables:
         names = scope.waiting & self.mentioned.attributes
         if scope.is_users and self.mentioned.is_reflective:
             names |= scope.waiting - _ONLY_IF_NAMED
+        if scope.access is CLASS_ATTRIBUTE and self.mentioned.may_construct:
+            names |= _CONSTRUCTORS
         for name in sorted(names, key=str):
             self._bind_variable(scope, name)
 

@@ -5,11 +5,11 @@ and follows items, closure cells, defaults, and the globals and attributes that 
 value on the way gets a `Place`, which later calls fill by the same route.
 """
 
-import array
 import copy
 import enum
+import gc
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -19,18 +19,20 @@ from weakref import ReferenceType
 import numpy as np
 
 from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
-from opruntime.calls.bindings import ATTRIBUTE, Claims
+from opruntime.calls.bindings import Claims, dict_of
 from opruntime.calls.code import Mentions
-from opruntime.calls.containers import Container, as_dict, unpack
+from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, unpack
 from opruntime.calls.interception import replacement_for
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.variables import Variables
+from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 
 _MOST_ITEMS_OPENED = 32
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
-_RECORD_MODULES = ("types", "argparse", "collections")  # of SimpleNamespace, Namespace, UserDict and ChainMap
+_RECORD_MODULES = ("types", "argparse", "collections", "_thread")  # of namespaces, UserDict, ChainMap and `local`
+_DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
 
 
 class Leaves(Protocol):
@@ -42,6 +44,7 @@ class Leaves(Protocol):
     def tensor(self, place: Place) -> Any: ...
     def numpy_scalar(self, place: Place) -> Any: ...
     def number(self, place: Place) -> Any: ...
+    def generator(self, place: Place) -> Any: ...
 
 
 class Walk:
@@ -52,11 +55,13 @@ class Walk:
         self.is_open = True
         self.variables = Variables(self)
         self.containers: list[Container] = []
+        self.snapshots: list[tuple[Place, Any]] = []  # each set or buffer, with a copy from before the step
         self.places: dict[int, Place] = {}  # by the id of what the step was shown
         self.by_likeness: list[Place] = []  # the mutable objects whose guards another object could pass too
         self._leaves = leaves
         self._unsteady = unsteady
         self._met: dict[int, tuple[Place, Any]] = {}  # by the id of the real object, with what was shown
+        self._owners = {self.recipe.arguments.register, self.recipe.keywords.register}  # their lists are state
         self._tasks: deque[Callable[[], None]] = deque()  # so that a long chain of objects needs no recursion
         self._is_busy = False
 
@@ -95,6 +100,8 @@ class Walk:
             return self._leaves.number(place)
         if issubclass(kind, np.number | np.bool_):
             return self._shown_at(place, self._leaves.numpy_scalar(place))
+        if kind.__module__ != "builtins" and issubclass(kind, (enum.Enum, *_COMPARED_BY_VALUE)):
+            self.later(self.variables.of_class, kind)
         if value is None or value is ABSENT or issubclass(kind, enum.Enum):
             guard.check(Is(place.register, value), place)
             return value
@@ -138,8 +145,15 @@ class Walk:
             return self._leaves.tensor(place)
         if issubclass(kind, dict | list | deque):
             return self._container(place)
-        if kind in (set, bytearray, array.array):
-            guard.check(Equals(place.register, copy.copy(value)), place, place.parent)
+        if is_generator(value) and kind.__module__ not in self.variables.user_code:
+            return self._leaves.generator(place)
+        if kind in _DICT_VIEWS:
+            guard.check(HasType(place.register, kind), place)
+            return getattr(self._enter(self.recipe.derived(place, _viewed_dict)), _DICT_VIEWS[kind])()
+        if kind in COPIED_WHOLE:
+            self.snapshots.append((place, before := copy.copy(value)))
+            self.by_likeness.append(place)
+            guard.check(Equals(place.register, before), place, place.parent)
             self.later(self.enter_keys, [*value] if kind is set else ())
         elif kind.__module__ not in self.variables.user_code and (replacement := replacement_for(value)) is not None:
             guard.check(Is(place.register, value), place)
@@ -175,10 +189,10 @@ class Walk:
         value, variables = place.value, self.variables
         self.recipe.guard.check(HasType(place.register, type(value)), place)
         variables.claims.check(value)
-        may_be_log = not isinstance(value, dict) and not variables.mentioned.attributes.isdisjoint(("append", "extend"))
+        may_grow = not isinstance(value, dict) and not variables.mentioned.attributes.isdisjoint(("append", "extend"))
         is_plain = type(value) in (dict, list, deque, tuple)
-        watched = is_plain and (len(value) > _MOST_ITEMS_OPENED or may_be_log or place.key in self._unsteady)
-        container = Container(self, place, watched=watched)
+        watched = is_plain and (len(value) > _MOST_ITEMS_OPENED or may_grow or place.key in self._unsteady)
+        container = Container(self, place, watched=watched, is_log=self._owners.isdisjoint(place.route()))
         self.containers.append(container)
         self.by_likeness += [place] * (not isinstance(value, tuple))
         if not watched:
@@ -186,7 +200,7 @@ class Walk:
         if not is_plain:
             variables.claims.take(value)
             self.later(variables.of_class, type(value))
-            if ATTRIBUTE.get(value, "__dict__") is not value:
+            if dict_of(value) is not value:
                 self.later(variables.of_object, place, is_users=True)
         return container.shown
 
@@ -218,23 +232,30 @@ class Walk:
         elif isinstance(value, ReferenceType):
             self._enter(self.recipe.derived(place, ReferenceType.__call__))
         else:
+            if isinstance(value, classmethod):
+                self.variables.mention(Mentions(attributes={"__class__"}))
             for part in (value.fget, value.fset, value.fdel) if isinstance(value, property) else [value.__func__]:
                 if part is not None:
                     self._enter(self.recipe.constant(part, place.name))
 
     def _instance(self, place: Place) -> None:
         value, kind, user_code = place.value, type(place.value), self.variables.user_code
-        attributes = ATTRIBUTE.get(value, "__dict__")
+        attributes = dict_of(value)
         if type(attributes) is dict and any(map(is_array, attributes.values())):
             user_code.admit(kind.__module__)
         has_state = type(attributes) is dict or hasattr(kind, "__slots__")
         is_users = has_state and (kind.__module__ in user_code or kind.__module__ in _RECORD_MODULES)
         step = HasType(place.register, kind) if is_users else Is(place.register, value)
         self.recipe.guard.check(step, place, place.parent)
-        self.by_likeness += [place] * is_users
-        constructed = not self.variables.mentioned.globals.isdisjoint(("type", "replace"))
-        self.later(self.variables.of_class, kind, constructed=constructed)
+        if is_users:
+            self.by_likeness.append(place)
+            self._owners.add(place.register)
+        self.later(self.variables.of_class, kind)
         self.later(self.variables.of_object, place, is_users=is_users)
+
+
+def _viewed_dict(view: Any) -> Any:
+    return gc.get_referents(view)[0]  # `view.mapping` would hide which dict it is
 
 
 def _is_data(item: Any) -> bool:

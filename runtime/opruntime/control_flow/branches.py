@@ -15,7 +15,7 @@ from opruntime.control_flow.leaves import (
     paired_leaves,
     truth_value,
 )
-from opruntime.control_flow.regions import Region
+from opruntime.control_flow.regions import Region, call_in_region
 from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
 from opruntime.ir.graph import Node, Value
 from opruntime.ops.library_arguments import is_tracing
@@ -51,10 +51,11 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     if truth.constant:
         return (true_fn if wrap(truth) else false_fn)(*operands)
     regions = Region(), Region()
-    results = [
-        region.run(lambda function=function: trees.map_leaves(_Leaf, function(*operands)))  # type: ignore[misc]
-        for region, function in zip(regions, (true_fn, false_fn), strict=True)
-    ]
+
+    def branch(function: Callable[..., Any]) -> Any:
+        return trees.map_leaves(_Leaf, call_in_region(function, *operands, outer=operands))
+
+    results = [regions[0].run(lambda: branch(true_fn)), regions[1].run(lambda: branch(false_fn))]
     defined = [s for region in regions for node in region.nodes for s in getattr(node.primitive, "defines", ())]
     pairs = paired_leaves(_BOTH, *results)
     chosen = {path: _values_of(path, *pair) for path, pair in pairs.items() if not _are_one(*pair)}

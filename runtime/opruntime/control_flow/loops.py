@@ -1,6 +1,7 @@
 """`while_loop`. One graph holds the body and the next test, so each turn is one replay."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from opruntime.control_flow.leaves import (
     paired_leaves,
     truth_value,
 )
-from opruntime.control_flow.regions import Region
+from opruntime.control_flow.regions import Region, call_in_region
 from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
@@ -42,6 +43,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         while cond_fn(init):
             init = body_fn(init)
         return init
+    cond_fn, body_fn = partial(call_in_region, cond_fn), partial(call_in_region, body_fn)
     init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
     loop = _Loop(init, body_fn)
     starts = [apply(CARRIED, (value,)) for value in loop.first_values()]

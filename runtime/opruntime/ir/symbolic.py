@@ -139,6 +139,9 @@ def _shown(item: Any, depth: int) -> str:
         return item.spell(lambda atom: _shown(atom, depth - 1))
     arguments = [_shown(argument, depth - 1) for argument in item.arguments]
     if item.function in _INFIX:
+        arguments = [
+            f"({s})" if isinstance(a, Polynomial) else s for a, s in zip(item.arguments, arguments, strict=True)
+        ]
         return f"({f' {_INFIX[item.function]} '.join(arguments)})"
     return f"{item.function.__name__}({', '.join(arguments)})"
 

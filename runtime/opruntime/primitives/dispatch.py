@@ -11,7 +11,7 @@ from opruntime._apply import note as note
 from opruntime._apply import record_node
 from opruntime._apply import set_default_context as set_default_context
 from opruntime._apply import state as state
-from opruntime.errors import at_line, user_line
+from opruntime.errors import at_line, note_unsteady, user_line
 from opruntime.ir.graph import Graph, Primitive, Value
 from opruntime.ir.symbolic import Expr, Shape, Size, compare, hint, traced_value
 
@@ -28,11 +28,17 @@ class Context:
 
     def decide(self, expression: Expr) -> Any:
         """The expression's value in this call. What is recorded from now on holds only for that value."""
-        return traced_value(expression)
+        try:
+            return traced_value(expression)
+        except (ArithmeticError, ValueError) as error:
+            note_unsteady(error)
+            raise
 
 
 class Recorder(Context):
     """Adds nodes to `graph`, one for each distinct piece of work."""
+
+    most_nodes = 1_000_000  # so that an endless loop ends in an error before it fills the memory
 
     def __init__(self) -> None:
         self.graph = Graph()

@@ -95,8 +95,12 @@ class Symbolic(Overrides):
     __gt__, __ge__ = _binary(operator.gt, relation=True), _binary(operator.ge, relation=True)
     __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __floor__, __ceil__, __trunc__ = _unary(math.floor, int), _unary(math.ceil, int), _unary(math.trunc, int)
-    __index__, __int__, __float__, __complex__ = map(_on_real_value, (operator.index, int, float, complex))
+    __index__, __float__, __complex__ = map(_on_real_value, (operator.index, float, complex))
     __hash__, __repr__, __format__ = map(_on_real_value, (hash, repr, format))
+
+    def __int__(self) -> int:
+        """One graph serves all the floats that have this whole part."""
+        return operator.index(self if self.expr.kind is int else math.trunc(self))
 
     def __neg__(self) -> Any:
         return wrapped(-self.expr if self.expr.kind is int else symbolic.call(operator.neg, self.expr, kind=float))

@@ -1,6 +1,6 @@
 """The context in which a step's tensors record a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -44,6 +44,8 @@ class Trace(Recorder, TensorContext):
         self.device = device
         self.arrays: dict[Value, Array] = {}
         self.scalars: dict[tuple[Expr, np.dtype[Any]], Value] = {}
+        # Calls a branch or a loop's body with its arguments. The third is what those hold of the step's own state.
+        self.call_region: Callable[[Any, tuple[Any, ...], Any], Any] = _call_unchecked
         self._input_storages: list[Storage] = []
         self._late_sizes: dict[Value, Symbol] = {}
         self._late_guards: dict[Expr, Any] = {}
@@ -170,6 +172,10 @@ class Trace(Recorder, TensorContext):
         self.arrays.update(zip(values, executor.call(list(given.values())), strict=True))
         for symbol, example in executor.late_sizes().items():
             symbol.example = example
+
+
+def _call_unchecked(function: Any, arguments: tuple[Any, ...], outer: Any) -> Any:
+    return function(*arguments)
 
 
 def _rehearsed(node: Node) -> Node:

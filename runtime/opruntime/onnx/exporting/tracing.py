@@ -15,10 +15,10 @@ from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import refill
 from opruntime.calls.history import History
-from opruntime.calls.interception import intercepted
 from opruntime.calls.jit import Jitted
 from opruntime.calls.overlaps import Setting, TraceAgain
 from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.running import running
 from opruntime.calls.walk import Walk
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Value
@@ -138,7 +138,6 @@ def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
 
 def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
     recipe, walk = trace.recipe, Walk(trace, set())
-    trace.places, trace.real_state = walk.places, walk.variables.real_values
     trace.has_symbols = bool(dimensions.free())
     with trace:
         tensors = {
@@ -150,8 +149,7 @@ def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
             walk.variables.user_code.admit(getattr(call.function, "__module__", ""))
             function = walk.enter(recipe.constant(call.function, call.name))
             given = {name: walk.enter(recipe.constant(x, name)) for name, x in call.with_inputs(tensors).items()}
-            trace.start()
-            with trace.allocations, intercepted(trace, call.function):
+            with running(trace, walk, call.function):
                 returned = function(**given) if call.is_by_keyword else function(*given.values())
             outputs, refusals = _outputs(returned)
         finally:

@@ -4,13 +4,14 @@ import copy
 import random
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from opruntime.errors import TraceError
+from opruntime.errors import outside_line, trace_error
 from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.host import HostCall
 
@@ -106,16 +107,20 @@ def rewinder(trace: Any) -> Callable[[], None] | None:
 @contextmanager
 def watching_draws(trace: Any) -> Iterator[None]:
     """Surrounds a trace. It refuses draws that a library made from a global generator, since none was recorded."""
-    watched = global_generators() if threading.active_count() == 1 else {}  # other threads may draw as they like
+    watched, is_alone = global_generators(), threading.active_count() == 1
     before = {name: state_of(generator) for name, generator in watched.items()}
     yield
     for name, generator in watched.items():
-        if not same_state(state_of(generator), before[name]):
+        if same_state(state_of(generator), before[name]):
+            continue
+        problem = f"library that the step calls draws from {name}, and those numbers would be the same on every call"
+        rewrite = f"Call {name} from the step itself, or draw outside the step and pass the numbers in."
+        if is_alone and threading.active_count() == 1:
             restore(generator, before[name])
-            raise TraceError(
-                f"A library that the step calls draws from {name}, and those numbers would be the same on every call. "
-                f"Call {name} from the step itself, or draw outside the step and pass the numbers in."
-            )
+            raise trace_error(f"A {problem}", rewrite)
+        filename, line = outside_line() or (__file__, 0)  # nothing tells which thread it was
+        message = f"Unless another thread drew meanwhile, a {problem}. {rewrite}"
+        warnings.warn_explicit(message, RuntimeWarning, filename, line)
     _remember_states_first(trace)
 
 
@@ -127,18 +132,18 @@ def same_state(a: Any, b: Any) -> bool:
 
 def _remember_states_first(trace: Any) -> None:
     draws, nodes = _draws_of(trace), trace.graph.nodes
-    generators = [stream.generator for stream in draws.streams.values() if stream.is_readable]
-    if not generators or not any(getattr(node.primitive, "assumes", False) for node in nodes):
+    streams = [stream for stream in draws.streams.values() if stream.is_readable]
+    if not streams or not any(getattr(node.primitive, "assumes", False) for node in nodes):
         return
     saved: list[Any] = []
 
     def remember() -> list[Any]:
-        saved[:] = map(state_of, generators)
+        saved[:] = [state_of(stream.generator) for stream in streams]
         return []
 
     def rewind() -> None:
-        for generator, before in zip(generators, saved, strict=False):
-            restore(generator, before)
+        for stream, before in zip(streams, saved, strict=False):
+            restore(stream.generator, before)
 
     with using(trace):
         HostCall("random.state", remember, effect=True, rehearsal=list)([])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends.base import Device
-from opruntime.errors import AssumptionFailed, trace_error
+from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
@@ -22,6 +22,7 @@ from opruntime.ops.library_arguments import (
     map_nested,
     nested_leaves,
     on_host,
+    opened,
     untraced,
 )
 from opruntime.primitives.dispatch import note, shown, state
@@ -35,6 +36,8 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     if function in GRADIENTS:
         arguments = [as_tensor(item) for item in arguments]
     keywords = {key: False if key.startswith("overwrite_") else item for key, item in keywords.items()}
+    if is_tracing():
+        arguments, keywords = map_nested(opened, (tuple(arguments), keywords))
     given = Arguments(arguments, keywords)
     device = state.context.device_for(name_of(function), *given.operands)
     is_constant = not given.sizes and all(value.constant for value in given.operands)
@@ -45,8 +48,13 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     else:
         arrays, numbers = given.examples() if is_tracing() else (list(map(array_in, given.operands)), [])
     call = _Call(function, given)
-    with untraced():
-        result, found = call.discover(arrays, numbers, device)
+    try:
+        with untraced():
+            result, found = call.discover(arrays, numbers, device)
+    except Exception as error:
+        if not is_constant:
+            note_unsteady(error)
+        raise
     if not is_tracing():
         outputs = tuple([held(device.upload(array), constant=is_constant) for array in found])
         note(HostCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
@@ -230,7 +238,7 @@ class _Call:
                     run = on_gpu
             except (TypeError, ValueError, NotImplementedError, AssumptionFailed):
                 pass
-        if any(map(callable, nested_leaves(self.signature.template))):  # it may call back into the user's code
+        if self.signature.has_callbacks or any(map(callable, nested_leaves(self.signature.template))):
             run = partial(_run_untraced, run)
         return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
 

@@ -1,0 +1,115 @@
+"""Refuses a branch or a loop's body that rebinds outer state. Python would do that once, whatever the condition."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from opruntime._guard import ABSENT, is_equal
+from opruntime.calls.bindings import ATTRIBUTE, dict_of
+from opruntime.calls.code import mentions
+from opruntime.calls.containers import is_watched
+from opruntime.calls.variables import Variables, slots_of
+from opruntime.errors import trace_error
+
+Reader = Callable[[], dict[Any, Any]]  # what some variables, attributes or items hold at the moment
+
+
+def call_without_rebinding(variables: Variables, function: Any, arguments: tuple[Any, ...], outer: Any) -> Any:
+    """`function(*arguments)`, which may rebind nothing that it or `outer` leads to."""
+    reach = _Reach(variables, [("", function), ("an operand", outer)])
+    result = function(*arguments)
+    stand_ins = {(id(binding.real), id(binding.shown)) for binding in variables.bindings}  # some are put in late
+    for spell, read, before in reach.snapshots:
+        after = read()
+        for key in before | after:
+            old, new = before.get(key, ABSENT), after.get(key, ABSENT)
+            is_same = new is old or (type(old) in (int, float) and is_equal(old, new))
+            if not is_same and (id(old), id(new)) not in stand_ins:
+                problem = f"A branch or a loop's body changes {spell(key)}, which would not follow the condition"
+                raise trace_error(problem, "Return the new value, or write into an array: x[...] = value.")
+    return result
+
+
+class _Reach:
+    """Snapshots of what the user's code can get at from `roots`, the step's own local variables included."""
+
+    def __init__(self, variables: Variables, roots: Iterable[tuple[str, Any]]) -> None:
+        self.snapshots: list[tuple[Callable[[Any], str], Reader, dict[Any, Any]]] = []
+        self._variables = variables
+        self._pending = deque(roots)
+        seen: dict[int, Any] = {}
+        while self._pending:
+            name, item = self._pending.popleft()
+            if id(item) not in seen:
+                seen[id(item)] = item
+                self._visit(name, item)
+
+    def _note(self, spell: Callable[[Any], str], read: Reader) -> None:
+        self.snapshots.append((spell, read, found := read()))
+        self._pending += [(spell(key), item) for key, item in found.items()]
+
+    def _visit(self, name: str, item: Any) -> None:
+        kind, user_code = type(item), self._variables.user_code
+        spell_item = lambda key: f"{name}[{key!r}]"  # noqa: E731
+        if is_watched(item):
+            self._watched(spell_item, item._container)
+        elif issubclass(kind, dict):
+            self._note(spell_item, lambda: dict(item.items()))
+        elif issubclass(kind, list | deque | tuple):
+            self._note(spell_item, lambda: dict(enumerate(item)))
+        elif kind is FunctionType:
+            self._function(item)
+        elif kind is MethodType:
+            self._pending += [(name, item.__func__), ("self", item.__self__)]
+        elif kind is partial:
+            self._pending += [(name, item.func), (name, item.args), (name, item.keywords)]
+        elif (
+            kind is SimpleNamespace
+            or (item.__name__ if kind is ModuleType else _class_of(item).__module__) in user_code
+        ):
+            self._note(lambda key: f"{name}.{key}", partial(self._attributes, item))
+            self._pending += [(base.__name__, base) for base in _class_of(item).__mro__]
+
+    def _watched(self, spell: Callable[[Any], str], container: Any) -> None:
+        """Reading it whole would guard it whole. Any change but an append opens it, and `given` is how it was then."""
+        real_items = dict if container.base is dict else lambda items: dict(enumerate(items))
+        if container.given is not None:
+            self._note(spell, lambda: real_items(container.items_of(container.shown)))
+            return
+        count = len(container.appended)
+
+        def changes() -> dict[Any, Any]:
+            if container.given is None or container.base is tuple:
+                return {} if container.is_log or len(container.appended) == count else {-1: None}
+            old = real_items(
+                container.given if container.base is dict else container.given + container.appended[:count]
+            )
+            new = real_items(container.items_of(container.shown))
+            return {key: None for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)}
+
+        self.snapshots.append((spell, changes, {}))
+        self._pending += [(spell(key), item) for key, item in container.items_read.items()]
+
+    def _function(self, function: FunctionType) -> None:
+        if function.__globals__.get("__name__") not in self._variables.user_code:
+            self._pending.append(("", getattr(function, "__wrapped__", None)))
+            return
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        names = mentions(function.__code__).globals - function.__builtins__.keys()  # type: ignore[attr-defined]
+        self._note(str, lambda: {name: ATTRIBUTE.get(cell, "cell_contents") for name, cell in cells.items()})
+        self._note(str, lambda: {name: function.__globals__.get(name, ABSENT) for name in names})
+
+    def _attributes(self, owner: Any) -> dict[str, Any]:
+        variables = vars(owner) if isinstance(owner, type) else dict_of(owner)
+        found = slots_of(owner) | ({} if variables is ABSENT else dict(variables))
+        mentioned = self._variables.mentioned
+        is_whole = mentioned.is_reflective and not isinstance(owner, type | ModuleType)
+        return {
+            name: item for name, item in found.items() if is_whole or name in mentioned.attributes or name == "__call__"
+        }
+
+
+def _class_of(item: Any) -> type:
+    return item if issubclass(type(item), type) else type(item)

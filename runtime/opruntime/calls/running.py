@@ -1,0 +1,56 @@
+"""What surrounds the user's function while it is traced."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from opruntime.calls.call_trace import CallTrace
+from opruntime.calls.interception import intercepted
+from opruntime.calls.rebinding import call_without_rebinding
+from opruntime.calls.walk import Walk
+from opruntime.errors import TraceError, at_line, is_library_frame, unsteady
+from opruntime.ops.library_arguments import untraced
+
+
+@contextmanager
+def running(trace: CallTrace, walk: Walk, function: Any) -> Iterator[None]:
+    """Call the step inside this, once `walk` has entered it and its arguments."""
+    trace.places, trace.real_state = walk.places, walk.variables.real_values
+    trace.call_region = partial(call_without_rebinding, walk.variables)
+    trace.start()
+    with trace.allocations, intercepted(trace, function, partial(_import_for, trace, walk)), _refusing_handled_errors():
+        yield
+
+
+def _import_for(trace: CallTrace, walk: Walk, load: Callable[[], ModuleType], is_loaded: bool) -> ModuleType:
+    """A module outlives the trace, so it must get no stand-ins, and its arrays are state like any other."""
+    if is_loaded:
+        module = load()
+    else:
+        with untraced(), trace.real_state(), trace.allocations.paused():
+            module = load()
+    if getattr(module, "__name__", "builtins") in walk.variables.user_code:
+        walk.enter(trace.recipe.constant(module, module.__name__))
+    return module
+
+
+@contextmanager
+def _refusing_handled_errors() -> Iterator[None]:
+    """If the plain step would not raise an error on every call, the graph must not take its `except` for ever."""
+    errors: list[Exception] = []
+    outer, unsteady.errors = unsteady.errors, errors
+    try:
+        yield
+    finally:
+        unsteady.errors = outer
+    for error in errors:
+        handler = error.__traceback__  # it starts at the frame that caught the error
+        if handler is None or is_library_frame(handler.tb_frame):
+            continue
+        if isinstance(error, TraceError):
+            raise error
+        line = handler.tb_frame.f_code.co_filename, handler.tb_lineno
+        problem = at_line(f"The step catches a {type(error).__name__} that other values might not raise", line)
+        raise TraceError(f"{problem}. Catch it outside the step, or choose with rt.cond.") from error

@@ -1,0 +1,54 @@
+"""Arrays that a graph cannot hold. As hidden state they are an error only if the step uses them."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opruntime._guard import Equals, Is
+from opruntime.backends import is_cuda_array
+from opruntime.calls.recipe import Place, Recipe
+from opruntime.errors import TraceError, trace_error
+from opruntime.tracing.tensor import check_array
+
+_MOST_LABELS_COMPARED = 1024
+
+
+def check_addressable(place: Place) -> None:
+    array = place.value
+    check_array(array)
+    address = array.data.ptr if is_cuda_array(array) else 0
+    strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+    if not getattr(array.flags, "aligned", True) or any(step % array.itemsize for step in [address, *strides]):
+        problem = f"The elements of {place.name} are not aligned, as in a field of a packed record"
+        raise trace_error(problem, "Pass a copy of it.")
+
+
+def untraceable(recipe: Recipe, place: Place, error: TraceError) -> Any:
+    """What the step sees in place of a hidden array that `check_addressable` refuses with `error`."""
+    array = place.value
+    recipe.guard.check(Is(place.register, array), place)
+    holds_labels = array.dtype.kind in "SUTmM" or (array.dtype.kind == "O" and isinstance(next(array.flat, ""), str))
+    if not holds_labels or type(array) is not np.ndarray:
+        return _Refused(place.name, str(error))
+    if array.size <= _MOST_LABELS_COMPARED:
+        contents = recipe.derived(place, _labels)
+        recipe.guard.expect(Equals(contents.register, contents.value), f"the contents of {place.name} changed")
+    return array
+
+
+def _labels(array: np.ndarray[Any, Any]) -> Any:
+    return array.tolist() if array.dtype.kind in "OT" else array.tobytes()
+
+
+class _Refused:
+    def __init__(self, name: str, reason: str) -> None:
+        self.__name, self.__reason = name, reason
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise trace_error(f"The step uses {self.__name}", self.__reason)
+
+    __getattr__ = __getitem__ = __setitem__ = __len__ = __array__ = __array_ufunc__ = __array_function__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = __lt__ = __gt__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = __le__ = __ge__ = _refuse
+    __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
