@@ -30,8 +30,9 @@ class Primitive:
     name: str
     mergeable = True  # equal nodes may share one result
     foldable = True  # a node of constants may run ahead of time
-    format = "ND"  # of its outputs
-    strided_operands: tuple[int, ...] = ()  # its kernel takes the others row-major
+    format = "ND"  # of its outputs: row-major, or "NHWC" for images whose axis 1 lies innermost
+    strided_operands: tuple[int, ...] = ()
+    image_operands: tuple[int, ...] = ()  # its kernel takes these in NHWC, and any that are in neither list row-major
     overwrites_first = False  # its kernel turns the first operand into the output, in place
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:

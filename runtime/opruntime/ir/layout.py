@@ -92,6 +92,12 @@ def row_major(shape: Shape, offset: Size = 0) -> Layout:
     return Layout(shape, tuple(strides), offset)
 
 
+def channels_last(shape: Shape) -> Layout:
+    """The dense layout of images shaped (batch, channels, *spatial) whose channels lie innermost."""
+    batch_stride, *spatial_strides, _ = row_major((shape[0], *shape[2:], shape[1])).strides
+    return Layout(shape, (batch_stride, 1, *spatial_strides))
+
+
 def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 

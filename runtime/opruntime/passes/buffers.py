@@ -9,7 +9,7 @@ from opruntime.backends.base import Device
 from opruntime.errors import Line
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
-from opruntime.ir.layout import Layout, common_axis_order, inverse_permutation, row_major
+from opruntime.ir.layout import Layout, channels_last, common_axis_order, inverse_permutation, row_major
 from opruntime.ir.symbolic import Shape, hint, product
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
@@ -50,8 +50,25 @@ def _fresh(shape: Shape, dtype: np.dtype[Any], order: list[int] | None = None) -
     return Ref(buffer, *row_major(tuple([shape[axis] for axis in order])).transposed(inverse_permutation(order)))
 
 
+def _fresh_image(shape: Shape, dtype: np.dtype[Any]) -> Ref:
+    ref = Ref(Buffer(Home.ARENA, dtype, product(shape)), *channels_last(shape))
+    ref.buffer.format = "NHWC"
+    return ref
+
+
+def _is_image(ref: Ref) -> bool:
+    """Whether it is a whole NHWC image, or some of one's channels or pixels."""
+    if ref.buffer.format != "NHWC" or len(ref.shape) < 3 or ref.strides[1] != 1:
+        return False
+    return 0 not in ref.strides[2:] and memory_order(ref) == [
+        a for a in (0, *range(2, len(ref.shape)), 1) if ref.shape[a] != 1
+    ]
+
+
 def _fresh_like(shape: Shape, dtype: np.dtype[Any], operands: list[Ref]) -> Ref:
     """Laid out as the operands are, so that one pass walks them all in memory order."""
+    if len(shape) > 2 and any(map(_is_image, operands)):  # the next kernel is likely to want NHWC again
+        return _fresh_image(shape, dtype)
     if len(shape) > 1:
         strides = row_major_strides(shape)
         for ref in operands:
@@ -75,6 +92,7 @@ class _Assigner:
         self.program = Program([], [], [], [])
         self.refs: dict[Value, Ref] = {}
         self.row_major_copies: dict[Value, Ref] = {}
+        self.image_copies: dict[Value, Ref] = {}
         self.last_use = {x: index for index, node in enumerate(graph.nodes) for x in node.operands}
         self.last_use.update(dict.fromkeys([*graph.outputs, *graph.writes.values()], len(graph.nodes)))
         self.busy_until: dict[Buffer, int] = {}  # the last use of any value that lies in the buffer
@@ -176,9 +194,6 @@ class _Assigner:
         inputs = [self.refs.get(x) or self._ref(x) for x in node.operands]
         reads = [ref if ref.shape == shape else _stretched(ref, shape) for ref in inputs]
         result = _fresh_like(shape, out.dtype, reads)
-        for ref in inputs:
-            if ref.buffer.format != "ND" and ref.shape == shape and ref.strides == result.strides:
-                result.buffer.format = ref.buffer.format
         detail = None
         if primitive.op == "check_index":
             self.program.faults.append((*node.attributes, node.line))
@@ -240,8 +255,17 @@ class _Assigner:
         return ref if layout == ref.layout and self._may_overwrite(base, update.outputs[0], self.now + 1) else None
 
     def _update(self, node: Node) -> Ref:
-        base = self._owned(self._ref(node.operands[0]), node, [])
-        self._write_at(base, node.attributes[0], self._ref(node.operands[1]), base)
+        whole, part = node.operands[0], self._ref(node.operands[1])
+        if (
+            whole.node is not None
+            and whole.node.primitive is EMPTY
+            and whole.ndim == len(part.shape)
+            and _is_image(part)
+        ):
+            base = _fresh_image(whole.shape, whole.dtype)  # a concatenation stays in NHWC
+        else:
+            base = self._owned(self._ref(whole), node, [])
+        self._write_at(base, node.attributes[0], part, base)
         return base
 
     def _write_at(self, target: Ref, path: Path, source: Ref, whole: Ref) -> None:
@@ -264,6 +288,15 @@ class _Assigner:
             self.row_major_copies[value] = self._copy(ref, _fresh(ref.shape, ref.dtype))
         return self.row_major_copies[value]
 
+    def _image_operand(self, value: Value) -> Ref:
+        ref = self._ref(value)
+        wanted = ref._replace(strides=channels_last(ref.shape).strides)
+        if ref.buffer.home not in COMPUTED and same_elements(ref, wanted):
+            return wanted
+        if value not in self.image_copies:
+            self.image_copies[value] = self._copy(ref, _fresh_image(ref.shape, ref.dtype))
+        return self.image_copies[value]
+
     def _matmul(self, node: Node) -> Ref:
         out = node.outputs[0]
         inputs = [self._operand(x, strided=True) for x in node.operands]
@@ -282,18 +315,19 @@ class _Assigner:
         primitive = node.primitive
         is_host = isinstance(primitive, HostCall)
         inputs = [
-            self._operand(x, is_host or position in primitive.strided_operands)
+            self._image_operand(x)
+            if position in primitive.image_operands and x.ndim > 2
+            else self._operand(x, is_host or position in primitive.strided_operands)
             for position, x in enumerate(node.operands)
             if position or not primitive.overwrites_first
         ]
-        outputs = [_fresh(out.shape, out.dtype) for out in node.outputs]
+        fresh = _fresh_image if primitive.format == "NHWC" else _fresh
+        outputs = [fresh(out.shape, out.dtype) for out in node.outputs]
         if primitive.overwrites_first:
             outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
         self.program.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
         for out, ref in zip(node.outputs, outputs, strict=True):
-            if primitive.format != "ND":
-                ref.buffer.format = primitive.format
             self._bind(out, ref)
 
     def _deliver(self) -> None:

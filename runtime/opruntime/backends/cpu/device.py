@@ -9,7 +9,7 @@ from opruntime._cpu import HostSlots, WholeRun, address, view
 from opruntime._runtime_info import DeviceAddress
 from opruntime._tape import DirectStream, Tape
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
-from opruntime.backends.cpu import indexing, library, memory
+from opruntime.backends.cpu import convolution, indexing, library, memory, pooling
 from opruntime.backends.cpu.custom import custom_kernel
 from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
@@ -24,6 +24,8 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "scan": indexing.scan_kernel,
     "argsort": indexing.argsort_kernel,
     "searchsorted": indexing.searchsorted_kernel,
+    **convolution.BUILDERS,
+    **pooling.BUILDERS,
 }
 
 

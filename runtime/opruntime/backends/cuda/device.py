@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime._runtime_info import DeviceAddress
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
-from opruntime.backends.cuda import collective, custom, indexing, loops, matmul, scan, seam, sorting
+from opruntime.backends.cuda import collective, convolution, custom, indexing, loops, matmul, pooling, scan, seam, sorting
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.port import CudaPort
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
@@ -25,6 +25,8 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "searchsorted": sorting.searchsorted,
     "custom": custom.custom,
     "collective": collective.collective,
+    **convolution.BUILDERS,
+    **pooling.BUILDERS,
 }
 
 

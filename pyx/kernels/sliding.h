@@ -1,0 +1,183 @@
+// Windows that slide over a batch of images, which convolution and pooling share.
+#pragma once
+
+#include <atomic>
+#include <cstring>
+
+#include "simd.h"
+#include "threads.h"
+
+namespace sliding {
+
+using threads::Range;
+
+constexpr int kRank = 3;  // images with fewer axes get leading ones of size 1
+
+// Tap t of window i lies at first + i * step + t * spacing. What is outside [0, size) is padding.
+struct Axis {
+    int64_t size, stride, windows, step, first, taps, spacing;
+
+    int64_t extent() const { return (windows - 1) * step + (taps - 1) * spacing + 1; }
+    bool needs_padding() const { return first < 0 || first + extent() > size; }
+};
+
+// The words that `image_words` in backends/cpu/sliding.py gives. Strides count elements.
+struct Images {
+    int64_t address, count, stride, channels, channel_stride;
+    Axis axes[kRank];
+
+    int64_t windows() const { return count * axes[0].windows * axes[1].windows * axes[2].windows; }
+    int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+};
+
+// An image's number and a place along each axis, or a size or a stride for each of those.
+struct Point {
+    int64_t at[1 + kRank];
+
+    int64_t dot(const Point& other) const {
+        return at[0] * other.at[0] + at[1] * other.at[1] + at[2] * other.at[2] + at[3] * other.at[3];
+    }
+};
+
+inline Point point_at(int64_t index, const Point& sizes) {
+    Point point;
+    for (int axis = kRank; axis > 0; --axis) point.at[axis] = index % sizes.at[axis], index /= sizes.at[axis];
+    point.at[0] = index;
+    return point;
+}
+
+// Calls visit(first point, length) for each piece of a row in some points, which are numbered in row-major order.
+template <class Visit>
+OPRUNTIME_INLINE void for_each_row(Range points, const Point& sizes, const Visit& visit) {
+    Point point = point_at(points.begin, sizes);
+    for (int64_t left = points.end - points.begin; left > 0;) {
+        const int64_t length = std::min(left, sizes.at[kRank] - point.at[kRank]);
+        visit(point, length);
+        left -= length;
+        point.at[kRank] = 0;
+        for (int axis = kRank - 1; ++point.at[axis] == sizes.at[axis] && axis > 0; --axis) point.at[axis] = 0;
+    }
+}
+
+inline Point window_counts(const Images& images) {
+    return {{images.count, images.axes[0].windows, images.axes[1].windows, images.axes[2].windows}};
+}
+
+// Calls visit(a tap's place along each axis) in row-major order. The image's number is 0.
+template <class Visit>
+OPRUNTIME_INLINE void for_each_tap(const Images& images, const Visit& visit) {
+    for (int64_t plane = 0; plane < images.axes[0].taps; ++plane) {
+        for (int64_t row = 0; row < images.axes[1].taps; ++row) {
+            for (int64_t column = 0; column < images.axes[2].taps; ++column) visit(Point{{0, plane, row, column}});
+        }
+    }
+}
+
+// Runs tasks that return false if they find no scratch memory.
+template <class Body>
+int run_tasks(int64_t tasks, const Body& body) {
+    std::atomic<Outcome> outcome{kDone};
+    threads::parallel_for(tasks, [&](int64_t task) {
+        if (!body(task)) outcome = kOutOfMemory;
+    });
+    return outcome;
+}
+
+// The images with their padding and with adjacent channels. If they do not lie so in memory, a task
+// copies just the part that its windows cover, which then is in its cache.
+template <class T>
+class Frame {
+public:
+    // With `overreads`, the tiles read up to a vector past the last channel.
+    Frame(const Images& images, bool overreads) : images_(images) {
+        is_copied_ = overreads || (images.channel_stride != 1 && images.channels != 1);
+        for (const Axis& axis : images.axes) is_copied_ = is_copied_ || axis.needs_padding();
+        is_copied_ = is_copied_ && images.taps() * images.channels != 0;
+        extents_.at[0] = images.count;
+        int64_t dense_stride = images.channels;
+        for (int index = kRank; index > 0; --index) {
+            const Axis& axis = images.axes[index - 1];
+            const int64_t stride = is_copied_ ? dense_stride : axis.stride;
+            window_strides.at[index] = axis.step * stride;
+            tap_strides.at[index] = axis.spacing * stride;
+            dense_stride *= extents_.at[index] = axis.extent();
+            origin_ += axis.first * axis.stride;
+            reach_ += (axis.taps - 1) * tap_strides.at[index];
+        }
+        window_strides.at[0] = is_copied_ ? dense_stride : images.stride;
+    }
+
+    // How many windows a task should take at once, for their elements to fill `bytes`.
+    int64_t windows_in(int64_t bytes) const {
+        const auto& axes = images_.axes;
+        const int64_t each = images_.channels * axes[0].step * axes[1].step * axes[2].step;
+        const int64_t worth_the_overlap = is_copied_ ? reach_ / 4 : 0;
+        return std::max<int64_t>(bytes / sizeof(T), worth_the_overlap) / std::max<int64_t>(each, 1);
+    }
+
+    // How many elements `covering` needs.
+    int64_t room_for(Range windows) const {
+        const Range span = span_of(windows);
+        return is_copied_ ? span.end - span.begin + simd::kLanes<T> : 0;
+    }
+
+    // The address that `window_strides` and `tap_strides` count from, valid for these windows.
+    const T* covering(Range windows, T* room) const {
+        if (!is_copied_) return pointer<const T>(images_.address) + origin_;
+        const Range span = span_of(windows);
+        const int64_t channels = images_.channels;
+        T* to = room;
+        for_each_row({span.begin / channels, span.end / channels}, extents_, [&](const Point& point, int64_t length) {
+            copy_row(point, length, to);
+            to += length * channels;
+        });
+        simd::store(to, simd::Vec<T>{});
+        return room - span.begin;
+    }
+
+    Point window_strides{}, tap_strides{};
+
+private:
+    Range span_of(Range windows) const {
+        const Point counts = window_counts(images_);
+        return {point_at(windows.begin, counts).dot(window_strides),
+                point_at(windows.end - 1, counts).dot(window_strides) + reach_ + images_.channels};
+    }
+
+    void copy_row(const Point& point, int64_t length, T* to) const {
+        const int64_t channels = images_.channels, channel_stride = images_.channel_stride;
+        const Axis& along = images_.axes[kRank - 1];
+        const int64_t start = along.first + point.at[kRank];
+        const int64_t begin = std::clamp<int64_t>(-start, 0, length);
+        int64_t end = std::clamp(along.size - start, begin, length);
+        int64_t offset = point.at[0] * images_.stride + (start + begin) * along.stride;
+        for (int index = 1; index < kRank; ++index) {
+            const Axis& axis = images_.axes[index - 1];
+            const int64_t place = axis.first + point.at[index];
+            if (place < 0 || place >= axis.size) end = begin;
+            offset += place * axis.stride;
+        }
+        std::fill(to, to + begin * channels, T{});
+        std::fill(to + end * channels, to + length * channels, T{});
+        if (begin == end) return;
+        const T* from = pointer<const T>(images_.address) + offset;
+        to += begin * channels;
+        const int64_t count = end - begin, stride = along.stride;
+        if (stride == channels && (channel_stride == 1 || channels == 1)) {
+            std::memcpy(to, from, count * channels * sizeof(T));
+        } else if (channel_stride == 1) {
+            for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * channels, from + i * stride, channels * sizeof(T));
+        } else {
+            for (int64_t channel = 0; channel < channels; ++channel, from += channel_stride) {
+                for (int64_t i = 0; i < count; ++i) to[i * channels + channel] = from[i * stride];
+            }
+        }
+    }
+
+    const Images& images_;
+    Point extents_;
+    int64_t origin_ = 0, reach_ = 0;  // of the first window in memory; from a window's first tap to its last
+    bool is_copied_;
+};
+
+}  // namespace sliding

@@ -1,0 +1,119 @@
+"""Moves a bias, a residual, a rectifier or a constant scale of each channel into the convolution before it."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opruntime.ir.graph import Graph, Node, Primitive, Value, concrete
+from opruntime.ir.layout import row_major
+from opruntime.ir.symbolic import expressions_in
+from opruntime.passes.simplify import drop_dead_work
+from opruntime.primitives.convolution import CONV, CONV_TRANSPOSE
+from opruntime.primitives.elementwise import Ufunc, add, multiply
+from opruntime.primitives.views import RESHAPE, View
+
+
+def fuse_into_convolutions(graph: Graph) -> Graph:
+    if not any(node.primitive is CONV or node.primitive is CONV_TRANSPOSE for node in graph.nodes):
+        return graph
+    return drop_dead_work(replace(graph, nodes=_Fuser(graph).run()))
+
+
+class _Fuser:
+    """A convolution that takes in its only consumer is repeated at that one's place. The first is then dead."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.source = graph.nodes
+        self.uses = Counter([x for node in graph.nodes for x in node.operands])
+        self.uses.update([*graph.outputs, *graph.writes.values()])
+        self.nodes: list[Node] = []
+        self.unfinished: dict[Value, Node] = {}  # convolutions with one consumer and no rectifier yet
+        self.views: dict[Value, Node] = {}
+
+    def run(self) -> list[Node]:
+        for node in self.source:
+            self._keep(self._fused(node) or node)
+        return self.nodes
+
+    def _keep(self, node: Node) -> None:
+        self.nodes.append(node)
+        if isinstance(node.primitive, View):
+            self.views[node.outputs[0]] = node
+        elif node.primitive in (CONV, CONV_TRANSPOSE) and not node.attributes[2] and self.uses[node.outputs[0]] == 1:
+            self.unfinished[node.outputs[0]] = node
+
+    def _fused(self, node: Node) -> Node | None:
+        primitive = node.primitive
+        if not isinstance(primitive, Ufunc) or len(node.operands) != 2:
+            return None
+        (out,) = node.outputs
+        for y, other in (node.operands, node.operands[::-1]):
+            conv = self.unfinished.get(y)
+            if conv is None or y.shape != out.shape:
+                continue
+            slides, groups, _, *rest = conv.attributes
+            if primitive.ufunc is np.maximum and _is_plus_zero(node.operands[1]):
+                return _node(conv.primitive, conv.operands, (slides, groups, True, *rest), conv, out)
+            absorb = {add: self._adding, multiply: self._scaling}.get(primitive)
+            if absorb and (operands := absorb(conv, other)):
+                return _node(conv.primitive, operands, conv.attributes, conv, out)
+        return None
+
+    def _adding(self, conv: Node, addend: Value) -> tuple[Value, ...] | None:
+        """The operands of a convolution that adds `addend` too."""
+        (y,), (x, weight, *addends) = conv.outputs, conv.operands
+        if addend.shape == y.shape:
+            return None if addends and addends[-1].ndim > 1 else (*conv.operands, addend)
+        if not _is_per_channel(addend, y):
+            return None
+        if not addends or addends[0].ndim > 1:
+            self._keep(_node(RESHAPE, (addend,), (y.shape[1:2],), conv, bias := Value(y.shape[1:2], y.dtype)))
+            return (x, weight, bias, *addends)
+        first, second = self._constant(addends[0]), self._constant(addend)
+        if first is None or second is None:
+            return None
+        return (x, weight, concrete(first + second.reshape(-1)), *addends[1:])
+
+    def _scaling(self, conv: Node, factor: Value) -> tuple[Value, ...] | None:
+        """The operands of a convolution that is scaled, as by a batch norm at inference."""
+        (y,), (x, *parameters) = conv.outputs, conv.operands
+        if conv.primitive is not CONV or x.dtype != y.dtype or not _is_per_channel(factor, y):
+            return None
+        if any(addend.ndim > 1 for addend in parameters[1:]) or (scale := self._constant(factor)) is None:
+            return None
+        scaled = []
+        for array in map(self._constant, parameters):
+            if array is None:
+                return None
+            with np.errstate(all="ignore"):
+                scaled.append(array * scale.reshape(-1, *[1] * (array.ndim - 1)))
+        return (x, *map(concrete, scaled)) if all(np.isfinite(array).all() for array in scaled) else None
+
+    def _constant(self, value: Value) -> np.ndarray[Any, Any] | None:
+        """The contents of a constant array, or of a view of one."""
+        node: Any = self.views.get(value)
+        if node is None:
+            return value.array if isinstance(value.array, np.ndarray) else None
+        base = self._constant(node.operands[0])
+        if base is None or expressions_in(node.attributes):
+            return None
+        shape, strides, offset = node.primitive.layout(row_major(base.shape), *node.attributes)
+        return as_strided(base.ravel()[offset:], shape, [stride * base.itemsize for stride in strides])
+
+
+def _node(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple, like: Node, out: Value) -> Node:
+    node = Node(primitive, operands, attributes, like.line)
+    node.outputs = (out,)
+    return node
+
+
+def _is_per_channel(value: Value, images: Value) -> bool:
+    shape = (images.shape[1],) + (1,) * (images.ndim - 2)
+    return value.shape in (shape, (1, *shape))
+
+
+def _is_plus_zero(value: Value) -> bool:
+    return isinstance(value.array, np.generic) and value.array == 0 and not np.signbit(value.array)

@@ -1,0 +1,104 @@
+"""Convolution, its transpose and its weights' gradient. The gradients of each are the other two.
+
+Images are shaped (batch, channels, *spatial) and weights (outputs, inputs of a group, *taps), for one to three
+spatial axes. The attributes begin with the `Slides` and the number of groups. As with `matmul`, float16 or bfloat16
+operands give float32.
+
+`conv` and `conv_transpose` may take a 1-d bias as a third operand. Their third attribute is False in a traced graph.
+`passes/convolutions.py` sets it to rectify the result, and may append a residual of the result's shape.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.sliding import Slides, named, window_counts
+from opruntime.ir.symbolic import Shape
+from opruntime.primitives.dispatch import apply
+from opruntime.primitives.elementwise import cast
+from opruntime.primitives.reductions import reduce
+from opruntime.primitives.views import reshape
+
+
+def result_dtype(operand: np.dtype[Any]) -> np.dtype[Any]:
+    return operand if operand.itemsize > 2 else np.dtype(np.float32)
+
+
+class _Bilinear(Primitive):
+    strided_operands = (0,)
+
+    def saves(self, position: int, *attributes: Any) -> Sequence[int]:
+        return (1 - position,) if position < 2 else ()
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        operand = node.operands[position]
+        if position == 2:
+            return reshape(reduce("add", cotangent, (0, *range(2, cotangent.ndim))), operand.shape)
+        term = self.factor_gradient(cast(cotangent, operand.dtype), position, *node.operands[:2], *node.attributes[:2])
+        return cast(term, operand.dtype)
+
+    def factor_gradient(self, g: Value, position: int, a: Value, b: Value, slides: Slides, groups: int) -> Value:
+        raise NotImplementedError
+
+
+class _Conv(_Bilinear):
+    name = "conv"
+    format = "NHWC"
+    image_operands = (2, 3)
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        x, weight = operands[:2]
+        return [((x.shape[0], weight.shape[0], *window_counts(attributes[0], x.shape)), result_dtype(x.dtype))]
+
+    def factor_gradient(self, g: Value, position: int, x: Value, weight: Value, slides: Slides, groups: int) -> Value:
+        if position == 0:
+            return conv_transpose(g, weight, slides, groups, x.shape[2:])
+        return conv_weight_gradient(x, g, slides, groups)
+
+
+class _ConvTranspose(_Bilinear):
+    """From the output of a `conv` to its input, whose spatial sizes are the last attribute."""
+
+    name = "conv_transpose"
+    format = "NHWC"
+    image_operands = (2, 3)
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        (y, weight), (_, groups, _, spatial) = operands[:2], attributes
+        return [((y.shape[0], groups * weight.shape[1], *spatial), result_dtype(y.dtype))]
+
+    def factor_gradient(self, g: Value, position: int, y: Value, weight: Value, slides: Slides, groups: int) -> Value:
+        return conv_weight_gradient(g, y, slides, groups) if position else conv(g, weight, slides, groups)
+
+
+class _ConvWeightGradient(_Bilinear):
+    """Of the input of a `conv` and the cotangent of its output."""
+
+    name = "conv_weight_gradient"
+    image_operands = (1,)
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        (x, y), (slides, groups) = operands, attributes
+        return [((y.shape[1], x.shape[1] // groups, *[slide.taps for slide in named(slides)]), result_dtype(x.dtype))]
+
+    def factor_gradient(self, g: Value, position: int, x: Value, y: Value, slides: Slides, groups: int) -> Value:
+        return conv(x, g, slides, groups) if position else conv_transpose(y, g, slides, groups, x.shape[2:])
+
+
+CONV, CONV_TRANSPOSE, CONV_WEIGHT_GRADIENT = _Conv(), _ConvTranspose(), _ConvWeightGradient()
+
+
+def conv(x: Value, weight: Value, slides: Slides, groups: int, bias: Value | None = None) -> Value:
+    return apply(CONV, (x, weight) if bias is None else (x, weight, bias), slides, groups, False)
+
+
+def conv_transpose(
+    y: Value, weight: Value, slides: Slides, groups: int, spatial: Shape, bias: Value | None = None
+) -> Value:
+    return apply(CONV_TRANSPOSE, (y, weight) if bias is None else (y, weight, bias), slides, groups, False, spatial)
+
+
+def conv_weight_gradient(x: Value, y: Value, slides: Slides, groups: int) -> Value:
+    return apply(CONV_WEIGHT_GRADIENT, (x, y), slides, groups)
