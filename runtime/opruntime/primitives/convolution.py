@@ -32,6 +32,10 @@ class _Bilinear(Primitive):
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return (1 - position,) if position < 2 else ()
 
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+        """The bias comes first, so that its sum joins the loop that makes the cotangent."""
+        return super().backward(cotangents, positions[::-1], node)[::-1]
+
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         operand = node.operands[position]
         if position == 2:
