@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+import numpy as np
+
 from opruntime import trees
 from opruntime.autodiff.tape import Tape, hidden_from
 from opruntime.autodiff.transforms import as_cotangent
@@ -59,10 +61,13 @@ def _innermost_tape_of(arguments: Any) -> Any:
 
 
 def _by_position(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """As in JAX, `fwd` gets the defaults too. Those of a ufunc, such as `out`, are not meant."""
     try:
-        signature = inspect.signature(function)
-    except ValueError:  # a ufunc, say
-        return arguments if not keywords else _no_keywords(keywords)
+        signature = None if isinstance(function, np.ufunc) else inspect.signature(function)
+    except ValueError:
+        signature = None
+    if signature is None:
+        return _no_keywords(keywords) if keywords else arguments
     bound = signature.bind(*arguments, **keywords)
     given = set(bound.kwargs)
     bound.apply_defaults()
