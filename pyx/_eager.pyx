@@ -71,7 +71,7 @@ cpdef layout_of(array):
 cdef class Launch:
     """A graph's executor, and the parameters that fit it to one set of shapes. It has none once it is forgotten."""
 
-    cdef object executor
+    cdef readonly object executor
     cdef dict ready
     cdef tuple parameters
     cdef list shapes  # of the results, on the host
@@ -86,6 +86,9 @@ cdef class Launch:
         if type(whole_run) is WholeRun:
             return (<WholeRun>whole_run).run(arrays)
         return self.executor.call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
+
+    def __call__(self, list arrays not None):
+        return self.run(arrays)
 
     cdef tuple values(self, list arrays, bint constant):
         cdef list results = self.run(arrays)
@@ -139,7 +142,7 @@ cdef class Launcher:
             (<Launch>launch).executor = (<Launch>launch).ready = None
         self.launches.clear()
 
-    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
+    cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
         key = (primitive, attributes, device, in_place, signature(arrays))
         launch = self.launches.get(key)
         if launch is not None:

@@ -20,7 +20,7 @@ cdef class Launcher:
 
     cdef int acquire(self) except -1
     cdef void release(self) noexcept
-    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
+    cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=*)
 
 

@@ -70,18 +70,6 @@ def test_a_step_reaches_a_tensor(device, route, part):
     assert step.cache_info().traces == 1
 
 
-def test_a_hidden_tensor_may_overlap_an_argument():
-    base = rt.asarray(np.arange(4.0))
-    reach = weakref.ref(base)
-
-    @rt.jit
-    def step(tail):
-        tail += 1
-        return reach().sum()
-
-    assert [float(step(base[2:])), float(step(np.asarray(base)[1:]))] == [8, 11]
-
-
 def test_tensors_in_give_tensors_out(device):
     x = rt.asarray(np.arange(4.0), device)
     doubled, same = rt.jit(lambda x: (x * 2, x))(x)

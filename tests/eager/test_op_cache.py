@@ -52,7 +52,8 @@ def test_changing_shapes_move_to_one_resizable_entry(device):
     rng = np.random.default_rng(0)
     for rows in range(6, 30):
         a, b = rng.random((rows, 5)), rng.random((5, rows + 1))
-        assert_allclose(np.exp(rt.asarray(a, device) @ rt.asarray(b, device)).sum(0), np.exp(a @ b).sum(0))
+        result = np.exp(rt.asarray(a, device) @ rt.asarray(b, device)).sum(0)
+        assert_allclose(result.tolist(), np.exp(a @ b).sum(0))
     info = rt.op_cache_info()
     assert info.size == 3 and info.traces <= 12 and info.resizes >= 60
 
@@ -75,7 +76,7 @@ def test_it_keeps_no_array_alive(xp):
         rt.grad(lambda x, index=index: (x[index] ** 2).sum())(arrays[0])
     references = [weakref.ref(array) for array in (*arrays, result)]
     del arrays, x, index, result
-    assert [reference() for reference in references] == [None] * 4
+    assert [reference() is None for reference in references] == [True] * 4
 
 
 def test_gpu_ops_are_queued_on_the_current_stream(cuda):

@@ -1,9 +1,11 @@
 """`grad`, `value_and_grad` and `vjp`: what they take, what they give, and what they refuse."""
 
 import math
+import pickle
 import tracemalloc
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -170,9 +172,13 @@ def test_values_that_backward_does_not_need_are_freed():
     assert_allclose(pullback(x + 1)[0], out / 2**20)
 
 
-def into_plain_array(x, out=np.zeros(3)):  # noqa: B008
-    out[0] = x[0]
-    return x.sum()
+def test_a_gradient_is_not_lost_unnoticed():
+    outside = np.zeros(3)
+    for lose in (partial(outside.__setitem__, ...), outside.__iadd__, pickle.dumps, np.from_dlpack):
+        with pytest.raises(rt.TraceError, match="gradient"):
+            rt.grad(lambda x, lose=lose: (lose(x), x.sum())[1])(X)
+    with pytest.raises(rt.TraceError, match=r"math\.exp"):
+        rt.grad(lambda x: x * math.exp(x))(1.0)
 
 
 REFUSALS = {
@@ -192,7 +198,6 @@ REFUSALS = {
     "shape": (lambda x: rt.vjp(np.sin, x)[1](x[:2]), ValueError, r"cotangent has shape \(2,\)"),
     "complex cotangent": (lambda x: rt.vjp(np.sin, x)[1](x * 1j), TypeError, "cotangent.*complex"),
     "no rule": (lambda x: rt.grad(lambda x: np.linalg.eigvalsh(np.diag(x))[0])(x), NotImplementedError, "eigvalsh"),
-    "lost": (lambda x: rt.grad(into_plain_array)(X), rt.TraceError, "gradient"),
     "while_loop": (
         lambda x: rt.grad(lambda x: rt.while_loop(lambda x: x.sum() < 9, lambda x: x * 2, x).sum())(x),
         NotImplementedError,
@@ -204,8 +209,6 @@ REFUSALS = {
 @pytest.mark.parametrize("case", REFUSALS)
 def test_bad_input_names_the_argument_or_the_op(mode, case):
     function, error, message = REFUSALS[case]
-    if case == "lost" and mode is rt.jit:
-        pytest.skip("a trace carries the gradient through the caller's arrays")
     with pytest.raises(error, match=message):
         mode(function)(X)
     assert rt.grad(np.sum)(X).tolist() == [1, 1, 1]

@@ -103,6 +103,8 @@ def _is_numeric(item: Any) -> bool:
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
     numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(number, int | np.integer) for number in numbers):
+        raise TypeError(f"argnums must be an int or a sequence of ints, not {argnums!r}")
     if not all(-count <= number < count for number in numbers):
         raise TypeError(f"argnums={argnums} is out of range for a call with {count} positional arguments")
     positions = [number % count for number in numbers]
@@ -207,6 +209,8 @@ def as_cotangent(name: str, item: Any, value: Value) -> Value:
     cotangent = read(as_tensor(item))
     if not same_shape(cotangent.shape, value.shape):
         raise ValueError(f"{name} has shape {shown(cotangent.shape)}, and must have shape {shown(value.shape)}")
+    if cotangent.dtype.kind == "c" and value.dtype.kind != "c":
+        raise TypeError(f"{name} has dtype {cotangent.dtype}, and must be real")
     return kept(cast(cotangent, value.dtype))
 
 

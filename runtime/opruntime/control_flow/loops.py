@@ -18,10 +18,10 @@ from opruntime.control_flow.leaves import (
 from opruntime.control_flow.regions import Region, call_in_region
 from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
 from opruntime.errors import trace_error
-from opruntime.ir.graph import Value
+from opruntime.ir.graph import Primitive, Value
 from opruntime.ops.conversion import converted
 from opruntime.ops.library_arguments import is_tracing
-from opruntime.primitives.dispatch import apply
+from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import Alias
 from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
 
@@ -35,14 +35,12 @@ CARRIED.foldable = False
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
     """Replace `init` with `body_fn` of it for as long as `cond_fn` of it is true, and return the last.
 
-    `body_fn` must keep the structure, shapes and dtypes. Under `jit` the loop has no gradient.
+    `body_fn` must keep the structure, shapes and dtypes. The loop has no gradient.
     """
     if not (callable(cond_fn) and callable(body_fn)):
         raise mismatch("while_loop: cond_fn and body_fn must be functions")
     if not is_tracing():
-        while cond_fn(init):
-            init = body_fn(init)
-        return init
+        return _run_eagerly(cond_fn, body_fn, init)
     cond_fn, body_fn = partial(call_in_region, cond_fn), partial(call_in_region, body_fn)
     init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
     loop = _Loop(init, body_fn)
@@ -75,6 +73,29 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
         write(handle(storage), value)
     return loop.tree_of(results)
+
+
+class _LoopResult(Alias):
+    gradient = Primitive.gradient  # there is none, so that a function does the same with and without `jit`
+
+
+_RESULT = _LoopResult("rt.while_loop")
+
+
+def _run_eagerly(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
+    current = init
+    while cond_fn(current):
+        current = body_fn(current)
+    if not state.tapes:
+        return current
+    given = trees.leaves(init)
+
+    def marked(leaf: Any) -> Any:
+        if not (is_tensor(leaf) and leaf._is_tracked()) or any(leaf is other for other in given):
+            return leaf
+        return wrap(apply(_RESULT, (read(leaf),)), scalar=leaf._is_scalar)
+
+    return trees.map_leaves(marked, current)
 
 
 class _Loop:

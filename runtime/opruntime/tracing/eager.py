@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from opruntime._eager import HostDispatch, layout_of
-from opruntime.backends import device_of, get_device
+from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
@@ -39,6 +39,7 @@ from opruntime.tracing.eager_values import (
     store,
     view_at,
 )
+from opruntime.tracing.gpu_checks import raise_failed_check
 from opruntime.tracing.op_cache import cache
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is_array, is_tensor, read
 
@@ -64,6 +65,7 @@ class Eager(HostDispatch, TensorContext):
 
     def contents(self, value: Value) -> np.ndarray[Any, Any]:
         array = array_in(value)
+        _before_reading(array)
         contents = device_of(array).download(array).view()
         contents.flags.writeable = False
         return contents
@@ -111,7 +113,8 @@ class Eager(HostDispatch, TensorContext):
     def scatter_in_place(
         self, storage: Storage, path: Path, indices: Sequence[Value], values: Value, combine: str | None
     ) -> bool:
-        if state.tapes and combine not in (None, "add"):  # its gradient reads what was there before
+        raise_failed_check()  # or it would write at the index that stands in for a bad one
+        if state.tapes and combine is not None:  # a tape may need what was there before
             return False
         memory = _memory_to_write("scatter", storage, [values, *indices])
         target = view_at(memory, path)
@@ -133,6 +136,11 @@ def is_eager(tensor: Tensor) -> bool:
 
 def home_of(tensor: Tensor) -> Device:
     return device_of(tensor._storage.value.array)
+
+
+def _before_reading(array: Array) -> None:
+    if is_cuda_array(array):
+        raise_failed_check()
 
 
 def _is_addressable(array: Array) -> bool:
@@ -186,7 +194,10 @@ def _is_unshared(storage: Storage) -> bool:
     only_reference = sys.getrefcount(object()) + 1
     if sys.getrefcount(storage.value) > only_reference or sys.getrefcount(storage.value.array) > only_reference:
         return False
-    return is_array(storage.value.array) and storage.value.array.base is None
+    array = storage.value.array
+    if is_cuda_array(array) and sys.getrefcount(array.data.mem) > only_reference:  # our views have no `base` there
+        return False
+    return is_array(array) and array.base is None
 
 
 def _pinned(storage: Storage) -> Array:
@@ -200,6 +211,7 @@ def _pinned(storage: Storage) -> Array:
 
 def memory_of(storage: Storage) -> Array:
     """The real array behind an eager storage. Its address holds from now on, and writes to it are the tensor's."""
+    _before_reading(storage.value.array)
     storage.is_exposed = True
     return _pinned(storage)
 

@@ -19,8 +19,10 @@ from opruntime.ir.graph import Primitive, Value
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, evaluate
 from opruntime.primitives.dispatch import state, using
+from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import EMPTY, IDENTITY, IOTA, SIZE, UPDATE, Path, View
+from opruntime.tracing.gpu_checks import launch_check, raise_failed_check
 from opruntime.tracing.op_cache import cache
 
 
@@ -100,6 +102,10 @@ def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple
         return (_update(operands[0], attributes[0], arrays[1], device, constant),)
     if isinstance(primitive, HostCall):
         results = _call_host(primitive, [device.upload(array) for array in arrays], attributes[0], device)
+    elif primitive is CHECK_INDEX and device.name != "cpu":
+        results = launch_check(attributes[0], attributes[1], device, arrays)
+        if not arrays[1]:  # the index 0 that a failed check gives is not safe on an empty axis
+            raise_failed_check()
     else:
         results = cache.run(primitive, attributes, device, arrays)
     return tuple([held(result, constant=constant and type(result) is np.ndarray) for result in results])
@@ -154,6 +160,7 @@ def example_of(item: Any) -> Any:
 
 def _call_host(call: HostCall, arrays: list[Array], sizes: tuple[Any, ...], device: Device) -> list[Array]:
     """A host call is new each time and launches none of our kernels, so there is nothing to cache."""
+    raise_failed_check()
     with using(state.context):
         results = list(call.function(*arrays, *example_of(sizes)))
     for symbol, number in zip(call.defines, results[len(call.types) :], strict=True):

@@ -43,7 +43,7 @@ class Op(NamedTuple):
     in_place: bool
 
 
-def _pattern(layouts: Sequence[Layout]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+def _pattern(layouts: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """The layouts with a letter's number for each size and stride that may change, and those letters' values.
 
     Equal sizes share a letter, so whatever held of the operands' shapes holds of any that fit the pattern.

@@ -38,8 +38,11 @@ class Tensor(Handle, Overrides):
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self) -> None:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Tensor":
         raise TypeError("make a Tensor with opruntime.asarray")
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("Tensor cannot be subclassed, since ops return plain Tensors; hold one in an attribute")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -155,7 +158,7 @@ class Tensor(Handle, Overrides):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         rewrite = "Make the array that receives it inside the step, or pass that array as an argument."
         self._require_untracked("Conversion to a NumPy array")
-        memory = self._shared("cpu")
+        memory = None if self._is_scalar else self._shared("cpu")  # a scalar gives a new array, as in NumPy
         if memory is None and copy is False and self._shared("cuda") is not None:
             raise ValueError("a Tensor on a GPU cannot become a NumPy array without a copy")
         if memory is None:
@@ -174,6 +177,8 @@ class Tensor(Handle, Overrides):
 
     @property
     def __array_interface__(self) -> Any:
+        if self._is_scalar:
+            raise AttributeError("__array_interface__")
         return self._interface("cpu", "__array_interface__")
 
     @property
@@ -185,7 +190,7 @@ class Tensor(Handle, Overrides):
         memory = self._shared("")
         if memory is None:
             raise trace_error(f"{use} needs the memory of a traced array", "Return the array from the step first.")
-        return memory
+        return memory.copy() if self._is_scalar else memory  # older consumers refuse read-only memory
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._exported("DLPack").__dlpack__(**options)
@@ -240,7 +245,7 @@ def _is_storing(frame: FrameType) -> bool:
 
 
 def _unpickled(contents: np.ndarray[Any, Any], device: str, scalar: bool) -> Tensor:
-    value = concrete(get_device(device).upload(np.require(contents, requirements="COW")))
+    value = concrete(get_device(device).upload(np.array(contents, order="C")))
     value.constant = False
     return wrap(value, scalar=scalar)
 
