@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.autodiff.tape import Tape, hidden_from
-from opruntime.autodiff.transforms import as_cotangent
+from opruntime.autodiff.transforms import argument_positions, as_cotangent
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.elementwise import is_differentiable
@@ -27,12 +27,16 @@ def custom_vjp(fun: Function, nondiff_argnums: Sequence[int] = ()) -> Any:
     `nondiff_argnums`, the residuals and the output's cotangent, and returns a tuple with a cotangent for
     each other argument. None stands for zero.
     """
+    if not callable(fun):
+        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
     name = getattr(fun, "__name__", "the function")
     forward: Function | None = None
     backward: Function | None = None
 
     def defvjp(fwd: Function, bwd: Function) -> None:
         nonlocal forward, backward
+        if not (callable(fwd) and callable(bwd)):
+            raise TypeError(f"the fwd and bwd of {name} must be functions")
         forward, backward = fwd, bwd
 
     @wraps(fun, updated=())
@@ -104,7 +108,7 @@ class _Rule(Primitive):
 
     def __init__(self, name: str, rule: Function, arguments: tuple[Any, ...], static: Sequence[int]) -> None:
         self.name, self._rule, self._arguments = name, rule, arguments
-        self._static = sorted(position % len(arguments) for position in static)
+        self._static = sorted(argument_positions("nondiff_argnums", static, len(arguments)))
         self._dynamic = [position for position in range(len(arguments)) if position not in self._static]
         self._statics = [arguments[position] for position in self._static]
         self._paths: list[tuple[Any, ...]] = []  # of the tracked arguments, among bwd's results

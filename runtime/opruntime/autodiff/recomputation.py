@@ -4,7 +4,7 @@ It is the primitives that are repeated and not the Python function, so they see 
 the same closed-over values, and nothing that the function writes is written twice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import wraps
 from typing import Any
 
@@ -15,6 +15,7 @@ from opruntime.errors import user_line
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, apply_many, state
 from opruntime.primitives.views import BARRIER, COMMIT, IDENTITY
+from opruntime.tracing.eager_values import held
 
 
 def recompute(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,7 +29,7 @@ def recompute(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(tape, Tape) or tape.journal is not None:
             return fun(*arguments, **keywords)
         start = len(tape.entries)
-        tape.journal = journal = _Journal()
+        tape.journal = journal = _Journal(tape.tracked)
         try:
             result = fun(*arguments, **keywords)
         finally:
@@ -50,7 +51,8 @@ class _Journal(Primitive):
     name = "recompute"
     foldable = False
 
-    def __init__(self) -> None:
+    def __init__(self, tracked: Container[int]) -> None:
+        self._tracked = tracked
         self._nodes: list[Node] = []
         self._inputs: dict[int, Value] = {}  # by serial
         self._made: dict[int, Value] = {}
@@ -60,6 +62,9 @@ class _Journal(Primitive):
     ) -> None:
         if not outputs or outputs[0].serial in self._made:  # a trace merges equal work
             return
+        if outputs[0].borrowed and not outputs[0].unwritten and not any(x.serial in self._tracked for x in operands):
+            return  # a view of, or a write to, memory that is copied wherever it is read
+        operands = tuple([self._as_read(operand) for operand in operands])
         for operand in operands:
             if operand.serial not in self._made and operand.serial not in self._inputs:
                 self._inputs[operand.serial] = kept(operand)
@@ -67,6 +72,12 @@ class _Journal(Primitive):
         node.outputs = tuple(map(outline if _is_repeatable(primitive) else kept, outputs))
         self._made.update({output.serial: outline(output) for output in outputs})
         self._nodes.append(node)
+
+    def _as_read(self, value: Value) -> Value:
+        """Others can change shared memory between two reads, so each read of it is a new input."""
+        if not value.borrowed or value.unwritten or value.serial in self._tracked:
+            return value
+        return held(kept(value).array, constant=value.constant)
 
     def replace_entries(self, tape: Tape, start: int) -> None:
         """Any value that the call made is an output, since it may have been stored anywhere."""

@@ -101,15 +101,16 @@ def _is_numeric(item: Any) -> bool:
     return isinstance(item, Overrides | np.generic | float | int | complex) or is_array(item)
 
 
-def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
-    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+def argument_positions(name: str, given: int | Sequence[int], count: int) -> list[int]:
+    """The non-negative positions that the option called `name` lists."""
+    numbers = list(given) if isinstance(given, Sequence) else [given]
     if not all(isinstance(number, int | np.integer) for number in numbers):
-        raise TypeError(f"argnums must be an int or a sequence of ints, not {argnums!r}")
+        raise TypeError(f"{name} must be an int or a sequence of ints, not {given!r}")
     if not all(-count <= number < count for number in numbers):
-        raise TypeError(f"argnums={argnums} is out of range for a call with {count} positional arguments")
+        raise TypeError(f"{name}={given} is out of range for a call with {count} positional arguments")
     positions = [number % count for number in numbers]
     if len(set(positions)) < len(positions):
-        raise ValueError(f"argnums={argnums} names an argument twice")
+        raise ValueError(f"{name}={given} names an argument twice")
     return positions
 
 
@@ -131,7 +132,7 @@ def value_and_grad(
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
         forward = _Forward(fun, has_aux)
         if wrt is None:
-            result = forward.on_arguments(arguments, keywords, _positions(numbers, len(arguments)))
+            result = forward.on_arguments(arguments, keywords, argument_positions("argnums", numbers, len(arguments)))
         else:
             result = forward.on_tensors(arguments, keywords, wrt)
         loss = _loss(fun, result[0] if has_aux else result, forward.outputs.get(()))

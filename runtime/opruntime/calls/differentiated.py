@@ -57,7 +57,7 @@ class DifferentiatedTrace(CallTrace):
     def _watch(self, stand_in: Storage, place: Place) -> None:
         if place.value.dtype.kind == "c":
             raise NotOneEntry
-        if _is_real(place.value):
+        if _is_real(place.value) and stand_in.origin is not None:
             self._live[stand_in] = place.register
             self._tape.watch(stand_in.origin)
 
@@ -73,7 +73,7 @@ class DifferentiatedTrace(CallTrace):
         written = [place for place, storage in enumerate(inputs) if storage.value is not storage.origin]
         outputs = [read(tensor) for tensor, _ in made] + [inputs[place].value for place in written]
         state.tapes = ()
-        backward = self._trace_backward(outputs, [storage.origin for storage in inputs])
+        backward = self._trace_backward(outputs, [storage.origin for storage in inputs if storage.origin])
         if len(self._live) > len(inputs) or any(symbol.is_late for symbol in backward.symbols):
             raise NotOneEntry
         groups = [

@@ -1,7 +1,7 @@
 """`autocast`: matrix products in half precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,17 @@ from opruntime.primitives.elementwise import cast
 _FLOAT32 = np.dtype(np.float32)
 
 
-@contextmanager
-def autocast(dtype: Any) -> Iterator[None]:
+def autocast(dtype: Any) -> Any:
     """In this block or decorated function, products of float32 matrices round their operands to `dtype`.
 
     `dtype` is float16 or bfloat16, or None to turn that off again. Sums and results stay float32.
     """
-    outer, state.autocast = state.autocast, None if dtype is None else _half_dtype(dtype)
+    return _rounding_to(None if dtype is None else _half_dtype(dtype))
+
+
+@contextmanager
+def _rounding_to(dtype: np.dtype[Any] | None) -> Iterator[None]:
+    outer, state.autocast = state.autocast, dtype
     try:
         yield
     finally:
@@ -33,10 +37,10 @@ def _half_dtype(name: Any) -> np.dtype[Any]:
         except ImportError:
             raise ImportError("autocast to bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
         name = ml_dtypes.bfloat16
-    dtype = np.dtype(name)
-    if dtype.name not in ("float16", "bfloat16"):
-        raise ValueError(f"autocast: dtype must be float16 or bfloat16, not {dtype}")
-    return dtype
+    with suppress(TypeError):
+        if (dtype := np.dtype(name)).name in ("float16", "bfloat16"):
+            return dtype
+    raise ValueError(f"autocast: dtype must be float16 or bfloat16, not {name!r}")
 
 
 def matmul_operands(a: Value, b: Value) -> tuple[Value, Value]:

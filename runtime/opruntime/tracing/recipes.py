@@ -131,7 +131,7 @@ class _CallRehearsal(Rehearsal):
         given = [value for value in self._loads if value in used]
         recipe, registers = self.recipe(given, [new, stored])
         loads = tuple([self._loads[value] for value in given])
-        written = stored and (target, path, registers[stored])
+        written = (target, path, registers[stored]) if stored else None
         is_argument = slot >= 0 and result is self._stand_ins[slot]
         return CallRecipe(recipe, loads, written, write, result, registers[new] if new else -1, slot, is_argument)
 

@@ -59,7 +59,7 @@ def _unary(function: Callable[[Any], Any], kind: type | None = None) -> Any:
     return lambda self: wrapped(symbolic.call(function, self.expr, kind=kind or self.expr.kind))
 
 
-def _on_real_value(function: Callable[..., Any]) -> Any:
+def _on_real_value(function: Any) -> Any:
     return lambda self, *arguments: function(decide(self.expr), *arguments)
 
 
@@ -75,7 +75,7 @@ class Symbolic(Overrides):
         self.expr = expr
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self.expr.kind
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)

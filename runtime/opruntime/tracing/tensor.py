@@ -45,7 +45,7 @@ class Tensor(Handle, Overrides):
         raise TypeError("Tensor cannot be subclassed, since ops return plain Tensors; hold one in an attribute")
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """While tracing, `isinstance` sees the array or scalar that the tensor stands for."""
         kind: type = self._storage.owner.apparent_type(self)
         return kind

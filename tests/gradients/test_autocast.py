@@ -1,0 +1,76 @@
+"""Matrix products in half precision, and all else as it was."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import opruntime as rt
+from support.arrays import to_host
+
+RNG = np.random.default_rng(0)
+A, B = RNG.normal(size=(8, 16)).astype(np.float32), RNG.normal(size=(16, 8)).astype(np.float32)
+
+
+@pytest.fixture(params=["float16", "bfloat16"])
+def half(request):
+    return np.float16 if request.param == "float16" else pytest.importorskip("ml_dtypes").bfloat16
+
+
+def rounded(x, half):
+    return x.astype(half).astype(np.float32)
+
+
+def test_products_round_their_operands(mode, device, half):
+    @mode
+    def products(a, b):
+        with rt.autocast(half):
+            low = a @ b, np.dot(a, b), np.einsum("ij,jk", a, b), (a[None] @ b[None])[0]
+            with rt.autocast(None):
+                return low, a @ b
+
+    low, exact = products(rt.asarray(A, device), rt.asarray(B, device))
+    for result in low:
+        assert result.dtype == np.float32
+        assert_allclose(result.tolist(), rounded(A, half) @ rounded(B, half), atol=1e-5)
+    assert_allclose(exact.tolist(), A @ B, atol=1e-5)
+
+
+def test_other_ops_and_dtypes_are_left_alone(mode, half):
+    others = mode(lambda a, whole, wide: (a.sum(0), np.exp(a), whole @ whole.T, wide @ wide.T))
+    arguments = [rt.asarray(x) for x in (A, (A * 1000).astype(int), A.astype(float))]
+    with rt.autocast(half):
+        results = others(*arguments)
+    for got, want in zip(results, others(*arguments), strict=True):
+        assert (got.dtype, got.tolist()) == (want.dtype, want.tolist())
+
+
+def test_losses_and_gradients_stay_float32(mode, xp, half):
+    def loss(w, x):
+        return (np.tanh(x @ w / 4) ** 2).mean()
+
+    w, x = xp.asarray(B), xp.asarray(A)
+    value, gradient = to_host(mode(rt.value_and_grad(rt.autocast(half)(loss)))(w, x))
+    exact = rt.grad(loss)(B, A)
+    assert (value.dtype, gradient.dtype, w.tolist()) == (np.float32, np.float32, B.tolist())
+    assert 1e-5 < np.linalg.norm(gradient - exact) / np.linalg.norm(exact) < 2e-2
+
+
+def test_a_jitted_function_follows_the_block_it_is_called_in(half):
+    product = rt.jit(np.matmul)
+    for _ in range(2):
+        assert_allclose(product(A, B), A @ B, atol=1e-5)
+        with rt.autocast(half):
+            assert_allclose(product(A, B), rounded(A, half) @ rounded(B, half), atol=1e-5)
+    assert product.cache_info().traces == 2
+
+
+def test_the_gpu_multiplies_halves(cuda, half):
+    graph = rt.jit(rt.grad(rt.autocast(half)(lambda a, b: np.tanh(a @ b).sum()), (0, 1)), device="cuda").graph(A, B)
+    products = [node.runtime_info for node in graph.execution_order if node.op == "matmul"]
+    assert [[info.input_device_address(side).dtype for side in (0, 1)] for info in products] == [[half, half]] * 3
+
+
+@pytest.mark.parametrize("dtype", [np.float32, int, "float8"])
+def test_other_dtypes_are_refused(dtype):
+    with pytest.raises(ValueError, match="autocast: dtype must be float16 or bfloat16"):
+        rt.autocast(dtype)
