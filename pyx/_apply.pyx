@@ -51,7 +51,7 @@ def set_default_context(context):
 
 @cython.final
 cdef class State:
-    """The calling thread's context, gradient tapes and autocast dtype. In a backward pass `line` is the forward op's."""
+    """This thread's context, gradient tapes and autocast dtype. In a backward pass `line` is the forward op's."""
 
     @property
     def context(self):
@@ -168,7 +168,7 @@ cpdef Value literal(number, dtype):
 
 
 cdef object _converted(number, dtype):
-    if type(number) in _REALS and dtype.kind == "f" and 1e-4 < abs(<double>number) < 6e4:  # within the range of every floating dtype
-        return dtype.type(number)
+    if type(number) in _REALS and dtype.kind == "f" and 1e-4 < abs(<double>number) < 6e4:
+        return dtype.type(number)  # it is within the range of every floating dtype
     with np.errstate(all="ignore"):
         return dtype.type(number)

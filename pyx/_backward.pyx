@@ -1,6 +1,6 @@
+# cython: auto_pickle=False
 """The hot part of `autodiff.tape`: noting a primitive, and walking the entries backwards."""
 
-cimport cython
 cimport numpy as cnp
 
 from opruntime._apply cimport ThreadState, applied, current
@@ -40,7 +40,6 @@ cpdef Value outline(Value value):
     return value if value.array is None or is_scalar(value.array) else value.holding(None)
 
 
-@cython.auto_pickle(False)
 cdef class Entries:
     """`entries` pairs each node with the positions of its operands that need a gradient.
 

@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The hot part of eager mode: finding a primitive's cached graph or view by its operands' layouts, and running it."""
 
 import os
@@ -198,7 +199,7 @@ cdef class Site:
 
 
 cdef class HostDispatch:
-    """Applies primitives to values on the host. What is no plain kernel or view goes to a subclass's `apply_general`."""
+    """Applies plain kernels and views to values on the host. The rest goes to a subclass's `apply_general`."""
 
     def __init__(self, Launcher launcher, cpu):
         self.launcher = launcher
@@ -263,22 +264,23 @@ cdef class HostDispatch:
         return view
 
     def detached(self, Value value):
-        device = self.cpu if cnp.PyArray_Check(value.array) else self.device_for("copy", value)
-        return value.holding(self.launcher.run(IDENTITY, (), device, [value.array])[0])
+        if cnp.PyArray_Check(value.array):
+            return value.holding(cnp.PyArray_NewCopy(value.array, cnp.NPY_CORDER))
+        return value.holding(self.launcher.run(IDENTITY, (), self.device_for("copy", value), [value.array])[0])
 
     cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1:
         """Do `write(tensor, value)`, for a value of the tensor's shape and dtype, if it is the commonest kind."""
         cdef Storage storage = tensor._storage
         cdef Value before = storage.value
-        if thread.tapes or storage.owner is not self or storage.on_write is not None or value.borrowed:
+        if thread.tapes or storage.owner is not self or storage.on_write is not None:
             return False
         if not (cnp.PyArray_Check(before.array) and cnp.PyArray_Check(value.array)):
             return False
         if before.borrowed:
-            self.launcher.run(IDENTITY, (), self.cpu, [value_in(tensor, thread).array, value.array], True)
+            cnp.PyArray_CopyInto(value_in(tensor, thread).array, value.array)  # which heeds overlap
             value = new_value(before.shape, before.dtype, before.array, before.constant and value.constant)
             value.borrowed = True
-        elif tensor._path:
+        elif tensor._path or value.borrowed:
             return False
         storage.value = value
         return True

@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The hot part of `tracing.tensor`: the fields of tensors and storages, and making and reading them."""
 
 cimport cython
@@ -14,7 +15,6 @@ cdef type tensor_type = Handle
 cdef dict _layouts = {}
 
 
-@cython.auto_pickle(False)
 @cython.freelist(32)
 cdef class Storage:
     """One block of memory as NumPy would have it. `origin` is the graph input that it began as, if any.
@@ -32,7 +32,6 @@ cdef class Storage:
         self.unless_written = ()
 
 
-@cython.auto_pickle(False)
 cdef class Handle:
     """The view at `_path` of a storage.
 

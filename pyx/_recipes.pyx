@@ -1,3 +1,4 @@
+# cython: auto_pickle=False, boundscheck=False
 """Replays the primitives that a rule applied before, without running the rule. See `tracing.recipes`."""
 
 from types import EllipsisType

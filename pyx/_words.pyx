@@ -1,3 +1,4 @@
+# cython: auto_pickle=False, boundscheck=False
 """Cache keys as machine words on the stack, so that a lookup builds no tuples."""
 
 cimport cython
@@ -13,17 +14,23 @@ cdef enum:  # No object has any of these addresses.
     TEXT = 4
 
 
-cdef int push_static(Words* words, item, list named) except -1:
-    """Add numbers, text and nested tuples by value, and anything else by its address. `named` collects those objects."""
+cdef inline bint push_integer(Words* words, number) except -1:
+    """False if it does not fit a word."""
     cdef int overflow = 0
+    cdef intptr_t word = PyLong_AsLongLongAndOverflow(number, &overflow)
+    if not overflow:
+        push(words, INTEGER)
+        push(words, word)
+    return not overflow
+
+
+cdef int push_static(Words* words, item, list named) except -1:
+    """Add numbers, text and nested tuples by value, and other objects, which `named` collects, by address."""
     cdef double real
     cdef Py_UCS4 letter
     cdef intptr_t word = 0
     if type(item) is int:
-        word = PyLong_AsLongLongAndOverflow(item, &overflow)
-        if not overflow:
-            push(words, INTEGER)
-            push(words, word)
+        if push_integer(words, item):
             return 0
     elif type(item) is float:
         real = item
@@ -43,7 +50,8 @@ cdef int push_static(Words* words, item, list named) except -1:
     elif isinstance(item, tuple):
         push(words, TUPLE + 8 * len(<tuple>item))
         for part in <tuple>item:
-            push_static(words, part, named)
+            if type(part) is not int or not push_integer(words, part):
+                push_static(words, part, named)
         return 0
     push(words, <intptr_t><void*>item)
     if named is not None:

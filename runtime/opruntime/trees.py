@@ -13,7 +13,7 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     kind = type(tree)
     if issubclass(kind, dict):
         return tree.items()
-    if issubclass(kind, list | tuple):
+    if issubclass(kind, (list, tuple)):
         return zip(tree._fields, tree, strict=True) if hasattr(kind, "_fields") else enumerate(tree)
     if hasattr(kind, "__dataclass_fields__"):
         return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
@@ -26,7 +26,7 @@ def rebuilt_tuple(kind: Any, items: Iterable[Any]) -> Any:
 
 def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
     kind = tree.__class__  # a lazy stand-in for a container gives the plain type
-    if issubclass(kind, list | tuple):
+    if issubclass(kind, (list, tuple)):
         return rebuilt_tuple(kind, entries.values())
     if kind is dict:
         return entries

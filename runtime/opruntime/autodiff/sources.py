@@ -1,18 +1,18 @@
 """What a gradient is taken with respect to: an argument of the function, or a tensor that it reaches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from opruntime._handles import dense_layout
 from opruntime.autodiff.tape import Tape, hidden_from, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.primitives.dispatch import apply, state
+from opruntime.primitives.dispatch import apply
 from opruntime.primitives.views import IDENTITY, follow
-from opruntime.tracing.eager import array_of, eager, home_of, place
+from opruntime.tracing.eager import array_of, place_with
 from opruntime.tracing.eager_values import may_overlap
-from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
 
 
@@ -21,27 +21,24 @@ class Source:
 
     watched: Value
 
-    def __init__(self, leaf: Any, name: Any) -> None:
-        if not (
-            is_tensor(leaf) or is_array(leaf) or type(leaf) is Symbolic or isinstance(leaf, np.generic | float | int)
-        ):
+    def __init__(self, leaf: Any, name: Callable[[], str]) -> None:
+        self.name = name
+        self.is_tensor = type(leaf) is Tensor
+        if not (self.is_tensor or isinstance(leaf, np.ndarray | np.generic | float | int) or is_array(leaf)):
             raise TypeError(f"{name()} is a {type(leaf).__name__}; a gradient needs floating-point arrays")
-        self.leaf, self.name = leaf, name
-        self.original = as_tensor(leaf)
-        if self.original.dtype.kind in "biuc":
+        self.original: Tensor = leaf if self.is_tensor else as_tensor(leaf)
+        if self.original._dtype.kind in "biuc":
             remedy = "cast it to a floating dtype, or leave it out of what is differentiated"
             raise TypeError(f"{name()} has dtype {self.original.dtype}, which has no gradient; {remedy}")
         self.storage = storage_of(self.original)
-        if state.context is eager:
-            place(self.storage, home_of(self.original))
+        place_with(self.storage, self.storage)
 
     def finish(self) -> None:
         """The function has returned or raised."""
 
     def gradient(self, cotangent: Value) -> Tensor:
         tensor = wrap(cotangent, scalar=self.original._is_scalar)
-        if state.context is eager:
-            place(tensor._storage, home_of(self.original))
+        place_with(tensor._storage, self.storage)
         return tensor
 
 
@@ -51,11 +48,11 @@ class Argument(Source):
     So the gradient flows through the argument alone, even if the function has another name for the array.
     """
 
-    def __init__(self, leaf: Any, name: Any, tape: Tape, peers: Sequence["Argument"]) -> None:
+    def __init__(self, leaf: Any, name: Callable[[], str], tape: Tape, peers: Sequence["Argument"]) -> None:
         super().__init__(leaf, name)
         self._tape, self._peers = tape, peers
         value, layout = apply(IDENTITY, (read(self.original),)), self.original._layout
-        order = None if len(layout.shape) < 2 or layout.is_row_major() else layout.axis_order()
+        order = None if layout == dense_layout(layout.shape) or layout.is_row_major() else layout.axis_order()
         self.primal = wrap(value, scalar=self.original._is_scalar, order=order)
         self.primal._writeable = self.original._writeable
         self.primal._storage.on_write = self._write_back
@@ -91,7 +88,7 @@ class Argument(Source):
 class Reached(Source):
     """A tensor in `wrt`. Its whole storage is watched, so that its views and its base count too."""
 
-    def __init__(self, leaf: Any, name: Any, watching: dict[Storage, Value]) -> None:
+    def __init__(self, leaf: Any, name: Callable[[], str], watching: dict[Storage, Value]) -> None:
         if not is_tensor(leaf):
             remedy = "Make it with rt.asarray, or pass it to the function as an argument."
             raise TypeError(f"{name()} is a {type(leaf).__name__}, and wrt takes Tensors. {remedy}")
@@ -115,7 +112,7 @@ class Reached(Source):
 
 def plain(item: Any) -> Any:
     """An eager tensor as the array or scalar that NumPy or CuPy would give."""
-    if not is_tensor(item):
+    if type(item) is not Tensor:
         return item
     array = array_of(item)
     return array[()] if item._is_scalar and isinstance(array, np.ndarray) else array

@@ -36,7 +36,7 @@ class _Forward:
         def primal(position: int, path: tuple[Any, ...], leaf: Any) -> Any:
             if leaf is None:
                 return None
-            peers.append(Argument(leaf, partial(self._spell, position, path), self.tape, peers))
+            peers.append(Argument(leaf, partial(_spelled, self.function, position, path), self.tape, peers))
             return peers[-1].primal
 
         given = list(arguments)
@@ -56,13 +56,6 @@ class _Forward:
             if leaf is not None:
                 self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), watching))
         return self._run(arguments, keywords)
-
-    def _spell(self, position: int, path: tuple[Any, ...]) -> str:
-        code = getattr(self.function, "__code__", None)
-        names = code.co_varnames[hasattr(self.function, "__self__") : code.co_argcount] if code else ()
-        return f"argument {position}" + (
-            f" ({trees.spell(names[position], path)})" if position < len(names) else trees.spell("", path)
-        )
 
     def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """The function's result. `outputs` gets the value of each of its differentiable leaves."""
@@ -85,7 +78,7 @@ class _Forward:
 
     def handed_back(self, result: Any) -> Any:
         """The result in the kind of array that was differentiated."""
-        if self._keeps_tensors() or any(is_tensor(source.leaf) for source in self.sources):
+        if self._keeps_tensors() or any(source.is_tensor for source in self.sources):
             return result
         return trees.map_leaves(plain, result)
 
@@ -93,8 +86,17 @@ class _Forward:
         cotangents = self.tape.backward(seeds, [source.watched for source in self.sources], once=once)
         found = [source.gradient(cotangents.pop()) for source in reversed(self.sources)]
         if not self._keeps_tensors():
-            found = [x if is_tensor(s.leaf) else plain(x) for x, s in zip(found, reversed(self.sources), strict=True)]
+            found = [x if s.is_tensor else plain(x) for x, s in zip(found, reversed(self.sources), strict=True)]
         return trees.map_leaves(lambda leaf: None if leaf is None else found.pop(), self.inputs)
+
+
+def _spelled(function: Function, position: int, path: tuple[Any, ...]) -> str:
+    """As in `argument 0 (params['w'])`."""
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+    if position < len(names):
+        return f"argument {position} ({trees.spell(names[position], path)})"
+    return trees.spell(f"argument {position}", path)
 
 
 def _is_numeric(item: Any) -> bool:

@@ -87,8 +87,8 @@ class Eager(HostDispatch, TensorContext):
         return common_device(name, operands)
 
     def settle(self, result: Any, source: Tensor) -> None:
-        if is_tensor(result) and not result._storage.is_exposed and not source._storage.value.constant:
-            place(result._storage, home_of(source))
+        if type(result) is Tensor and not result._storage.is_exposed and not source._storage.value.constant:
+            place_with(result._storage, source._storage)
 
     def shared(self, tensor: Tensor, kind: str) -> Array | None:
         return array_of(tensor) if home_of(tensor).name.startswith(kind) else None
@@ -139,13 +139,14 @@ def home_of(tensor: Tensor) -> Device:
 
 
 def _before_reading(array: Array) -> None:
-    if is_cuda_array(array):
+    if type(array) is not np.ndarray:
         raise_failed_check()
 
 
 def _is_addressable(array: Array) -> bool:
     """Whether every element is aligned, as kernels need. A field of a packed record is not."""
-    return bool(getattr(array.flags, "aligned", True)) and not any(step % array.itemsize for step in array.strides)
+    flags = array.flags
+    return getattr(flags, "aligned", True) and (flags.c_contiguous or not any(s % array.itemsize for s in array.strides))
 
 
 def _memory_to_write(name: str, storage: Storage, operands: Sequence[Value]) -> Array:
@@ -182,6 +183,12 @@ def place(storage: Storage, device: Device) -> None:
         storage.value = placed
 
 
+def place_with(storage: Storage, other: Storage) -> None:
+    """In eager mode, give a storage that belongs to no device yet to the device where `other` lies."""
+    if storage.value.constant and storage.owner is eager:
+        place(storage, device_of(other.value.array))
+
+
 def placed_like(tensor: Tensor, values: Sequence[Value]) -> Tensor:
     """`tensor`, which in eager mode now lies where `values` do, if it belonged to no device."""
     if is_eager(tensor):
@@ -189,15 +196,18 @@ def placed_like(tensor: Tensor, values: Sequence[Value]) -> Tensor:
     return tensor
 
 
+_ONLY_REFERENCE = sys.getrefcount(object()) + 1
+
+
 def _is_unshared(storage: Storage) -> bool:
     """Whether the storage alone holds its value, and that alone the whole of its memory."""
-    only_reference = sys.getrefcount(object()) + 1
-    if sys.getrefcount(storage.value) > only_reference or sys.getrefcount(storage.value.array) > only_reference:
+    if sys.getrefcount(storage.value) > _ONLY_REFERENCE or sys.getrefcount(storage.value.array) > _ONLY_REFERENCE:
         return False
     array = storage.value.array
-    if is_cuda_array(array) and sys.getrefcount(array.data.mem) > only_reference:  # our views have no `base` there
-        return False
-    return is_array(array) and array.base is None
+    if type(array) is np.ndarray:
+        return array.base is None
+    # On a GPU our own views have no `base`, and share the allocation alone.
+    return is_cuda_array(array) and array.base is None and sys.getrefcount(array.data.mem) <= _ONLY_REFERENCE
 
 
 def _pinned(storage: Storage) -> Array:

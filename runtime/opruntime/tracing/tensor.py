@@ -296,7 +296,7 @@ def view(tensor: Tensor, primitive: View, *attributes: Any, writeable: bool = Tr
 
 
 def is_tensor(item: Any) -> bool:
-    return issubclass(type(item), Tensor)
+    return type(item) is Tensor
 
 
 def is_array(item: Any) -> bool:
@@ -310,7 +310,7 @@ _DEFAULT_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 def as_tensor(item: Any) -> Tensor:
     """A tensor for a tensor, an array, a scalar, or nested sequences of those."""
     kind = type(item)
-    if issubclass(kind, Tensor):
+    if kind is Tensor:
         return item
     if kind is Symbolic or kind in (bool, float, complex) or (kind is int and -(2**63) <= item < 2**63):
         return wrap(scalar_value(item, _DEFAULT_DTYPES[item.__class__]), scalar=True)
