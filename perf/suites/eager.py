@@ -8,12 +8,12 @@ from typing import Any
 import autograd.numpy
 import numpy as np
 import torch
-from contenders import in_place_step, training_state
-from harness import Figure, seconds_each
-from workloads import WORKLOADS
 
 import opruntime as rt
+from contenders import in_place_step, training_state
+from harness import Figure, seconds_each
 from opruntime.trees import map_leaves
+from workloads import WORKLOADS
 
 
 def _add() -> Iterator[Figure]:

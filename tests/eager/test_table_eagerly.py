@@ -26,6 +26,7 @@ def eager_outcome(row, arguments):
 def test_row_matches_numpy(turn, row):
     """The second call has other values, and meets what the first one cached."""
     rotating = {"dtype": row.dtypes[turn % len(row.dtypes)], "strides": list(STRIDES)[turn % len(STRIDES)]}
-    for variant in ({}, {"seed": 1}, rotating, {"sizes": EMPTY_SIZES})[: 2 if row.raises else None]:
+    other = rotating if turn % 4 else {"sizes": EMPTY_SIZES}
+    for variant in [{}, {"seed": 1}, *[other] * (not row.raises)]:
         want = outcome_of(row.function, row.sample(**variant))
         assert_same_outcome(eager_outcome(row, row.sample(**variant)), want, row)

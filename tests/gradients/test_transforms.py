@@ -162,6 +162,7 @@ def test_values_that_backward_does_not_need_are_freed():
         return np.exp(x)
 
     x = np.zeros(100_000)
+    rt.vjp(chain, x)  # fills the caches
     tracemalloc.start()
     try:
         out, pullback = rt.vjp(chain, x)

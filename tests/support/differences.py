@@ -11,7 +11,7 @@ TOLERANCE = 2e-6
 
 
 def _is_double(item):
-    return not isinstance(item, type) and getattr(item, "dtype", None) == np.dtype(np.float64)
+    return hasattr(item, "shape") and item.dtype == np.float64
 
 
 class Problem:

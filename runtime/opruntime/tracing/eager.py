@@ -146,7 +146,9 @@ def _before_reading(array: Array) -> None:
 def _is_addressable(array: Array) -> bool:
     """Whether every element is aligned, as kernels need. A field of a packed record is not."""
     flags = array.flags
-    return getattr(flags, "aligned", True) and (flags.c_contiguous or not any(s % array.itemsize for s in array.strides))
+    return getattr(flags, "aligned", True) and (
+        flags.c_contiguous or not any(s % array.itemsize for s in array.strides)
+    )
 
 
 def _memory_to_write(name: str, storage: Storage, operands: Sequence[Value]) -> Array:

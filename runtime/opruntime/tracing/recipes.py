@@ -20,7 +20,6 @@ from opruntime.tracing.context import TensorContext
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, write
 
-
 _REALS = (float, np.float32, np.float64)
 
 

@@ -241,7 +241,7 @@ class Flat:
         return flatten(self.base)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return getitem(flatten(self.base), key)
+        return getitem(flatten(self.base), key).copy()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         line, values = ravel(self.base), converted(value, self.base._dtype)
