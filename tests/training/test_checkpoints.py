@@ -11,6 +11,7 @@ import pytest
 import opruntime as rt
 from opruntime import trees
 from support.arrays import to_host
+from support.ranks import run_ranks
 from training import job
 
 

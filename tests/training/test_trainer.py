@@ -157,9 +157,9 @@ def test_a_generator_shared_with_the_step_draws_in_a_bare_loops_order(reading, s
 
 
 def test_autocast_holds_for_every_step(reading):
-    x = np.full((1, 1), 1.0001, np.float32)
+    x = np.full((2, 2), 1.0001, np.float32)
     with rt.autocast(np.float16):
-        assert set(rt.Trainer(lambda state, x: (x @ x).sum(), {}).run(iter([x] * 40))) == {1}
+        assert set(rt.Trainer(lambda state, x: (x @ x).max(), {}).run(iter([x] * 40))) == {2}
 
 
 @pytest.mark.parametrize("error", [OSError("bad disk"), KeyboardInterrupt()], ids=["error", "interrupt"])
