@@ -89,7 +89,7 @@ def sample(state: State, prompt: Any, length: int) -> str:
 def read_text(path: Path, encoding: str) -> str:
     try:
         text = path.read_text(encoding).removeprefix("\N{BYTE ORDER MARK}")
-    except UnicodeError as error:
+    except (UnicodeError, LookupError) as error:
         sys.exit(f"{path} is not {encoding} text ({error}); name its encoding, as in --encoding cp1252 or utf-16")
     if "\0" in text:
         sys.exit(f"{path} has NUL characters, so it is not {encoding} text; name its encoding with --encoding")
@@ -138,7 +138,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # a console may lack some of the text's characters
     try:
         train(options)
-    except (OSError, LookupError, rt.DeviceError) as error:
+    except (OSError, rt.DeviceError) as error:
         sys.exit(str(error))
 
 

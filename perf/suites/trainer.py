@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from harness import Figure, seconds_each
-from workloads import WORKLOADS
 
 import opruntime as rt
+from harness import Figure, seconds_each
+from workloads import WORKLOADS
 
 
 def _over_bare_loop(name: str, batches_from: Callable[[list[Any]], Iterable[Any]], rounds: int) -> float:

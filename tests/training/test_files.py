@@ -59,7 +59,7 @@ def path(tmp_path):
     return tmp_path / "tree.safetensors"
 
 
-@pytest.mark.parametrize("tree", [varied_tree(), np.arange(3), 7, None, {}], ids=lambda tree: type(tree).__name__)
+@pytest.mark.parametrize("tree", [varied_tree(), np.array([1j], np.complex64), 7, None, {}], ids=lambda tree: type(tree).__name__)
 def test_a_tree_comes_back(path, tree):
     rt.save(path, tree)
     loaded = rt.load(str(path))
@@ -97,7 +97,9 @@ def test_like_gives_the_callers_classes_or_lists_the_differences(path):
     layer, again = rt.load(path, like=[Layer(np.zeros(2), "x"), rt.optim.Adam(params)])
     again.update(params, params)
     assert (type(layer), layer.w.tolist(), again.step_count, again.lr) == (Layer, [1, 1], 2, 0.5)
-    with pytest.raises(ValueError, match=r"(?s)float64 of shape \(2,\) in the file, but int64.*'x' in the file.*only in"):
+    with pytest.raises(
+        ValueError, match=r"(?s)float64 of shape \(2,\) in the file, but int64.*'x' in the file.*only in"
+    ):
         rt.load(path, like=[Layer(np.zeros(2, int), "y")])
 
 
@@ -173,7 +175,11 @@ def test_foreign_files_are_refused(path):
         ("w", {"opruntime.format_version": "2"}, "format version 2, and this release reads 1; upgrade"),
         ("w", {"opruntime.format_version": "one"}, "damaged"),
         ("w", {"opruntime.tree": "[1"}, "outline cannot be read"),
-        ("w", {"opruntime.tree": '{"kind":"dataclass","class":"A","items":[["1/0",{"kind":"array","name":"w"}]]}'}, "1/0"),
+        (
+            "w",
+            {"opruntime.tree": '{"kind":"dataclass","class":"A","items":[["1/0",{"kind":"array","name":"w"}]]}'},
+            "1/0",
+        ),
         ("v", {}, "'w' is missing"),
         ("vw", {}, "no place for v"),
     ],

@@ -5,6 +5,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -75,6 +76,11 @@ def test_views_are_not_parted_by_a_move(cuda):
     flat = np.ones(4)
     with pytest.raises(ValueError, match="share memory"):
         rt.Trainer(add, [flat, flat[:2]], device="cuda")
+
+
+def test_a_jitted_step_may_not_follow_its_batches_to_another_device(cuda):
+    with pytest.raises(rt.DeviceError, match="give Trainer device='cuda:0'"):
+        adder(rt.jit(add)).run([cuda.ones(2)])
 
 
 def test_a_state_function_that_cannot_be_traced(tmp_path, xp, device):
@@ -208,6 +214,21 @@ def test_ctrl_c_waits_for_the_step_and_loses_no_batch(monkeypatch):
     assert (trainer.losses, trainer.state["total"]) == (totals(done), totals(done)[-1])
     assert signal.getsignal(signal.SIGINT) is handler
     assert trainer.run(batches) == totals(100)[done:]
+
+
+def test_slow_reading_overlaps_the_steps(monkeypatch):
+    monkeypatch.setattr(loop, "_READING_WORTH_A_THREAD_SECONDS", -1)
+    trainer = adder()
+
+    def batches():
+        yield from numbers(2)
+        deadline = time.monotonic() + 30
+        while trainer.step_count < 2 and time.monotonic() < deadline:  # the second step runs meanwhile
+            time.sleep(0.001)
+        assert trainer.step_count == 2
+        assert any(thread.name.startswith("opruntime-steps") for thread in threading.enumerate())
+
+    assert trainer.run(batches()) == totals(2)
 
 
 def test_it_runs_on_any_thread():

@@ -17,6 +17,7 @@ from typing import Any
 from opruntime import distributed, trees
 from opruntime.calls.jit import Jitted
 from opruntime.control_flow.subgraph import raise_any_fault
+from opruntime.errors import DeviceError
 from opruntime.primitives.dispatch import state as thread_state
 from opruntime.tracing.autocast import autocast
 from opruntime.tracing.random_state import get_words
@@ -52,33 +53,47 @@ class Loop:
 
     def _take_turns(self, steps: int, prefetch: bool) -> None:
         ready, done = self._feed.ready, self._losses.values
-        words = get_words(self._job.device)
-        self._read(0 if ready else 1)
-        prefetch = prefetch and words == get_words(self._job.device)  # else it shares rt.random with the step
-        size = 1
+        prefetch = self._start() and prefetch
+        self._read_up_to(size := 1)
         while ready and len(done) < steps:
-            is_first, start = not done, time.perf_counter()
-            count = min(size, len(ready), steps - len(done))
-            self._interrupts.hold()
-            if prefetch and not is_first and self._is_overlap_worthwhile():
+            start, count = time.perf_counter(), min(size, len(ready), steps - len(done))
+            if prefetch and self._is_overlap_worthwhile():
                 self._step_while_reading(count, size)
             else:
-                self._take_steps(count)
-                if is_first:
-                    _refuse_returned_state(done[0], self._job.tree)
-                    prefetch = prefetch and not self._may_draw_on_host()
-                self._interrupts.release()
-                self._read(max(size - len(ready), 0))
-            self._interrupts.release()
+                self._step_here(count)
+                self._read_up_to(size)
             self._losses.report()
             if prefetch:
                 fitting = _LONGEST_TURN_SECONDS * count / max(time.perf_counter() - start, 1e-9)
                 size = max(1, min(int(fitting), _MOST_STEPS_IN_TURN))
 
+    def _start(self) -> bool:
+        """Take the first step by itself, and say whether the iterator may run ahead.
+
+        It may not if it might share a generator with the step, as the order of their draws would depend on timing.
+        """
+        words = get_words(self._job.device)
+        self._read_up_to(1)
+        if not self._feed.ready:
+            return False
+        has_drawn = words != get_words(self._job.device)
+        self._step_here(1)
+        _refuse_returned_state(self._losses.values[0], self._job.tree)
+        self._refuse_other_device()
+        return not (has_drawn or self._may_draw_on_host())
+
+    def _read_up_to(self, size: int) -> None:
+        self._read(size - len(self._feed.ready))
+
     def _read(self, count: int) -> None:
         start = time.perf_counter()
-        self._feed.read(count)
+        self._feed.read(max(count, 0))
         self._reading_seconds = time.perf_counter() - start
+
+    def _step_here(self, count: int) -> None:
+        self._interrupts.hold()
+        self._take_steps(count)
+        self._interrupts.release()
 
     def _take_steps(self, count: int) -> None:
         job, before = self._job, len(self._losses.values)
@@ -101,17 +116,26 @@ class Loop:
         if self._helper is None:
             self._helper = self._cleanup.enter_context(ThreadPoolExecutor(1, "opruntime-steps"))
         unused = len(self._feed.ready) - count
+        self._interrupts.hold()
         steps = self._helper.submit(autocast(thread_state.autocast)(self._take_steps), count)
         self._interrupts.release()
-        self._read(max(size - unused, 0))
+        self._read(size - unused)
         self._interrupts.hold()
         steps.result()
+        self._interrupts.release()
 
     def _may_draw_on_host(self) -> bool:
-        """The iterator may use the same generator, and then the order of their draws must not depend on timing."""
+        """A draw inside a branch shows only as that node's effect."""
         entries = self._jitted._entries
         calls = [node._spec.attributes[0] for entry in entries for node in entry.executor.graph._nodes if node.is_host]
         return not entries or any(call.effect and not call.name.startswith("distributed.") for call in calls)
+
+    def _refuse_other_device(self) -> None:
+        """A step that the user jitted follows its batches, and a checkpoint would then miss its random state."""
+        own = self._job.device
+        for entry in self._jitted._entries[:1]:
+            if (other := entry.executor.graph._device) is not own:
+                raise DeviceError(f"the step ran on {other.name}, not {own.name}; give Trainer device={other.name!r}")
 
     def _raise_late_faults(self) -> None:
         for entry in self._jitted._entries:

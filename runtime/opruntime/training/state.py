@@ -54,7 +54,9 @@ class JobState:
         mover = self._rarely_run(_overwrite)
         self.tree = _moved(tree, self.device, mover)
         self.init_graph = latest_graph(maker if maker and maker._entries else mover, self.device)
-        self._save, self._restore, self._broadcast = map(self._rarely_run, (_copies, _overwrite, _broadcast))
+        self._save = self._rarely_run(_copies)
+        self._restore = self._rarely_run(_overwrite)
+        self._broadcast = self._rarely_run(_broadcast)
         self.broadcast()
 
     def _rarely_run(self, function: Callable[..., Any]) -> Jitted:
@@ -156,7 +158,7 @@ def _refuse_shared_memory(arrays: list[Array], device: Device) -> None:
 
 
 def _refilled(tree: Any, values: dict[Path, Any], path: Path) -> Any:
-    """`tree` with the leaves in `values`. Its containers are changed in place, so the user sees them, but for tuples."""
+    """`tree` with the leaves in `values`. All containers but tuples change in place, since the user holds them."""
     pairs = trees.children(tree)
     if pairs is None:
         return of_same_kind(tree, values[path]) if path in values else tree
