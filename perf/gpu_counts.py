@@ -55,7 +55,9 @@ def main() -> None:
     print(f"{'workload':10} {'launches':>9} {'of cuBLAS':>9} {'MB moved':>9} {'kernels':>9}")
     for workload in options.workloads:
         counts, graph, kernels = count(workload)
-        print(f"{workload:10} {counts['launches']:9} {counts['cuBLAS']:9} {counts['bytes'] / 1e6:9.2f} {len(kernels):9}")
+        print(
+            f"{workload:10} {counts['launches']:9} {counts['cuBLAS']:9} {counts['bytes'] / 1e6:9.2f} {len(kernels):9}"
+        )
         for node in graph.execution_order if options.nodes else ():
             info = node.runtime_info
             print(f"    {node.op}", *[info.input_layout(i)[0] for i in range(min(info.input_count, 3))])

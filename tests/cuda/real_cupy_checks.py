@@ -4,7 +4,11 @@ test_cuda_real_cupy.py runs this in a process of its own, since `cupy` is the si
 """
 
 import ctypes
+import functools
+import importlib
+import itertools
 import re
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +18,8 @@ import pytest
 
 from opruntime.backends import get_device
 from opruntime.backends.cuda import seam
-from opruntime.backends.cuda.compiler import Compiler
-from opruntime.backends.cuda.staging import _COPY_SPANS
+from opruntime.backends.cuda.compiler import Compiler, Library
+from opruntime.backends.cuda.staging import COPY_SPANS
 from opruntime.errors import DeviceError
 from support.simulated import namespace
 
@@ -24,11 +28,11 @@ without_driver = pytest.mark.skipif(cupy.cuda.is_available(), reason="these call
 
 def test_the_stand_in_invents_nothing():
     for name, stand_in in namespace.build_modules().items():
-        real = cupy
-        for part in name.split(".")[1:]:
-            real = getattr(real, part)
+        real = seam._nccl() if name == "cupy.cuda.nccl" else functools.reduce(getattr, name.split(".")[1:], cupy)
+        if not getattr(real, "available", True):
+            continue
         for member, item in vars(stand_in).items():
-            if not member.startswith("_"):
+            if not member.startswith("_") and member != "nccl":
                 assert hasattr(real, member), f"{name}.{member}"
                 if isinstance(item, int):
                     assert getattr(real, member) == item
@@ -47,6 +51,8 @@ REACHING_THE_DRIVER = [
     (seam.current_device,),
     (seam.use_device, 0),
     (seam.compute_capability, 0),
+    (seam.is_untouched,),
+    (seam.gpu_identity, 0),
     (seam.synchronize_device,),
     (seam.empty, (2,), np.dtype(float), 16),
     (seam.allocate_apart, 16, NULL),
@@ -98,9 +104,9 @@ def test_pinned_memory_becomes_an_array_that_keeps_it(monkeypatch):
 @pytest.mark.parametrize(("capability", "start"), [(80, b"\x7fELF"), (990, b"//")])
 def test_nvrtc_gives_a_cubin_or_for_an_unknown_gpu_ptx(capability, start, tmp_path, monkeypatch):
     monkeypatch.setenv("OPRUNTIME_CACHE_DIR", str(tmp_path))
-    ((image, _),) = Compiler(capability).images([_COPY_SPANS])
+    ((image, _),) = Compiler(capability).images([COPY_SPANS])
     assert image.startswith(start)
-    assert _COPY_SPANS.name.encode() in image
+    assert COPY_SPANS.name.encode() in image
 
 
 def test_nvrtc_errors_carry_the_log():
@@ -130,6 +136,19 @@ def test_cublas_signatures_and_constants_match_its_header():
     assert all(f"{name} = {value}," in header for name, value in constants.items())
 
 
+@without_driver
+def test_nccl_accepts_the_calls():
+    nccl = seam._nccl()
+    if not nccl.available:
+        assert seam.new_nccl_identifier() is None
+        pytest.skip("NCCL is not installed")
+    wrapper = seam.Nccl.__new__(seam.Nccl)
+    wrapper._communicator = nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)
+    for call in (lambda: wrapper.sum(0, 1, np.dtype(np.float32), NULL), lambda: wrapper.broadcast(0, 1, NULL)):
+        with pytest.raises(DeviceError, match="INVALID_ARGUMENT"):  # the communicator is null
+            call()
+
+
 def test_data_type_codes_match_cupy():
     names = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
     assert {name: getattr(cupy.cuda.runtime, f"CUDA_R_{code}") for name, code in names.items()} == seam._DATA_TYPES
@@ -139,3 +158,45 @@ def c_type_of(parameter):
     if re.search(r"\*|cublasHandle_t|cudaStream_t", parameter):
         return ctypes.c_void_p
     return ctypes.c_size_t if "size_t" in parameter else ctypes.c_longlong if "long long" in parameter else ctypes.c_int
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Leaves CuPy's arrays and functions real, and puts nothing behind them but counts of launches."""
+    counts, addresses = Counter(), itertools.count(1 << 30, 1 << 26)
+
+    def allocate(size):
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(next(addresses), size, None, 0), 0)
+
+    def allocate_pinned(size):
+        return (memory := np.zeros(size, np.uint8)), memory.ctypes.data
+
+    answers = {"device_count": 1, "current_device": 0, "use_device": 0, "compute_capability": 90, "has_happened": True}
+    for name in "current_stream new_stream new_event record order_after wait_for copy clear capture".split():
+        answers[name] = NULL
+    for name, answer in answers.items():
+        monkeypatch.setattr(seam, name, lambda *_, answer=answer: answer)
+    for name in ("launch", "launch_graph"):
+        monkeypatch.setattr(seam, name, lambda *_, name=name: counts.update([name]))
+    monkeypatch.setattr(seam, "allocate_apart", lambda size, _: cupy.empty(size, np.uint8))
+    monkeypatch.setattr(seam, "allocate_pinned", allocate_pinned)
+    monkeypatch.setattr(seam, "Blas", lambda: SimpleNamespace(gemm=lambda *_: None))
+    monkeypatch.setattr(Library, "load", lambda *_: None)
+    monkeypatch.setattr(Library, "function", lambda *_: None)
+    monkeypatch.setattr("opruntime.backends.cuda._devices", {})
+    with cupy.cuda.using_allocator(allocate):
+        yield counts
+
+
+@pytest.mark.parametrize("workload", ["mlp_small", "lstm", "gpt"])
+def test_the_race_traces_and_replays_on_real_cupy_arrays(launches, monkeypatch, workload):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "perf")
+    work = importlib.import_module("workloads").WORKLOADS[workload]()
+    step = importlib.import_module("contenders").opruntime_step(work, cupy, device="cuda")
+    state = [{name: cupy.empty(p.shape, p.dtype) for name, p in work.params.items()} for _ in range(3)]
+    count = cupy.empty((), np.float32)
+    for batch in work.batches[:4]:
+        launches.clear()
+        loss = step(*state, count, *batch)
+    assert (type(loss), loss.shape, loss.dtype) == (cupy.ndarray, (), np.float32)
+    assert (launches, step.cache_info().traces) == ({"launch": 2, "launch_graph": 1}, 1)

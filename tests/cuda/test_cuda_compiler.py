@@ -15,6 +15,7 @@ def marks(cuda, tmp_path, monkeypatch):
     from opruntime.backends.cuda.compiler import Library
 
     monkeypatch.setenv("OPRUNTIME_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("opruntime.backends.cuda.compiler._core_count", lambda: 1)
 
     def run(kernels):
         with seam.on_device(0):
@@ -32,6 +33,12 @@ def test_new_kernels_compile_together_and_are_found_one_by_one(marks, seam_calls
     assert marks(KERNELS[:2]) == [0, 1]
     assert marks(KERNELS[1:2]) == [1]
     assert seam_calls["compile_module"] == 1
+    assert marks(KERNELS) == [0, 1, 2]
+    assert seam_calls["compile_module"] == 2
+
+
+def test_each_core_compiles_a_share(marks, seam_calls, monkeypatch):
+    monkeypatch.setattr("opruntime.backends.cuda.compiler._core_count", lambda: 2)
     assert marks(KERNELS) == [0, 1, 2]
     assert seam_calls["compile_module"] == 2
 

@@ -74,10 +74,11 @@ def test_what_a_capture_refuses(seam):
 def test_what_cublas_refuses(simulator, seam):
     blas, stream, x = seam.Blas(), seam.new_stream(), simulator.zeros(16, np.float32)
     matrix = seam.Matrix(x.data.ptr, "float32", False, 4, 0)
-    with pytest.raises(DeviceError, match="status 7"):
-        blas.gemm((1, 4, 4, 4), (matrix._replace(leading=3), matrix, matrix), False, stream, None)
-    with pytest.raises(DeviceError, match="status 13"):
-        seam.capture(stream, lambda: blas.gemm((1, 4, 4, 4), (matrix, matrix, matrix), False, stream, None))
+    workspace = simulator.zeros(256, np.uint8)
+    with pytest.raises(DeviceError, match="cublasGemmEx failed with cuBLAS status 7"):
+        blas.gemm((1, 4, 4, 4), (matrix._replace(leading=3), matrix, matrix), False, stream, workspace)
+    with pytest.raises(DeviceError, match="cublasSetWorkspace_v2 failed with cuBLAS status 7"):
+        blas.gemm((1, 4, 4, 4), (matrix, matrix, matrix), False, stream, workspace[16:])
 
 
 def test_the_stand_in_keeps_to_cupys_rules(simulator):

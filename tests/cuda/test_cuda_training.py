@@ -1,11 +1,14 @@
 """Whole steps under `rt.jit`."""
 
 import gc
+import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 import opruntime as rt
+from support import simulated
 from support.arrays import to_device, to_host
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -96,3 +99,60 @@ def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
     with pytest.warns(RuntimeWarning, match="index 3, size 3"):
         del function
         gc.collect()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkeypatch, dynamic):
+    from opruntime.backends.cuda import seam
+
+    data = batches([32] * 4)
+    expected = train(rt.jit(step), new_params(), data)[1]
+    for failing in itertools.count():
+        allocations, failures = itertools.count(), 0
+
+        def scarce(allocate, *arguments, failing=failing, allocations=allocations):
+            if next(allocations) == failing:
+                raise MemoryError
+            return allocate(*arguments)
+
+        function, params = rt.jit(step, dynamic=dynamic), to_device(new_params(), "cuda")
+        with monkeypatch.context() as patch:
+            for name in ("empty", "allocate_pinned"):
+                patch.setattr(seam, name, partial(scarce, getattr(seam, name)))
+            for number, batch in enumerate(data):
+                try:
+                    function(params, *batch, 0.5 * 0.99**number)
+                except MemoryError:
+                    failures += 1
+                    function(params, *batch, 0.5 * 0.99**number)
+        for name in params:
+            np.testing.assert_allclose(to_host(params[name]), expected[name], rtol=1e-3, atol=1e-5)
+        if not failures:
+            break
+    assert failing > 10
+
+
+def test_a_parameter_that_is_replaced_for_one_call_is_the_one_updated():
+    function, data = rt.jit(step), batches([32] * 6)
+    params, others = (to_device(new_params(), "cuda") for _ in range(2))
+    train(function, params, data[:3])
+    before, expected = to_host(params), train(rt.jit(step), new_params(), data[:1])[1]
+    for replacement in (others, new_params()):
+        for name, trained in train(function, replacement | {"w0": others["w0"]}, data[:1])[1].items():
+            np.testing.assert_allclose(trained, expected[name], rtol=1e-4, atol=1e-6)
+        others["w0"].set(new_params()["w0"])
+    np.testing.assert_equal(to_host(params), before)
+
+
+def test_arrays_of_more_than_four_billion_elements(cuda):
+    if simulated.is_installed() or cuda.cuda.Device().mem_info[0] < 20 << 30:
+        pytest.skip("needs a real GPU with 20 GiB free")
+
+    @rt.jit
+    def ends(x, at):
+        x[:, 1:] += 1
+        return x[2, at], x.max(), x.max(axis=1)
+
+    x = cuda.zeros((3, 2**31 + 5), np.uint8)
+    x[2, -1] = 8
+    assert [result.tolist() for result in ends(x, np.array([0, -2, -1]))] == [[0, 1, 9], 9, [1, 1, 9]]

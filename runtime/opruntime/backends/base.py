@@ -102,6 +102,7 @@ class Device(ABC):
     sums_columns = False  # whether loops may hold `column_sum`
     half_matmul = False
     has_epilogues = True  # whether matmul takes a broadcast addend and relu at no further launch
+    has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     max_loop_operands = 48  # loads and stores in one loop
     max_kernel_loops = 16

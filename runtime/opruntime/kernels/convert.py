@@ -9,9 +9,11 @@ from opruntime.passes.buffers import Program, assign_buffers
 from opruntime.passes.convolutions import fuse_into_convolutions
 from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.fusion import Policy, fuse
+from opruntime.passes.launches import gather_loops, loop_small_products
 from opruntime.passes.loops import kernel_specs
 from opruntime.passes.products import improve_products
 from opruntime.passes.recomputation import recompute_cheap_values
+from opruntime.primitives.views import BARRIER
 
 
 def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tuple[Program, list[KernelSpec]]:
@@ -22,6 +24,15 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
         graph = recompute_cheap_values(fuse_epilogues(fuse_into_convolutions(graph), device.has_epilogues))
     program = assign_buffers(graph, device)
     statements = program.statements if may_share else improve_products(program.statements)
-    groups = fuse(statements, device.max_loop_operands, may_share)
+    # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.
+    saves_launches = (
+        device.has_costly_launches and not may_share and all(n.primitive is not BARRIER for n in graph.nodes)
+    )
+    groups = fuse(
+        loop_small_products(statements) if saves_launches else statements, device.max_loop_operands, may_share
+    )
     program.statements = []
+    if saves_launches:
+        specs = kernel_specs(groups, 1, device.max_loop_operands)
+        return program, gather_loops(specs, device.max_kernel_loops, 6 * device.max_loop_operands)
     return program, kernel_specs(groups, 1 if may_share else device.max_kernel_loops, device.max_loop_operands)

@@ -18,9 +18,11 @@ def install():
     sys.modules.update(namespace.build_modules())
     os.environ.setdefault("OPRUNTIME_CACHE_DIR", str(toolchain.CACHE / "kernels"))
 
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import compiler, seam
 
     seam.open_blas_library = blas.open_library
+    seam.blas_workspace_size = lambda capability: 256
+    compiler._core_count = lambda: 1  # each run of g++ has a high fixed cost, and tests run side by side already
 
 
 def is_installed():

@@ -52,8 +52,8 @@ def _gemm_batched(handle, trans_a, trans_b, m, n, k, alpha, *rest):
         return INVALID_VALUE
     if a[1] != b[1] or (compute, a[1], c[1]) not in _SUPPORTED:
         return NOT_SUPPORTED
-    # Without a workspace, the real library may put allocations into the graph.
-    if state.device != machine.thread.device or (stream.is_capturing() and state.workspace is None):
+    # Without a workspace, the real library may put allocations into a graph, and round otherwise outside one.
+    if state.device != machine.thread.device or state.workspace is None:
         return EXECUTION_FAILED
     scalar = ctypes.c_double if compute == 70 else ctypes.c_float
     alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value

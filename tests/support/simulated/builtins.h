@@ -10,6 +10,7 @@
 #define __shared__ static  // blocks run one at a time
 #define __builtin_assume(condition)
 #define memcpy __builtin_memcpy
+#define __ffs __builtin_ffs
 #define __popcll __builtin_popcountll
 
 using size_t = decltype(sizeof 0);

@@ -1,6 +1,7 @@
 """Turns kernels into loaded functions, compiling those that the disk cache lacks."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,6 @@ from opruntime.backends.cuda import seam
 from opruntime.backends.cuda.disk_cache import DiskCache, default_folder
 from opruntime.backends.cuda.kernel import Kernel
 from opruntime.errors import DeviceError
-
-_KERNELS_PER_MODULE = 24  # each compile has a fixed cost, but several run at once
 
 
 class Compiler:
@@ -37,10 +36,10 @@ class Compiler:
                 found.append((image, held))
             else:
                 missing += held
-        groups = [missing[start : start + _KERNELS_PER_MODULE] for start in range(0, len(missing), _KERNELS_PER_MODULE)]
+        groups = _shares(missing, _core_count())
         if len(groups) <= 1:
             return found + [(self._compile(group), group) for group in groups]
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(len(groups)) as pool:
             return found + list(zip(pool.map(self._compile, groups), groups, strict=True))
 
     def _compile(self, kernels: Sequence[Kernel]) -> bytes:
@@ -76,6 +75,21 @@ class Library:
         if kernel.name not in self._functions:
             self.load([kernel])
         return self._functions[kernel.name]
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _shares(kernels: list[Kernel], cores: int) -> list[list[Kernel]]:
+    """A group for each core, of about equal work. More groups would only repeat the fixed cost of a compile."""
+    groups: list[list[Kernel]] = [[] for _ in range(min(cores, len(kernels)))]
+    lengths = [0] * len(groups)
+    for kernel in sorted(kernels, key=lambda kernel: -len(kernel.source)):
+        least = lengths.index(min(lengths))
+        groups[least].append(kernel)
+        lengths[least] += len(kernel.source)
+    return groups
 
 
 def _architecture(capability: int, known: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
 from opruntime.backends.cuda import collective, convolution, custom, indexing, loops, matmul, pooling, scan, seam, sorting
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.port import CudaPort
+from opruntime.backends.cuda.staging import COPY_SPANS
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
 from opruntime.errors import DeviceError, at_line
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
@@ -32,7 +33,10 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 class CudaDevice(Device):
     xp = seam.xp
+    has_epilogues = False
+    has_costly_launches = True
     runs_before_capture = 1
+    max_kernel_loops = 32
     max_loop_operands = 32  # a thread holds several elements of each in registers
 
     def __init__(self, index: int) -> None:
@@ -47,7 +51,7 @@ class CudaDevice(Device):
         with seam.on_device(self.index):
             mods = [_build(spec) for spec in specs]
             operations = [launch.function for mod in mods for launch in mod.launches]
-            self._gpu.library.load(operation.kernel for operation in operations if operation.kernel)
+            self._gpu.library.load([COPY_SPANS, *(operation.kernel for operation in operations if operation.kernel)])
             if any(operation.multiplies for operation in operations):
                 _ = self._gpu.blas  # a missing cuBLAS is reported before anything is written
         return mods

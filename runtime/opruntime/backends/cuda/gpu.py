@@ -21,6 +21,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.capability = seam.compute_capability(index)
+        self.blas_workspace_size = seam.blas_workspace_size(self.capability)
         self.library = Library(self.capability)
         self._pool_stream = seam.new_stream()
         self._capture_stream = seam.new_stream()

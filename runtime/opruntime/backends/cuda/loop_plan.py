@@ -29,7 +29,7 @@ class LoopPlan:
         self.element_axes = _in_memory_order(axes[row_rank:]) or [Axis(1, (0,) * len(self.operands))]
 
         along_row = self._contiguous_along(self.element_axes)
-        self.across_rows = len(self._contiguous_along(self.row_axes)) > len(along_row)
+        self.across_rows = bool(self.row_axes) and self._waste(self.row_axes) < self._waste(self.element_axes)
         self.width = 1
         if along_row and not self.across_rows:
             widest = max(instructions[at].detail.dtype.itemsize for at in along_row)
@@ -55,6 +55,11 @@ class LoopPlan:
     def work(self) -> Size:
         return self.units if self.is_flat else self.rows
 
+    @property
+    def passes(self) -> int:
+        """Over the elements of a row."""
+        return self.reducing_passes + bool(self.element_effects)
+
     def _varies_along_row(self, step: Instruction) -> bool:
         if self.is_flat:
             return step.op == "store" or step.level != Level.SCALAR
@@ -69,6 +74,13 @@ class LoopPlan:
             for at, stride in zip(self.operands, axes[-1].strides, strict=True)
             if stride == 1 and self.per_element[at] and self.instructions[at].op != "iota"
         ]
+
+    def _waste(self, axes: list[Axis]) -> int:
+        """How many loads and stores of each element would scatter, if neighbouring threads went along `axes`."""
+        return sum(
+            stride not in (-1, 0, 1) and self.per_element[at] and self.instructions[at].op != "iota"
+            for at, stride in zip(self.operands, axes[-1].strides, strict=True)
+        )
 
     def needed_for(self, roots: list[int]) -> list[int]:
         """The instructions that run for each element in order to compute `roots`."""

@@ -1,6 +1,7 @@
 """Writes a fused loop as the body of a CUDA C++ function of `w` (its words), `block` and `status`.
 
-Sizes, addresses, literals and strides other than 0 and 1 are words, so the text depends only on the loop's form.
+Sizes, addresses, literals and strides other than 0 and 1 are words, so the text depends only on the loop's form,
+and on whether it is known to be small.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -13,15 +14,16 @@ from opruntime.backends.cuda.axes import Axis
 from opruntime.backends.cuda.expressions import COMBINERS, arithmetic_type, c_type, converted, ufunc_call
 from opruntime.backends.cuda.loop_plan import LoopPlan
 from opruntime.ir.kernel import Level, Ref
-from opruntime.ir.symbolic import Size
+from opruntime.ir.symbolic import Size, product
 
 # The words with which each loop's arguments begin, as in loop.cuh. A flat loop has none from LANES on.
 Header = IntEnum("Header", "BLOCKS BODY WORD_COUNT ROWS UNITS LANES PITCH SPLITS SLICES STAGE", start=0)
+_LONGEST_UNROLLED = 6  # instructions
 
 
 class LoopSource:
-    def __init__(self, plan: LoopPlan, partials: Mapping[int, Ref]) -> None:
-        """`partials` has the workspace of each reduction, unless rows are never split."""
+    def __init__(self, plan: LoopPlan, partials: Mapping[int, Ref] | None) -> None:
+        """`partials` has the workspace of each reduction. It is None if rows are never split."""
         self.plan = plan
         self.words: list[Size | Ref] = [0] * (Header.LANES if plan.is_flat else len(Header))
         self._steps = plan.instructions
@@ -41,17 +43,20 @@ class LoopSource:
         self._line("const i64 first_unit = block * BLOCK + threadIdx.x;")
         self._line("if (first_unit >= w[UNITS]) return;")
         self._write_row_values(0)
+        self._line("#pragma unroll 1")
         with self._scope("for (i64 unit = first_unit; unit < w[UNITS]; unit += w[BLOCKS] * BLOCK)"):
             self._write_unit(self.plan.element_effects, [])
 
     def _write_rows(self) -> None:
         plan = self.plan
-        self._line("const Team team(w, block);")
+        self._line(f"const Team<{'false' if self._partials is None else 'true'}> team(w, block);")
         if plan.row_axes:
             self._write_coordinates("r", "team.row", [axis.size for axis in plan.row_axes])
         self._write_row_values(0)
         for number in range(plan.reducing_passes):
             self._write_reducing_pass(number)
+            if number + 1 == plan.passes:
+                self._line("if (!team.leads()) return;")
             self._write_row_values(number + 1)
         # Every store waits for the last pass, because an earlier one may load what it overwrites.
         last = plan.reducing_passes
@@ -59,7 +64,7 @@ class LoopSource:
             with self._scope(f"if (team.runs({last}))"), self._units_of_lane():
                 self._write_unit(plan.element_effects, [])
             self._line(f"if (team.stops_after({last})) return;")
-        if plan.row_stores:
+        if plan.row_stores and (plan.element_effects or not last):
             self._line("__syncthreads();")
             self._line("if (!team.leads()) return;")
         for at in plan.row_stores:
@@ -71,10 +76,11 @@ class LoopSource:
             at for at, step in enumerate(self._steps) if step.op == "reduce" and ready_after[at] == number + 1
         ]
         combiners = {at: COMBINERS[self._steps[at].detail] for at in reductions}
-        partials = {at: self._word(self._partials.get(at, 0)) for at in reductions}
+        partials = {at: self._word(self._partials[at]) if self._partials else "0" for at in reductions}
         for at in reductions:
             self._line(f"auto total{at} = {combiners[at]}::identity<{arithmetic_type(self._steps[at].dtype)}>();")
-        with self._scope(f"if (team.runs({number}))"), self._units_of_lane():
+        is_light = len(self.plan.needed_for([self._steps[at].arguments[0] for at in reductions])) <= _LONGEST_UNROLLED
+        with self._scope(f"if (team.runs({number}))"), self._units_of_lane(is_light and self.plan.width == 1):
             self._write_unit([], reductions)
         with self._scope("else"):
             for at in reductions:
@@ -92,8 +98,10 @@ class LoopSource:
                 self._define(at)
 
     @contextmanager
-    def _units_of_lane(self) -> Iterator[None]:
-        with self._scope("for (i64 unit = team.first_unit; unit < team.unit_end; unit += team.unit_step)"):
+    def _units_of_lane(self, unrolled: bool = False) -> Iterator[None]:
+        """Unrolling lets the loads of several units wait for memory together."""
+        self._line(f"#pragma unroll {4 if unrolled else 1}")
+        with self._scope("for (i64 unit = team.first_unit, n = team.unit_count; n > 0; --n, unit += team.unit_step)"):
             yield
 
     def _write_unit(self, effects: list[int], reductions: list[int]) -> None:
@@ -134,8 +142,10 @@ class LoopSource:
 
     def _write_coordinates(self, letter: str, flat: str, sizes: list[Size]) -> None:
         self._line(f"i64 {letter}0 = {flat};")
+        count = product(sizes)
+        peel = "peel_narrow" if isinstance(count, int) and count < 2**32 else "peel"
         for axis in range(len(sizes) - 1, 0, -1):
-            self._line(f"i64 {letter}{axis} = peel({letter}0, {self._word(sizes[axis], key=(letter, axis))});")
+            self._line(f"i64 {letter}{axis} = {peel}({letter}0, {self._word(sizes[axis], key=(letter, axis))});")
 
     def _define(self, at: int) -> None:
         self._line(f"const {c_type(self._steps[at].dtype)} v{at} = {self._value(at)};")

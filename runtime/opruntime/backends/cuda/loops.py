@@ -15,7 +15,8 @@ from opruntime.ir.symbolic import Size, call
 
 _MOST_WORDS = 4096 // 8 - STATUS_WORDS  # older drivers take no more in one launch
 _WARP = 32
-_BLOCKS_TO_FILL_GPU = 512
+_BLOCKS_TO_FILL_GPU = 1024
+_FEWEST_UNITS_FOR_WHOLE_LINES = 1 << 22  # below this, more blocks matter more than reading 128 bytes at a time
 _FEWEST_UNITS_TO_SPLIT = 32  # for each lane; with fewer, a second launch costs more than it saves
 _UNITS_AFTER_SPLIT = 8
 
@@ -29,25 +30,28 @@ class Geometry(NamedTuple):
     row_blocks: int
 
 
-def choose_geometry(rows: int, units: int, across_rows: bool) -> Geometry:
+def choose_geometry(rows: int, units: int, across_rows: bool, passes: int) -> Geometry:
+    enough = _power_of_two(_BLOCKS_TO_FILL_GPU * BLOCK // 2 // max(rows, 1))  # more lanes would only have to combine
     if across_rows:
-        rows_together = _WARP if rows >= _BLOCKS_TO_FILL_GPU * _WARP else min(8, _power_of_two(rows))
-        lanes = min(BLOCK // rows_together, _power_of_two(units // 4))
+        rows_together = _WARP if rows * units >= _FEWEST_UNITS_FOR_WHOLE_LINES else 8
+        lanes = min(BLOCK // min(rows_together, _power_of_two(rows)), _power_of_two(units // 4), enough)
     else:
         lanes = min(BLOCK, _power_of_two(max(min(units, _WARP), units // 2)))
+        if passes == 1:  # otherwise few rows at a time stay in the cache between passes
+            lanes = min(lanes, max(enough, min(_WARP, _power_of_two(units // 4))))
     row_blocks = ceil_divide(rows, BLOCK // lanes)
     splits = 1
     if rows and units >= lanes * _FEWEST_UNITS_TO_SPLIT:
         splits = max(1, min(_BLOCKS_TO_FILL_GPU // row_blocks, units // (lanes * _UNITS_AFTER_SPLIT)))
-    return Geometry(lanes, BLOCK // lanes if across_rows else 1, splits, row_blocks)
+    return Geometry(lanes, BLOCK // lanes if across_rows else 1, splits if splits > 2 else 1, row_blocks)
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _partial_count(rows: int, units: int, across_rows: bool) -> int:
-    splits = choose_geometry(rows, units, across_rows).splits
+def _partial_count(rows: int, units: int, across_rows: bool, passes: int) -> int:
+    splits = choose_geometry(rows, units, across_rows, passes).splits
     return rows * splits if splits > 1 else 0
 
 
@@ -66,7 +70,7 @@ class _Member(NamedTuple):
         if self.is_flat:
             blocks = 0 if stage else blocks_for(units)
         else:
-            lanes, pitch, splits, row_blocks = choose_geometry(rows, units, self.across_rows)
+            lanes, pitch, splits, row_blocks = choose_geometry(rows, units, self.across_rows, self.passes)
             stages = self.passes + self.stores_rows if splits > 1 else 1
             slices = splits if stage < self.passes else 1
             blocks = row_blocks * slices if stage < stages else 0
@@ -112,25 +116,26 @@ def add_loops(mod: KernelMod, loops: Sequence[Loop], after_check: bool = False) 
     return sum(plan.work for plan in plans)
 
 
-def _partial_workspaces(mod: KernelMod, plan: LoopPlan) -> dict[int, Ref]:
-    if not plan.reducing_passes:
-        return {}
-    count = call(_partial_count, plan.rows, plan.units, plan.across_rows, kind=int, nonnegative=True)
+def _partial_workspaces(mod: KernelMod, plan: LoopPlan) -> dict[int, Ref] | None:
+    if plan.is_flat:
+        return None
+    count = call(_partial_count, plan.rows, plan.units, plan.across_rows, plan.passes, kind=int, nonnegative=True)
+    if count == 0:
+        return None
     return {
         at: mod.workspace(np.dtype(np.float32) if step.dtype.itemsize < 4 else step.dtype, count)
         for at, step in enumerate(plan.instructions)
-        if step.op == "reduce" and count != 0
+        if step.op == "reduce"
     }
 
 
 def _launch(sources: list[LoopSource], after_check: bool) -> Launch:
-    bodies = list(dict.fromkeys(source.text for source in sources))
+    bodies = sorted({source.text for source in sources})
     words: list[Size | Ref] = []
     members = []
     for source in sources:
         plan = source.plan
-        passes = plan.reducing_passes + bool(plan.element_effects)
-        members.append(_Member(len(words), plan.is_flat, plan.across_rows, passes, bool(plan.row_stores)))
+        members.append(_Member(len(words), plan.is_flat, plan.across_rows, plan.passes, bool(plan.row_stores)))
         source.words[Header.BODY] = bodies.index(source.text)
         words += source.words
     steps = [step for source in sources for step in source.plan.instructions]
@@ -148,6 +153,7 @@ def _kernel(bodies: list[str], loop_count: int, word_count: int) -> Kernel:
     if loop_count == 1:
         return define_kernel("fused", "loop.cuh", word_count, "loop0(words.at, blockIdx.x, words.status);", helpers)
     lines = ["i64 block = blockIdx.x;", "const i64* w = find_loop(words.at, block);"]
-    lines += [f"if (w[BODY] == {number}) loop{number}(w, block, words.status);" for number in range(len(bodies))]
+    calls = [f"if (w[BODY] == {number}) loop{number}(w, block, words.status);" for number in range(len(bodies))]
+    lines.append("\n  else ".join(calls))
     # With the count rounded up, groups that differ only in how many loops they hold mostly share a kernel.
     return define_kernel("fused", "loop.cuh", min(_power_of_two(word_count), _MOST_WORDS), "\n  ".join(lines), helpers)

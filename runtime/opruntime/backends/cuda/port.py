@@ -10,6 +10,8 @@ results are copied out of buffers. The loose run shows which inputs move, and wa
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Time
 from opruntime.errors import DeviceError
 
 _MOST_FAILED_CAPTURES = 3
+_ARRAY_ADDRESS, _SLOT_ADDRESS = attrgetter("data.ptr"), attrgetter("ptr")
 
 
 class _Recorder:
@@ -45,6 +48,24 @@ class _Input:
         self.buffer = FixedBuffer()
 
 
+class _Residents:
+    """The inputs that have never moved. A model has many, so a run checks them all at once."""
+
+    def __init__(self, inputs: Sequence[_Input]) -> None:
+        self._mask = [not held.moves and held.own_address not in (None, -1) for held in inputs]
+        self._slots = [held.slot for held in compress(inputs, self._mask)]
+        self._addresses = [held.own_address for held in compress(inputs, self._mask)]
+        self.others = [position for position, is_resident in enumerate(self._mask) if not is_resident]
+
+    def are_in_place(self, arrays: Sequence[Array]) -> bool:
+        """Another executor of the same graph may have pointed the slots elsewhere."""
+        try:
+            given = list(map(_ARRAY_ADDRESS, compress(arrays, self._mask)))
+        except (AttributeError, ValueError):  # a NumPy array
+            return False
+        return given == self._addresses == list(map(_SLOT_ADDRESS, self._slots))
+
+
 class CudaPort(Port):
     stream: CudaStream
 
@@ -60,12 +81,14 @@ class CudaPort(Port):
         self._gpu = gpu
         self._timeline = timeline
         self._inputs = [_Input(slot, is_written) for slot, is_written in zip(inputs, written, strict=True)]
+        self._residents: _Residents | None = None
         self._result_slots = results
         self._result_buffers = [FixedBuffer() for _ in results]
         self._wants_graphs = self.is_fixed = False
         self._failed_captures = 0
         # These last for one run.
         self._callers_device: int | None = None
+        self._bound: Sequence[int] = ()  # the inputs whose slots have been pointed
         self._results: list[Array] = []
         self._written_on_device: list[Staged] = []
         self._written_on_host: list[Staged] = []
@@ -87,7 +110,12 @@ class CudaPort(Port):
     def _bind(self, arrays: Sequence[Array]) -> None:
         on_device: list[Staged] = []
         on_host: list[Staged] = []
-        for held, array in zip(self._inputs, arrays, strict=True):
+        if self._residents is not None and self._residents.are_in_place(arrays):
+            self._bound = self._residents.others
+        else:
+            self._residents, self._bound = None, range(len(self._inputs))
+        for position in self._bound:
+            held, array = self._inputs[position], arrays[position]
             is_on_host = isinstance(array, np.ndarray)
             address = -1 if is_on_host else array.data.ptr
             if address != held.own_address:
@@ -103,6 +131,7 @@ class CudaPort(Port):
                 (on_host if is_on_host else on_device).append(staged)
                 if held.written:
                     (self._written_on_host if is_on_host else self._written_on_device).append(staged)
+        self._residents = self._residents or _Residents(self._inputs)
         if on_device or on_host:
             copy_in(self.stream, on_device, on_host)
 
@@ -143,6 +172,8 @@ class CudaPort(Port):
         # The walk ends before the CUDA capture begins, so nothing that it does can invalidate that.
         recorder = _Recorder()
         walk(recorder)
+        for operation, _ in recorder.launches:  # if memory runs out, nothing has been written yet
+            self.stream.provide_memory(operation)
         replay, is_worth_a_graph = replay_for(self, recorder.launches)
         if is_worth_a_graph and self._failed_captures < _MOST_FAILED_CAPTURES:
             self._wants_graphs = True
@@ -199,8 +230,9 @@ class CudaPort(Port):
     def _end_run(self) -> None:
         callers_device, self._callers_device = self._callers_device, None
         self._results, self._written_on_device, self._written_on_host = [], [], []
-        for held in self._inputs:  # the slots must not keep the caller's arrays alive
-            point_at(held.slot, held.slot.ptr, None)
+        for position in self._bound:  # the slots must not keep the caller's arrays alive
+            slot = self._inputs[position].slot
+            point_at(slot, slot.ptr, None)
         for slot in self._result_slots:
             point_at(slot, slot.ptr, None)
         try:

@@ -8,8 +8,8 @@ from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import call, product
 
 _LONGEST_ROW_FOR_A_THREAD = 32
-_SHORTEST_SLICE = 8 * BLOCK
-_BLOCKS_TO_FILL_GPU = 256
+_SHORTEST_SLICE = 16 * BLOCK
+_BLOCKS_TO_FILL_GPU = 1024
 
 
 def _splits(rows: int, length: int) -> int:

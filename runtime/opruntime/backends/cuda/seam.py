@@ -199,8 +199,8 @@ def wait_for(stream_or_event: Stream | Event) -> None:
 
 @_reported
 def capture(stream: Stream, enqueue: Callable[[], None]) -> Graph:
-    stream.begin_capture()
     try:
+        stream.begin_capture()
         enqueue()
     except BaseException:
         # Only ending the capture makes the stream usable again. If that succeeds, the graph is partial.
@@ -301,6 +301,11 @@ def open_blas_library() -> Any:
         raise DeviceError(f"cuBLAS, which multiplies matrices, is missing ({error}). {_INSTALL_TOOLKIT}") from error
 
 
+def blas_workspace_size(capability: int) -> int:
+    """As the cuBLAS manual recommends."""
+    return (32 if capability >= 90 else 4) << 20
+
+
 class Blas:
     """A cuBLAS handle on the current device. It is never destroyed, since that would break a capture in progress."""
 
@@ -323,9 +328,9 @@ class Blas:
         matrices: tuple[Matrix, Matrix, Matrix],
         accumulate: bool,
         stream: Stream,
-        workspace: Array | None,
+        workspace: Array,
     ) -> None:
-        """c = a @ b, or c += a @ b, for sizes (batch, m, n, k). A capture needs a workspace of its own."""
+        """c = a @ b, or c += a @ b, for sizes (batch, m, n, k)."""
         batch, m, n, k = sizes
         a, b, c = matrices
         if max(*sizes, a.leading, b.leading, c.leading) >= 2**31:
@@ -340,8 +345,7 @@ class Blas:
         )
         with self._lock:
             self._call("cublasSetStream_v2", self._handle, stream.ptr)  # it resets the workspace, so it comes first
-            if workspace is not None:
-                self._call("cublasSetWorkspace_v2", self._handle, workspace.data.ptr, workspace.nbytes)
+            self._call("cublasSetWorkspace_v2", self._handle, workspace.data.ptr, workspace.nbytes)
             self._call(
                 "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx",
                 *(self._handle, a.transposed, b.transposed, m, n, k),

@@ -14,15 +14,16 @@ class _Sort(Operation):
     kernel: Kernel
 
     def __init__(self, element: str) -> None:
-        self.kernel = define_kernel("argsort", "sorting.cuh", 6, f"sort_runs<{element}>(words.as<SortPass>());")
+        self.kernel = define_kernel("argsort", "sorting.cuh", 7, f"sort_runs<{element}>(words.as<SortPass>());")
 
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        rows, length, keys, *buffers = words
+        rows, length, keys, out, spare, *key_buffers = words
         merges = (max(length - 1, 0) // _FIRST_RUN).bit_length()
-        source = 0
+        source = (keys, 0)
         for done in range(merges + 1):
-            target = buffers[(merges - done) % 2]  # the last pass lands in the output
-            stream.run(self.kernel, blocks_for(rows * length), [rows, length, keys, target, source, _FIRST_RUN << done])
+            left = merges - done
+            target = (key_buffers[left % 2] if left else 0, spare if left % 2 else out)
+            stream.run(self.kernel, blocks_for(rows * length), [rows, length, _FIRST_RUN << done, *source, *target])
             source = target
 
 
@@ -40,8 +41,9 @@ def argsort(spec: KernelSpec) -> KernelMod:
     (x,), (out,) = spec.inputs, spec.outputs
     rows, length = product(x.shape[:-1]), x.shape[-1]
     mod = KernelMod(work=rows * length)
-    spare = 0 if is_nonnegative(_FIRST_RUN - length) else mod.workspace(out.dtype, rows * length)
-    mod.launches.append(Launch(_Sort(c_type(x.dtype)), [rows, length, x, out, spare]))
+    is_one_run = is_nonnegative(_FIRST_RUN - length)
+    spares = [0 if is_one_run else mod.workspace(ref.dtype, rows * length) for ref in (out, x, x)]
+    mod.launches.append(Launch(_Sort(c_type(x.dtype)), [rows, length, x, out, *spares]))
     return mod
 
 

@@ -12,7 +12,7 @@ from opruntime.backends.cuda.stream import CudaStream
 
 _COPY_WORDS = 5
 _WORDS_PER_LAUNCH = 32 * _COPY_WORDS
-_COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>(), words.status);")
+COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_spans(words.as<Copy>(), words.status);")
 _COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
 _ALIGNMENT = 256
 _CHUNK = 16  # bytes that a thread copies at once
@@ -92,7 +92,7 @@ class Copies:
     def launch(self) -> None:
         for start in range(0, len(self._words), _WORDS_PER_LAUNCH):
             words = self._words[start : start + _WORDS_PER_LAUNCH]
-            self._stream.run(_COPY_SPANS, sum(words[::_COPY_WORDS]), words, checks=self._guarded)
+            self._stream.run(COPY_SPANS, sum(words[::_COPY_WORDS]), words, checks=self._guarded)
 
 
 def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) -> None:

@@ -42,7 +42,7 @@ class Timeline:
         self._arena = arena  # timelines are looked up by its id, which must not be reused
         self._last_stream: object = None
         self.last_run_ended = seam.new_event()
-        self.blas_workspace: Array | None = None
+        self.blas_workspace: Array = None
 
     def begin_run(self) -> seam.Stream:
         stream = seam.current_stream(self._gpu.index)
@@ -92,10 +92,9 @@ class CudaStream:
         self.is_capturing = False
         self.status: Status | None = None  # made when a launch first needs it
         self._timeline = timeline
-        self._blas_workspace: Array | None = None  # outside a capture, cuBLAS uses its own
 
     def launch(self, function: Operation, arguments: PackedArguments) -> None:
-        self._provide_status(function)
+        self.provide_memory(function)
         function.enqueue(self, arguments.resolve())
 
     def run(
@@ -112,26 +111,23 @@ class CudaStream:
     def gemm(
         self, sizes: tuple[int, int, int, int], matrices: tuple[seam.Matrix, seam.Matrix, seam.Matrix], accumulate: bool
     ) -> None:
-        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._blas_workspace)
+        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._timeline.blas_workspace)
 
     def capture(self, launches: Launches) -> seam.Graph:
         """The launches as a CUDA graph, with the addresses and sizes that they have now."""
-        for operation, _ in launches:
-            self._provide_status(operation)
-        if self._timeline.blas_workspace is None and any(operation.multiplies for operation, _ in launches):
-            mebibytes = 32 if self.gpu.capability >= 90 else 4  # as the cuBLAS manual recommends
-            self._timeline.blas_workspace = self.gpu.allocate(mebibytes << 20)
 
         def enqueue(stream: seam.Stream) -> None:
             capturing = copy.copy(self)
-            capturing.current, capturing._blas_workspace = stream, self._timeline.blas_workspace
-            capturing.is_capturing = True
+            capturing.current, capturing.is_capturing = stream, True
             for operation, arguments in launches:
                 capturing.launch(operation, arguments)
 
         return self.gpu.capture(enqueue)
 
-    def _provide_status(self, operation: Operation) -> None:
+    def provide_memory(self, operation: Operation) -> None:
+        # A capture needs a workspace. cuBLAS picks its algorithm by the size of that, so plain launches use it too.
+        if operation.multiplies and self._timeline.blas_workspace is None:
+            self._timeline.blas_workspace = self.gpu.allocate(self.gpu.blas_workspace_size)
         if self.status is None and (operation.checks or operation.guarded):
             status = Status(self.gpu, self._timeline)
             status.lower_flag(self.current)

@@ -42,7 +42,8 @@ def _sized(bins: Value, least: Size) -> tuple[Value, Size]:
     context = state.context
     needed = ew.maximum(ew.add(reshape(reduce("maximum", bins, [0]), ()), 1), size_value(least))
     if least != 0 and is_recording() and not needed.constant and int(context.evaluate([needed])[0]) == hint(least):
-        if context.device.name == "cpu":  # a GPU's fault may surface after the call, too late to trace again
+        # A GPU's fault may surface after the call, too late to trace again. So may one that follows an exchange.
+        if context.device.name == "cpu" and not context.has_collectives:
             return assume_below(bins, least, "bincount found {index}, beyond its minlength of {size}"), least
         if holds(context.size_from(needed), operator.eq, least):
             return bins, least

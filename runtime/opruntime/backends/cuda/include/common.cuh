@@ -111,10 +111,17 @@ template <class T> DEVICE T* pointer(i64 address) {
 DEVICE i64 thread_index() { return i64(blockIdx.x) * BLOCK + threadIdx.x; }
 DEVICE i64 thread_count() { return i64(gridDim.x) * BLOCK; }
 
-// Splits the innermost coordinate off a flat index. A 32-bit division is several times cheaper.
+// `peel` for numbers below 2**32, whose division is several times cheaper.
+DEVICE i64 peel_narrow(i64& index, i64 size) {
+  const u32 inner = u32(index) % u32(size);
+  index = u32(index) / u32(size);
+  return inner;
+}
+
+// Splits the innermost coordinate off a flat index.
 DEVICE i64 peel(i64& index, i64 size) {
-  const i64 outer = (index | size) >> 32 ? index / size : i64(u32(index) / u32(size));
-  const i64 inner = index - outer * size;
+  if ((index | size) >> 32 == 0) return peel_narrow(index, size);
+  const i64 outer = index / size, inner = index - outer * size;
   index = outer;
   return inner;
 }

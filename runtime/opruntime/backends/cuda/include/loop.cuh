@@ -41,22 +41,24 @@ template <int N, class T> DEVICE void store_pack(T* to, int count, const Pack<T,
 //
 // A few long rows would leave most of the GPU idle, so each is split over several blocks. The kernel is then launched
 // once for each stage: it redoes the earlier passes from their partial results, and saves those of its own pass.
-struct Team {
+template <bool MAY_SPLIT> struct Team {
   int lanes, pitch, lane, splits, slice, stage;
-  i64 row, first_unit, unit_step, unit_end;
+  i64 row, first_unit, unit_step, unit_count;
   bool live;  // Threads past the last row only keep the others company at shuffles and barriers.
 
   DEVICE Team(const i64* words, i64 block)
-      : lanes(words[LANES]), pitch(words[PITCH]), splits(words[SPLITS]), stage(words[STAGE]) {
-    const int thread = threadIdx.x;
-    lane = thread / pitch % lanes;
-    slice = peel(block, words[SLICES]);
-    row = block * (BLOCK / lanes) + (pitch == 1 ? thread / lanes : thread % pitch);
+      : lanes(words[LANES]), pitch(words[PITCH]), splits(MAY_SPLIT ? words[SPLITS] : 1), stage(words[STAGE]) {
+    // `lanes` and `pitch` are powers of two. In a small loop, divisions would take as long as the work.
+    const int thread = threadIdx.x, lane_bits = __ffs(lanes) - 1;
+    lane = thread >> (__ffs(pitch) - 1) & (lanes - 1);
+    slice = splits == 1 ? 0 : peel_narrow(block, words[SLICES]);
+    row = block * (BLOCK >> lane_bits) + (pitch == 1 ? thread >> lane_bits : thread & (pitch - 1));
     live = row < words[ROWS];
     if (!live) row = 0;
     first_unit = slice * lanes + lane;
     unit_step = splits * lanes;
-    unit_end = live ? words[UNITS] : 0;
+    unit_count = live ? (words[UNITS] - first_unit + unit_step - 1) >> lane_bits : 0;
+    if (splits > 1) peel(unit_count, splits);
   }
 
   DEVICE bool runs(int pass) const { return splits == 1 || stage == pass; }
@@ -68,6 +70,7 @@ struct Team {
   }
 
   template <class Op, class T> DEVICE T restore(i64 partials, T value) const {
+#pragma unroll 1
     for (int part = lane; part < splits; part += lanes) {
       value = Op::apply(value, pointer<T>(partials)[row * splits + part]);
     }
@@ -78,6 +81,7 @@ struct Team {
   template <class Op, class T> DEVICE T reduce(T value) const {
     const int span = lanes * pitch;
     int distance = pitch;
+#pragma unroll 1
     for (; distance < span && distance < WARP; distance *= 2) {
       value = Op::apply(value, T(__shfl_xor_sync(WHOLE_WARP, value, distance)));
     }
@@ -88,6 +92,7 @@ struct Team {
     __syncthreads();
     const T* of_warp = of_thread + (threadIdx.x & ~(span - distance));
     value = of_warp[0];
+#pragma unroll 1
     for (int other = distance; other < span; other += distance) value = Op::apply(value, of_warp[other]);
     return value;
   }

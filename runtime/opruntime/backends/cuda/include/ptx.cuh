@@ -23,8 +23,8 @@ __device__ __forceinline__ unsigned short to_half_bits(double value) {
 __device__ __forceinline__ void store_16_bytes(void* to, const void* from) {
   unsigned part[4];
   memcpy(part, from, sizeof part);
-  asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};"
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                :
-               : "l"(to), "r"(part[0]), "r"(part[1]), "r"(part[2]), "r"(part[3])
+               : "l"(__cvta_generic_to_global(to)), "r"(part[0]), "r"(part[1]), "r"(part[2]), "r"(part[3])
                : "memory");
 }

@@ -19,8 +19,8 @@ template <class T, class Step> DEVICE void scan_by_threads(const Scan& scan, Ste
   }
 }
 
-// Returns `carry` combined with the values up to this thread's, and moves `carry` past the whole block's.
-template <class Op, class T> DEVICE T scan_block(T value, T& carry) {
+// Returns `carry` combined with the values before this thread's, and moves `carry` past the whole block's.
+template <class Op, class T> DEVICE T scan_block(T value, T& carry, T nothing) {
   __shared__ T of_warp[BLOCK / WARP];
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   for (int distance = 1; distance < WARP; distance *= 2) {
@@ -30,12 +30,16 @@ template <class Op, class T> DEVICE T scan_block(T value, T& carry) {
   __syncthreads();  // the previous call may still be reading
   if (lane == WARP - 1) of_warp[warp] = value;
   __syncthreads();
+  value = T(__shfl_up_sync(WHOLE_WARP, value, 1));
+  if (lane == 0) value = nothing;
   for (int other = 0; other < BLOCK / WARP; ++other) {
     if (other == warp) value = Op::apply(carry, value);
     carry = Op::apply(carry, of_warp[other]);
   }
   return value;
 }
+
+constexpr int RUN = 4;  // neighbours that a thread scans alone, so that a block waits for memory less often
 
 // A split row takes two launches: one for the total of each slice, and one that starts each from those before it.
 template <class Op, class T> DEVICE void scan_by_blocks(const Scan& scan) {
@@ -46,13 +50,23 @@ template <class Op, class T> DEVICE void scan_by_blocks(const Scan& scan) {
   // Only adding -0.0 leaves both zeros as they are.
   const T nothing = is_same<Op, Add> ? T(-0.0) : Op::template identity<T>();
   T carry = nothing;
-  for (i64 earlier = 0; earlier < slice && !scan.totals_only; ++earlier) {
-    carry = Op::apply(carry, pointer<T>(scan.totals)[row * scan.splits + earlier]);
+  for (i64 start = 0; start < slice && !scan.totals_only; start += BLOCK) {
+    const i64 earlier = start + threadIdx.x;
+    scan_block<Op>(earlier < slice ? pointer<T>(scan.totals)[row * scan.splits + earlier] : nothing, carry, nothing);
   }
-  for (i64 start = slice * width; start < end; start += BLOCK) {
-    const i64 at = start + threadIdx.x;
-    const T value = scan_block<Op>(at < end ? input[at] : nothing, carry);
-    if (at < end && !scan.totals_only) pointer<T>(scan.output)[row * scan.length + at] = value;
+  for (i64 start = slice * width; start < end; start += RUN * BLOCK) {
+    const i64 first = start + RUN * threadIdx.x;
+    T run[RUN];
+#pragma unroll
+    for (int k = 0; k < RUN; ++k) run[k] = first + k < end ? input[first + k] : nothing;
+#pragma unroll
+    for (int k = 1; k < RUN; ++k) run[k] = Op::apply(run[k - 1], run[k]);
+    const T before = scan_block<Op>(run[RUN - 1], carry, nothing);
+    if (scan.totals_only) continue;
+#pragma unroll
+    for (int k = 0; k < RUN; ++k) {
+      if (first + k < end) pointer<T>(scan.output)[row * scan.length + first + k] = Op::apply(before, run[k]);
+    }
   }
   if (scan.totals_only && threadIdx.x == 0) pointer<T>(scan.totals)[blockIdx.x] = carry;
 }

@@ -9,42 +9,41 @@ template <class T> DEVICE bool sorts_before(T a, T b) {
 }
 
 // How many of `count` sorted keys come before `key`. With `after_equals`, equal ones do.
-template <class T, class KeyAt> DEVICE i64 rank_among(i64 count, KeyAt key_at, T key, bool after_equals) {
+template <class T> DEVICE i64 rank_among(const T* sorted, i64 count, T key, bool after_equals) {
   i64 low = 0;
   for (i64 high = count; low < high;) {
     const i64 middle = (low + high) / 2;
-    const T other = key_at(middle);
+    const T other = sorted[middle];
     if (after_equals ? !sorts_before(key, other) : sorts_before(other, key)) low = middle + 1;
     else high = middle;
   }
   return low;
 }
 
-// Puts each run of `width` elements in order: by merging the halves in `source`, or without one by counting.
-struct SortPass { i64 rows, length, keys, target, source, width; };
+// Puts each run of `width` elements in order: by merging its halves, or without a `source` by counting.
+// Keys move with their indices, so that a search reads neighbouring memory. The last pass has no `target_keys`.
+struct SortPass { i64 rows, length, width, source_keys, source, target_keys, target; };
 
 template <class T> DEVICE void sort_runs(const SortPass& pass) {
   for (i64 element = thread_index(); element < pass.rows * pass.length; element += thread_count()) {
     i64 row = element;
     const i64 at = peel(row, pass.length), row_start = element - at;
     const i64 start = at & -pass.width, end = np::minimum(start + pass.width, pass.length);
-    const T* keys = pointer<T>(pass.keys) + row_start;
+    const T* keys = pointer<T>(pass.source_keys) + row_start;
+    const T key = keys[at];
     i64 origin = at, place = start;
     if (pass.source) {
-      const i64* order = pointer<i64>(pass.source) + row_start;
       const i64 middle = np::minimum(start + pass.width / 2, end);
-      const bool in_second = at >= middle;
-      const i64* others = order + (in_second ? start : middle);
-      const auto key_at = [=](i64 other) { return keys[others[other]]; };
-      origin = order[at];
-      place += at - (in_second ? middle : start);
-      place += rank_among(in_second ? middle - start : end - middle, key_at, keys[origin], in_second);
+      origin = pointer<i64>(pass.source)[element];
+      if (at < middle) place = at + rank_among(keys + middle, end - middle, key, false);
+      else place += at - middle + rank_among(keys + start, middle - start, key, true);
     } else {
       for (i64 other = start; other < end; ++other) {
-        place += other < at ? !sorts_before(keys[at], keys[other]) : sorts_before(keys[other], keys[at]);
+        place += other < at ? !sorts_before(key, keys[other]) : sorts_before(keys[other], key);
       }
     }
     pointer<i64>(pass.target)[row_start + place] = origin;
+    if (pass.target_keys) pointer<T>(pass.target_keys)[row_start + place] = key;
   }
 }
 
@@ -52,8 +51,7 @@ struct Search { i64 count, length, sorted, keys, output, right; };
 
 template <class T> DEVICE void search_sorted(const Search& search) {
   const T* sorted = pointer<T>(search.sorted);
-  const auto key_at = [=](i64 at) { return sorted[at]; };
   for (i64 at = thread_index(); at < search.count; at += thread_count()) {
-    pointer<i64>(search.output)[at] = rank_among(search.length, key_at, pointer<T>(search.keys)[at], search.right);
+    pointer<i64>(search.output)[at] = rank_among(sorted, search.length, pointer<T>(search.keys)[at], search.right);
   }
 }
