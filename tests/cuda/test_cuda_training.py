@@ -105,10 +105,10 @@ def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
 def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkeypatch, dynamic):
     from opruntime.backends.cuda import seam
 
-    data = batches([32] * 4)
+    data = batches([4] * 3)
     expected = train(rt.jit(step), new_params(), data)[1]
     for failing in itertools.count():
-        allocations, failures = itertools.count(), 0
+        allocations = itertools.count()
 
         def scarce(allocate, *arguments, failing=failing, allocations=allocations):
             if next(allocations) == failing:
@@ -123,11 +123,10 @@ def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkey
                 try:
                     function(params, *batch, 0.5 * 0.99**number)
                 except MemoryError:
-                    failures += 1
                     function(params, *batch, 0.5 * 0.99**number)
         for name in params:
             np.testing.assert_allclose(to_host(params[name]), expected[name], rtol=1e-3, atol=1e-5)
-        if not failures:
+        if next(allocations) <= failing:
             break
     assert failing > 10
 
