@@ -21,8 +21,9 @@ class RealNvrtc:
         images = Compiler.images
 
         def recording(compiler, kernels):
-            self._kernels.update(dict.fromkeys(kernels := list(kernels)))
-            return images(compiler, kernels)
+            modules = images(compiler, kernels)  # a kernel that is broken on purpose raises here
+            self._kernels.update({kernel: None for _, held in modules for kernel in held})
+            return modules
 
         Compiler.images = recording
 
