@@ -1,14 +1,17 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, initializedcheck=False
 """A call of a jitted function that has been traced before, from start to end."""
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from opruntime._cpu cimport WholeRun
-from opruntime._guard cimport Program
+from opruntime._guard cimport Program, put
 
 import os
 from queue import SimpleQueue
+
+import numpy as np
 
 from opruntime.errors import AssumptionFailed
 from opruntime.primitives.dispatch import state as _state
@@ -41,22 +44,26 @@ cdef class Entry:
     cdef public Py_ssize_t parameters, result
     cdef public object rewind  # undoes the random draws of a run that could not finish
     cdef public object notes  # for explanations
+    cdef Py_ssize_t[::1] input_registers
     cdef dict ready  # the executor's
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
 
     def complete(self, executor, list blank):
         self.executor, self.ready = executor, executor.ready
+        self.input_registers = np.array(self.inputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
 
     cdef inline bint fits(self, tuple arguments, dict keywords) except -1:
-        self.registers[0], self.registers[1] = arguments, keywords
+        put(self.registers, 0, arguments)
+        put(self.registers, 1, keywords)
         return self.guard.run(self.registers) < 0 and self.prepare.run(self.registers) < 0
 
     cdef inline int forget_call(self) except -1:
         cdef Py_ssize_t index
-        for index in range(len(self.blank)):
-            if self.registers[index] is not self.blank[index]:
-                self.registers[index] = self.blank[index]
+        cdef list registers = self.registers, blank = self.blank
+        for index in range(len(blank)):
+            if PyList_GET_ITEM(registers, index) != PyList_GET_ITEM(blank, index):
+                put(registers, index, <object>PyList_GET_ITEM(blank, index))
         return 0
 
     cpdef object run(self, list registers):
@@ -65,7 +72,7 @@ cdef class Entry:
         parameters = registers[self.parameters]
         whole_run = self.ready.get(parameters)
         for index in range(len(arrays)):
-            arrays[index] = registers[<Py_ssize_t>self.inputs[index]]
+            put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
         try:
             if type(whole_run) is WholeRun:
                 outputs = (<WholeRun>whole_run).run(arrays)
@@ -77,9 +84,9 @@ cdef class Entry:
             raise
         finally:
             for index in range(len(arrays)):
-                arrays[index] = None
+                put(arrays, index, None)
         for index in range(min(len(outputs), len(self.outputs))):
-            registers[<Py_ssize_t>self.outputs[index]] = outputs[index]
+            put(registers, self.outputs[index], outputs[index])
         self.finish.run(registers)
         return registers[self.result]
 

@@ -96,18 +96,18 @@ cdef class ReadItem(Keyed):
         container = registers[self.source]
         if type(container) is dict:
             found = PyDict_GetItemWithError(container, self.key)
-            registers[self.target] = absent if found == NULL else <object>found
+            put(registers, self.target, absent if found == NULL else <object>found)
             return True
         try:
-            registers[self.target] = container[self.key]
+            put(registers, self.target, container[self.key])
         except LookupError:
-            registers[self.target] = absent
+            put(registers, self.target, absent)
         return True
 
 
 cdef class ReadAttribute(Keyed):
     cdef int run(self, list registers) except -1:
-        registers[self.target] = getattr(registers[self.source], self.key, absent)
+        put(registers, self.target, getattr(registers[self.source], self.key, absent))
         return True
 
 
@@ -117,8 +117,8 @@ cdef class ReadCell(Keyed):
     cdef int run(self, list registers) except -1:
         cell = <object>PyTuple_GET_ITEM(<object>PyFunction_GET_CLOSURE(registers[self.source]), self.key)
         cdef PyObject* found = PyCell_GET(cell)
-        registers[self.target] = absent if found == NULL else <object>found
-        registers[self.target + 1] = cell
+        put(registers, self.target, absent if found == NULL else <object>found)
+        put(registers, self.target + 1, cell)
         return True
 
 
@@ -139,9 +139,9 @@ cdef class ReadTensor(Step):
         if tensor._storage.owner is not self.owner or tensor._is_scalar != self.is_scalar:
             return False
         if tensor._storage.is_exposed and tensor._writeable and not tensor._path:
-            registers[self.target] = (<Value>tensor._storage.value).array
+            put(registers, self.target, (<Value>tensor._storage.value).array)
         else:
-            registers[self.target] = self.array_of(tensor)
+            put(registers, self.target, self.array_of(tensor))
         return True
 
 
@@ -156,7 +156,7 @@ cdef class UnpackDict(Keyed):
         if PyDict_Size(mapping) != count:
             return False
         while index < count and PyDict_Next(mapping, &position, &key, &value):
-            registers[self.target + index] = <object>value
+            put(registers, self.target + index, <object>value)
             if key != PyTuple_GET_ITEM(self.key, index) and not is_equal(<object>key, (<tuple>self.key)[index]):
                 return False
             index += 1
@@ -174,7 +174,7 @@ cdef class UnpackSequence(Keyed):
         if PySequence_Fast_GET_SIZE(items) != count:
             return False
         for index in range(count):
-            registers[self.target + index] = <object>PySequence_Fast_ITEMS(items)[index]
+            put(registers, self.target + index, <object>PySequence_Fast_ITEMS(items)[index])
         return True
 
 
@@ -229,7 +229,7 @@ cdef class Gather(Step):
         self.operands, self.target = tuple(operands), target
 
     cdef int run(self, list registers) except -1:
-        registers[self.target] = gathered(registers, self.operands)
+        put(registers, self.target, gathered(registers, self.operands))
         return True
 
 
@@ -253,7 +253,7 @@ cdef class Call(Gather):
 
     cdef int run(self, list registers) except -1:
         try:
-            registers[self.target] = self.function(*gathered(registers, self.operands))
+            put(registers, self.target, self.function(*gathered(registers, self.operands)))
         except self.misfits:
             return False
         return True
@@ -272,7 +272,7 @@ cdef class ToArray(Keyed):
             (<double*>cnp.PyArray_DATA(array))[0] = number
         else:
             array[()] = number
-        registers[self.target] = array
+        put(registers, self.target, array)
         return True
 
 
@@ -281,7 +281,7 @@ cdef class ToScalar(Keyed):
 
     cdef int run(self, list registers) except -1:
         cdef cnp.ndarray array = <cnp.ndarray?>registers[self.source]
-        registers[self.target] = PyArray_ToScalar(cnp.PyArray_DATA(array), array)
+        put(registers, self.target, PyArray_ToScalar(cnp.PyArray_DATA(array), array))
         return True
 
 
@@ -318,7 +318,7 @@ cdef inline int obeys(intptr_t number, Rule rule, intptr_t operand, list registe
     if rule == BOUND:
         return number == <intptr_t>registers[operand]
     if rule == BINDS:
-        registers[operand] = number
+        put(registers, operand, number)
         return number >= 2
     return True
 

@@ -16,6 +16,7 @@ from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import unpack
 from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
+from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover, repeats_elements
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.results import Results
@@ -49,17 +50,17 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
     suspects = set[Hashable]()  # the part of `static` that should stay so in later traces
     kind = DifferentiatedTrace if state.tapes else CallTrace
     attempts = 0
-    with _collector_paused():
+    with HeldInterrupts() as interrupts, _collector_paused():
         while attempts < _MOST_ATTEMPTS:
             attempts += 1
             trace = kind(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
             try:
-                entry, registers = _attempt(job, trace)
+                entry, registers = _attempt(job, trace, interrupts)
                 job.history.settled |= suspects
                 return entry, registers
             except Busy as busy:
                 attempts -= 1
-                busy.finished.wait()
+                interrupts.allowing(busy.finished.wait)
             except TraceAgain as again:
                 setting = again.setting
             except SizeMustBeStatic as signal:
@@ -88,13 +89,13 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
+def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[Entry, list[Any]]:
     recipe, walk = trace.recipe, Walk(trace, job.history.unsteady)
     with trace:
         try:
             function, arguments, keywords = _enter_call(job, walk)
             with running(trace, walk, job.function):
-                returned = function(*arguments, **keywords)
+                returned = interrupts.allowing(function, *arguments, **keywords)
         except Exception:  # perhaps from a value that was evaluated without a write that it should have seen
             _retrace_overlaps(trace, [source for source in trace.sources.values() if source.extent])
             raise
@@ -114,7 +115,7 @@ def _attempt(job: Job, trace: CallTrace) -> tuple[Entry, list[Any]]:
         _keep_writes_apart(trace, graph)
     walk.variables.guard_inheritance()
     _keep_objects_distinct(walk)
-    executor = job.build(graph, trace.device)
+    executor = interrupts.allowing(job.build, graph, trace.device)
     entry.rewind = rewinder(trace)
     _compute_numbers(trace, graph, results, executor, entry)
     entry.guard, entry.prepare = Program(recipe.guard.steps), Program(recipe.prepare.steps)

@@ -75,8 +75,9 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
         return load()
     is_loaded = not level and name in sys.modules and vars(sys.modules[name]).keys() >= set(fromlist or ())
     module = importer(load, is_loaded)
-    with _lock:
-        _watch_modules()
+    if not is_loaded:
+        with _lock:
+            _watch_modules()
     return module
 
 

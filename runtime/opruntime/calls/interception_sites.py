@@ -4,7 +4,6 @@ import dis
 import os
 import site
 import sys
-import sysconfig
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -70,7 +69,7 @@ def package_of(module_name: str | None) -> str:
 
 @cache
 def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
     return ("<frozen ", *(folder + os.sep for folder in folders))
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, overload
 
 from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
-from opruntime.calls.checking import checked_call
 from opruntime.calls.differentiated import NotOneEntry
 from opruntime.calls.entries import Job, trace_call
 from opruntime.calls.history import History
@@ -116,6 +115,8 @@ class Jitted(Dispatcher):
             return self.__wrapped__(*arguments, **keywords)
         if state.tapes:
             return self._call_differentiated(arguments, keywords)
+        from opruntime.calls.checking import checked_call  # few need it, and all would wait for its import
+
         return checked_call(self.__wrapped__, self._call_compiled, arguments, keywords)
 
     def _call_differentiated(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

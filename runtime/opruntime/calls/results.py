@@ -5,7 +5,7 @@ import copy
 import enum
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -20,8 +20,8 @@ from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.containers import refill
 from opruntime.calls.interception import original_of
 from opruntime.calls.variables import slots_of
-from opruntime.calls.walk import Walk
-from opruntime.errors import TraceError
+from opruntime.calls.walk import DICT_VIEWS, Walk, viewed_dict
+from opruntime.errors import TraceError, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import Expr
@@ -100,6 +100,10 @@ class Results:
             return self.call(partial(_generator_after_run, stream_for(item.original)), [])
         if kind in (bytearray, array.array):
             return self.call(partial(copy.copy, item), [])
+        if kind in DICT_VIEWS:
+            return self.call(
+                operator.methodcaller(DICT_VIEWS[kind]), [self.register_for(viewed_dict(item), tensors=tensors)]
+            )
         if kind is slice:
             return self.call(slice, [self.register_for(p, tensors=tensors) for p in (item.start, item.stop, item.step)])
         if kind is MethodType:
@@ -116,6 +120,9 @@ class Results:
         if self._is_record(item):
             register = self._built[id(item)] = self.call(partial(_blank, kind), [])
             return self._with_attributes(item, register, tensors)
+        if issubclass(kind, Iterator):
+            problem = f"The step returns or stores a {kind.__name__}, which could be gone through only once"
+            raise trace_error(problem, "Make a list of it.")
         return self._recipe.constant(item).register
 
     def tuple_of(self, registers: list[int]) -> int:

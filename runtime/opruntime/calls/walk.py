@@ -32,7 +32,7 @@ from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 _MOST_ITEMS_OPENED = 32
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
 _RECORD_MODULES = ("types", "argparse", "collections", "_thread")  # of namespaces, UserDict, ChainMap and `local`
-_DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
+DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
 
 
 class Leaves(Protocol):
@@ -106,13 +106,14 @@ class Walk:
             guard.check(Is(place.register, value), place)
             return value
         if issubclass(kind, _COMPARED_BY_VALUE):
-            guard.check(Equals(place.register, value), place, place.parent)
+            now = copy.copy(value) if kind is np.void else value  # a record is a view of its array
+            guard.check(Equals(place.register, now), place, place.parent)
             if kind is str and value.isidentifier():
                 self.variables.mention(Mentions(attributes={value}))
             return value
         if place.depth > MAX_DEPTH:
             raise ValueError(f"containers are nested more than {MAX_DEPTH} deep at {place.name}")
-        if issubclass(kind, tuple):
+        if issubclass(kind, tuple) and id(value) not in self._met:
             return self._tuple(place)
         if kind is slice:
             guard.check(HasType(place.register, slice), place)
@@ -147,9 +148,9 @@ class Walk:
             return self._container(place)
         if is_generator(value) and kind.__module__ not in self.variables.user_code:
             return self._leaves.generator(place)
-        if kind in _DICT_VIEWS:
+        if kind in DICT_VIEWS:
             guard.check(HasType(place.register, kind), place)
-            return getattr(self._enter(self.recipe.derived(place, _viewed_dict)), _DICT_VIEWS[kind])()
+            return getattr(self._enter(self.recipe.derived(place, viewed_dict)), DICT_VIEWS[kind])()
         if kind in COPIED_WHOLE:
             self.snapshots.append((place, before := copy.copy(value)))
             self.by_likeness.append(place)
@@ -183,7 +184,10 @@ class Walk:
         self.recipe.guard.check(HasType(place.register, type(value)), place)
         self.later(self.variables.of_class, type(value))
         shown = list(map(self._enter, unpack(self.recipe, place, value)))
-        return value if all(map(operator.is_, shown, value)) else rebuilt_tuple(type(value), shown)
+        whole = value if all(map(operator.is_, shown, value)) else rebuilt_tuple(type(value), shown)
+        if any(issubclass(type(part), tuple) and any(type(x) is tuple for x in part) for part in value):
+            self._met[id(value)] = place, whole  # tuples that share their parts could take exponential time
+        return whole
 
     def _container(self, place: Place) -> Any:
         value, variables = place.value, self.variables
@@ -254,7 +258,7 @@ class Walk:
         self.later(self.variables.of_object, place, is_users=is_users)
 
 
-def _viewed_dict(view: Any) -> Any:
+def viewed_dict(view: Any) -> Any:
     return gc.get_referents(view)[0]  # `view.mapping` would hide which dict it is
 
 
