@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +44,14 @@ class Step:
     inputs: Sequence[str]
     outputs: Sequence[str]
     attributes: dict[str, Any] = field(default_factory=dict)
+    in_inference: "Step | None" = None  # if the op acts differently there
+
+    def for_inference(self) -> "Step":
+        def converted(item: Any) -> Any:
+            return item.for_inference() if type(item) is Body else item
+
+        attributes = {name: converted(item) for name, item in self.attributes.items()}
+        return self.in_inference or replace(self, function=converted(self.function), attributes=attributes)
 
     def run(self, scope: MutableMapping[str, Any]) -> None:
         inputs = [scope[name] if name else None for name in self.inputs]
@@ -75,6 +83,9 @@ class Body:
     outputs: list[str]
     constants: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
+
+    def for_inference(self) -> "Body":
+        return replace(self, steps=[step.for_inference() for step in self.steps])
 
     def run(self, inputs: Sequence[Any], outer: Mapping[str, Any]) -> list[Any]:
         """Inputs that are left off the end are absent."""

@@ -126,8 +126,9 @@ class Lowering:
         for position, name in enumerate(inputs):
             scope.roles[name].add(role_of(domain, node.op_type, position))
         if adapter is not None:
-            keywords = _keywords(adapter, node, attributes, default_attributes(schema), label)
-            body.steps.append(Step(label, adapter.function, inputs, outputs, keywords))
+            body.steps.append(_step(label, adapter, node, attributes, schema))
+            if (other := find(domain, node.op_type, opset, False)) and other is not adapter:
+                body.steps[-1].in_inference = _step(label, other, node, attributes, schema)
         elif (domain, node.op_type) == ("", "Constant"):
             body.constants[outputs[0]] = constant_attribute(label, attributes)
         elif find(domain, node.op_type, opset, True):
@@ -184,9 +185,8 @@ def _with_references_resolved(node: NodeProto, given: Mapping[str, AttributeProt
     return resolved
 
 
-def _keywords(
-    adapter: Adapter, node: NodeProto, attributes: dict[str, Any], defaults: dict[str, Any], label: str
-) -> dict[str, Any]:
+def _step(label: str, adapter: Adapter, node: NodeProto, attributes: dict[str, Any], schema: Any) -> Step:
+    inputs, outputs, defaults = _trimmed(node.input), _trimmed(node.output), default_attributes(schema)
     keywords = {name: value for name, value in (defaults | attributes).items() if adapter.takes(name, value)}
     lacking = [
         f"{n}={v!r}" for n, v in attributes.items() if n not in keywords and (n not in defaults or v != defaults[n])
@@ -194,12 +194,12 @@ def _keywords(
     if lacking:
         raise NotImplementedError(f"{node.op_type} with {' and '.join(lacking)}")
     if OUTPUT_COUNT in adapter.keywords:
-        keywords[OUTPUT_COUNT] = len(_trimmed(node.output))
+        keywords[OUTPUT_COUNT] = len(outputs)
     try:
-        adapter.signature.bind(*_trimmed(node.input), **keywords)
+        adapter.signature.bind(*inputs, **keywords)
     except TypeError as error:
         raise ValueError(f"{label} does not fit its adapter: {error}") from None
-    return keywords
+    return Step(label, adapter.function, inputs, outputs, keywords)
 
 
 def _expand(serialized: bytes, opsets: dict[str, int], training: bool, *inputs: Tensor | None) -> tuple[Any, ...]:

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from opruntime.calls.differentiated import DifferentiatedTrace
+from opruntime.onnx.adapters.shaping import identity
 from opruntime.onnx.body import Statistic
 from opruntime.onnx.files import TensorReader, check_size, dtype_for, read_model
 from opruntime.onnx.lowering import Lowering, opsets_of
 from opruntime.onnx.schemas import NEWEST_OPSET, Role
+from opruntime.ops.library_arguments import is_tracing
 from opruntime.primitives.dispatch import shown, state
 from opruntime.tracing.eager import asarray, tensor_over
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
@@ -30,17 +32,18 @@ class Declared(NamedTuple):
     def converted(self, item: Any) -> Any:
         """A list or a Python number has no dtype, and takes ours if that loses nothing but precision."""
         if is_array(item) or is_tensor(item) or isinstance(item, np.generic):
+            if item.dtype != self.dtype:
+                raise TypeError(f"the input {self.name!r} must have dtype {self.dtype}, not {item.dtype}")
             return item
         if not isinstance(item, list | tuple | int | float):
             if not (hasattr(item, "__dlpack__") or hasattr(item, "__array__")):
                 raise TypeError(f"the input {self.name!r} must be an array, not a {type(item).__name__}")
-            return asarray(item)
+            return self.converted(asarray(item))
         array = np.asarray(item)
-        return np.array(item, self.dtype) if array.dtype.kind in "biu" + "f" * (self.dtype.kind in "fV") else array
+        fits = array.dtype.kind in ("biuf" if self.dtype.kind in "fV" else "biu")
+        return np.array(item, self.dtype) if fits else self.converted(array)
 
-    def check(self, x: Tensor) -> None:
-        if x.dtype != self.dtype:
-            raise TypeError(f"the input {self.name!r} must have dtype {self.dtype}, not {x.dtype}")
+    def check_shape(self, x: Tensor) -> None:
         if self.shape is None:
             return
         wanted = f"({', '.join('?' if size is None else str(size) for size in self.shape)})"
@@ -66,11 +69,20 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(value.name, dtype, tuple(shape) if tensor.HasField("shape") else None)
 
 
-class _Frozen(dict[str, Tensor]):
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(FOR_TRAINING)
+def _only_while_tracing(method: Any) -> Any:
+    """A trace puts stand-ins into the dicts that it finds. What a step itself changes is refused after the trace."""
 
-    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = setdefault = _refuse
+    def guarded(self: dict[str, Tensor], *arguments: Any, **keywords: Any) -> Any:
+        if not is_tracing():
+            raise TypeError(FOR_TRAINING)
+        return method(self, *arguments, **keywords)
+
+    return guarded
+
+
+class _Frozen(dict[str, Tensor]):
+    __setitem__, __delitem__, __ior__ = map(_only_while_tracing, (dict.__setitem__, dict.__delitem__, dict.__ior__))
+    update, pop, popitem, clear = map(_only_while_tracing, (dict.update, dict.pop, dict.popitem, dict.clear))
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
@@ -105,11 +117,17 @@ class Program:
         """The parameters and the running statistics."""
         constants = self._body.constants
         names = [tensor.name for tensor in graph.initializer]
-        for node in graph.node:  # PyTorch stores equal tensors once, but each layer keeps statistics of its own
-            if node.op_type == "Identity" and roles[node.output[0]] == {Role.STATISTIC} and node.input[0] in constants:
-                constants[node.output[0]] = constants[node.input[0]]
-                self._body.steps = [step for step in self._body.steps if step.outputs != [node.output[0]]]
-                names.append(node.output[0])
+        # PyTorch stores equal tensors once and copies them with Identity, but each layer needs its own statistics.
+        for step in self._body.steps[::-1]:
+            if step.function is identity:
+                (source,), (copy,) = step.inputs, step.outputs
+                roles[source].discard(Role.COPY)
+                if roles[copy] == {Role.STATISTIC} and source in constants:
+                    constants[copy] = constants[source]
+                    names.append(copy)
+                    self._body.steps.remove(step)
+                else:
+                    roles[source] |= roles[copy]
         floats = {
             name: constants[name] for name in names if constants[name].dtype.kind in "fV" and constants[name].ndim
         }
@@ -155,7 +173,9 @@ class Program:
         if any(tensor._is_tracked() for tensor in self._frozen.values()):
             raise ValueError(f"{FOR_TRAINING} to take their gradient")
 
-    def run(self, inputs: Mapping[str, Any], parameters: Mapping[str, Any], statistics: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self, inputs: Mapping[str, Any], parameters: Mapping[str, Any], statistics: Mapping[str, Any], training: bool
+    ) -> list[Any]:
         given: dict[str, Any] = {}
         for name, (shape, dtype) in self._live_types.items():
             if name not in parameters and name not in statistics:
@@ -164,9 +184,9 @@ class Program:
             if x.shape != shape or x.dtype != dtype:
                 found = f"{x.dtype} of shape {shown(x._layout.shape)}"
                 raise ValueError(f"the model's parameter {name!r} must be {dtype} of shape {shape}, not {found}")
-            given[name] = read(x) if name in parameters else Statistic(x)
+            given[name] = Statistic(x) if training and name not in parameters else read(x)
         for name, item in inputs.items():
-            self._inputs[name].check(x := as_tensor(item))
+            self._inputs[name].check_shape(x := as_tensor(item))
             given[name] = read(x)
-        outputs = self._body.run_with(given, {})
+        outputs = (self._body if training else self._body.for_inference()).run_with(given, {})
         return [wrap(read(output.tensor) if type(output) is Statistic else output) for output in outputs]

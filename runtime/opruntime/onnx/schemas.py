@@ -26,11 +26,13 @@ class Role(enum.Enum):
     OPERAND = enum.auto()
     SETTING = enum.auto()  # such as the scales of Resize, which nobody means to train
     STATISTIC = enum.auto()  # training updates it, but not by its gradient
+    COPY = enum.auto()
 
 
 _ROLES = {
     ("BatchNormalization", 3): Role.STATISTIC,
     ("BatchNormalization", 4): Role.STATISTIC,
+    ("Identity", 0): Role.COPY,
     ("Pow", 1): Role.SETTING,
 }
 

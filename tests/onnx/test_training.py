@@ -1,0 +1,113 @@
+"""Live and constant weights, gradients, and the ops that act differently in training."""
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+from support.arrays import to_device, to_host
+from support.onnx_models import floats, from_torch, parsed
+
+LINEAR = "(float[n, 3] x) => (float[n, 2] y) { t = Transpose(w) y = MatMul(x, t) }"
+plain_and_jitted = pytest.mark.parametrize("wrapped", [lambda f: f, rt.jit], ids=["plain", "jit"])
+
+
+def linear(**options):
+    return rt.onnx.load(parsed(LINEAR, w=floats(2, 3)), **options)
+
+
+@plain_and_jitted
+def test_a_step_trains_the_parameters_in_place(wrapped, device):
+    model, x, w = linear(training=True, device=device), floats(4, 3), floats(2, 3)
+
+    @wrapped
+    def step(x):
+        gradients = rt.grad(lambda: (model(x)[0] ** 2).sum(), wrt=model.parameters)()
+        for name, parameter in model.parameters.items():
+            parameter -= 0.01 * gradients[name]
+
+    for _ in range(3):
+        step(to_device(x, device))
+        w -= 0.01 * 2 * (x @ w.T).T @ x
+    assert model.parameters["w"].device.startswith(device)
+    np.testing.assert_allclose(to_host(model(to_device(x, device))[0]), x @ w.T, rtol=1e-5)
+
+
+@plain_and_jitted
+def test_a_call_sees_parameters_that_are_written_or_replaced(wrapped):
+    model, x = linear(training=True), floats(4, 3)
+    predict = wrapped(lambda x: model(x)[0])
+    predict(x)
+    model.parameters["w"][...] = 1
+    np.testing.assert_allclose(predict(x), x @ np.ones((3, 2)), rtol=1e-5)
+    model.parameters["w"] = rt.asarray(floats(2, 3, seed=1))
+    np.testing.assert_allclose(predict(x), x @ floats(2, 3, seed=1).T, rtol=1e-5)
+    model.parameters = {"w": floats(2, 3, seed=2)}
+    np.testing.assert_allclose(predict(x), x @ floats(2, 3, seed=2).T, rtol=1e-5)
+    model.parameters["w"] = floats(3, 3)
+    with pytest.raises(ValueError, match=r"'w' must be float32 of shape \(2, 3\)"):
+        predict(x)
+
+
+@plain_and_jitted
+def test_for_inference_the_weights_are_constants(wrapped):
+    model, x = linear(), floats(4, 3)
+    graph = rt.jit(model).graph(x)
+    assert (len(graph.inputs), [node.op for node in graph.execution_order]) == (1, ["matmul"])
+    gradient = wrapped(rt.grad(lambda x: model(x)[0].sum()))(x)
+    np.testing.assert_allclose(gradient, np.ones((4, 2)) @ floats(2, 3), rtol=1e-5)
+    with pytest.raises(ValueError, match="read-only"):
+        model.parameters["w"][...] = 0
+    with pytest.raises(TypeError, match="training=True"):
+        model.parameters["w"] = floats(2, 3)
+    with pytest.raises(ValueError, match="training=True"):
+        wrapped(rt.grad(lambda x: model(x)[0].sum(), wrt=model.parameters))(x)
+
+
+def test_settings_are_not_parameters():
+    graph = "(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) { a = Resize(x, , scales) b = Pow(a, p) c = Add(b, e) y = Mul(c, w) }"
+    constants = {"scales": np.float32([1, 1, 2, 2]), "p": np.float32([2]), "e": np.array(1e-5, np.float32)}
+    assert list(rt.onnx.load(parsed(graph, w=floats(4), **constants), training=True).parameters) == ["w"]
+
+
+@plain_and_jitted
+def test_gradients_and_running_statistics_match_pytorch(wrapped):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn, x = torch.nn, floats(8, 2, 6, 6)
+    layers = [nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.MaxPool2d(2)]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(12, 5), nn.LayerNorm(5), nn.LogSoftmax(1)).eval()
+    for parameter in network.parameters():
+        parameter.data += torch.rand_like(parameter) / 4
+    model = rt.onnx.load(from_torch(network, x, do_constant_folding=False), training=True)
+    gradients = wrapped(rt.grad(lambda x: model(x)[0][:, 0].sum(), wrt=model.parameters))(x)
+    network.train()(torch.from_numpy(x))[:, 0].sum().backward()
+    assert gradients.keys() == dict(network.named_parameters()).keys()
+    for name, parameter in network.named_parameters():
+        np.testing.assert_allclose(gradients[name], parameter.grad, atol=1e-4, err_msg=name)
+    for layer in (1, 4):
+        np.testing.assert_allclose(model.buffers[f"{layer}.running_mean"], network[layer].running_mean, atol=1e-6)
+        np.testing.assert_allclose(model.buffers[f"{layer}.running_var"], network[layer].running_var, rtol=1e-2)
+    np.testing.assert_allclose(model.infer(x)[0], network.eval()(torch.from_numpy(x)).detach(), atol=1e-2)
+
+
+@pytest.mark.parametrize("seed", ["", "<seed = 7>"])
+def test_dropout_drops_only_in_training_and_afresh(seed):
+    proto = parsed(f"(float[n] x) => (float[n] y) {{ y = Dropout{seed}(x, ratio) }}", ratio=np.array(0.25, np.float32))
+    x, model = np.ones(4000, np.float32), rt.onnx.load(proto, training=True)
+    np.testing.assert_array_equal(rt.onnx.load(proto)(x)[0], x)
+    np.testing.assert_array_equal(model.infer(x)[0], x)
+    first, second = model(x)[0], model(x)[0]
+    np.testing.assert_allclose(np.unique(first), [0, 4 / 3], rtol=1e-6)
+    assert abs((first == 0).mean() - 0.25) < 0.04 and (first != second).any()
+    y, pullback = rt.vjp(lambda x: model(x)[0], x)
+    np.testing.assert_array_equal(pullback(x)[0], y)
+
+
+def test_random_ops_draw_in_training():
+    graph = """(float[n] p) => (float[n] a, float[n] b, float[n] c) {
+        a = Bernoulli(p) b = RandomNormalLike<mean = 3.0, scale = 2.0>(p) c = RandomUniformLike<low = 1.0, high = 2.0>(p)
+    }"""
+    a, b, c = rt.onnx.load(parsed(graph), training=True)(np.full(20000, 0.2, np.float32))
+    np.testing.assert_allclose([a.mean(), b.mean(), b.std(), c.min(), c.max()], [0.2, 3, 2, 1, 2], atol=0.08)
+    with pytest.raises(NotImplementedError, match="Bernoulli without training=True"):
+        rt.onnx.load(parsed(graph))
