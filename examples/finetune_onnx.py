@@ -1,6 +1,6 @@
 """Embed sentences with MiniLM from the Hugging Face hub, fine-tune it for a few steps, and export the result.
 
-It needs `huggingface_hub` and `tokenizers` besides the `onnx` extra.
+It needs `huggingface_hub` and `tokenizers` 1.0 or newer, besides the `onnx` extra.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Padding, Tokenizer
 
 import opruntime as rt
 
@@ -26,9 +26,13 @@ PAIRS = [
 ]
 
 
-def tokenized(tokenizer: Tokenizer, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def load_tokenizer() -> CompiledTokenizer:
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+
+
+def tokenized(tokenizer: CompiledTokenizer, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, padded to the longest sentence, and the mask that tells them from the padding."""
-    encodings = tokenizer.encode_batch(list(sentences))
+    encodings = tokenizer.encode_batch(list(sentences), padding=Padding())
     return np.array([e.ids for e in encodings], np.int64), np.array([e.attention_mask for e in encodings], np.int64)
 
 
@@ -52,7 +56,7 @@ def step(model: Any, optimizer: Any, phrases: Any, meanings: Any) -> Any:
     return loss
 
 
-def report(model: Any, tokenizer: Tokenizer) -> None:
+def report(model: Any, tokenizer: CompiledTokenizer) -> None:
     """Sentence by sentence, so that each call has another length."""
     for pair in PAIRS:
         phrase, meaning = (embed(model, *tokenized(tokenizer, [sentence]))[0] for sentence in pair)
@@ -65,8 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> list[float]:
     parser.add_argument("--output", default="minilm-tuned.onnx")
     options = parser.parse_args(arguments)
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
+    tokenizer = load_tokenizer()
     model = rt.onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"), training=True)
     print("Similarities before:")
     report(model.infer, tokenizer)

@@ -92,7 +92,9 @@ def test_an_invalid_graph_is_refused(nodes, message):
         rt.onnx.load(parsed(f"(float[1] x) => (float[1] y) {{ {nodes} }}", functions=again))
 
 
-@pytest.mark.parametrize(("shape", "message"), [(TERABYTE, "1,024 GiB"), ((30, 2), "does not hold"), ((-1, 2), "shape")])
+@pytest.mark.parametrize(
+    ("shape", "message"), [(TERABYTE, "1,024 GiB"), ((30, 2), "does not hold"), ((-1, 2), "shape")]
+)
 def test_a_tensor_must_hold_what_it_declares(shape, message):
     model = affine()
     model.graph.initializer[0].dims[:] = shape
@@ -139,7 +141,9 @@ def test_external_data_that_is_missing_or_short_says_so(external):
         rt.onnx.load(external)
 
 
-@pytest.mark.parametrize("location", ["../other.bin", "sub/../../other.bin", "{root}/other.bin", "link", "up/other.bin"])
+@pytest.mark.parametrize(
+    "location", ["../other.bin", "sub/../../other.bin", "{root}/other.bin", "link", "up/other.bin"]
+)
 def test_external_data_outside_the_folder_is_refused(external, tmp_path, location):
     (tmp_path / "other.bin").write_bytes(bytes(100))
     external.with_name("link").symlink_to(tmp_path / "other.bin")

@@ -25,13 +25,13 @@ def test_every_length_matches_onnx_runtime_from_three_traces(path):
 
 
 def test_the_example_lowers_the_loss_and_exports_the_tuned_model(path, tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers", "1.0")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_onnx.py"))
     losses = example["main"](["--steps", "4", "--output", str(tmp_path / "tuned.onnx")])
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.7 * losses[0]
 
-    tokenizer = tokenizers.Tokenizer.from_file(str(Path(path).parents[1] / "tokenizer.json"))
-    tokenizer.enable_padding()
-    tuned = reference(tmp_path / "tuned.onnx")
-    phrases, meanings = (tuned(*example["tokenized"](tokenizer, side))[0] for side in zip(*example["PAIRS"], strict=True))
+    tokenizer, tuned = example["load_tokenizer"](), reference(tmp_path / "tuned.onnx")
+    phrases, meanings = (
+        tuned(*example["tokenized"](tokenizer, side))[0] for side in zip(*example["PAIRS"], strict=True)
+    )
     assert rt.nn.cross_entropy(phrases @ meanings.T / example["TEMPERATURE"], np.arange(len(phrases))) < losses[-1]

@@ -46,7 +46,9 @@ def test_shape_arithmetic_launches_nothing_and_needs_no_new_trace():
 
 
 def test_a_shape_may_be_an_input(device):
-    graph = "(float[24] x, int64[2] shape) => (float[m] y) { a = Reshape(x, shape) y = ReduceSum<keepdims = 0>(a, first) }"
+    graph = (
+        "(float[24] x, int64[2] shape) => (float[m] y) { a = Reshape(x, shape) y = ReduceSum<keepdims = 0>(a, first) }"
+    )
     model, expected = loaded(parsed(graph, **SCALARS))
     for shape in [(4, 6), (3, 8), (12, 2)]:
         assert_agrees(model, expected, floats(24), ints(*shape), device=device)
@@ -58,7 +60,9 @@ def test_a_shape_may_be_an_input(device):
 
 @pytest.mark.parametrize("noop", [0, 1])
 def test_axes_may_be_an_input_and_empty(noop):
-    graph = f"(float[2, 3] x, int64[k] axes) => (float[a, b] y) {{ y = ReduceSum<noop_with_empty_axes = {noop}>(x, axes) }}"
+    graph = (
+        f"(float[2, 3] x, int64[k] axes) => (float[a, b] y) {{ y = ReduceSum<noop_with_empty_axes = {noop}>(x, axes) }}"
+    )
     model, expected = loaded(parsed(graph))
     for axes in [(), (0,), (1,), (0,), (-1, 0), (0, 1), ()]:
         assert_agrees(model, expected, floats(2, 3), ints(*axes))
@@ -140,7 +144,9 @@ def _pytorch_models():
     pools = [nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2, ceil_mode=True)]
     encoder = nn.TransformerEncoderLayer(4, 2, 8, activation="gelu")
     return {
-        "convolutions": nn.Sequential(nn.Conv2d(4, 6, 3, 1, 1, groups=2), nn.SiLU(), *pools, nn.ConvTranspose2d(6, 2, 3, 2)),
+        "convolutions": nn.Sequential(
+            nn.Conv2d(4, 6, 3, 1, 1, groups=2), nn.SiLU(), *pools, nn.ConvTranspose2d(6, 2, 3, 2)
+        ),
         "norms": nn.Sequential(nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.PReLU(), nn.InstanceNorm2d(4), nn.Hardswish()),
         "upsampling": nn.Sequential(nn.Upsample(scale_factor=1.5, mode="bilinear"), nn.Upsample(scale_factor=2)),
         "resizing": Of(lambda x: functional.interpolate(x, (x.shape[2] + 3, x.shape[3] // 2), mode="bicubic")),
@@ -157,7 +163,9 @@ def _pytorch_models():
 )
 def test_a_model_from_pytorch_at_changing_sizes(name, opset):
     opset = max(opset, 14) if name == "transformer" else opset
-    model, expected = loaded(from_torch(_pytorch_models()[name].eval(), floats(2, 4, 8, 6), opset=opset, dynamic=[2, 3]))
+    model, expected = loaded(
+        from_torch(_pytorch_models()[name].eval(), floats(2, 4, 8, 6), opset=opset, dynamic=[2, 3])
+    )
     for height, width in [(8, 6), (10, 12), (14, 8), (12, 16), (9, 7)]:
         assert_agrees(model, expected, floats(2, 4, height, width), atol=1e-4)
     assert model.cache_info().traces <= 3, model.explain()
