@@ -96,9 +96,9 @@ cdef Node _saved_node(primitive, tuple operands, tuple attributes, tuple outputs
 
 
 cdef int _accumulate(dict sums, Value value, term, ThreadState thread) except -1:
-    """A sum is a value as long as all its terms are."""
+    """A sum is a value as long as all its terms are, in single or double precision."""
     so_far = sums.get(value.serial)
-    if type(term) is Value and type(so_far) is not Cotangent:
+    if type(term) is Value and (so_far is None or (type(so_far) is Value and value.dtype.itemsize > 2)):
         if so_far is not None and (<Value>so_far).shape == (<Value>term).shape:
             term = applied(thread, add, (so_far, term), ())[0]
         elif so_far is not None:

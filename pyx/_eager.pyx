@@ -8,7 +8,6 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pythread cimport (
-    NOWAIT_LOCK,
     WAIT_LOCK,
     PyThread_acquire_lock,
     PyThread_allocate_lock,
@@ -114,23 +113,28 @@ cdef class Launcher:
         os.register_at_fork(after_in_child=self.new_lock)  # the thread that holds it does not exist there
 
     def new_lock(self):
-        self.lock, self.holder, self.depth = PyThread_allocate_lock(), 0, 0
-        if self.lock == NULL:
+        self.vacancy, self.depth, self.waiting, self.is_waking = PyThread_allocate_lock(), 0, 0, False
+        if self.vacancy == NULL:
             raise MemoryError()
+        PyThread_acquire_lock(self.vacancy, WAIT_LOCK)
 
     cdef int acquire(self) except -1:
+        """The GIL makes taking it atomic. `vacancy` is locked, but for a moment when a thread is to be woken."""
         cdef long thread = PyThread_get_thread_ident()
-        if self.holder != thread and not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
+        while self.depth and self.holder != thread:
+            self.waiting += 1
             with nogil:
-                PyThread_acquire_lock(self.lock, WAIT_LOCK)
+                PyThread_acquire_lock(self.vacancy, WAIT_LOCK)
+            self.waiting -= 1
+            self.is_waking = False
         self.holder = thread
         self.depth += 1
 
     cdef void release(self) noexcept:
         self.depth -= 1
-        if self.depth == 0:
-            self.holder = 0
-            PyThread_release_lock(self.lock)
+        if self.waiting and not self.depth and not self.is_waking:
+            self.is_waking = True
+            PyThread_release_lock(self.vacancy)
 
     def __enter__(self):
         self.acquire()

@@ -2,11 +2,15 @@
 """The hot part of `tracing.tensor`: the fields of tensors and storages, and making and reading them."""
 
 cimport cython
+cimport numpy as cnp
+from cpython.object cimport PyObject
 
 from opruntime._apply cimport applied, current
 from opruntime._values cimport Value
 
 from opruntime.ir.layout import inverse_permutation, row_major
+
+cnp.import_array()
 
 cdef enum:
     MAX_LAYOUTS = 4096
@@ -88,11 +92,22 @@ cpdef dense_layout(tuple shape, order=None):
     return layout
 
 
+cdef Value owned(Value value, context):
+    """The value as a new tensor may hold it: in memory that cannot change, and not in a corner of a larger array."""
+    if value.borrowed:
+        return context.detached(value)
+    cdef PyObject* base = cnp.PyArray_BASE(value.array) if cnp.PyArray_Check(value.array) else NULL
+    if base != NULL and cnp.PyArray_Check(<object>base):
+        if cnp.PyArray_NBYTES(<cnp.ndarray>base) > 2 * cnp.PyArray_NBYTES(value.array):
+            return value.holding(value.array.copy())
+    return value
+
+
 def wrap(Value value not None, *, bint scalar=False, order=None):
     """A tensor in new memory. A 0-d one is a NumPy scalar if `scalar`; `order` lists the axes outermost first."""
     context = current().context
     layout = dense_layout(value.shape, order)
-    cdef Storage storage = new_storage(context.detached(value) if value.borrowed else value, layout, context)
+    cdef Storage storage = new_storage(owned(value, context), layout, context)
     scalar = scalar and not value.shape
     cdef Handle tensor = new_handle(storage, (), layout, value.dtype, not scalar)
     tensor._is_scalar = scalar

@@ -14,7 +14,7 @@ from libc.stdint cimport intptr_t
 
 from opruntime._apply cimport applied, current, literal, note_on
 from opruntime._eager cimport HostDispatch, Site
-from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, storage_in, value_in
+from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, owned, storage_in, value_in
 from opruntime._values cimport Value
 from opruntime._words cimport MAX_WORDS, Table, Words, push, push_static
 
@@ -23,6 +23,7 @@ cnp.import_array()
 cdef enum:
     MAX_RECIPES = 2048  # of one rule
 
+cdef object SEEN_ONCE = object()
 cdef frozenset STATIC_TYPES = frozenset([int, float, bool, str, type(None), EllipsisType, type, np.ufunc, type(np.sum)])
 cdef frozenset NUMPY_REALS = frozenset([np.float32, np.float64])
 
@@ -112,8 +113,7 @@ cdef class CallRecipe:
         if self.written is not None:
             self.store(slots[self.written[0]], self.written[1], registers[self.written[2]], thread)
         if self.source >= 0:
-            value = registers[self.source]
-            value = thread.context.detached(value) if value.borrowed else value
+            value = owned(registers[self.source], thread.context)
             storage = new_storage(value, self.storage_layout, thread.context)
             result = new_handle(storage, self.path, self.layout, self.dtype, self.writeable)
         elif self.slot < 0 or self.is_argument:
@@ -134,7 +134,7 @@ cdef class CallRecipe:
 
 @cython.final
 cdef class Recipes:
-    """Those of one rule. The first call of each kind makes one with `rehearse`, and later calls replay it.
+    """Those of one rule. An early call of each kind makes one with `rehearse`, and later calls replay it.
 
     An `arithmetic` rule does not look at the values of scalars, so one recipe serves them all.
     """
@@ -154,12 +154,15 @@ cdef class Recipes:
         if not self.describe_call(arguments, &words, None, slots, thread):
             return self.rule(*arguments)
         recipe = self.table.get(&words)
-        if recipe is None:
+        if recipe is None or recipe is SEEN_ONCE:
             named, slots = [], []
             self.describe_call(arguments, &words, named, slots, thread)
-            recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
+            if recipe is None and isinstance(thread.context, HostDispatch):
+                recipe = SEEN_ONCE  # a loop over `x[i]` would never earn back its rehearsals
+            else:
+                recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
             self.table.put(&words, named, recipe)
-        return self.rule(*arguments) if recipe is False else (<CallRecipe>recipe).run(slots, thread)
+        return (<CallRecipe>recipe).run(slots, thread) if type(recipe) is CallRecipe else self.rule(*arguments)
 
     cdef bint describe_call(self, tuple arguments, Words* words, list named, list slots, ThreadState thread) except -1:
         words.count = 0

@@ -14,8 +14,9 @@ cdef class Site:
 
 cdef class Launcher:
     cdef dict launches
-    cdef PyThread_type_lock lock
-    cdef long holder, depth
+    cdef PyThread_type_lock vacancy
+    cdef long holder, depth, waiting
+    cdef bint is_waking
     cdef public long long hits
 
     cdef int acquire(self) except -1

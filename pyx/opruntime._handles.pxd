@@ -20,5 +20,6 @@ cdef class Handle:
 cdef Storage new_storage(Value value, layout, owner)
 cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeable)
 cpdef dense_layout(tuple shape, order=*)
+cdef Value owned(Value value, context)
 cdef Storage storage_in(Handle tensor, context)
 cdef Value value_in(Handle tensor, ThreadState thread)

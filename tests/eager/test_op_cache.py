@@ -1,5 +1,6 @@
 """The cache of one-op graphs, and what the GPU's ops wait for."""
 
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -77,6 +78,16 @@ def test_it_keeps_no_array_alive(xp):
     references = [weakref.ref(array) for array in (*arrays, result)]
     del arrays, x, index, result
     assert [reference() is None for reference in references] == [True] * 4
+
+
+def test_a_copy_of_a_part_does_not_keep_the_whole_alive():
+    tracemalloc.start()
+    try:
+        rows = [(rt.asarray(np.ones((100, 1000))) + step)[0].copy() for step in range(20)]
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 4_000_000 and [row[0] for row in rows] == list(range(1, 21))
 
 
 def test_gpu_ops_are_queued_on_the_current_stream(cuda):

@@ -55,6 +55,23 @@ def test_losses_and_gradients_stay_float32(mode, xp, half):
     assert 1e-5 < np.linalg.norm(gradient - exact) / np.linalg.norm(exact) < 2e-2
 
 
+def test_a_weight_may_be_used_many_times(mode, xp, half):
+    @rt.autocast(half)
+    def loss(w, x):
+        return sum((x @ w).sum() for x in (x * 2048, x, x * 2, x * 5, x * 8))
+
+    gradient = mode(rt.grad(loss))(xp.ones((2, 2), np.float32), xp.eye(2, dtype=np.float32))
+    assert gradient.tolist() == [[2064] * 2] * 2  # in half precision, the small terms would be lost
+
+
+def test_gradients_of_half_arrays_are_summed_in_float32(mode, xp, half):
+    def loss(x, index):
+        return (x * x).sum() + x[index].sum() + np.broadcast_to(x[1:], (4096, 1)).sum() + x.max()
+
+    gradient = to_host(mode(rt.grad(loss))(xp.asarray(np.array([32, 16], half)), xp.zeros(4096, int)))
+    assert (gradient.dtype, gradient.tolist()) == (half, [4160, 4128])
+
+
 def test_a_jitted_function_follows_the_block_it_is_called_in(half):
     product = rt.jit(np.matmul)
     for _ in range(2):

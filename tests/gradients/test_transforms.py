@@ -180,6 +180,10 @@ def test_a_gradient_is_not_lost_unnoticed():
             rt.grad(lambda x, lose=lose: (lose(x), x.sum())[1])(X)
     with pytest.raises(rt.TraceError, match=r"math\.exp"):
         rt.grad(lambda x: x * math.exp(x))(1.0)
+    for convert in (float, rt.Tensor.item):
+        with pytest.raises(TypeError, match="Python float"):
+            rt.grad(lambda x, convert=convert: convert(x.sum()) / 3)(X)
+    assert rt.grad(lambda x: x if float(x) > 1 else 1.5)(0.5) == 0
 
 
 REFUSALS = {

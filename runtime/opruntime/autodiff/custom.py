@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.autodiff.tape import Tape, hidden_from
-from opruntime.autodiff.transforms import argument_positions, as_cotangent
+from opruntime.autodiff.transforms import argument_positions, as_cotangent, require_function
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.elementwise import is_differentiable
@@ -27,8 +27,7 @@ def custom_vjp(fun: Function, nondiff_argnums: Sequence[int] = ()) -> Any:
     `nondiff_argnums`, the residuals and the output's cotangent, and returns a tuple with a cotangent for
     each other argument. None stands for zero.
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
+    require_function(fun)
     name = getattr(fun, "__name__", "the function")
     forward: Function | None = None
     backward: Function | None = None

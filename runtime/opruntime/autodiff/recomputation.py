@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.autodiff.tape import Tape, kept, outline
+from opruntime.autodiff.transforms import require_function
 from opruntime.errors import user_line
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, apply_many, state
@@ -20,8 +21,7 @@ from opruntime.tracing.eager_values import held
 
 def recompute(fun: Callable[..., Any]) -> Callable[..., Any]:
     """`fun`, but a gradient through it computes its intermediate values again instead of keeping them."""
-    if not callable(fun):
-        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
+    require_function(fun)
 
     @wraps(fun, updated=())
     def recomputed(*arguments: Any, **keywords: Any) -> Any:

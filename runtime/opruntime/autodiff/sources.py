@@ -90,7 +90,7 @@ class Reached(Source):
 
     def __init__(self, leaf: Any, name: Callable[[], str], watching: dict[Storage, Value]) -> None:
         if not is_tensor(leaf):
-            remedy = "Make it with rt.asarray, or pass it to the function as an argument."
+            remedy = "Make each with rt.asarray and put several in a list or dict, or use argnums."
             raise TypeError(f"{name()} is a {type(leaf).__name__}, and wrt takes Tensors. {remedy}")
         super().__init__(leaf, name)
         self._before = None

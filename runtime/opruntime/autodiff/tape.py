@@ -14,6 +14,8 @@ __all__ = ["Tape", "hidden_from", "kept", "outline"]
 class Tape(Entries):
     """Records, while it is in `state.tapes`, the primitives that act on values derived from the watched ones."""
 
+    was_read = False  # whether a tracked value has been turned into Python numbers
+
     def watch(self, value: Value) -> None:
         self.tracked.add(value.serial)
 

@@ -21,11 +21,17 @@ from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
 Function = Callable[..., Any]
 
 
+def require_function(fun: Any) -> Function:
+    if not callable(fun):
+        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
+    return fun
+
+
 class _Forward:
     """One run of a function under a tape. `inputs` is the tree of what is differentiated."""
 
     def __init__(self, function: Function, has_aux: bool) -> None:
-        self.function, self.has_aux = function, has_aux
+        self.function, self.has_aux = require_function(function), has_aux
         self.context = state.context
         self.tape = Tape()
         self.sources: list[Source] = []
@@ -124,8 +130,7 @@ def value_and_grad(
     The gradient is with respect to the positional arguments `argnums` (by default the first), or else to
     `wrt`, a tree of Tensors that `fun` reaches in any way. With `has_aux`, `fun` returns `(loss, aux)`.
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be a function, not a {type(fun).__name__}")
+    require_function(fun)
     if wrt is not None and argnums is not None:
         raise ValueError("give argnums or wrt, not both; wrt may list Tensors that are arguments too")
     numbers = 0 if argnums is None else argnums
@@ -137,7 +142,7 @@ def value_and_grad(
             result = forward.on_arguments(arguments, keywords, argument_positions("argnums", numbers, len(arguments)))
         else:
             result = forward.on_tensors(arguments, keywords, wrt)
-        loss = _loss(fun, result[0] if has_aux else result, forward.outputs.get(()))
+        loss = _loss(forward, result[0] if has_aux else result)
         gradients = forward.gradients([(loss, literal(1, loss.dtype))], once=True)
         several = wrt is not None or isinstance(numbers, Sequence)
         return forward.handed_back(result), gradients if several else gradients[0]
@@ -145,8 +150,11 @@ def value_and_grad(
     return differentiated
 
 
-def _loss(function: Function, result: Any, value: Value | None) -> Value:
-    if value is None:
+def _loss(forward: _Forward, result: Any) -> Value:
+    function, value = forward.function, forward.outputs.get(())
+    if forward.tape.was_read and issubclass(type(result), float) and not _is_literal(result, function):
+        found = "a Python float, which carries no gradient; leave out float() or item()"
+    elif value is None:
         found = f"a {result.__class__.__name__}; use has_aux=True to return more, or rt.vjp"
     elif value.shape:
         found = f"shape {shown(value.shape)}; reduce it with sum() or mean(), or use rt.vjp"
@@ -156,6 +164,11 @@ def _loss(function: Function, result: Any, value: Value | None) -> Value:
         return value
     name = getattr(function, "__name__", "the function")
     raise TypeError(f"grad needs a real floating-point scalar as the loss, but {name} returned {found}")
+
+
+def _is_literal(number: float, function: Function) -> bool:
+    """As in `return x if float(x) > 1 else 1.0`, whose gradient is rightly zero."""
+    return number in (0, *getattr(getattr(function, "__code__", None), "co_consts", ()))
 
 
 def grad(

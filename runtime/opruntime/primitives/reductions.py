@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Shape
 from opruntime.primitives import elementwise as ew
@@ -101,6 +103,8 @@ def scan(combine: str, x: Value) -> Value:
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
-    """Undo a broadcast from `shape`."""
+    """Undo a broadcast of a floating value from `shape`. Halves are added up in float32."""
     extra = x.ndim - len(shape)
-    return reshape(reduce("add", x, [a for a in range(x.ndim) if a < extra or shape[a - extra] == 1]), shape)
+    wide = ew.cast(x, np.dtype(np.float32)) if x.dtype.itemsize == 2 else x
+    total = reduce("add", wide, [a for a in range(x.ndim) if a < extra or shape[a - extra] == 1])
+    return reshape(ew.cast(total, x.dtype), shape)

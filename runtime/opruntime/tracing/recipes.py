@@ -68,7 +68,7 @@ class _CallRehearsal(Rehearsal):
 
     def __init__(self, slots: Sequence[Any], arithmetic: bool) -> None:
         super().__init__()
-        self._slots, self._arithmetic = slots, arithmetic
+        self.slots, self._arithmetic = slots, arithmetic
         self._stand_ins: list[Any] = []
         self._loads: dict[Value, tuple[int, np.dtype[Any] | None]] = {}
         self._places: dict[Storage | Expr, int] = {}
@@ -89,7 +89,7 @@ class _CallRehearsal(Rehearsal):
             twin: Any = Symbolic(Symbol("scalar", item, dimension=False))
             self._places[twin.expr] = place
         else:
-            tensor = self._slots[place]
+            tensor = self.slots[place]
             twin = handle(Storage(Value(tensor._layout.shape, tensor._dtype), tensor._layout))
             twin._is_scalar, twin._writeable = tensor._is_scalar, tensor._writeable
             self._loads[twin._storage.value] = place, None
@@ -142,6 +142,8 @@ def _rehearse(rule: Callable[..., Any], arguments: tuple[Any, ...], slots: list[
             return rehearsal.call_recipe(rule(*rehearsal.stand_in(arguments)))
     except Exception:
         return None
+    finally:
+        rehearsal.slots = ()  # it lies in a cycle, which must not keep the caller's arrays until it is collected
 
 
 def with_recipes(rule: Callable[..., Any], *, arithmetic: bool = False) -> Callable[..., Any]:

@@ -123,6 +123,12 @@ class Tensor(Handle, Overrides):
     def _is_tracked_by(self, tape: Any) -> bool:
         return storage_of(self).value.serial in tape.tracked
 
+    def _as_python(self, use: str, rewrite: str) -> Any:
+        """`_on_host`, for Python floats, which carry no gradient."""
+        for tape in filter(self._is_tracked_by, state.tapes):
+            tape.was_read = True
+        return self._on_host(use, rewrite)
+
     def __bool__(self) -> bool:
         return bool(self._on_host("A Python branch", "Use np.where, rt.cond or rt.while_loop."))
 
@@ -132,7 +138,7 @@ class Tensor(Handle, Overrides):
     def __float__(self) -> float:
         if state.tapes and _is_storing(sys._getframe(1)):
             self._require_untracked("Storing it in a NumPy array")
-        return float(self._on_host("float()", "Use np.* in place of math.*, or return x and convert it outside."))
+        return float(self._as_python("float()", "Use np.* in place of math.*, or return x and convert it outside."))
 
     def __complex__(self) -> complex:
         return complex(self._on_host("complex()", "Use x.astype(complex), or convert it outside the step."))
@@ -150,10 +156,13 @@ class Tensor(Handle, Overrides):
         return size
 
     def item(self, *position: Any) -> Any:
-        return self._on_host("item()", "Return the array and call item() outside the step.").item(*position)
+        return self._as_python("item()", "Return the array and call item() outside the step.").item(*position)
 
     def tolist(self) -> Any:
-        return self._on_host("tolist()", "Return the array and call tolist() outside the step.").tolist()
+        return self._as_python("tolist()", "Return the array and call tolist() outside the step.").tolist()
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return self._on_host("tobytes()", "Return the array and call tobytes() outside the step.").tobytes(order)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         rewrite = "Make the array that receives it inside the step, or pass that array as an argument."
@@ -198,7 +207,7 @@ class Tensor(Handle, Overrides):
     def __dlpack_device__(self) -> Any:
         return self._exported("DLPack").__dlpack_device__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce__(self) -> Any:
         self._require_untracked("Pickling")
         contents = self._on_host("Pickling", "Return the array from the step first.")
         return _unpickled, (np.array(contents), self.device, self._is_scalar)
