@@ -95,14 +95,18 @@ private:
     bool is_transposed_;
 };
 
-// Calls body(task, scratch) for each task.
+// Calls body(task, scratch) for each task. A thread's scratch keeps its packed block from one task to the next.
 template <class T, class Body>
 OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
+    static std::atomic<uint64_t> launches{0};
+    const uint64_t launch = tasks == 1 ? 0 : launches.fetch_add(1, std::memory_order_relaxed) + 1;
     std::atomic<Outcome> outcome{kDone};
-    threads::parallel_for(tasks, [body, &outcome](int64_t task) {
-        void* scratch = threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>));
-        if (scratch) body(task, *static_cast<Scratch<T>*>(scratch));
-        else outcome = kOutOfMemory;
+    threads::parallel_for(tasks, [body, launch, &outcome](int64_t task) {
+        thread_local uint64_t last_launch = 0;
+        auto* scratch = static_cast<Scratch<T>*>(threads::scratch(threads::Owner::kTask, sizeof(Scratch<T>)));
+        if (scratch == nullptr) return outcome.store(kOutOfMemory);
+        if (launch == 0 || std::exchange(last_launch, launch) != launch) scratch->in_panels = {};
+        body(task, *scratch);
     });
     return outcome;
 }
@@ -110,7 +114,29 @@ OPRUNTIME_INLINE int run_tasks(int64_t tasks, const Body& body) {
 // How one problem is cut among threads.
 struct Grid {
     int64_t rows, columns, depth;
+
+    int64_t cells() const { return rows * columns * depth; }
 };
+
+// The cells of one column follow one another, as they share a block of b.
+template <class T>
+Problem<T> cell(const Problem<T>& problem, Grid grid, int64_t index, int64_t row_grain) {
+    return problem.part(threads::share(problem.rows, index % grid.rows, grid.rows, row_grain),
+                        threads::share(problem.columns, index / grid.rows, grid.columns, kPanel<T>),
+                        {0, problem.depth});
+}
+
+// Cuts a thread's share into up to `pieces` tasks, where that adds no packing.
+template <class T>
+Grid choose_pieces(const Problem<T>& share, int64_t pieces) {
+    constexpr int64_t kLeastRows = kBandRows + 2 * kTileRows, kLeastColumns = 128;
+    if (pieces == 1 || suits_dot_products(share)) return {1, 1, 1};
+    const Blocking blocking = choose_blocking(share);
+    const bool keeps_its_block = share.depth <= blocking.depth || share.packed.data;
+    const int64_t width = keeps_its_block || blocking.packs_a ? blocking.columns : kLeastColumns;
+    const int64_t columns = std::min(pieces, ceil_div(share.columns, width));
+    return {keeps_its_block ? std::clamp<int64_t>(share.rows / kLeastRows, 1, pieces / columns) : 1, columns, 1};
+}
 
 // Picks the cut with the least for a thread to compute and to fetch. The kernels before and after
 // are cut by rows, so that cut is preferred: it finds a, and leaves c, in the right core's cache.
@@ -161,26 +187,34 @@ int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
 }
 
 template <class T>
+int multiply_by_cells(const Batch<T>& batch, Grid shares, Grid pieces) {
+    const int64_t tasks = batch.count * shares.cells() * pieces.cells();
+    return run_tasks<T>(tasks, [=](int64_t task, Scratch<T>& scratch) {
+        const int64_t index = task / pieces.cells();
+        const Problem<T> share = cell(batch[index / shares.cells()], shares, index % shares.cells(), 1);
+        const Problem<T> piece = cell(share, pieces, task % pieces.cells(), kTileRows);
+        if (piece.rows != 0 && piece.columns != 0) multiply_serially(piece, scratch);
+    });
+}
+
+template <class T>
 __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
     const Batch<T> batch(arguments);
     const Problem<T>& first = batch.first;
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
-    const int64_t threads = threads::worthwhile(batch.count * cycles(first) / kCyclesPerNanosecond);
+    const double nanoseconds = batch.count * cycles(first) / kCyclesPerNanosecond;
+    const int64_t threads = threads::worthwhile(nanoseconds);
+    const int64_t pieces = threads == 1 ? 1 : threads::pieces(nanoseconds / threads);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
-        return run_tasks<T>(threads, [batch, threads](int64_t task, Scratch<T>& scratch) {
-            const Range some = threads::share(batch.count, task, threads);
+        const int64_t tasks = std::min(batch.count, threads * pieces);
+        return run_tasks<T>(tasks, [batch, tasks](int64_t task, Scratch<T>& scratch) {
+            const Range some = threads::share(batch.count, task, tasks);
             for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
         });
     }
-    const Grid grid = choose_grid(first, threads, batch.count == 1 && !first.packed.data);
-    if (grid.depth > 1) return multiply_by_depth(first, grid.depth);
-    return run_tasks<T>(batch.count * grid.rows * grid.columns, [batch, grid](int64_t task, Scratch<T>& scratch) {
-        const int64_t cells = grid.rows * grid.columns;
-        const Range rows = threads::share(batch.first.rows, task % cells / grid.columns, grid.rows);
-        const Range columns = threads::share(batch.first.columns, task % grid.columns, grid.columns, kPanel<T>);
-        if (rows.begin == rows.end || columns.begin == columns.end) return;
-        multiply_serially(batch[task / cells].part(rows, columns, {0, batch.first.depth}), scratch);
-    });
+    const Grid shares = choose_grid(first, threads, batch.count == 1 && !first.packed.data);
+    if (shares.depth > 1) return multiply_by_depth(first, shares.depth);
+    return multiply_by_cells(batch, shares, choose_pieces(cell(first, shares, 0, 1), pieces));
 }
 
 template <class T>

@@ -44,6 +44,17 @@ void pack_whole(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
 // A thread's scratch memory.
 template <class T>
 struct Scratch {
+    struct Block {
+        const T* start;
+        int64_t depth, columns;
+    } in_panels;  // of this launch's b
+
+    void pack(const Matrix<const T>& b, int64_t depth, int64_t columns) {
+        if (in_panels.start == b.data && in_panels.depth == depth && in_panels.columns == columns) return;
+        pack_panels(b, depth, columns, panels);
+        in_panels = {b.data, depth, columns};
+    }
+
     alignas(64) T staged[kBandRows * kPanel<T>];
     alignas(64) T transposed[kPanel<T> * kPanel<T>];
     alignas(64) T strips[kBandRows / kTileRows * strip_stride(kBlockDepth)];
@@ -109,7 +120,11 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
 
     // Reading a large b in place, a few rows at a time, gives the prefetcher streams that it can follow.
     const bool is_shallow = blocking.reads_b_in_place && b_bytes > kLevel2Bytes && columns > 2 * panel;
-    blocking.depth = even_piece(depth, !is_shallow ? kBlockDepth : rows < 4 ? 8 : 32, kGroup<T>);
+    // A transposed a is read a cache line for each step, so it is copied if those lines do not stay in level 2.
+    // That happens once for each block of columns, which a lesser depth makes wider.
+    const int64_t deepest = a.column_stride == 1 || packed.data ? kBlockDepth : kBlockDepth / 2;
+    blocking.depth = even_piece(depth, !is_shallow ? deepest : rows < 4 ? 8 : 32, kGroup<T>);
+    const bool a_is_scattered = blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
 
     // A block of constant b shares the cache with the next, which is fetched meanwhile.
     const int64_t room = !packed.data ? kLevel2Bytes : rows <= kFewRows ? kLevel1Bytes : kLevel2Bytes / 2;
@@ -118,8 +133,6 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
                            ? columns
                            : even_piece(columns, std::max<int64_t>(1, room / panel_bytes) * panel, panel);
 
-    // A transposed a is read a cache line for each step. That is slow only if its lines do not stay in level 2.
-    const bool a_is_scattered = a.column_stride != 1 && blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
     blocking.packs_a = a_is_scattered && blocking.columns >= std::max<int64_t>(64, 2 * panel);
     return blocking;
 }
@@ -143,17 +156,18 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
             const T* packed_edge = nullptr;
             if (packed.data) {
                 tiles.b = packed.at(level, levels, column);
-                const bool is_last = column + width == columns;
-                tiles.ahead = reinterpret_cast<const char*>(is_last ? packed.at(level + levels, levels, 0)
-                                                                    : tiles.b + width * levels);
+                tiles.ahead = reinterpret_cast<const char*>(
+                    column + width < columns ? packed.at(level, levels, column + width)
+                    : level + levels < depth ? packed.at(level + levels, std::min(levels, depth - level - levels), 0)
+                                             : packed.at(0, block_depth, columns));
                 tiles.ahead_step = std::min<int64_t>(64, ceil_div(panel * sizeof(T), ceil_div(rows, kTileRows)));
             } else if (!reads_b_in_place) {
-                pack_panels(b.from(level, column), levels, width, scratch.panels);
+                scratch.pack(b.from(level, column), levels, width);
                 tiles.b = scratch.panels;
             } else {
                 tiles.b = b.at(level, column);
                 if (width % simd::kLanes<T> != 0) {
-                    pack_panels(b.from(level, column + width - width % panel), levels, width % panel, scratch.panels);
+                    scratch.pack(b.from(level, column + width - width % panel), levels, width % panel);
                     packed_edge = scratch.panels;
                 }
             }
@@ -178,6 +192,7 @@ void multiply_serially(const Problem<T>& problem, Scratch<T>& scratch) {
             finish(zeros, 0, problem.rows, std::min(kPanel<T>, problem.columns - column), problem.out.from(0, column));
         }
     } else if (suits_dot_products(problem)) {
+        scratch.in_panels = {};
         multiply_by_dot_products(problem, scratch.panels);
     } else {
         multiply_blocked(problem, scratch);

@@ -220,13 +220,16 @@ class Launch {
 public:
     explicit Launch(const int64_t* words) : count_(words[0]), first_(reinterpret_cast<const Loop*>(words + 1)) {
         int64_t total = 0;
+        bool has_fixed_parts = false;
         const Loop* loop = first_;
         for (int64_t index = 0; index < count_; ++index, loop = loop->next()) {
             const int64_t time = loop->picoseconds();
             total += time;
             if (time < kSmallLoop) small_total_ += time;
+            else has_fixed_parts |= loop->program->parts != 0;
         }
         tasks_ = total < kSmallLoop ? 1 : threads::worthwhile(1e-3 * total);
+        if (tasks_ > 1 && !has_fixed_parts) tasks_ *= threads::pieces(1e-3 * total / tasks_ / count_);
     }
 
     int run(Status* status) const {

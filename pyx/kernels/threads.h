@@ -23,7 +23,14 @@ inline int worthwhile(double nanoseconds) {
     return static_cast<int>(std::min({double(count()), nanoseconds / kLeastShare, std::sqrt(nanoseconds / kHandOver)}));
 }
 
-constexpr size_t kLargestBody = 240;
+// Into how many tasks to cut a thread's share of about this length. Cores that other work slows down
+// then lose some of their tasks to the rest.
+inline int64_t pieces(double nanoseconds) {
+    constexpr double kLeastPiece = 8000, kMostPieces = 8;
+    return static_cast<int64_t>(std::clamp(nanoseconds / kLeastPiece, 1.0, kMostPieces));
+}
+
+constexpr size_t kLargestBody = 304;
 
 using Task = void (*)(const void* body, int64_t task);
 void run(int64_t tasks, Task task, const void* body, size_t body_bytes);

@@ -12,6 +12,7 @@ from opruntime.ir.kernel import Home, KernelSpec, Ref
 from opruntime.ir.symbolic import Size, product
 
 _PANEL_BYTES: int = LIBRARY.gemm_panel_bytes()
+_slabs = memory.Slabs()
 
 
 class _PackedWeights:
@@ -21,7 +22,7 @@ class _PackedWeights:
         self.source = b.buffer.contents  # its id is in the cache's key, and must not be reused
         depth, columns, row_stride, column_stride, offset = matrix
         itemsize = b.dtype.itemsize
-        self.panels = memory.allocate(depth * -(-columns * itemsize // _PANEL_BYTES) * _PANEL_BYTES)
+        self.panels = _slabs.allocate(depth * -(-columns * itemsize // _PANEL_BYTES) * _PANEL_BYTES)
         start = address(self.source) + offset * itemsize
         words = (start, row_stride, column_stride, depth, columns, address(self.panels))
         LIBRARY[f"pack_{b.dtype.name}"]((ctypes.c_int64 * len(words))(*words), None)
