@@ -232,9 +232,7 @@ public:
         if (tasks_ > 1 && !has_fixed_parts) tasks_ *= threads::pieces(1e-3 * total / tasks_ / count_);
     }
 
-    int run(Status* status) const {
-        return tasks_ == 1 ? run_alone(status) : run_shared(status);
-    }
+    int run(Status* status) const { return tasks_ == 1 ? run_alone(status) : run_shared(status); }
 
 private:
     int run_alone(Status* status) const {

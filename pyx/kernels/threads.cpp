@@ -84,7 +84,8 @@ struct alignas(128) Job {
     alignas(16) char body[kLargestBody];
 
     void prefetch() const {
-        for (size_t at = 0; at < sizeof task + sizeof body; at += 64) __builtin_prefetch(reinterpret_cast<const char*>(this) + at);
+        for (size_t at = 0; at < sizeof task + sizeof body; at += 64)
+            __builtin_prefetch(reinterpret_cast<const char*>(this) + at);
     }
 };
 

@@ -26,7 +26,7 @@ inline int worthwhile(double nanoseconds) {
 // Into how many tasks to cut a thread's share of about this length. Cores that other work slows down
 // then lose some of their tasks to the rest.
 inline int64_t pieces(double nanoseconds) {
-    constexpr double kLeastPiece = 8000, kMostPieces = 8;
+    constexpr double kLeastPiece = 16000, kMostPieces = 8;
     return static_cast<int64_t>(std::clamp(nanoseconds / kLeastPiece, 1.0, kMostPieces));
 }
 

@@ -1,12 +1,14 @@
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
 
 from opruntime.backends import get_device
+from opruntime.backends.cpu.memory import Slabs
 from opruntime.ir.kernel import Home, KernelSpec
-from support.cpu_kernels import Guards, refer, run_spec
+from support.cpu_kernels import Guards, record, refer, run_spec
 
 DTYPES = [np.float32, np.float64]
 ROWS, COLUMNS = (0, 1), (1, 0)
@@ -42,9 +44,10 @@ def check(rows, depth, columns, dtype, orders=(ROWS,) * 3, addend=None, relu=Fal
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_tile_shape_and_edge(dtype):
+@pytest.mark.parametrize("depth", [5, 130], ids=["tiny", "blocked"])
+def test_every_tile_shape_and_edge(depth, dtype):
     for rows, columns in itertools.product([1, 2, 3, 4, 5, 6, 7, 9, 13], [1, 3, 8, 10, 16, 23, 32, 45, 50, 64, 88]):
-        check(rows, 5, columns, dtype, addend="row")
+        check(rows, depth, columns, dtype, addend="row")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -61,8 +64,8 @@ def test_every_tile_shape_and_edge(dtype):
         (90, 1, 70),
         (9, 3001, 16),  # threads share out the depth
         (7, 300, 530),  # and here the columns
-        (70, 512, 280),  # several blocks each way
-        (256, 128, 256),
+        (70, 600, 290),  # several blocks each way
+        (301, 128, 256),  # several tasks for each thread
         (5, 0, 70),
         (0, 4, 5),
     ],
@@ -71,6 +74,18 @@ def test_every_tile_shape_and_edge(dtype):
 def test_transposed_operands(sizes, dtype):
     for orders, addend in zip(ORDERS, itertools.cycle([None, "itself", "row"])):
         check(*sizes, dtype, orders, addend, relu=addend == "itself")
+
+
+def test_a_replay_sees_new_contents_of_the_operand_that_it_packs():
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, (1000, 100), np.float32), whole_numbers(rng, (90, 100), np.float32).T
+    c = np.empty((1000, 90), np.float32)
+    (module,) = get_device("cpu").kernels([KernelSpec("matmul", [refer(a), refer(b)], [refer(c)], (False,))])
+    tape = record(module)
+    for _ in range(3):
+        b += 1
+        tape()
+        np.testing.assert_array_equal(c, a @ b)
 
 
 def test_random_sizes_and_layouts():
@@ -99,7 +114,7 @@ def test_strided_and_reversed_operands(steps):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("order", [ROWS, COLUMNS])
 def test_constant_weights(dtype, order):
-    for sizes in [(1, 70, 90), (16, 384, 520), (40, 30, 67), (4, 2000, 64), (5, 9, 3)]:
+    for sizes in [(1, 70, 90), (16, 384, 520), (130, 600, 300), (40, 30, 67), (4, 2000, 64), (5, 9, 3)]:
         check(*sizes, dtype, (ROWS, order, ROWS), "row", home=Home.CONSTANT)
 
 
@@ -112,6 +127,16 @@ def test_constant_weights_are_packed_once():
     first, second = get_device("cpu").kernels(specs)
     assert first.keep_alive is not None
     assert first.keep_alive is second.keep_alive
+
+
+def test_packed_weights_lie_apart_and_free_their_slab():
+    slabs, size = Slabs(), (3 << 20) + 4
+    pieces = [slabs.allocate(size) for _ in range(7)]
+    assert all(piece.size == size and piece.ctypes.data % 64 == 0 for piece in pieces)
+    assert not any(np.may_share_memory(*pair) for pair in itertools.combinations(pieces, 2))
+    last_slab = weakref.ref(pieces[-1].base)
+    del pieces
+    assert last_slab() is None
 
 
 @pytest.mark.parametrize("batch", [(1,), (3,), (2, 5), (3, 1, 4), (2, 0)], ids=str)
