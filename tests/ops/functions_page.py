@@ -30,6 +30,7 @@ TOPICS = {
     "Creating and converting": ("creation", "conversion"),
     "Selecting and assigning": ("taking", "masks", "diagonals"),
     "Sorting and sets": ("sorting", "sets"),
+    "Calling your function": ("applying",),
 }
 TEXT = """\
 # Supported functions
@@ -64,6 +65,15 @@ Any other function runs as a library node: NumPy, SciPy or CuPy is called betwee
 `quantile(weights=)` or `cov(aweights=)`; it then has no gradient.
 
 {library}
+
+`apply_along_axis` and `piecewise` are library nodes, unless a gradient is taken or their function uses other traced
+arrays. On the CPU, `partition` and `argpartition` call NumPy for axes of 256 elements or more, and sort shorter ones.
+
+## Memory
+
+- A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` works, except between two
+  of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
+- `x[i]` with a traced integer `i` is a view inside the step, but the caller gets a copy if the step returns it.
 
 ## Dtypes and gradients
 

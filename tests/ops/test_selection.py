@@ -1,5 +1,7 @@
 """What indexing costs: which graphs need the host, a copy or a new trace."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,22 @@ def test_the_shape_of_an_argument_cannot_be_assigned():
 def test_as_strided_refuses_to_leave_the_array():
     with pytest.raises(rt.TraceError, match="outside the array"):
         rt.jit(lambda x: np.lib.stride_tricks.as_strided(x, (5,), (8,)) + 1)(np.ones(4))
+
+
+def test_an_array_assigned_to_one_element_fares_as_in_this_numpy():
+    def assign(x, one):
+        x[0, 1] = one
+        return x
+
+    for function in (assign, rt.jit(assign)):
+        with warnings.catch_warnings(action="error"), pytest.raises((ValueError, DeprecationWarning)):
+            function(np.zeros((2, 2)), np.ones(1))
+
+
+def test_questions_about_memory():
+    x = rt.asarray(np.arange(4.0))
+    assert np.shares_memory(x, x[1:]) and not np.shares_memory(x, x + 0) and not hasattr(x, "base")
+    assert (x.tobytes(), np.array2string(x)) == (np.arange(4.0).tobytes(), "[0. 1. 2. 3.]")
+    for question in (lambda a, b: a.base, lambda a, b: a.flags.owndata, lambda a, b: np.shares_memory(a, b)):
+        with pytest.raises(rt.TraceError, match=r"test_selection\.py"):
+            rt.jit(question)(np.ones(2), np.ones(2))

@@ -328,6 +328,8 @@ def as_tensor(item: Any) -> Tensor:
         return wrap(literal(item, item.dtype), scalar=True)
     if issubclass(kind, list | tuple) and _holds_traced(item):
         return np.stack([as_tensor(part) for part in item])  # type: ignore[return-value]
+    if issubclass(kind, Overrides) and hasattr(kind, "_as_tensor"):  # `x.flat`
+        return as_tensor(item._as_tensor())
     array = item if is_array(item) else np.asarray(item)
     check_array(array)
     tensor: Tensor = state.context.capture(array)

@@ -72,6 +72,12 @@ def log_at(log, step, value):
     return log[step - 2]
 
 
+def assign_one_selected(x, row, element):
+    row[:] = x[np.arange(len(x)) == x[:, 0].argmax()]
+    element[...] = x[0][np.arange(x.shape[1]) == x[0].argmax()]
+    return row, element
+
+
 ROWS = [
     reading(1, X, dtypes=EVERY_DTYPE),
     reading((-1, 2), X),
@@ -152,4 +158,6 @@ ROWS = [
     writing(lambda i: i, X, 0, np.array([0, -7]), raises=IndexError),
     writing(lambda chosen: chosen, LINE, Array(7), mask(N), raises=ValueError),
     writing(lambda chosen: chosen, X, Array(2, 2), mask(N, M), raises=TypeError),
+    Row(assign_one_selected, X, Array(M), Array(), grad=True),
+    Row(lambda x: x.__delitem__(0), X, raises=ValueError),
 ]

@@ -33,4 +33,5 @@ ROWS = [
     Row(lambda x: np.array([np.array_equal(x, x), np.array_equal(x, x, equal_nan=True)]), SPECIAL),
     Row(lambda x: np.array([np.array_equiv(x, x[None]), np.array_equiv(x, x[:2])]), Array(3)),
     Row(lambda x: (np.sinc(x), np.sinc(x * 0)), X, dtypes=(*FLOATS[:2], "int64"), grad=True, zero_d=True),
+    Row(np.real_if_close, Array(N, M), grad=True),
 ]

@@ -82,4 +82,5 @@ ROWS = [
     Row(lambda x: [np.linalg.matrix_power(x, n) for n in (0, 1, 2, 5)], SQUARE, grad=True, tolerance=50, layout=False),
     Row(lambda x: np.linalg.matrix_power(x, -2), DOMINANT, layout=False),
     Row(lambda x: np.linalg.matrix_power(x, 2), X, raises=np.linalg.LinAlgError),
+    Row(lambda a: np.einsum("ij,kj", a, a, optimize=np.einsum_path("ij,kj", a, a)[0]), Array(3, 4), layout=False),
 ]

@@ -57,4 +57,9 @@ ROWS = [
     Row(np.bincount, LINE, raises=TypeError),
     Row(np.digitize, LINE, np.array([0, 2, 1]), raises=ValueError),
     Row(lambda i: np.unravel_index(i, (2, 2)), np.array([4]), raises=ValueError),
+    Row(
+        lambda x: (np.partition(x, (2, -1), 0)[[2, -1]], np.sort(np.argpartition(x, -3, None)[-3:])),
+        Array(300, M),
+        layout=False,
+    ),
 ]

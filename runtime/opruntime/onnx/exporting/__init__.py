@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opruntime.errors import TraceError
-from opruntime.onnx.exporting import control, elementwise, indexing, reductions, views  # noqa: F401 - the writers
+from opruntime.onnx.exporting import control, elementwise, images, indexing, reductions, views  # noqa: F401 - the writers
 from opruntime.onnx.exporting.files import save
 from opruntime.onnx.exporting.tracing import trace_for_export
 from opruntime.onnx.exporting.translation import Translator

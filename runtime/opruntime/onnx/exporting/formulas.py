@@ -107,7 +107,7 @@ def _arccosh(x: Term) -> Term:
 
 
 @cache
-def _erf_series() -> list[float]:
+def _erf_series() -> list[Any]:
     """Chebyshev coefficients of erf(x) / x."""
     ratio = np.vectorize(lambda x: math.erf(x) / x)
     return np.polynomial.Chebyshev.interpolate(ratio, 40, [0, _ERF_SATURATES]).coef.tolist()

@@ -79,7 +79,7 @@ def _combined(table: Term, places: Term, values: Term, reduction: str) -> Term:
     return result
 
 
-@writes(ARGSORT)
+@writes(ARGSORT, "argsort")
 def _argsort(out: Translator, node: Node, x: Term) -> Term:
     def order_of(keys: Term) -> Term:
         inputs = [keys, out.size(node.operands[0].shape[-1])]
@@ -90,6 +90,11 @@ def _argsort(out: Translator, node: Node, x: Term) -> Term:
     missing = isnan(x)
     order = order_of(missing.choose(math.inf, x))
     return order.op("GatherElements", order_of(missing.cast(INT32).op("GatherElements", order, axis=-1)), axis=-1)
+
+
+@writes("sort")
+def _sort(out: Translator, node: Node, x: Term) -> Term:
+    return x.op("GatherElements", _argsort(out, node, x), axis=-1)
 
 
 @writes(SEARCHSORTED)

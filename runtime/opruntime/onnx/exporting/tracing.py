@@ -94,7 +94,8 @@ class _Call:
     """`arguments` holds the positional and the keyword ones by name, and `arrays` the arrays in them."""
 
     def __init__(self, function: Callable[..., Any], args: Any) -> None:
-        self.function = function
+        self.function = getattr(function, "_infer", function)  # a loaded model, without its training behaviour
+        self.output_names: tuple[str, ...] = getattr(function, "output_names", ())
         self.name = getattr(function, "__name__", type(function).__name__)
         self.is_by_keyword = isinstance(args, dict)
         if not self.is_by_keyword:
@@ -127,6 +128,7 @@ class _Call:
 
 
 def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
+    yield from getattr(function, "input_names", ())
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -157,7 +159,8 @@ def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
         graph = trace.finish([value for _, value in outputs])
     scalars = {value: expression for (expression, _), value in trace.scalars.items()}
     pure = drop_dead_work(replace(graph, writes={}))
-    traced = Traced(call.name, pure, [name for name, _ in outputs], inputs, scalars, refusals=refusals)
+    names = call.output_names if len(call.output_names) == len(outputs) else [name for name, _ in outputs]
+    traced = Traced(call.name, pure, list(names), inputs, scalars, refusals=refusals)
     replaced = {id(_replaced(change)) for change in changes}
     for value, name in inputs.items():
         if value in graph.writes or id(tensors[name]) in replaced:

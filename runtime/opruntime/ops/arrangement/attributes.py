@@ -42,6 +42,12 @@ for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, 
     RULES[_function] = _on_stand_ins(_function)
 
 
+@implements(np.einsum_path)
+def einsum_path(*operands: Any, **options: Any) -> Any:
+    shaped = [np.broadcast_to(0.0, tuple(map(int, x.shape))) if is_tensor(x) else x for x in operands]
+    return np.einsum_path(*shaped, **options)
+
+
 class Flags:
     """`x.flags`, as NumPy would have them for this tensor."""
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
+from opruntime.ops.conversion import asarray
 from opruntime.ops.elementwise.ufuncs import call
-from opruntime.ops.operands import as_operand, kind_of, real_dtype, result_order, value_of
-from opruntime.ops.registry import implements
+from opruntime.ops.operands import real_dtype, result_order, value_of
+from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, memory_order
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import broadcast_to, full
-from opruntime.tracing.scalars import Symbolic
-from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_tensor, read, wrap, write
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, read, wrap, write
 
 
 @implements(method="astype")
@@ -112,16 +112,6 @@ def angle(z: Any, deg: bool = False) -> Tensor:
     return radians * (180 / math.pi) if deg else radians
 
 
-@implements(np.iscomplexobj)
-def iscomplexobj(x: Any) -> bool:
-    return np.dtype(kind_of(as_operand(x))).kind == "c"
-
-
-@implements(np.isrealobj)
-def isrealobj(x: Any) -> bool:
-    return not iscomplexobj(x)
-
-
 @implements(np.iscomplex)
 def iscomplex(x: Any) -> Tensor:
     return imag(x) != 0
@@ -132,14 +122,9 @@ def isreal(x: Any) -> Tensor:
     return imag(x) == 0
 
 
-def _stand_in(item: Any) -> Any:
-    """Something real that NumPy's dtype functions treat as they would `item`."""
-    return np.empty(0, item._dtype) if is_tensor(item) else item.__class__() if type(item) is Symbolic else item
-
-
-def _on_stand_ins(function: Any) -> None:
-    implements(function)(lambda *items, **options: function(*map(_stand_in, items), **options))
-
-
-for _function in (np.result_type, np.can_cast, np.common_type):
-    _on_stand_ins(_function)
+@implements(np.real_if_close)
+def real_if_close(a: Any, tol: Any = 100) -> Tensor:
+    x = as_tensor(a)
+    if x._dtype.kind == "c":
+        raise NoNativeRule
+    return asarray(x)

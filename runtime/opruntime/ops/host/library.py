@@ -28,7 +28,7 @@ from opruntime.ops.library_arguments import (
 from opruntime.primitives.dispatch import note, shown, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.eager_values import array_in, held
-from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, storage_of, wrap, write
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, is_tensor, storage_of, wrap, write
 
 
 def call_library(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -47,7 +47,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
         arrays, numbers = [_placeholder(value) for value in given.operands], []
     else:
         arrays, numbers = given.examples() if is_tracing() else (list(map(array_in, given.operands)), [])
-    call = _Call(function, given)
+    call = _Call(function, given, is_repeated=is_tracing() and not is_constant)
     try:
         with untraced():
             result, found = call.discover(arrays, numbers, device)
@@ -96,7 +96,7 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return function.__self__.__name__ + ("" if name == "__call__" else f".{name}")
-    path = [part for part in (getattr(function, "__module__", None) or "").split(".") if not part.startswith("_")]
+    path = [part for part in (getattr(function, "__module__", None) or "").split(".") if part[:1].isalpha()]
     if path[:1] == ["opruntime"]:
         return name
     return ".".join([*path[path[:1] == ["numpy"] :], name])
@@ -117,7 +117,8 @@ def _is_number_or_array(item: Any) -> bool:
 class _Call:
     """One call site. Its outputs are the arrays in the function's result, then the arguments that it wrote."""
 
-    def __init__(self, function: Callable[..., Any], given: Arguments) -> None:
+    def __init__(self, function: Callable[..., Any], given: Arguments, *, is_repeated: bool) -> None:
+        self.is_repeated = is_repeated  # on each run of a graph; otherwise its result may hold any object
         self.function = function
         self.name = name_of(function)
         self.signature: Signature = given.signature
@@ -141,7 +142,7 @@ class _Call:
             source = next((index for index in self.written if leaf is copies[index]), None)
             if source is not None:
                 self.aliases[place] = source
-            elif leaf is not None:
+            elif leaf is not None and (self.is_repeated or _is_number_or_array(leaf)):
                 self._check_result(leaf, copies)
                 self.returned.append(place)
         parts = result if isinstance(result, tuple) else (result,)
@@ -261,7 +262,7 @@ class _Call:
         def tensor_for(leaf: Any) -> Any:
             place = next(places)
             if place not in values:
-                return tensors[self.aliases[place]] if place in self.aliases else None
+                return tensors[self.aliases[place]] if place in self.aliases else leaf
             return wrap(values[place], order=_axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
 
         tensors_made = map_nested(tensor_for, result)
@@ -276,7 +277,7 @@ class _Call:
             problem = f"{self.name} returns a view of its argument, and one of the two can be written"
             raise trace_error(problem, "Pass it a copy, and copy its result before writing to that.")
 
-        storages = [storage_of(tensor) for tensor in [*bases, *results] if tensor is not None]
+        storages = [storage_of(tensor) for tensor in [*bases, *results] if is_tensor(tensor)]
         if not is_tracing() or any(storage.origin or storage.on_write for storage in storages):
             refuse()
         for storage in storages:

@@ -1,7 +1,10 @@
 """`x[key]`, `x[key] = value`, and the scatter behind `ufunc.at`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
@@ -11,13 +14,13 @@ from opruntime.ops.registry import implements
 from opruntime.ops.selection.keys import Selection, index_error, select
 from opruntime.ops.selection.masks import compressed, overwritten, true_indices
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import shown, state
+from opruntime.primitives.dispatch import holds, shown, state
 from opruntime.primitives.indexing import gather
 from opruntime.primitives.views import broadcast_to, reshape, transpose
 from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write, write_at
 
 
-class _Row(Storage):
+class Row(Storage):
     """The memory of `table[i]` for a traced integer `i`. As in NumPy it is a view: it reads and writes the table."""
 
     __slots__ = ("indices", "table")
@@ -72,7 +75,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     if not picks:
         return wrap(read(target), scalar=True) if is_element else target
     if is_view and not is_element:
-        return handle(_Row(target, picks), writeable=target._writeable)
+        return handle(Row(target, picks), writeable=target._writeable)
     if _is_one_mask(picks):
         result, used = compressed(read(target), picks[0]), picks[0].ndim
     else:
@@ -90,8 +93,9 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
 
 def with_rank(values: Value, ndim: int) -> Value:
     """`values` without the leading axes of size 1 that it has beyond `ndim`. An assignment allows them."""
-    extra = values.ndim - ndim
-    return reshape(values, values.shape[extra:]) if extra > 0 and set(shown(values.shape[:extra])) == {1} else values
+    extra = max(values.ndim - ndim, 0)
+    is_droppable = all(holds(size, operator.eq, 1) for size in values.shape[:extra])
+    return reshape(values, values.shape[extra:]) if is_droppable else values
 
 
 def _as_gathered(values: Value, picked: int, rest: Shape, place: int) -> Value:
@@ -120,7 +124,7 @@ def _is_selected_by(value: Tensor, selection: Selection) -> bool:
     if not selection.picks:
         return _is_same_view(value, selection.target)
     row = value._storage
-    if not isinstance(row, _Row) or value._path:
+    if not isinstance(row, Row) or value._path:
         return False
     return row.indices == selection.picks and _is_same_view(row.table, selection.target)
 
@@ -134,6 +138,8 @@ def setitem(tensor: Tensor, key: Any, value: Any) -> None:
     if target._writeable and is_tensor(value) and _is_selected_by(value, selection):
         return
     values = converted(value, target._dtype)
+    if selection.is_element and values.ndim:
+        np.empty(1)[0] = np.zeros(1)  # some versions of NumPy refuse this, and the others warn
     if not picks:
         write(target, with_rank(values, target.ndim))
     elif _is_one_mask(picks):
@@ -145,6 +151,11 @@ def setitem(tensor: Tensor, key: Any, value: Any) -> None:
         write(target, overwritten(read(target), picks[0], values))
     else:
         _scatter_into(selection, values, None)
+
+
+@implements(method="__delitem__")
+def _delete(tensor: Tensor, key: Any) -> None:
+    raise ValueError("cannot delete array elements")
 
 
 def combine_at(tensor: Tensor, key: Any, values: Any, combine: str) -> None:

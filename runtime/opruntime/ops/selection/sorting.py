@@ -1,4 +1,4 @@
-"""Sorting, and searching in sorted arrays. Every sort is stable, and a partition is a full sort."""
+"""Sorting, and searching in sorted arrays. Every sort is stable."""
 
 import operator
 from typing import Any
@@ -14,14 +14,17 @@ from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import checked, open_grid, require
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.selection.taking import integers, with_axis
-from opruntime.ops.shape_arguments import listed, memory_order, one_axis
+from opruntime.ops.shape_arguments import is_late, listed, memory_order, one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import indexing
-from opruntime.primitives.dispatch import holds, same_shape, shape_error
+from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
+from opruntime.primitives.host import HostCall
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import broadcast_to, iota, reshape, size_value, transpose
-from opruntime.tracing.scalars import as_size
+from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape, size_value, transpose
+from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
+
+_LONG_ROW = 256
 
 
 def orderable(x: Value) -> Value:
@@ -80,22 +83,47 @@ def _check_kth(a: Any, kth: Any, axis: Any) -> None:
             raise shape_error(f"kth(={hint(position)}) out of bounds ({hint(x.shape[axis])})")
 
 
+def _is_worth_selecting(a: Any, axis: Any) -> bool:
+    """A sorted row is a partitioned one. But on the CPU, NumPy's selection in a long row is several times faster."""
+    x, axis = with_axis(a, axis)
+    is_long = not is_late(x.shape[axis]) and hint(x.shape[axis]) >= _LONG_ROW
+    return is_long and x.dtype.kind in "biuf" and state.context.device_for("partition", x).name == "cpu"
+
+
+def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
+    x, axis = with_axis(a, axis)
+    axes = _last(axis, x.ndim)
+    rows, gives_indices = transpose(x, axes), function is np.argpartition
+    call = HostCall(
+        function.__name__,
+        lambda array, *positions: [function(array, np.array(positions, INDEX))],
+        [(rows.shape, INDEX if gives_indices else x.dtype)],
+        meaning=("argsort" if gives_indices else "sort",),
+    )
+    return transpose(call([rows], as_shape(listed(kth)))[0], inverse_permutation(axes))
+
+
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
     _check_kth(a, kth, axis)
-    return sort(a, axis, order=order)
+    tensor = as_tensor(a)
+    if order is not None or tensor._is_tracked() or not _is_worth_selecting(tensor, axis):
+        return sort(a, axis, order=order)
+    layout = None if axis is None else memory_order("K", tensor.ndim, tensor._layout)
+    return wrap(_selected(np.partition, tensor, kth, axis), order=layout)
 
 
 @implements(method="partition")
 def _partition_in_place(tensor: Tensor, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> None:
-    _check_kth(tensor, kth, axis)
-    _sort_in_place(tensor, axis, order=order)
+    write(tensor, read(partition(tensor, kth, one_axis(axis, tensor.ndim), kind, order)))
 
 
 @implements(np.argpartition, method="argpartition")
 def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
     _check_kth(a, kth, axis)
-    return argsort(a, axis, order=order)
+    if order is not None or not _is_worth_selecting(a, axis):
+        return argsort(a, axis, order=order)
+    return wrap(_selected(np.argpartition, a, kth, axis))
 
 
 @implements(np.lexsort)

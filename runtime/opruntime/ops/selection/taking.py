@@ -21,6 +21,7 @@ from opruntime.primitives.dispatch import holds, shape_error, shown, state
 from opruntime.primitives.indexing import gather
 from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape, size_value, transpose
+from opruntime.tracing.protocols import Overrides
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write, write_at
 
 
@@ -225,7 +226,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:
     return along(tensor, 0, start, stop)
 
 
-class Flat:
+class Flat(Overrides):
     """`x.flat`: the elements in row-major order, whatever the strides."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -239,6 +240,8 @@ class Flat:
 
     def copy(self) -> Tensor:
         return flatten(self.base)
+
+    _as_tensor = copy
 
     def __getitem__(self, key: Any) -> Tensor:
         return getitem(flatten(self.base), key).copy()
