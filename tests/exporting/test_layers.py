@@ -5,6 +5,7 @@ import pytest
 
 import opruntime as rt
 from opruntime import nn, trees
+from opruntime.nn.sliding import convolve_transposed
 
 
 def sample(*shape, dtype="float32"):
@@ -15,12 +16,16 @@ def weight(x, *shape):
     return np.linspace(-1, 1, np.prod(shape), dtype=x.dtype).reshape(shape) ** 3
 
 
+def upsampled(x, w):
+    return convolve_transposed(x, w, weight(x, 4), strides=(2, 2), pads=((1, 0), (0, 1)), dilations=(1, 1), groups=2)
+
+
 IMAGE_LAYERS = {
     "conv": (
         "Conv",
         lambda x, w: nn.conv2d(x, w, weight(x, 4), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
     ),
-    "transposed": ("ConvTranspose", lambda x, w: nn.conv_transpose2d(x, w, weight(x, 4), 2, 1, 1, groups=2)),
+    "transposed": ("ConvTranspose", lambda x, w: upsampled(x, w)),
     "max": ("MaxPool", lambda x, w: nn.max_pool2d(x, 3, 2, 1, ceil_mode=True) * w.sum()),
     "average": ("AveragePool", lambda x, w: nn.avg_pool2d(x, (3, 2), 2, 1, count_include_pad=False) * w.sum()),
     "softmax": ("Softmax", lambda x, w: nn.softmax(x, 1) * w.sum()),
@@ -69,5 +74,6 @@ def test_a_fine_tuned_model_keeps_its_names_and_takes_its_new_weights(exported, 
         parameter -= 0.1 * gradients[name]
     model = exported(loaded, sample(2, 4))
     assert (list(model.inputs), list(model.outputs)) == (["features"], ["scores"])
+    assert [tensor.name for tensor in model.graph.initializer] == list(loaded.parameters)
     np.testing.assert_allclose(model(x)[0], loaded(x)[0], atol=1e-6)
     assert not np.allclose(model(x)[0], np.tanh(x @ w), atol=1e-2)

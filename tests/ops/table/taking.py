@@ -55,5 +55,5 @@ ROWS = [
     Row(lambda x: x.diagonal().fill(0), X, raises=ValueError),
     Row(np.diag, CUBE, raises=ValueError),
     Row(lambda x: sliding_window_view(x, 7), LINE, raises=ValueError),
-    Row(lambda x: (np.array(x.T.flat), np.sum(x.flat), np.exp(x.flat), np.concatenate([x.flat, x[0]])), X, grad=True),
+    Row(lambda x: (np.array(x.T.flat) + 0, np.sum(x.flat), np.exp(x.flat), np.concatenate([x.flat, x[0]])), X, grad=True),
 ]

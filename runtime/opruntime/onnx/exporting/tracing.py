@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -188,9 +189,17 @@ def _add_weights(traced: Traced, trace: CallTrace, replaced: set[int]) -> None:
     for value, source in trace.sources.items():
         if value in used:
             array, name = trace.arrays[value], source.place.name
-            traced.weights[value] = name, np.asarray(device_of(array).download(array))
+            traced.weights[value] = _weight_name(source.place), np.asarray(device_of(array).download(array))
             if source.is_written or any(id(place.value) in replaced for place in _route(source.place)):
                 traced.refusals.append(f"it reads and changes {name}; pass that in and return the new value instead")
+
+
+def _weight_name(place: Place) -> str:
+    """As the function spells it. But the entries of a model's `parameters` and `buffers` keep their own names."""
+    for entry, holder in pairwise(_route(place)):
+        if isinstance(holder.value, dict) and holder.name.endswith(("parameters", "buffers")):
+            return next((str(key) for key, item in holder.value.items() if item is entry.value), place.name)
+    return place.name
 
 
 def _route(place: Place | None) -> Iterator[Place]:
