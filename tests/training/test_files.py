@@ -59,7 +59,9 @@ def path(tmp_path):
     return tmp_path / "tree.safetensors"
 
 
-@pytest.mark.parametrize("tree", [varied_tree(), np.array([1j], np.complex64), 7, None, {}], ids=lambda tree: type(tree).__name__)
+@pytest.mark.parametrize(
+    "tree", [varied_tree(), np.array([1j], np.complex64), 7, None, {}], ids=lambda tree: type(tree).__name__
+)
 def test_a_tree_comes_back(path, tree):
     rt.save(path, tree)
     loaded = rt.load(str(path))
