@@ -109,7 +109,7 @@ class _State:
         scopes = walk.variables.scopes.values()
         self._objects = [(scope.variables, dict(scope.variables)) for scope in scopes if scope.has_guarded_names]
         reached = {place.name: getattr(place.value, "__self__", place.value) for place in walk.places.values()}
-        for name, item in (draws_streams.global_generators() | reached).items():
+        for name, item in [*draws_streams.global_generators().items(), *reached.items()]:
             if draws_streams.is_generator(item) and draws_streams.state_of(item) is not None:
                 self.values[f"the generator {name}"] = _GeneratorState(item)
 

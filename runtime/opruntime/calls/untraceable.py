@@ -8,9 +8,9 @@ from opruntime._guard import Equals, Is
 from opruntime.backends import is_cuda_array
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.errors import TraceError, trace_error
-from opruntime.tracing.tensor import check_array
+from opruntime.tracing.tensor import check_array, is_tensor
 
-_MOST_LABELS_COMPARED = 1024
+_MOST_ITEMS_COMPARED = 1024
 
 
 def check_addressable(place: Place) -> None:
@@ -27,17 +27,19 @@ def untraceable(recipe: Recipe, place: Place, error: TraceError) -> Any:
     """What the step sees in place of a hidden array that `check_addressable` refuses with `error`."""
     array = place.value
     recipe.guard.check(Is(place.register, array), place)
-    holds_labels = array.dtype.kind in "SUTmM" or (array.dtype.kind == "O" and isinstance(next(array.flat, ""), str))
-    if not holds_labels or type(array) is not np.ndarray:
+    if type(array) is not np.ndarray or not (array.dtype.kind in "SUTmM" or _holds_labels_or_tensors(array)):
         return _Refused(place.name, str(error))
-    if array.size <= _MOST_LABELS_COMPARED:
-        contents = recipe.derived(place, _labels)
+    if array.size <= _MOST_ITEMS_COMPARED:
+        recipe.constant(array.tolist())  # objects are compared by address, which no other may take meanwhile
+        contents = recipe.derived(place, np.ndarray.tolist if array.dtype.kind == "T" else np.ndarray.tobytes)
         recipe.guard.expect(Equals(contents.register, contents.value), f"the contents of {place.name} changed")
     return array
 
 
-def _labels(array: np.ndarray[Any, Any]) -> Any:
-    return array.tolist() if array.dtype.kind in "OT" else array.tobytes()
+def _holds_labels_or_tensors(array: np.ndarray[Any, Any]) -> bool:
+    """An eager tensor is live however the step comes by it. An array or a number would be frozen."""
+    items = array.flat[:_MOST_ITEMS_COMPARED] if array.dtype.kind == "O" else [0]
+    return all(item is None or isinstance(item, str) or is_tensor(item) for item in items)
 
 
 class _Refused:
