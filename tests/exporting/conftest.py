@@ -8,8 +8,9 @@ class Exported:
     """A checked model file, and ONNX Runtime's session for it."""
 
     def __init__(self, path):
-        import onnx
         import onnxruntime
+
+        import onnx
 
         onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
@@ -35,7 +36,7 @@ class Exported:
 
 @pytest.fixture
 def path(tmp_path):
-    pytest.importorskip("onnx")
+    pytest.importorskip("onnx.helper")
     return tmp_path / "model.onnx"
 
 

@@ -77,3 +77,19 @@ def test_a_fine_tuned_model_keeps_its_names_and_takes_its_new_weights(exported, 
     assert [tensor.name for tensor in model.graph.initializer] == list(loaded.parameters)
     np.testing.assert_allclose(model(x)[0], loaded(x)[0], atol=1e-6)
     assert not np.allclose(model(x)[0], np.tanh(x @ w), atol=1e-2)
+
+
+def test_a_model_in_training_is_exported_for_inference(exported):
+    from onnx import parser
+
+    text = """<ir_version: 8, opset_import: ["": 18]>
+    g (float[N, 2] x) => (float[N, 2] y) <float[2] s = {2, 3}, float[2] m = {0, 1}, float[2] v = {4, 4}> {
+        h = BatchNormalization(x, s, s, m, v)
+        y = Dropout(h)
+    }"""
+    loaded, x = rt.onnx.load(parser.parse_model(text), training=True), sample(6, 2)
+    loaded(x)
+    mean, variance = (np.asarray(loaded.buffers[name]) for name in "mv")
+    assert mean[0] != 0
+    want = ((x - mean) / np.sqrt(variance + 1e-5) + 1) * [2, 3]
+    np.testing.assert_allclose(exported(loaded, x[:2])(x)[0], want, rtol=1e-5)

@@ -73,7 +73,9 @@ arrays. On the CPU, `partition` and `argpartition` call NumPy for axes of 256 el
 
 - A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` works, except between two
   of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
-- `x[i]` with a traced integer `i` is a view inside the step, but the caller gets a copy if the step returns it.
+- A view from `as_strided` or `sliding_window_view` can be written where its elements do not overlap, and
+  anywhere through integer arrays or `np.add.at`.
+- `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
 
 ## Dtypes and gradients
 

@@ -142,3 +142,19 @@ def test_questions_about_memory():
     for question in (lambda a, b: a.base, lambda a, b: a.flags.owndata, lambda a, b: np.shares_memory(a, b)):
         with pytest.raises(rt.TraceError, match=r"test_selection\.py"):
             rt.jit(question)(np.ones(2), np.ones(2))
+
+
+def test_a_plain_write_to_overlapping_windows_is_refused():
+    def step(x):
+        np.lib.stride_tricks.sliding_window_view(x, 2, writeable=True)[...] += 1
+
+    with pytest.raises(rt.TraceError, match="overlap"):
+        rt.jit(step)(np.ones(4))
+
+
+def test_a_returned_row_is_the_callers_and_keeps_its_gradient():
+    pick, table = rt.jit(lambda table, i: table[i]), np.zeros((3, 2))
+    for i in (0, -1):
+        pick(table, np.int64(i))[:] += 1
+    assert table.tolist() == [[1, 1], [0, 0], [1, 1]]
+    assert rt.grad(lambda table: pick(table, np.int64(1)).sum())(table).tolist() == [[0, 0], [1, 1], [0, 0]]

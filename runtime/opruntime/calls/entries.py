@@ -17,7 +17,7 @@ from opruntime.calls.containers import unpack
 from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
 from opruntime.calls.interrupts import HeldInterrupts
-from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover, repeats_elements
+from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.results import Results
 from opruntime.calls.running import running
@@ -28,6 +28,7 @@ from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, compile_expressions
 from opruntime.ops.host.draws_streams import rewinder
 from opruntime.primitives.dispatch import state
+from opruntime.primitives.views import repeats_elements
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 

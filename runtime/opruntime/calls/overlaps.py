@@ -1,14 +1,10 @@
 """Arrays that share memory. If the step writes one, they are traced as views of one flat input."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from opruntime.backends import device_of
 from opruntime.backends.base import Array
-from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Size, hint
-from opruntime.primitives.dispatch import holds
 
 
 def bounds(array: Array) -> tuple[int, int]:
@@ -64,20 +60,6 @@ def region_of(array: Array, regions: Iterable[Array]) -> Any:
         if low <= start < end <= high and flat.dtype == array.dtype and (start - low) % flat.itemsize == 0:
             return flat
     return None
-
-
-def repeats_elements(layout: Layout) -> bool:
-    """Whether two of its elements may lie at one address. Under a trace, this records the guards."""
-    if 0 in layout.shape or layout.is_dense():
-        return False
-    reach: Size = 1
-    for axis in reversed(layout.axis_order()):
-        size, stride = layout.shape[axis], layout.strides[axis]
-        stride = stride if hint(stride) >= 0 else -stride
-        if size != 1 and holds(stride, operator.lt, reach):
-            return True
-        reach = reach + (size - 1) * stride
-    return False
 
 
 class Setting(NamedTuple):

@@ -27,6 +27,7 @@ from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import Expr
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.ops.host.draws_streams import Stream, stream_for
+from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import transpose
 from opruntime.tracing.eager import is_eager, tensor_over, tensor_owning
 from opruntime.tracing.scalars import Symbolic, scalar_value
@@ -185,16 +186,26 @@ class Results:
         """All the steps. Those for arrays come first, now that it is known which of them share memory."""
         later, self.steps = self.steps, []
         for storage, wanted in self._arrays.items():
-            if storage.origin is not None:
-                base = self._trace.sources[storage.origin].place.register
-            elif len(wanted) == 1:
+            base = self._callers_memory(storage)
+            if base is None and len(wanted) == 1:
                 self._separate_array(*wanted[0])
                 continue
-            else:
+            if base is None:
                 base = self._in_memory_order(storage.value, storage.layout.axis_order(), wanted[0][2])
             for tensor, register, tensors in wanted:
                 self._view(tensor, base, register, tensors)
         return self.steps + later
+
+    def _callers_memory(self, storage: Storage) -> int | None:
+        """The register of the caller's array that `storage` is, or on the CPU of its row at traced indices."""
+        if storage.origin is not None:
+            return self._trace.sources[storage.origin].place.register
+        if type(storage) is not Row or self._trace.device.name != "cpu":
+            return None
+        if (base := self._callers_memory(storage_of(storage.table))) is None:
+            return None
+        self._view(storage.table, base, table := self._recipe.register(), tensors=False)
+        return self.call(_row_of, [table, *map(self._output, storage.indices)])
 
     def _output(self, value: Value, register: int | None = None) -> int:
         register = self._recipe.register() if register is None else register
@@ -247,6 +258,10 @@ def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offs
 
 def _generator_after_run(stream: Stream) -> Any:
     return copy.deepcopy(stream.generator) if stream.is_readable else stream.generator
+
+
+def _row_of(table: Array, *indices: Array) -> Array:
+    return table[(*map(int, indices), ...)]
 
 
 def _blank(kind: Any) -> Any:

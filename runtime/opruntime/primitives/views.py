@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.layout import Layout, inverse_permutation, row_major
-from opruntime.ir.symbolic import Shape, Size, product
+from opruntime.ir.symbolic import Shape, Size, hint, product
 from opruntime.primitives.dispatch import apply, decide, holds, literal, shape_error, shown
 
 INDEX = np.dtype(np.int64)
@@ -245,6 +245,25 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
     if source is None:
         raise shape_error(f"could not broadcast input array from shape {shown(x.shape)} into shape {shown(shape)}")
     return apply(BROADCAST, (x if source == x.shape else apply(RESHAPE, (x,), source),), shape)
+
+
+def repeats_elements(layout: Layout) -> bool:
+    """Whether two of its elements may lie at one address. Under a trace, this records the guards."""
+    if 0 in layout.shape or layout.is_dense():
+        return False
+    reach: Size = 1
+    for axis in reversed(layout.axis_order()):
+        size, stride = layout.shape[axis], layout.strides[axis]
+        stride = stride if hint(stride) >= 0 else -stride
+        if size != 1 and holds(stride, operator.lt, reach):
+            return True
+        reach = reach + (size - 1) * stride
+    return False
+
+
+def may_overlap(path: Path) -> bool:
+    """Whether the path has a view that can show one element twice and yet be written."""
+    return any(view is WINDOWS or view is STRIDED for view, _ in path)
 
 
 def follow(x: Value, path: Path) -> Value:

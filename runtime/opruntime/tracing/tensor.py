@@ -26,7 +26,7 @@ from opruntime.ir.symbolic import Size, expressions_in, product
 from opruntime.primitives.dispatch import apply, decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.views import COMMIT, RESHAPE, View, broadcast_to, update
+from opruntime.primitives.views import COMMIT, RESHAPE, View, broadcast_to, may_overlap, repeats_elements, update
 from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped
 
@@ -272,6 +272,8 @@ def _storage_to_write(tensor: Tensor) -> Storage:
 def write(tensor: Tensor, value: Value) -> None:
     """`tensor[...] = value`, cast and broadcast."""
     storage = _storage_to_write(tensor)
+    if tensor._path and may_overlap(tensor._path) and repeats_elements(tensor._layout):
+        raise trace_error("The elements of this view overlap", "Write one tap at a time, or use np.add.at.")
     value = broadcast_to(cast(value, tensor._dtype), tensor._layout.shape)
     if not state.context.write_in_place(storage, tensor._path, value):
         value = update(storage.value, tensor._path, state.context.detached(value) if value.borrowed else value)

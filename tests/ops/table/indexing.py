@@ -158,6 +158,7 @@ ROWS = [
     writing(lambda i: i, X, 0, np.array([0, -7]), raises=IndexError),
     writing(lambda chosen: chosen, LINE, Array(7), mask(N), raises=ValueError),
     writing(lambda chosen: chosen, X, Array(2, 2), mask(N, M), raises=TypeError),
+    Row(lambda x, i: (x[i[0]], x[:, 1, ::-1][i[1]][1:], x[i[2]][i[0] % 3]), CUBE, ROWS_OF_X, grad=True, name="rows"),
     Row(assign_one_selected, X, Array(M), Array(), grad=True),
     Row(lambda x: x.__delitem__(0), X, raises=ValueError),
 ]

@@ -20,7 +20,27 @@ def windows_by_strides(x):
     return np.lib.stride_tricks.as_strided(x[1:], (x.shape[0] - 2, 2, x.shape[1]), (x.strides[0], *x.strides)) + 0
 
 
+def col2im(x, i):
+    image = x * 2
+    windows = sliding_window_view(image, (2, 2), writeable=True)
+    windows[..., 1, 0] += x[1:, 1:]
+    windows[::2, ::2] *= 3
+    np.add.at(windows, ..., sliding_window_view(x, (2, 2)))
+    np.add.at(windows, (i, 0, 1), x[0, :2])
+    return image
+
+
+def write_strided(x):
+    image = x.copy()
+    rows = np.lib.stride_tricks.as_strided(image, (len(x) - 1, 2, x.shape[1]), (image.strides[0], *image.strides))
+    rows[:, 1] += x[:-1]
+    np.add.at(rows, slice(None), x[0])
+    return image
+
+
 ROWS = [
+    Row(col2im, Array(lambda n, m: n + 2, 4), Array(3, dtype="int64", low=0, high=1), grad=True, specialises=True),
+    Row(write_strided, Array(lambda n, m: n + 2, M), grad=True),
     Row(lambda x, i: (np.take(x, i), x.take(i, 1), x.take(0), x.take([], 0)), CUBE, indices(3, 2, 2), grad=True),
     Row(lambda x, i: (x.take(i, 0, mode="wrap"), x.take(i, -1, mode="clip")), X, indices(20, 5), grad=True),
     Row(lambda x, i, out: np.take(x, i, 0, out), X, indices(N, 2), Array(2, M)),
@@ -55,5 +75,5 @@ ROWS = [
     Row(lambda x: x.diagonal().fill(0), X, raises=ValueError),
     Row(np.diag, CUBE, raises=ValueError),
     Row(lambda x: sliding_window_view(x, 7), LINE, raises=ValueError),
-    Row(lambda x: (np.array(x.T.flat) + 0, np.sum(x.flat), np.exp(x.flat), np.concatenate([x.flat, x[0]])), X, grad=True),
+    Row(lambda x: (np.array(x.T.flat) + 0, np.sum(x.flat), np.exp(x.flat), np.append(x.flat, x[0])), X, grad=True),
 ]

@@ -27,6 +27,7 @@ from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Expr, symbols_of
 from opruntime.onnx.exporting.dimensions import Dimensions
 from opruntime.onnx.exporting.sizes import beyond_onnx
+from opruntime.onnx.model import Model
 from opruntime.passes.simplify import drop_dead_work
 from opruntime.primitives.dispatch import state
 from opruntime.tracing.eager import array_of, eager
@@ -95,7 +96,7 @@ class _Call:
     """`arguments` holds the positional and the keyword ones by name, and `arrays` the arrays in them."""
 
     def __init__(self, function: Callable[..., Any], args: Any) -> None:
-        self.function = getattr(function, "_infer", function)  # a loaded model, without its training behaviour
+        self.function = function.infer if isinstance(function, Model) else function
         self.output_names: tuple[str, ...] = getattr(function, "output_names", ())
         self.name = getattr(function, "__name__", type(function).__name__)
         self.is_by_keyword = isinstance(args, dict)

@@ -199,4 +199,6 @@ def joined(parts: Sequence[Term], axis: int) -> Term:
 
 
 def _dimensions(shape: Shape) -> list[int | str | None]:
-    return [size if isinstance(size, int) else None if size.late else str(size) for size in shape]
+    """A size that is computed from others, or from values, is left unknown."""
+    names: dict[Size, str] = {size: size.name for size in shape if isinstance(size, Symbol) and not size.late}
+    return [size if isinstance(size, int) else names.get(size) for size in shape]

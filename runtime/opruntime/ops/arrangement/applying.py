@@ -29,7 +29,7 @@ def _in_library_if_possible(function: Any, traced: Callable[..., Tensor]) -> Non
 def _apply_along_axis(func1d: Callable[..., Any], axis: Any, arr: Any, *arguments: Any, **keywords: Any) -> Tensor:
     x = asarray(arr)
     axis = one_axis(axis, x.ndim)
-    lines = np.moveaxis(x, axis, -1)
+    lines = x.transpose((*range(axis), *range(axis + 1, x.ndim), axis))
     outer = tuple(map(int, lines.shape[:-1]))
     if 0 in outer:
         raise shape_error("Cannot apply_along_axis when any iteration dimensions are 0")

@@ -119,8 +119,6 @@ _register_triangle(np.triu, np.triu_indices_from, ew.greater_equal)
 def sliding_window_view(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Tensor:
-    if writeable:
-        raise trace_error("Writeable windows overlap, so they cannot be traced", "Write through slices of the array.")
     tensor, widths = asarray(x), sizes_of(window_shape)
     axes = range(tensor.ndim) if axis is None else [one_axis(item, tensor.ndim) for item in listed(axis)]
     if len(axes) != len(widths):
@@ -128,13 +126,12 @@ def sliding_window_view(
     for number, width in zip(axes, widths, strict=True):
         if holds(width, operator.gt, tensor._layout.shape[number]):
             raise shape_error("window shape cannot be larger than input array shape")
-        tensor = view(tensor, WINDOWS, number, width, writeable=False)
+        tensor = view(tensor, WINDOWS, number, width, writeable=writeable)
     return tensor
 
 
 @implements(stride_tricks.as_strided)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Tensor:
-    """Read-only, since its elements may overlap."""
     tensor = asarray(x)
     sizes = tensor._layout.shape if shape is None else sizes_of(shape)
     if strides is None:
@@ -152,4 +149,4 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = Fal
     if (holds(low, operator.lt, 0) or holds(high, operator.gt, count)) and holds(product(sizes), operator.gt, 0):
         raise trace_error("as_strided would read outside the array", rewrite)
     line = reshaped(permuted(memory, memory._layout.axis_order()), (count,))
-    return view(line, STRIDED, steps, layout.offset, sizes, writeable=False)
+    return view(line, STRIDED, steps, layout.offset, sizes, writeable=writeable and tensor._writeable)

@@ -8,15 +8,15 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
-from opruntime.ir.symbolic import Shape
+from opruntime.ir.symbolic import Shape, product
 from opruntime.ops.conversion import converted
 from opruntime.ops.registry import implements
-from opruntime.ops.selection.keys import Selection, index_error, select
-from opruntime.ops.selection.masks import compressed, overwritten, true_indices
+from opruntime.ops.selection.keys import Selection, index_error, open_grid, select
+from opruntime.ops.selection.masks import compressed, overwritten, true_indices, unravelled
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shown, state
 from opruntime.primitives.indexing import gather
-from opruntime.primitives.views import broadcast_to, reshape, transpose
+from opruntime.primitives.views import broadcast_to, follow, iota, may_overlap, repeats_elements, reshape, transpose
 from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write, write_at
 
 
@@ -112,6 +112,12 @@ def _scatter_into(selection: Selection, values: Value, combine: str | None) -> N
     target, indices = selection.target, _integer_indices(selection.picks)
     shape, rest = indices[0].shape, target._layout.shape[len(indices) :]
     values = broadcast_to(_as_gathered(values, len(shape), rest, selection.place), shape + rest)
+    if may_overlap(target._path) and target._writeable and repeats_elements(target._layout):
+        # Two different indices may name one element, so write to the memory beneath.
+        memory = handle(target._storage)
+        whole = memory._layout.shape
+        places = gather(follow(reshape(iota(product(whole)), whole), target._path), indices)
+        target, indices = memory, unravelled(places, whole)
     write_at(target, indices, values, combine)
 
 
@@ -163,6 +169,8 @@ def combine_at(tensor: Tensor, key: Any, values: Any, combine: str) -> None:
     selection = select(tensor, key)
     operand = values if type(values) is Value else converted(values, tensor._dtype)
     operand = ew.cast(operand, tensor._dtype)
+    if not selection.picks and repeats_elements(selection.target._layout):
+        selection = selection._replace(picks=open_grid(selection.target._layout.shape))
     if selection.picks:
         _scatter_into(selection, operand, combine)
     else:
