@@ -28,8 +28,11 @@ class LoopPlan:
         self.row_axes = _in_memory_order(axes[:row_rank])
         self.element_axes = _in_memory_order(axes[row_rank:]) or [Axis(1, (0,) * len(self.operands))]
 
-        along_row = self._contiguous_along(self.element_axes)
-        self.across_rows = bool(self.row_axes) and self._waste(self.row_axes) < self._waste(self.element_axes)
+        along_row = self._contiguous_along(self.element_axes[-1])
+        best = min(reversed(self.row_axes), key=self._waste, default=self.element_axes[-1])
+        self.across_rows = self._waste(best) < self._waste(self.element_axes[-1])
+        if self.across_rows:
+            self.row_axes.sort(key=lambda axis: axis is best)
         self.width = 1
         if along_row and not self.across_rows:
             widest = max(instructions[at].detail.dtype.itemsize for at in along_row)
@@ -65,21 +68,19 @@ class LoopPlan:
             return step.op == "store" or step.level != Level.SCALAR
         return step.op != "reduce" and step.level == Level.ELEMENT
 
-    def _contiguous_along(self, axes: list[Axis]) -> list[int]:
-        """The loads and stores of each element whose neighbours in memory lie along the last of `axes`."""
-        if not axes:
-            return []
+    def _contiguous_along(self, axis: Axis) -> list[int]:
+        """The loads and stores of each element whose neighbours in memory lie along `axis`."""
         return [
             at
-            for at, stride in zip(self.operands, axes[-1].strides, strict=True)
+            for at, stride in zip(self.operands, axis.strides, strict=True)
             if stride == 1 and self.per_element[at] and self.instructions[at].op != "iota"
         ]
 
-    def _waste(self, axes: list[Axis]) -> int:
-        """How many loads and stores of each element would scatter, if neighbouring threads went along `axes`."""
+    def _waste(self, axis: Axis) -> int:
+        """How many loads and stores of each element would scatter, if neighbouring threads went along `axis`."""
         return sum(
             stride not in (-1, 0, 1) and self.per_element[at] and self.instructions[at].op != "iota"
-            for at, stride in zip(self.operands, axes[-1].strides, strict=True)
+            for at, stride in zip(self.operands, axis.strides, strict=True)
         )
 
     def needed_for(self, roots: list[int]) -> list[int]:

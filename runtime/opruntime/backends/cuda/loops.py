@@ -1,6 +1,7 @@
 """Launches fused loops, several to a kernel, with a geometry chosen for the sizes of each run."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class Geometry(NamedTuple):
     row_blocks: int
 
 
+@lru_cache(maxsize=4096)
 def choose_geometry(rows: int, units: int, across_rows: bool, passes: int) -> Geometry:
     enough = _power_of_two(_BLOCKS_TO_FILL_GPU * BLOCK // 2 // max(rows, 1))  # more lanes would only have to combine
     if across_rows:

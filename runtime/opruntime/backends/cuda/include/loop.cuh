@@ -36,6 +36,12 @@ template <int N, class T> DEVICE void store_pack(T* to, int count, const Pack<T,
   }
 }
 
+// A word for each thread. All the reductions of a kernel share them, however many types they have.
+DEVICE void* shared_words() {
+  __shared__ u64 words[BLOCK];
+  return words;
+}
+
 // The threads of a block that share a row. Its `lanes` are `pitch` threads apart: 1 when a row's elements are
 // neighbours in memory, and more when the rows are, so that a warp reads neighbours either way.
 //
@@ -86,7 +92,7 @@ template <bool MAY_SPLIT> struct Team {
       value = Op::apply(value, T(__shfl_xor_sync(WHOLE_WARP, value, distance)));
     }
     if (distance >= span) return value;
-    __shared__ T of_thread[BLOCK];
+    T* of_thread = static_cast<T*>(shared_words());
     __syncthreads();  // an earlier reduction may still be reading
     of_thread[threadIdx.x] = value;
     __syncthreads();
