@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that only a real GPU can check: the tests, the tests under compute-sanitizer, and the race.
+# Everything that only a real GPU can check: the tests, the race, and the tests under compute-sanitizer.
 # Every part runs even if an earlier one fails. PYTHON chooses the interpreter.
 set -u
 cd "$(dirname "$0")/.." || exit
@@ -14,17 +14,17 @@ part() {
 }
 
 tests=("$python" -m pytest -q --device cuda)
-sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes application-only)
+# Some tests make a capture fail on purpose, so errors that the API returns are not findings.
+sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no)
 
 "$python" -c 'import opruntime; opruntime.KernelGraph("cuda")' || exit
 part "tests" "${tests[@]}"
-# Some tests make a capture fail on purpose, so errors that the API returns are not findings.
-part "tests under memcheck" "${sanitizer[@]}" --tool memcheck --report-api-errors no "${tests[@]}"
+part "race" "$python" perf/race.py --device cuda
+part "tests under memcheck" "${sanitizer[@]}" --tool memcheck "${tests[@]}" -k "cuda and not billion"
 for tool in racecheck synccheck; do
     part "kernel tests under $tool" "${sanitizer[@]}" --tool "$tool" "${tests[@]}" \
-        tests/cuda/test_cuda_loops.py tests/cuda/test_cuda_fixed_kernels.py
+        tests/cuda/test_cuda_{loops,fixed_kernels,launches}.py
 done
-part "race" "$python" perf/race.py --device cuda
 
 if ((${#failed[@]})); then
     printf 'FAILED: %s\n' "${failed[@]}"

@@ -1,5 +1,6 @@
 """The executor: the one place that decides what is launched. Replay is this walk, captured."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -174,10 +175,9 @@ class Executor:
 
     def _offer_shortcut(self, parameters: tuple[Any, ...], steps: list[Step]) -> None:
         shapes = [self._plan.sizes.value(ref.shape) for ref in self._plan.results]
-        whole_run = self._port.whole_run(steps, shapes)
-        if whole_run is None:
-            self._may_shortcut = False
-        else:
+        otherwise = partial(Executor.call, weakref.proxy(self), parameters=parameters)
+        whole_run = self._port.whole_run(steps, shapes, otherwise)
+        if whole_run is not None:
             _remember(self.ready, parameters, partial(self._checked, whole_run) if self.graph._faults else whole_run)
 
     def _checked(self, whole_run: Callable[[list[Array]], list[Array]], arrays: list[Array]) -> list[Array]:

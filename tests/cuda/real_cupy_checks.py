@@ -172,8 +172,8 @@ def launches(monkeypatch):
         return (memory := np.zeros(size, np.uint8)), memory.ctypes.data
 
     answers = {"device_count": 1, "current_device": 0, "use_device": 0, "compute_capability": 90, "has_happened": True}
-    for name in "current_stream new_stream new_event record order_after wait_for copy clear capture".split():
-        answers[name] = NULL
+    answers |= dict.fromkeys(["current_stream", "new_stream", "new_event", "capture"], NULL)
+    answers |= dict.fromkeys(["record", "order_after", "wait_for", "copy", "clear"])
     for name, answer in answers.items():
         monkeypatch.setattr(seam, name, lambda *_, answer=answer: answer)
     for name in ("launch", "launch_graph"):

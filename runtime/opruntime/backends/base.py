@@ -90,9 +90,15 @@ class Port(ABC):
         """End a failed run, leaving the port ready for the next one."""
 
     def whole_run(
-        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]]
+        self,
+        steps: Sequence[Callable[[], None]],
+        result_shapes: Sequence[tuple[int, ...]],
+        otherwise: Callable[[list[Array]], list[Array]],
     ) -> Callable[[list[Array]], list[Array]] | None:
-        """Optionally, one fast callable for `enter`, every `place_result`, `steps` in order, and `leave`."""
+        """Optionally, one fast callable for `enter`, every `place_result`, `steps` in order, and `leave`.
+
+        It is asked for after each run that took the long way. It may hand a call back to that way, `otherwise`.
+        """
         return None
 
 

@@ -74,7 +74,7 @@ class _LoopWriter:
                 result = arguments[0]
             else:
                 if op == "reduce" and len(arguments) == 2:  # a small matrix product
-                    level = max([instructions[a].level for a in arguments])
+                    level = max(instructions[a].level for a in arguments)
                     arguments = [self._emit("multiply", dtype, tuple(arguments), None, level)]
                 level = ROW if op == "reduce" else max([instructions[a].level for a in arguments])
                 result = self._emit(op, dtype, tuple(arguments), statement.detail, level)

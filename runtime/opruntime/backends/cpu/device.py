@@ -56,7 +56,9 @@ class CpuPort(Port):
     def abandon(self) -> None:
         self._slots.release()
 
-    def whole_run(self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]]) -> WholeRun:
+    def whole_run(
+        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]], otherwise: Any = None
+    ) -> WholeRun:
         return WholeRun(self._slots, steps, result_shapes)
 
 

@@ -8,7 +8,18 @@ import numpy as np
 
 from opruntime._runtime_info import DeviceAddress
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
-from opruntime.backends.cuda import collective, convolution, custom, indexing, loops, matmul, pooling, scan, seam, sorting
+from opruntime.backends.cuda import (
+    collective,
+    convolution,
+    custom,
+    indexing,
+    loops,
+    matmul,
+    pooling,
+    scan,
+    seam,
+    sorting,
+)
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.port import CudaPort
 from opruntime.backends.cuda.staging import COPY_SPANS

@@ -75,6 +75,12 @@ class Gpu:
                 self._in_flight.popleft()
         return seam.allocate_pinned(size)
 
+    def keep_while_in_use(self, memory: Any, stream: seam.Stream) -> None:
+        """Until the work that is now on `stream` has finished."""
+        event = seam.new_event()
+        seam.record(event, stream)
+        self.keep_until(event, memory)
+
     def keep_until(self, event: seam.Event, memory: Any) -> None:
         """It takes no lock, so that a finalizer may call it."""
         self._in_flight.append((event, memory))

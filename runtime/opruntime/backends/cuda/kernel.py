@@ -2,8 +2,8 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 BLOCK = 256  # threads in every block, as in common.cuh
@@ -18,8 +18,12 @@ class Kernel(NamedTuple):
 
     def pack(self, status: Sequence[int], words: Sequence[int]) -> bytes:
         """The bytes of its `Words` parameter."""
-        padding = 8 * (self.word_count - len(words))
-        return struct.pack(f"{STATUS_WORDS + len(words)}q{padding}x", *status, *words)
+        return _packer(len(words), self.word_count)(*status, *words)
+
+
+@cache
+def _packer(given: int, word_count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{STATUS_WORDS + given}q{8 * (word_count - given)}x").pack
 
 
 @lru_cache(maxsize=1024)

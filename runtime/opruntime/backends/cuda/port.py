@@ -20,8 +20,9 @@ from opruntime._runtime_info import DeviceAddress, point_at
 from opruntime.backends.base import Array, Port, Stream
 from opruntime.backends.cuda import seam
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.replay import replay_for
+from opruntime.backends.cuda.replay import graph_of, replay_for
 from opruntime.backends.cuda.staging import Copies, FixedBuffer, Span, Staged, copy_in, fetch, span_of
+from opruntime.backends.cuda.steady import Run, StagedInput, SteadyRun
 from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Timeline
 from opruntime.errors import DeviceError
 
@@ -58,12 +59,14 @@ class _Residents:
         self.others = [position for position, is_resident in enumerate(self._mask) if not is_resident]
 
     def are_in_place(self, arrays: Sequence[Array]) -> bool:
-        """Another executor of the same graph may have pointed the slots elsewhere."""
         try:
-            given = list(map(_ARRAY_ADDRESS, compress(arrays, self._mask)))
+            return list(map(_ARRAY_ADDRESS, compress(arrays, self._mask))) == self._addresses
         except (AttributeError, ValueError):  # a NumPy array
             return False
-        return given == self._addresses == list(map(_SLOT_ADDRESS, self._slots))
+
+    def are_bound(self, arrays: Sequence[Array]) -> bool:
+        """Another executor of the same graph may have pointed the slots elsewhere."""
+        return self.are_in_place(arrays) and list(map(_SLOT_ADDRESS, self._slots)) == self._addresses
 
 
 class CudaPort(Port):
@@ -86,6 +89,8 @@ class CudaPort(Port):
         self._result_buffers = [FixedBuffer() for _ in results]
         self._wants_graphs = self.is_fixed = False
         self._failed_captures = 0
+        self._staged: list[StagedInput] = []  # in the latest run
+        self._has_waited = False
         # These last for one run.
         self._callers_device: int | None = None
         self._bound: Sequence[int] = ()  # the inputs whose slots have been pointed
@@ -101,6 +106,7 @@ class CudaPort(Port):
             if self.stream.status is not None:
                 self.stream.status.lower_flag(self.stream.current)
             self.is_fixed = self._wants_graphs
+            self._staged, self._has_waited = [], False
             self._results = [None] * len(self._result_slots)
             self._bind(arrays)
         except BaseException:
@@ -110,7 +116,7 @@ class CudaPort(Port):
     def _bind(self, arrays: Sequence[Array]) -> None:
         on_device: list[Staged] = []
         on_host: list[Staged] = []
-        if self._residents is not None and self._residents.are_in_place(arrays):
+        if self._residents is not None and self._residents.are_bound(arrays):
             self._bound = self._residents.others
         else:
             self._residents, self._bound = None, range(len(self._inputs))
@@ -128,6 +134,8 @@ class CudaPort(Port):
             point_at(held.slot, held.buffer.address, held.buffer.memory)
             if span.size:
                 staged = Staged(array, span, held.buffer.address - span.lead)
+                layout = (array.shape, array.dtype, array.strides)
+                self._staged.append(StagedInput(position, is_on_host, held.written, span, staged.start, layout))
                 (on_host if is_on_host else on_device).append(staged)
                 if held.written:
                     (self._written_on_host if is_on_host else self._written_on_device).append(staged)
@@ -192,7 +200,22 @@ class CudaPort(Port):
         self._failed_captures = 0
         return graph
 
+    def whole_run(
+        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]], otherwise: Run
+    ) -> Run | None:
+        graph = graph_of(steps[0]) if len(steps) == 1 and self.is_fixed and not self._has_waited else None
+        residents, generation = self._residents, self.generation
+        if graph is None or residents is None or not all(staged.is_simple() for staged in self._staged):
+            return None
+
+        def still_holds(arrays: list[Array]) -> bool:
+            return self.generation == generation and self.is_fixed and residents.are_in_place(arrays)
+
+        results = list(zip(self._result_slots, result_shapes, strict=True))
+        return SteadyRun(self.stream, self._timeline, graph, self._staged, results, still_holds, otherwise)
+
     def wait(self) -> None:
+        self._has_waited = True
         seam.wait_for(self.stream.current)
         self._raise_reported()
 
@@ -218,7 +241,7 @@ class CudaPort(Port):
         copies = Copies(self.stream, guarded=True)
         for result, slot in zip(self._results, self._result_slots, strict=True):
             if result is not None:
-                copies.add_result(result, slot.ptr)
+                copies.add_result(result.data.ptr, slot.ptr, result.nbytes, result.dtype)
         for array, span, start in self._written_on_device:
             copies.add_elements(array.data.ptr, start + span.lead, array, span)
         copies.launch()

@@ -28,6 +28,11 @@ def replay_for(port: Owner, launches: Launches) -> tuple[Callable[[], None], boo
     return replay, replay.is_worth_a_graph
 
 
+def graph_of(step: Callable[[], None]) -> seam.Graph | None:
+    """The CUDA graph, if launching it is all that `step` does."""
+    return step._graph if type(step) is _Replay and step._has_graph() else None
+
+
 class _Replay:
     def __init__(self, port: Owner, launches: Launches) -> None:
         self.is_worth_a_graph = len(launches) >= _FEWEST_LAUNCHES_IN_GRAPH

@@ -16,7 +16,7 @@ COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_sp
 _COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
 _ALIGNMENT = 256
 _CHUNK = 16  # bytes that a thread copies at once
-_LARGEST_READ_BY_KERNEL = 1 << 16  # for more host bytes, the copy engine is worth a call of its own
+LARGEST_READ_BY_KERNEL = 1 << 16  # for more host bytes, the copy engine is worth a call of its own
 
 
 class Span(NamedTuple):
@@ -31,6 +31,11 @@ def span_of(array: Array) -> Span:
         return Span(0, array.nbytes)
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     return Span(-sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.itemsize)
+
+
+def room_for(span: Span) -> int:
+    """In pinned memory, so that the next span is aligned."""
+    return ceil_divide(span.size, _CHUNK) * _CHUNK
 
 
 class FixedBuffer:
@@ -72,13 +77,24 @@ class Copies:
         self._guarded = guarded
         self._words: list[int] = []
 
-    def add(self, target: int, source: int, size: int, byte_after_fault: int = -1) -> None:
-        if size:
-            self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, byte_after_fault)
+    def add(self, target: int, source: int, size: int, byte_after_fault: int = -1) -> int | None:
+        """Returns what names the copy to `set_target` and `set_source`, which ignore None."""
+        if not size:
+            return None
+        self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, byte_after_fault)
+        return len(self._words) - _COPY_WORDS
 
-    def add_result(self, result: Array, source: int) -> None:
+    def set_target(self, copy: int | None, target: int) -> None:
+        if copy is not None:
+            self._words[copy + 1] = target
+
+    def set_source(self, copy: int | None, source: int) -> None:
+        if copy is not None:
+            self._words[copy + 2] = source
+
+    def add_result(self, target: int, source: int, size: int, dtype: np.dtype[Any]) -> int | None:
         """After a fault, floats become NaN, lest they pass for an answer, and integers 0, which is safe as an index."""
-        self.add(result.data.ptr, source, result.nbytes, 0 if result.dtype.kind in "biu" else 0xFF)
+        return self.add(target, source, size, 0 if dtype.kind in "biu" else 0xFF)
 
     def add_elements(self, target: int, source: int, like: Array, span: Span) -> None:
         """Between the first elements of two arrays that have the layout of `like`."""
@@ -104,18 +120,16 @@ def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) 
         copies.launch()
         return
     memory, mirrors = _pinned_mirrors(stream.gpu, on_host)
-    copied = seam.new_event()
     try:
         for (array, span, start), (mirror, address) in zip(on_host, mirrors, strict=True):
             mirror[...] = array
-            if span.size > _LARGEST_READ_BY_KERNEL:
+            if span.size > LARGEST_READ_BY_KERNEL:
                 seam.copy(start, address, span.size, stream.current)
             else:
                 copies.add(start, address, span.size)
         copies.launch()
     finally:
-        seam.record(copied, stream.current)
-        stream.gpu.keep_until(copied, memory)
+        stream.gpu.keep_while_in_use(memory, stream.current)
 
 
 def fetch(stream: CudaStream, on_host: list[Staged]) -> list[np.ndarray[Any, Any]]:
@@ -131,7 +145,7 @@ def fetch(stream: CudaStream, on_host: list[Staged]) -> list[np.ndarray[Any, Any
 
 def _pinned_mirrors(gpu: Gpu, on_host: list[Staged]) -> tuple[Any, list[tuple[np.ndarray[Any, Any], int]]]:
     """One block of pinned memory, and in it an array of each layout with the address of its span."""
-    rooms = [ceil_divide(staged.span.size, _CHUNK) * _CHUNK for staged in on_host]
+    rooms = [room_for(staged.span) for staged in on_host]
     memory, address = gpu.allocate_pinned(sum(rooms))
     mirrors = []
     offset = 0
