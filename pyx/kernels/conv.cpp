@@ -133,12 +133,7 @@ private:
 // The words are a filter, and where its panels go.
 template <class T>
 int pack(const int64_t* words) {
-    const Panels<T> panels(*reinterpret_cast<const Filter*>(words));
-    T* const packed = pointer<T>(words[sizeof(Filter) / sizeof(int64_t)]);
-    panels.for_each_row([&](const Panel& panel, int64_t row, const T* weights, int64_t stride) {
-        simd::store(packed + row + panel.width - simd::kLanes<T>, simd::Vec<T>{});
-        for (int64_t column = 0; column < panel.columns; ++column) packed[row + column] = weights[column * stride];
-    });
+    Panels<T>(*reinterpret_cast<const Filter*>(words)).pack(pointer<T>(words[sizeof(Filter) / sizeof(int64_t)]));
     return kDone;
 }
 

@@ -22,7 +22,7 @@ struct Run {
 // a[sources[i] + run.offset + j * a_step] and the next row of b.
 template <class T>
 struct Tiles {
-    int64_t columns;  // at most a panel's; b's rows are padded to whole vectors
+    int64_t columns;    // at most a panel's; b's rows are padded to whole vectors
     bool is_depthwise;  // each column has its own element of a, next to that of the column before
     const T* a;
     int64_t a_step;
@@ -107,9 +107,8 @@ constexpr int kMostRows = tile_rows(1);
 
 template <class T, bool Depthwise, int... Shapes>
 constexpr auto strip_kernels(std::integer_sequence<int, Shapes...>) {
-    return std::array{
-        multiply_strips<T, Depthwise, std::min(Shapes % kMostRows + 1, tile_rows(Shapes / kMostRows + 1)),
-                        Shapes / kMostRows + 1>...};
+    return std::array{multiply_strips<T, Depthwise, std::min(Shapes % kMostRows + 1, tile_rows(Shapes / kMostRows + 1)),
+                                      Shapes / kMostRows + 1>...};
 }
 
 // Cuts the rows into the fewest strips, whose heights differ by at most one.

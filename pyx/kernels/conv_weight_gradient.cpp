@@ -46,15 +46,8 @@ public:
             const Range some_panels = threads::share(panels_.count(), task / terms, parts);
             return sum_term(threads::share(windows, task % terms, terms), some_panels, sums + task % terms * size);
         });
-        if (outcome != kDone) return outcome;
-        panels_.for_each_row([&](const Panel& panel, int64_t row, T* weights, int64_t stride) {
-            for (int64_t column = 0; column < panel.columns; ++column) {
-                T total = 0;
-                for (int64_t term = 0; term < terms; ++term) total += sums[term * size + row + column];
-                weights[column * stride] = total;
-            }
-        });
-        return kDone;
+        if (outcome == kDone) panels_.unpack_sum(sums, terms);
+        return outcome;
     }
 
 private:

@@ -81,7 +81,8 @@ OPRUNTIME_INLINE bool for_each_vector(const Images& images, Range windows, const
 
 template <class T>
 int64_t threads_for(const Images& images) {
-    return threads::worthwhile(0.5 * images.windows() * (images.taps() + 4) * ceil_div(images.channels, simd::kLanes<T>));
+    return threads::worthwhile(0.5 * images.windows() * (images.taps() + 4) *
+                               ceil_div(images.channels, simd::kLanes<T>));
 }
 
 template <class T, class Visit>
@@ -145,7 +146,8 @@ int max_pool_indices(const Arguments& arguments) {
         const Maximum<T> maximum(pointer<const T>(images.address), window, lanes);
         for (int64_t lane = 0; lane < count; ++lane) {
             const bool exists = window.count != 0;
-            out[place + lane] = exists ? (window.start + window.taps[maximum.tap[lane]]) % images.stride / images.channels : 0;
+            out[place + lane] =
+                exists ? (window.start + window.taps[maximum.tap[lane]]) % images.stride / images.channels : 0;
         }
     });
 }

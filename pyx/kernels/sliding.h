@@ -4,8 +4,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "simd.h"
-#include "threads.h"
+#include "gemm_packing.h"
 
 namespace sliding {
 
@@ -109,8 +108,8 @@ public:
 
     // How many windows a task should take at once, for their elements to fill `bytes`.
     int64_t windows_in(int64_t bytes) const {
-        const auto& axes = images_.axes;
-        const int64_t each = images_.channels * axes[0].step * axes[1].step * axes[2].step;
+        const int64_t covered = extents_.at[0] * extents_.at[1] * extents_.at[2] * extents_.at[3] * images_.channels;
+        const int64_t each = covered / std::max<int64_t>(images_.windows(), 1);
         const int64_t worth_the_overlap = is_copied_ ? reach_ / 4 : 0;
         return std::max<int64_t>(bytes / sizeof(T), worth_the_overlap) / std::max<int64_t>(each, 1);
     }
@@ -168,9 +167,24 @@ private:
         } else if (channel_stride == 1) {
             for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * channels, from + i * stride, channels * sizeof(T));
         } else {
-            for (int64_t channel = 0; channel < channels; ++channel, from += channel_stride) {
-                for (int64_t i = 0; i < count; ++i) to[i * channels + channel] = from[i * stride];
+            gather_channels(from, stride, count, to);
+        }
+    }
+
+    void gather_channels(const T* from, int64_t stride, int64_t count, T* to) const {
+        constexpr int64_t lanes = simd::kLanes<T>, group = gemm::kGroup<T>;
+        const int64_t channels = images_.channels, channel_stride = images_.channel_stride;
+        int64_t channel = 0;
+        for (; stride == 1 && count >= group && channel + lanes <= channels; channel += lanes) {
+            for (int64_t next = 0; next < count; next += group) {
+                const int64_t i = std::min(next, count - group);
+                gemm::transpose(from + channel * channel_stride + i, channel_stride, to + i * channels + channel,
+                                channels);
             }
+        }
+        for (; channel < channels; ++channel) {
+            for (int64_t i = 0; i < count; ++i)
+                to[i * channels + channel] = from[channel * channel_stride + i * stride];
         }
     }
 

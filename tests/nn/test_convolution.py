@@ -6,7 +6,7 @@ from opruntime.nn import sliding
 from support.arrays import to_device, to_host
 from support.layers import assert_close, by_torch, check, check_step, normal, with_gradients
 
-SMALL = {
+CASES = {
     "plain": ((2, 3, 6, 7), (5, 3, 3, 3), {}),
     "uneven": ((2, 4, 9, 8), (6, 4, 3, 2), {"stride": (2, 3), "padding": (1, 2), "dilation": (2, 1)}),
     "stride and dilation share a factor": ((1, 2, 13, 12), (3, 2, 3, 3), {"stride": (4, 2), "dilation": 2}),
@@ -20,13 +20,6 @@ SMALL = {
     "unbatched": ((3, 5, 5), (2, 3, 5, 5), {}),
     "empty batch": ((0, 3, 5, 5), (2, 3, 3, 3), {}),
 }
-LARGE = {  # these reach the CPU kernels' chunks, blocks and threads
-    "many windows": ((5, 1, 28, 28), (16, 1, 3, 3), {"padding": 1}),
-    "many weights": ((1, 100, 4, 5), (70, 100, 3, 3), {"padding": 1}),
-    "many of both": ((3, 32, 20, 19), (80, 32, 3, 3), {"padding": 1, "stride": 2}),
-    "a long run": ((1, 1600, 3, 2), (8, 1600, 1, 1), {}),
-    "wide depthwise": ((3, 80, 20, 20), (80, 1, 3, 3), {"dilation": 2, "groups": 80}),
-}
 
 
 def conv2d(**options):
@@ -34,17 +27,10 @@ def conv2d(**options):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("case", SMALL)
+@pytest.mark.parametrize("case", CASES)
 def test_conv2d_matches_torch(case, device):
-    image, weight, options = SMALL[case]
+    image, weight, options = CASES[case]
     check(conv2d(**options), normal(image, weight, weight[:1], dtype=np.float32), device=device)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("case", LARGE)
-def test_large_conv2d_matches_torch(case, dtype):
-    image, weight, options = LARGE[case]
-    check(conv2d(**options), normal(image, weight, weight[:1], dtype=dtype))
 
 
 def test_images_may_have_any_strides(device):

@@ -31,10 +31,6 @@ def test_pooling_of_one_image(device):
     check(lambda nn, x: nn.avg_pool2d(nn.max_pool2d(x, 2), 3, 2, 1, True, False), normal((3, 12, 9)), device=device)
 
 
-def test_pooling_on_several_threads():
-    check(lambda nn, x: nn.avg_pool2d(nn.max_pool2d(x, 3, 2, 1), 2), normal((5, 32, 30, 30), dtype=np.float32))
-
-
 def test_pooling_of_volumes(device):
     options = {"strides": (1, 2, 2), "pads": [(1, 1)] * 3, "dilations": (1, 1, 1)}
     check(

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 _ARRAY_LIBRARIES = frozenset({"numpy", "scipy", "cupy", "cupyx", "torch", "jax", "pandas", "matplotlib"})
 # These parts of opruntime keep state in plain objects, as a user's own layers and optimisers do.
-_BUILT_ON_JIT = ("opruntime.nn", "opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.onnx.model")
+_BUILT_ON_JIT = ("opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.onnx.model")
 _REFLECTIVE_NAMES = frozenset({"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller"})
 _REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {"getattr", "setattr", "delattr", "vars", "copy", "replace", "eval", "exec"}
 

@@ -15,12 +15,8 @@ from opruntime.primitives.views import reshape
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, write
 
 
-def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and the biased variance."""
-    count = size_as(size_along(x.shape, axes), x.dtype)
-    mean = ew.divide(reduce("add", x, axes), count)
-    deviations = ew.subtract(x, mean)
-    return mean, deviations, ew.divide(reduce("add", ew.square(deviations), axes), count)
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    return ew.divide(reduce("add", x, axes), size_as(size_along(x.shape, axes), x.dtype))
 
 
 def _inverse_deviation(variance: Value, eps: Any) -> Value:
@@ -36,8 +32,9 @@ def layer_norm(
     x = working(input, dtype)
     if not shape or not same_shape(x.shape[-len(shape) :], shape):
         raise shape_error(f"{name}: the input's shape {shown(x.shape)} does not end in normalized_shape {shown(shape)}")
-    _, deviations, variance = _moments(x, range(x.ndim - len(shape), x.ndim))
-    result = ew.multiply(deviations, _inverse_deviation(variance, eps))
+    axes = range(x.ndim - len(shape), x.ndim)
+    deviations = ew.subtract(x, _mean(x, axes))
+    result = ew.multiply(deviations, _inverse_deviation(_mean(ew.square(deviations), axes), eps))
     if weight is not None:
         result = ew.multiply(result, shaped(name, "weight", working(weight, dtype), shape))
     if bias is not None:
@@ -75,35 +72,39 @@ def batch_norm(
     if (mean is None) != (variance is None):
         raise shape_error(f"{name}: give both running_mean and running_var, or neither")
     if training:
-        x, variance = _centred_on_batch(x, running_mean, running_var, momentum)
+        x, mean, variance = _batch_statistics(x, running_mean, running_var, momentum)
     elif mean is None or variance is None:
         raise shape_error(f"{name}: needs running_mean and running_var unless training=True")
     else:
-        variance = stopped(variance)
+        mean, variance = stopped(mean), stopped(variance)
+    # As one scale and one shift, which a convolution with constant weights can take in.
     scale = _inverse_deviation(variance, eps)
     scale = scale if gain is None else ew.multiply(scale, gain)
-    if not training:  # as one scale and one shift, which a convolution with constant weights can take in
-        assert mean is not None
-        shift = ew.subtract(0 if shift is None else shift, ew.multiply(stopped(mean), scale))
-    result = ew.multiply(x, scale)
-    return ew.cast(result if shift is None else ew.add(result, shift), dtype)
+    offset = ew.subtract(0 if shift is None else shift, ew.multiply(mean, scale))
+    return ew.cast(ew.add(ew.multiply(x, scale), offset), dtype)
 
 
-def _centred_on_batch(x: Value, running_mean: Array, running_var: Array, momentum: Any) -> tuple[Value, Value]:
-    """The deviations from the batch's mean, and its variance. The running statistics are updated."""
+def _batch_statistics(x: Value, running_mean: Array, running_var: Array, momentum: Any) -> tuple[Value, Value, Value]:
+    """`x` less a first estimate of its mean, and the mean and variance of that. The running statistics are updated.
+
+    The estimate needs no gradient, so the backward pass reads the images twice and not three times.
+    """
     axes = [0, *range(2, x.ndim)]
     count = size_along(x.shape, axes)
     if holds(count, operator.eq, 1):
         raise shape_error(f"batch_norm: training needs more than one value in each channel, not shape {shown(x.shape)}")
-    mean, deviations, variance = _moments(x, axes)
+    estimate = _mean(stopped(x), axes)
+    centred = ew.subtract(x, estimate)
+    mean = _mean(centred, axes)
+    variance = ew.clip_below(ew.subtract(_mean(ew.square(centred), axes), ew.square(mean)), 0)
     if running_mean is not None and holds(count, operator.gt, 0):
         for running in (running_mean, running_var):
             if not (is_tensor(running) or is_array(running)) or running.dtype.kind in "biuc":
                 raise dtype_error("batch_norm", "the running statistics must be floating-point arrays, to be updated")
         unbiased = ew.multiply(stopped(variance), ew.divide(size_as(count, x.dtype), size_as(count - 1, x.dtype)))
-        _move_towards(running_mean, stopped(mean), momentum)
+        _move_towards(running_mean, ew.add(estimate, stopped(mean)), momentum)
         _move_towards(running_var, unbiased, momentum)
-    return deviations, variance
+    return centred, mean, variance
 
 
 def _move_towards(running: Array, latest: Value, momentum: Any) -> None:
