@@ -14,7 +14,8 @@ from opruntime.backends import get_device
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, hint, product
 from opruntime.ops.conversion import converted, new_dtype
-from opruntime.ops.shape_arguments import is_recording, sizes_of
+from opruntime.ops.library_arguments import is_tracing
+from opruntime.ops.shape_arguments import sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, state
@@ -33,7 +34,7 @@ _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 def seed(seed: int) -> None:
     """Start every device's numbers again. Graphs stay as they are. In a step it seeds the step's device."""
     words = random_state.words_for(operator.index(seed))
-    if not is_recording():
+    if not is_tracing():
         random_state.reset(random_state.Snapshot(words, {}))
         return
     for array, word in zip(random_state.state_on(state.context.device), words, strict=True):
@@ -109,7 +110,7 @@ def permutation(n: Any, *, device: str | None = None) -> Any:
 
 def _bits(shape: Shape, device: str | None) -> Value:
     """64 random bits for each element."""
-    home = state.context.device if is_recording() else get_device(device or "cpu")
+    home = state.context.device if is_tracing() else get_device(device or "cpu")
     key, start = random_state.next_draw(home)
     positions = views.reshape(views.iota(product(shape)), shape)
     return ew.random_bits(key, ew.add(ew.cast(positions, WORD), start))
@@ -157,7 +158,7 @@ def _result(value: Value, *parameters: Any) -> Any:
 
 
 def _handed_over(tensor: Tensor) -> Any:
-    if is_recording() or state.tapes:
+    if is_tracing() or state.tapes:
         return tensor
     array = array_of(tensor)
     return array[()] if isinstance(array, np.ndarray) and not array.shape else array

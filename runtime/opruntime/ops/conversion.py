@@ -7,16 +7,15 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
+from opruntime.ops.operands import WEAK
 from opruntime.ops.registry import implements
 from opruntime.ops.shape_arguments import is_column_major, memory_order, order_letter
 from opruntime.primitives.dispatch import same_shape, shape_error, shown
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import RESHAPE, SLICE, empty, reshape, update
 from opruntime.tracing.protocols import Overrides
-from opruntime.tracing.scalars import Symbolic, scalar_value
+from opruntime.tracing.scalars import scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, is_tensor, read, view, wrap
-
-PYTHON_SCALARS = (bool, int, float, complex, Symbolic)
 
 
 def new_dtype(dtype: Any) -> np.dtype[Any]:
@@ -27,7 +26,7 @@ def new_dtype(dtype: Any) -> np.dtype[Any]:
 
 def converted(item: Any, dtype: np.dtype[Any]) -> Value:
     """`item` as an assignment converts it: arrays are cast, and Python's numbers must fit."""
-    if type(item) in PYTHON_SCALARS:
+    if type(item) in WEAK:
         return scalar_value(item, dtype)
     if isinstance(item, list | tuple):
         return _from_nested(item, dtype)
@@ -41,7 +40,7 @@ def _holds_traced(item: Any) -> bool:
 def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Shape:
     """The shape of a nested sequence. Its scalars and arrays are put in `found`, by position."""
     if not isinstance(item, list | tuple | range) or not item:
-        found[position] = item if type(item) in PYTHON_SCALARS else as_tensor(item)
+        found[position] = item if type(item) in WEAK else as_tensor(item)
         return found[position]._layout.shape if is_tensor(found[position]) else ()
     first, *others = [_leaves(part, (*position, index), found) for index, part in enumerate(item)]
     for other in others:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
 from opruntime.ir.symbolic import Shape, Size, product
-from opruntime.ops.shape_arguments import distinct_axes, is_column_major, is_late
+from opruntime.ops.shape_arguments import check_cast, distinct_axes, is_column_major, is_late, known_contents
 from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown
-from opruntime.primitives.elementwise import cast, check_index
+from opruntime.primitives.elementwise import cast, check_index, logical_not
 from opruntime.primitives.views import INDEX, size_value
 from opruntime.tracing.scalars import Symbolic, scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write
@@ -108,11 +109,16 @@ def require_elements(size: Size, message: str) -> None:
 
 
 def refuse(condition: Value, message: str, error: type[Exception] = ValueError) -> None:
-    """Stop the run with `error` if any element of a bool value is true."""
-    if not isinstance(condition.array, np.generic):
+    """Raise `error` if any element of a bool value is true: now if it is constant, and else on each run."""
+    contents = condition.array if isinstance(condition.array, np.generic) else known_contents(condition)
+    if contents is None:
         check_index(condition, 1, message, error)
-    elif condition.array:
-        raise error(message)
+    elif contents.any():
+        raise error(at_line(message, user_line()))
+
+
+def require(condition: Value, message: str, error: type[Exception] = ValueError) -> None:
+    refuse(logical_not(condition), message, error)
 
 
 def result_order(shape: Shape, operands: Iterable[Operand]) -> Order:
@@ -164,3 +170,11 @@ def deliver(value: Value, out: Any = None, order: Order = None) -> Tensor:
         raise shape_error(f"out has shape {shown(target._layout.shape)}, but the result has {shown(value.shape)}")
     write(target, value)
     return target
+
+
+def delivered(result: Tensor, out: Any, casting: Any = "same_kind") -> Tensor:
+    """As `deliver`, for a function that has made its result already and casts to `out` by a rule."""
+    if out is None:
+        return result
+    check_cast(result._dtype, as_target(out)._dtype, casting)
+    return deliver(read(result), out)

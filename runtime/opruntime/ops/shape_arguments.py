@@ -1,4 +1,4 @@
-"""How NumPy reads the axes, shapes, memory orders and outputs that its functions are given."""
+"""How NumPy reads the axes, shapes, memory orders and casting rules that its functions are given."""
 
 import operator
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size
-from opruntime.primitives.dispatch import Recorder, decide, holds, same_shape, shape_error, shown, state
+from opruntime.ops.library_arguments import is_tracing
+from opruntime.primitives.dispatch import decide, holds, shape_error, state
 from opruntime.tracing.scalars import as_size
-from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, write
+from opruntime.tracing.tensor import is_array, is_tensor
 
 
 def is_sequence(item: Any) -> bool:
@@ -80,25 +81,9 @@ def memory_order(order: Any, ndim: int, like: Layout | None = None) -> Sequence[
     return like.axis_order() if like is not None and letter == "K" and len(like.shape) == ndim else None
 
 
-def is_recording() -> bool:
-    return isinstance(state.context, Recorder)
-
-
 def known_contents(value: Value) -> np.ndarray[Any, Any] | None:
     """The elements of a trace's constant. Eager mode gets None, so that it need not wait for the device."""
-    return state.context.contents(value) if value.constant and is_recording() else None
-
-
-def delivered(result: Tensor, out: Any, casting: Any = "same_kind") -> Tensor:
-    """The result of a function that takes `out=`."""
-    if out is None:
-        return result
-    target = as_tensor(out)
-    if not same_shape(result._layout.shape, target._layout.shape):
-        raise shape_error(f"out has shape {shown(target._layout.shape)}, not {shown(result._layout.shape)}")
-    check_cast(result._dtype, target._dtype, casting)
-    write(target, read(result))
-    return target
+    return state.context.contents(value) if value.constant and is_tracing() else None
 
 
 def check_cast(source: np.dtype[Any], target: np.dtype[Any], casting: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from opruntime import trees
 from opruntime.errors import trace_error
-from opruntime.ops.shape_arguments import is_recording
+from opruntime.ops.library_arguments import is_tracing
 from opruntime.training.atomic import write_atomically
 from opruntime.training.leaves import differences, of_same_kind
 from opruntime.training.outline import Arrays, dotted, put_together, take_apart
@@ -58,7 +58,7 @@ def refuse_differences(name: FilePath, lines: list[str]) -> None:
 def _file_name(path: FilePath, usage: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a path, not a {type(path).__name__}; the call is rt.{usage}")
-    if is_recording():
+    if is_tracing():
         raise trace_error(f"rt.{usage} would run only while the step is traced", "Call it outside the step.")
     return os.fspath(path)
 

@@ -10,11 +10,12 @@ import numpy as np
 from opruntime.ir.layout import Layout, common_axis_order
 from opruntime.ir.symbolic import Size, hint
 from opruntime.ops.arrangement.shaping import at_least, expand_dims, flatten, moveaxis, transpose
-from opruntime.ops.conversion import PYTHON_SCALARS, array, asarray, converted, new_dtype
+from opruntime.ops.conversion import array, asarray, converted, new_dtype
+from opruntime.ops.operands import WEAK, delivered
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import getitem
 from opruntime.ops.selection.keys import smaller
-from opruntime.ops.shape_arguments import check_cast, delivered, is_sequence, one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, is_sequence, one_axis, replaced
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.tracing.scalars import wrapped
@@ -45,7 +46,7 @@ def concatenate(
         raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
     parts = [as_tensor(item) for item in items]
     if dtype is None and out is None:
-        is_weak = [type(item) in PYTHON_SCALARS for item in items]
+        is_weak = [type(item) in WEAK for item in items]
         kinds = [item.__class__() if weak else p._dtype for item, p, weak in zip(items, parts, is_weak, strict=True)]
         dtype = np.result_type(*kinds)
     else:

@@ -8,9 +8,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from opruntime.errors import TraceError, at_line, trace_error, user_line
 from opruntime.ops.arrangement.attributes import Flags
+from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import Row
-from opruntime.ops.shape_arguments import is_recording
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.eager import array_of
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, storage_of
@@ -24,7 +24,7 @@ class _NoSuchAttributeError(TraceError, AttributeError):
 
 def _overlap_test(function: Callable[..., bool]) -> Callable[..., bool]:
     def rule(a: Any, b: Any, /, *arguments: Any, **options: Any) -> bool:
-        if not is_recording():
+        if not is_tracing():
             return function(*[array_of(x) if is_tensor(x) else x for x in (a, b)], *arguments, **options)
         a, b = as_tensor(a), as_tensor(b)
         first, second = storage_of(a), storage_of(b)

@@ -10,9 +10,10 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.ops.arrangement.shaping import broadcast_arrays, moveaxis, reshaped
 from opruntime.ops.conversion import array, asarray
+from opruntime.ops.operands import require
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import getitem, setitem
-from opruntime.ops.selection.keys import checked, index_tensor, is_counter, require
+from opruntime.ops.selection.keys import checked, index_tensor, is_counter
 from opruntime.ops.selection.masks import flat, true_positions
 from opruntime.ops.selection.taking import cycled, in_range, integers, is_within, taken, with_axis
 from opruntime.ops.shape_arguments import is_sequence, listed, memory_order, one_axis, replaced, sizes_of

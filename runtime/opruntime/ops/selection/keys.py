@@ -10,7 +10,8 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, is_nonnegative, product
-from opruntime.ops.shape_arguments import is_late, is_recording, known_contents
+from opruntime.ops.library_arguments import is_tracing
+from opruntime.ops.shape_arguments import is_late, known_contents
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, state
 from opruntime.primitives.indexing import ARGSORT
@@ -150,15 +151,6 @@ def checked(index: Value, size: Size, axis: int = 0) -> Value:
     return index
 
 
-def require(condition: Value, message: str, error: type[Exception] = ValueError) -> None:
-    """Raise `error` unless every element of `condition` is true: now if it is constant, and else on each run."""
-    contents = known_contents(condition)
-    if contents is None:
-        ew.check_index(ew.logical_not(condition), 1, message, error)
-    elif not contents.all():
-        raise error(at_line(message, user_line()))
-
-
 def index_tensor(item: Any) -> Tensor:
     """An argument that holds indices. An empty list holds integers."""
     if type(item) is range and item.start == 0 and item.step == 1:
@@ -182,7 +174,7 @@ def _classified(item: Any) -> Any:
     tensor = index_tensor(item)
     if tensor._dtype.kind not in "biu":
         raise index_error("arrays used as indices must be of integer (or boolean) type")
-    if tensor._is_scalar and tensor._dtype.kind != "b" and (read(tensor).constant or not is_recording()):
+    if tensor._is_scalar and tensor._dtype.kind != "b" and (read(tensor).constant or not is_tracing()):
         return int(state.context.contents(read(tensor)))
     return tensor
 

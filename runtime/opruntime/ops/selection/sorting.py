@@ -10,8 +10,9 @@ from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, product
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
+from opruntime.ops.operands import require
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.selection.keys import checked, open_grid, require
+from opruntime.ops.selection.keys import checked, open_grid
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.selection.taking import integers, with_axis
 from opruntime.ops.shape_arguments import is_late, listed, memory_order, one_axis

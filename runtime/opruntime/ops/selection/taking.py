@@ -10,12 +10,13 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.ops.arrangement.joining import along
 from opruntime.ops.arrangement.shaping import at_least, flatten, ravel
-from opruntime.ops.conversion import PYTHON_SCALARS, asarray, converted
+from opruntime.ops.conversion import asarray, converted
+from opruntime.ops.operands import WEAK, delivered, require
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.indexing import getitem, setitem, with_rank
-from opruntime.ops.selection.keys import checked, index_error, index_tensor, open_grid, progression, require, smaller
+from opruntime.ops.selection.keys import checked, index_error, index_tensor, open_grid, progression, smaller
 from opruntime.ops.selection.masks import flat, true_positions, truth, unravelled
-from opruntime.ops.shape_arguments import check_cast, delivered, one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, one_axis, replaced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown, state
 from opruntime.primitives.indexing import gather
@@ -139,7 +140,7 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     target = _destination(dst, "copyto")
-    is_weak = type(src) in PYTHON_SCALARS
+    is_weak = type(src) in WEAK
     check_cast(
         np.result_type(target._dtype, src.__class__()) if is_weak else asarray(src)._dtype, target._dtype, casting
     )
@@ -163,7 +164,7 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Tensor
     options = list(choices)
     if not options:
         raise ValueError("choose: 0-length sequence.")
-    dtype = np.result_type(*[item.__class__() if type(item) in PYTHON_SCALARS else asarray(item) for item in options])
+    dtype = np.result_type(*[item.__class__() if type(item) in WEAK else asarray(item) for item in options])
     index = integers(a)
     if mode == "raise":
         require(is_within(index, len(options)), "invalid entry in choice array")

@@ -10,12 +10,13 @@ from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
+from opruntime.ops.library_arguments import is_tracing
+from opruntime.ops.operands import require
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.selection.keys import require
 from opruntime.ops.selection.masks import flat, unravelled
 from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors
 from opruntime.ops.selection.taking import in_range, integers, is_within
-from opruntime.ops.shape_arguments import is_recording, is_sequence, listed, order_letter, sizes_of
+from opruntime.ops.shape_arguments import is_sequence, listed, order_letter, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
 from opruntime.primitives.indexing import assume_below, scatter, searchsorted
@@ -41,7 +42,7 @@ def _sized(bins: Value, least: Size) -> tuple[Value, Size]:
     """
     context = state.context
     needed = ew.maximum(ew.add(reshape(reduce("maximum", bins, [0]), ()), 1), size_value(least))
-    if least != 0 and is_recording() and not needed.constant and int(context.evaluate([needed])[0]) == hint(least):
+    if least != 0 and is_tracing() and not needed.constant and int(context.evaluate([needed])[0]) == hint(least):
         # A GPU's fault may surface after the call, too late to trace again. So may one that follows an exchange.
         if context.device.name == "cpu" and not context.has_collectives:
             return assume_below(bins, least, "bincount found {index}, beyond its minlength of {size}"), least
