@@ -3,13 +3,13 @@
 import pytest
 
 import opruntime as rt
-from calls import memory_cases, state_cases
+from calls import escape_cases, memory_cases, state_cases
 from support.outcomes import cases_in, check_case
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has been traced")
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been traced", "ignore:next")
 
 
-@pytest.mark.parametrize("case", cases_in(state_cases) + cases_in(memory_cases))
+@pytest.mark.parametrize("case", cases_in(state_cases) + cases_in(escape_cases) + cases_in(memory_cases))
 @pytest.mark.parametrize("dynamic", [None, True, False])
 def test_case(case, dynamic):
     check_case(case, rt.jit(dynamic=dynamic))

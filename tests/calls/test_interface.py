@@ -176,6 +176,7 @@ class TestTensors:
         assert [float(f(data[i : 2 * i])) for i in range(2, 12)] == [sum(range(i, 2 * i)) for i in range(2, 12)]
         assert f.cache_info().traces == 2
 
+    @pytest.mark.filterwarnings("ignore:next")
     def test_a_tensor_reached_by_no_name_is_live(self):
         w = rt.asarray(np.ones(3))
         supply = iter(lambda: [w], None)

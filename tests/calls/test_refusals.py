@@ -1,5 +1,8 @@
 """What cannot be traced is a clear error that leaves everything as it was."""
 
+import itertools
+import statistics
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,3 +130,79 @@ def test_a_branch_on_hidden_state_that_the_step_changes(in_place):
     with pytest.raises(rt.TraceError, match=rf"state.w.*line {step.__code__.co_firstlineno + 1}"):
         rt.jit(step)()
     assert state.w.tolist() == [0, 1, 2]
+
+
+def test_a_refusal_that_the_step_catches_is_still_raised():
+    def step(x):
+        try:
+            return float(x[1])
+        except Exception:
+            return 0.0
+
+    with pytest.raises(rt.TraceError, match="float"):
+        rt.jit(step)(X)
+
+
+def test_a_library_error_that_the_step_catches_is_not_recorded():
+    def step(matrix):
+        try:
+            return np.linalg.eigvals(matrix)
+        except np.linalg.LinAlgError:
+            return matrix[0]
+
+    f = rt.jit(step)
+    with pytest.raises(rt.TraceError, match=r"catches a LinAlgError.*test_refusals\.py"):
+        f(np.full((2, 2), np.nan))
+    assert f(np.eye(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("array", [np.array([X, 1.0], object), np.zeros(2, [("x", "f8")])])
+def test_hidden_objects_and_records_are_not_frozen(array):
+    with pytest.raises(rt.TraceError, match="uses array"):
+        rt.jit(lambda: array[0])()
+
+
+def test_the_line_is_the_users_even_inside_a_library():
+    with pytest.raises(rt.TraceError, match=r"test_refusals\.py"):
+        rt.jit(lambda x: statistics.median(x))(X)
+
+
+def test_a_returned_iterator():
+    with pytest.raises(rt.TraceError, match="returns or stores a zip"):
+        rt.jit(lambda x: zip("ab", "cd", strict=True))(X)
+
+
+def test_a_callback_that_draws():
+    rng = np.random.default_rng(0)
+    with pytest.raises(rt.TraceError, match="draws random numbers"):
+        rt.jit(lambda p: np.apply_along_axis(lambda row: rng.choice(2, p=row), 1, p))(np.eye(2))
+
+
+def test_an_item_of_a_hidden_iterator_warns_if_it_is_used():
+    counter = itertools.count()
+
+    def counted(x):
+        next(counter)
+        return x + next(iter([1]))
+
+    with warnings.catch_warnings(action="error"):
+        rt.jit(counted)(X)
+        with pytest.raises(RuntimeWarning, match=r"next\(counter\)"):
+            rt.jit(lambda x: x + next(counter))(X)
+
+
+def test_a_step_that_never_ends(monkeypatch):
+    def step(x):
+        while True:
+            x = x + 1
+
+    monkeypatch.setattr("opruntime.primitives.dispatch.Recorder.most_nodes", 1000)
+    with pytest.raises(rt.TraceError, match="more than 1,000 ops"):
+        rt.jit(step)(X)
+
+
+def test_tuples_that_share_their_parts_are_gone_through_once():
+    tree = (X,)
+    for _ in range(60):
+        tree = tree, tree
+    assert rt.jit(lambda tree: len(tree))(tree) == 2

@@ -1,6 +1,9 @@
 """Jitted functions among other threads and processes."""
 
+import builtins
 import os
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -88,3 +91,29 @@ def test_a_fork_while_another_thread_holds_the_lock():
     done.set()
     holder.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_work_that_the_step_hands_to_another_thread_is_refused():
+    with pytest.raises(rt.TraceError, match="Another thread"):
+        rt.jit(lambda x: in_another_thread(lambda: x * 2) + 1)(X)
+
+
+@pytest.mark.parametrize("moment", ["_bind", "_redirecting_imports", "step", "close", "_restore", "build"])
+def test_ctrl_c_leaves_no_stand_in_behind(moment):
+    def step(x):
+        state.w += len(x)
+
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    f, state = rt.jit(step), SimpleNamespace(w=np.zeros(1))
+    before = builtins.__import__, signal.getsignal(signal.SIGINT), set(globals())
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        f(X)
+    assert (builtins.__import__, signal.getsignal(signal.SIGINT), set(globals())) == before
+    assert type(state.w) is np.ndarray and type(np) is type(sys)
+    f(X)
+    assert state.w.tolist() == [3]

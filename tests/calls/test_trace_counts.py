@@ -142,3 +142,23 @@ def test_a_log_that_grows_by_addition_stops_being_traced():
     for _ in range(10):
         f(X)
     assert f.cache_info().traces == 2
+
+
+def test_a_new_generator_on_each_call():
+    def step(x, rng):
+        return x + rng.normal(size=3) * rng.random()
+
+    f = rt.jit(step)
+    for seed in range(6):
+        ours, theirs = np.random.default_rng(seed), np.random.default_rng(seed)
+        assert_same((f(X, ours), ours.random()), (step(X, theirs), theirs.random()))
+    assert f.cache_info().traces == 2
+
+
+def test_the_whole_part_of_a_float_keeps_one_graph():
+    assert traces(lambda x, t: x * 0.5 ** int(t / 10), [(X, t) for t in range(20)]) == 3
+
+
+def test_arithmetic_on_a_drawn_float_needs_no_host():
+    graph = rt.jit(lambda x: x * (1 - np.random.rand() / 2)).graph(X)
+    assert [node.op for node in graph.execution_order if node.is_host] == ["random.rand"]

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import pytest
 import opruntime as rt
 from support.arrays import to_device, to_host
 from support.host import assert_same, floats
+
+pytestmark = pytest.mark.filterwarnings("ignore:next")
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +36,12 @@ def test_a_correct_step_passes_and_acts_once(device):
         return [step(model, x)["loss"] for _ in range(4)], model.params, model.steps, model.rng.random(), x
 
     assert_same(history(rt.jit(Model.step)), to_host(history(Model.step)))
+
+
+def test_pythons_own_generator_is_put_back():
+    random.seed(0)
+    drawn = rt.jit(lambda x: x * random.random())(np.ones(1))
+    assert drawn[0] == random.Random(0).random()
 
 
 def test_a_frozen_value_is_reported():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -177,6 +179,32 @@ def leak(x):
 def test_bad_input(step, error, message):
     with pytest.raises(error, match=message):
         rt.jit(step)(floats(3))
+
+
+@pytest.mark.parametrize("target", ["count", "owner.t", "owner.rows", "table", "local"])
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_rebinding_outer_state_is_refused(target, in_loop):
+    count, table = 0, dict.fromkeys(range(50), 0)
+    owner = SimpleNamespace(t=0, rows=[])
+
+    def step(x):
+        local = {"y": x}
+
+        def change():
+            nonlocal count
+            count += target == "count"
+            owner.t += target == "owner.t"
+            owner.rows.extend([1] * (target == "owner.rows"))
+            table[3] += target == "table"
+            local["y"] = x * 2 if target == "local" else x
+
+        if in_loop:
+            return rt.while_loop(lambda y: y[0] < 9, lambda y: change() or y + 1, x)
+        return rt.cond(x[0] > 0, change, lambda: None)
+
+    with pytest.raises(rt.TraceError, match=f"changes {target}.*test_control_flow.py"):
+        rt.jit(step)(floats(3))
+    assert (count, owner.t, owner.rows, table[3]) == (0, 0, [], 0)
 
 
 def test_gradient_transforms_inside_a_branch():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from programs import everyday, replay_cases, stateful
+from programs import classics, everyday, replay_cases, stateful
 from support.arrays import to_device
 from support.outcomes import assert_same, cases_in, check_case
 
@@ -38,6 +38,11 @@ class TestPrograms:
 
     def test_dynamic_from_the_start(self, program):
         check_program(program, rt.jit(dynamic=True), calls=4)
+
+
+@pytest.mark.parametrize("program", cases_in(classics))
+def test_classic_program(program):
+    assert check_program(program, rt.jit, calls=12).cache_info().traces <= 5
 
 
 @pytest.mark.parametrize("program", [everyday.two_layer_net, everyday.batch_norm, everyday.kmeans, stateful.word2vec])

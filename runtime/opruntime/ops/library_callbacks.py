@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.errors import trace_error
+from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor
 
@@ -46,6 +48,12 @@ def may_call_back(item: Any) -> bool:
     if kind is FunctionType:
         return _is_users(item.__globals__.get("__name__"))
     return kind in (MethodType, partial, np.vectorize) or (callable(item) and _is_users(kind.__module__))
+
+
+def _draws(item: Any) -> bool:
+    """Whether it is the trace's stand-in for a generator, or for a method of one."""
+    original = getattr(item, "original", None) if str(type(item).__module__).startswith("opruntime.") else None
+    return is_generator(getattr(original, "__self__", original))
 
 
 def _is_users(module: object) -> bool:
@@ -84,6 +92,8 @@ class _Copier:
         kind = type(item)
         if kind is _Hole or kind is Symbolic or is_tensor(item):
             return self._replace(item)
+        if _draws(item):
+            raise trace_error("A function that a library calls back draws random numbers", "Call it in a loop instead.")
         if kind is FunctionType:
             return self._function(item) if may_call_back(item) else item
         if kind is CellType:

@@ -1,5 +1,6 @@
 """The context in which a step's tensors record a graph."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import TracebackType
@@ -12,15 +13,26 @@ from opruntime.backends.base import Array, Device
 from opruntime.errors import AssumptionFailed, trace_error
 from opruntime.ir.graph import Graph, Input, Node, Value, concrete
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Expr, Size, Symbol
+from opruntime.ir.symbolic import Call, Expr, Size, Symbol
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
 from opruntime.primitives.collective import COLLECTIVE
-from opruntime.primitives.dispatch import Context, Recorder, shown, state
+from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
+from opruntime.primitives.elementwise import cast, primitive_for
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import IDENTITY
 from opruntime.tracing.context import TensorContext
+from opruntime.tracing.scalars import scalar_value, wrapped
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
+
+_FLOAT_ARITHMETIC: dict[Any, np.ufunc] = {
+    operator.add: np.add,
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    operator.truediv: np.divide,
+    operator.neg: np.negative,
+}
+_MOST_OPERATORS = 8  # one inside another
 
 
 def layout_of(array: Array) -> Layout:
@@ -47,6 +59,7 @@ class Trace(Recorder, TensorContext):
         # Calls a branch or a loop's body with its arguments. The third is what those hold of the step's own state.
         self.call_region: Callable[[Any, tuple[Any, ...], Any], Any] = _call_unchecked
         self._input_storages: list[Storage] = []
+        self._held_floats: dict[Expr, Value] = {}
         self._late_sizes: dict[Value, Symbol] = {}
         self._late_guards: dict[Expr, Any] = {}
 
@@ -106,6 +119,8 @@ class Trace(Recorder, TensorContext):
 
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a Python scalar of the call."""
+        if expression.late and self._is_on_device(expression):
+            return cast(self._on_device(expression), dtype)
         if expression.late:
             to_array = HostCall("scalar", lambda number: [np.array(number, dtype)], [((), dtype)], meaning=("scalar",))
             return to_array([], [expression])[0]
@@ -114,6 +129,28 @@ class Trace(Recorder, TensorContext):
                 array = np.array(Context().decide(expression), dtype)
             self.scalars[expression, dtype] = self._input(array, str(expression), Layout((), ()))
         return self.scalars[expression, dtype]
+
+    def float_from(self, value: Value, name: str, example: float) -> Symbol:
+        """The Python float that a 0-d value holds. It is brought to the host only if more than arithmetic needs it."""
+        symbol = Symbol(name, example, dimension=False, late=True)
+        self._held_floats[symbol] = value
+        HostCall("read_number", lambda number: [float(number)], defines=[symbol])([value])
+        return symbol
+
+    def _is_on_device(self, item: Any, depth: int = 0) -> bool:
+        if not (isinstance(item, Expr) and item.late) or item in self._held_floats:
+            return True
+        if not isinstance(item, Call) or item.function not in _FLOAT_ARITHMETIC or depth > _MOST_OPERATORS:
+            return False
+        may_raise = item.function is operator.truediv and getattr(item.arguments[1], "late", False)
+        return not may_raise and all(self._is_on_device(part, depth + 1) for part in item.arguments)
+
+    def _on_device(self, item: Any) -> Value:
+        if not (isinstance(item, Expr) and item.late):
+            return scalar_value(wrapped(item), np.dtype(float))
+        if isinstance(item, Call):
+            return apply(primitive_for(_FLOAT_ARITHMETIC[item.function]), tuple(map(self._on_device, item.arguments)))
+        return self._held_floats[item]
 
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds. It is read on each run, once its kernel has finished."""

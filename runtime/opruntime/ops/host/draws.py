@@ -132,7 +132,10 @@ def _draw(
     results: Callable[[Any], list[Any]]
     if example is None:
         results = lambda drawn: []  # noqa: E731
-    elif type(example) in (bool, int, float):  # weak in promotion, unlike a tensor
+    elif type(example) is float:
+        types = [((), np.dtype(float))]
+        results = lambda drawn: [device.xp.asarray(drawn)]  # noqa: E731
+    elif type(example) in (bool, int):  # weak in promotion, unlike a tensor
         late = [Symbol(f"random.{name}", example, dimension=False, late=True)]
         results = lambda drawn: [drawn]  # noqa: E731
     elif getattr(example, "dtype", np.dtype(object)).kind in "biufc":
@@ -158,6 +161,8 @@ def _draw(
     if not outputs:
         return wrapped(late[0]) if late else None
     trace.arrays[outputs[0]] = rehearsed[0]
+    if type(example) is float:
+        return wrapped(trace.float_from(outputs[0], f"random.{name}", example))
     return wrap(outputs[0], scalar=not is_array(example))
 
 
