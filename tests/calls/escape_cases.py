@@ -39,6 +39,15 @@ def callback_reads_state_that_the_step_changes(jit):
     return [f(model, np.eye(3)) for model in (a, a, b, a, b)]
 
 
+def callback_draws_for_each_row(jit):
+    def step(p):
+        return [np.apply_along_axis(lambda row: source.choice(3, p=row), 1, p) for source in (rng, np.random)]  # noqa: B023
+
+    np.random.seed(0)
+    f, rng = jit(step), np.random.default_rng(0)
+    return [f(np.full((4, 3), 1 / 3)) for _ in TIMES]
+
+
 def vectorized_and_piecewise_functions(jit):
     def step(x, slope):
         leaky = np.vectorize(lambda v: v if v > 0 else slope * v)

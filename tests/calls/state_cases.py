@@ -364,7 +364,7 @@ def large_containers(jit):
 
     def step():
         rows[3] = rows[3] + rows[-1] * table[7] + table.get(99, 0) + ids[4]
-        return np.stack(rows).sum() + len(table) + sum(ids), type(rows), type(table) is dict, [0.0] + rows[:2]
+        return np.stack(rows).sum() + len(table) + sum(ids), type(rows), type(table) is dict, [0.0] + rows[:2]  # noqa: RUF005
 
     f, seen = jit(step), []
     for i in TIMES:

@@ -175,7 +175,7 @@ def test_a_returned_iterator():
 def test_a_callback_that_draws():
     rng = np.random.default_rng(0)
     with pytest.raises(rt.TraceError, match="draws random numbers"):
-        rt.jit(lambda p: np.apply_along_axis(lambda row: rng.choice(2, p=row), 1, p))(np.eye(2))
+        rt.jit(lambda x: np.vectorize(lambda mean: rng.normal(mean))(x))(X)
 
 
 def test_an_item_of_a_hidden_iterator_warns_if_it_is_used():

@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,11 @@ def may_call_back(item: Any) -> bool:
 
 
 def _draws(item: Any) -> bool:
-    """Whether it is the trace's stand-in for a generator, or for a method of one."""
+    """Whether it is a module of draws, a function that names one, or a stand-in for a generator or its method."""
+    if issubclass(type(item), ModuleType):
+        return item.__name__ in ("random", "numpy.random", "cupy.random")
+    if type(item) is FunctionType:
+        return may_call_back(item) and "random" in _names_in(item.__code__)
     original = getattr(item, "original", None) if str(type(item).__module__).startswith("opruntime.") else None
     return is_generator(getattr(original, "__self__", original))
 
