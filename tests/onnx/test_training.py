@@ -1,11 +1,14 @@
 """Live and constant weights, gradients, and the ops that act differently in training."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 import opruntime as rt
 from support.arrays import to_device, to_host
-from support.onnx_models import floats, from_torch, parsed
+from support.onnx_models import floats, from_torch, onnx, parsed
 
 LINEAR = "(float[n, 3] x) => (float[n, 2] y) { t = Transpose(w) y = MatMul(x, t) }"
 plain_and_jitted = pytest.mark.parametrize("wrapped", [lambda f: f, rt.jit], ids=["plain", "jit"])
@@ -111,3 +114,26 @@ def test_random_ops_draw_in_training():
     np.testing.assert_allclose([a.mean(), b.mean(), b.std(), c.min(), c.max()], [0.2, 3, 2, 1, 2], atol=0.08)
     with pytest.raises(NotImplementedError, match="Bernoulli without training=True"):
         rt.onnx.load(parsed(graph))
+
+
+def test_loading_overrides_the_mode_that_a_file_was_saved_in():
+    torch = pytest.importorskip("torch")
+    network, x = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout()), floats(50, 3) + 5
+    proto = from_torch(network, x, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    saved = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    wanted = (x - saved["0.running_mean"]) / np.sqrt(saved["0.running_var"] + 1e-5)
+    trained = rt.onnx.load(proto, training=True)
+    for model in (rt.onnx.load(proto), trained.infer):
+        np.testing.assert_allclose(model(x)[0], wanted, rtol=1e-5)
+    (y,) = trained(x)
+    assert abs(y.mean()) < 0.5 and 0.3 < (y == 0).mean() < 0.7
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_runs_on_its_own_parameters(duplicate):
+    model, x = linear(training=True), floats(4, 3)
+    (before,) = model(x)
+    twin = duplicate(model)
+    twin.parameters = {"w": np.zeros((2, 3), np.float32)}
+    assert not twin(x)[0].any()
+    np.testing.assert_array_equal(model(x)[0], before)

@@ -1,7 +1,7 @@
 """From ONNX's graphs and functions to bodies. Whatever is unsupported is collected, to be refused all at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from opruntime.onnx import adapters  # noqa: F401 - it fills the registry
 from opruntime.onnx.body import Body, Step
 from opruntime.onnx.files import TensorReader, dtype_for
+from opruntime.onnx.modes import names_read, without_saved_mode
 from opruntime.onnx.registry import OUTPUT_COUNT, Adapter, domain_key, find
 from opruntime.onnx.schemas import (
     Role,
@@ -43,6 +44,7 @@ class _Scope(NamedTuple):
 
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    _require_text(*[opset.domain for opset in owner.opset_import])
     return {domain_key(opset.domain): opset.version for opset in owner.opset_import}
 
 
@@ -93,17 +95,22 @@ class Lowering:
             outer.roles[actual] |= scope.roles[formal]
         return body
 
-    def _fill(self, body: Body, nodes: Iterable[NodeProto], scope: _Scope) -> None:
+    def _fill(self, body: Body, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         if scope.depth > _DEEPEST:
             raise ValueError(f"graphs and functions are nested more than {_DEEPEST} deep; does one call itself?")
         scope = scope._replace(depth=scope.depth + 1)
+        used = names_read(nodes) | {name for name in body.outputs if name}
         for node in nodes:
             self._node_count += 1
             if self._node_count > MOST_NODES:
                 raise ValueError(f"the model has more than {MOST_NODES:,} nodes, with its functions expanded")
             label = f"the {node.op_type} node {node.name or next(iter(node.output), '')!r}"
             _require_defined(label, node.input, scope)
-            self.attempt(label, self._add, body, _with_references_resolved(node, scope.attributes), label, scope)
+            _require_text(node.op_type, node.domain, *node.output, *[attribute.name for attribute in node.attribute])
+            resolved = _with_references_resolved(node, scope.attributes)
+            if not domain_key(node.domain):
+                resolved = without_saved_mode(resolved, body.constants, used)
+            self.attempt(label, self._add, body, resolved, label, scope)
             scope.names.update(node.output)
         _require_defined("the list of outputs", body.outputs, scope)
 
@@ -154,6 +161,8 @@ class Lowering:
                 return self._reader.dense(item) if isinstance(item, onnx.TensorProto) else self._reader.sparse(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
+        if attribute.type == AttributeProto.UNDEFINED:
+            raise ValueError(f"the model is damaged: the attribute {attribute.name!r} has no type")
         return converted(onnx.helper.get_attribute_value(attribute))
 
 
@@ -162,6 +171,13 @@ def _trimmed(names: Iterable[str]) -> list[str]:
     while kept and not kept[-1]:
         kept.pop()
     return kept
+
+
+def _require_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ValueError(f"the model is damaged: the name {name!r} is not text")
 
 
 def _require_defined(user: str, names: Iterable[str], scope: _Scope) -> None:

@@ -22,7 +22,7 @@ class Model:
     def __init__(self, program: Program, device: str | None, training: bool) -> None:
         self._program, self._training = program, training
         self._parameters, self._buffers = program.live_weights(device) if training else ({}, {})
-        self._compiled = jit(self._forward, device=device)
+        self._compiled = jit(Model._forward, device=device)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -49,19 +49,19 @@ class Model:
         return self._buffers
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[Any]:
-        return self._compiled(self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled(self, self._program.bound(inputs, named_inputs), self._training)
 
     def infer(self, /, *inputs: Any, **named_inputs: Any) -> list[Any]:
         """The outputs with the present weights, but with Dropout and BatchNormalization as they are in inference."""
-        return self._compiled(self._program.bound(inputs, named_inputs), False)
+        return self._compiled(self, self._program.bound(inputs, named_inputs), False)
 
     def graph(self, /, *inputs: Any, **named_inputs: Any) -> KernelGraph:
         """The graph for this call, ready to run but not run."""
-        return self._compiled.graph(self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled.graph(self, self._program.bound(inputs, named_inputs), self._training)
 
     def profile(self, /, *inputs: Any, **named_inputs: Any) -> Profile:
         """The time that each kernel takes in this call."""
-        return self._compiled.profile(self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled.profile(self, self._program.bound(inputs, named_inputs), self._training)
 
     def cache_info(self) -> CacheInfo:
         return self._compiled.cache_info()

@@ -103,7 +103,9 @@ def constant_attribute(label: str, attributes: dict[str, Any]) -> Any:
     ((name, value),) = attributes.items()
     if name.startswith("value_string"):
         raise NotImplementedError("the dtype string")
-    return np.array(value, np.float32 if "float" in name else np.int64) if name.startswith("value_") else value
+    if value is None or isinstance(value, np.ndarray):  # None has been noted as unsupported
+        return value
+    return np.array(value, np.float32 if "float" in name else np.int64)
 
 
 def function_versions(schema: Any, opset: int) -> list[int]:

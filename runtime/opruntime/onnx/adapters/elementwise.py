@@ -59,7 +59,8 @@ def modulo(a: Array, b: Array, *, fmod: int) -> Array:
 
 @register("Pow")
 def power(x: Array, exponent: Array) -> Array:
-    if exponent.ndim <= x.ndim and all(type(size) is int and size == 1 for size in exponent.shape):
+    is_one_number = exponent.ndim <= x.ndim and all(type(size) is int and size == 1 for size in exponent.shape)
+    if is_one_number and not exponent._is_tracked():
         (times,) = known(exponent)
         if type(times) in (int, float) and times in (2, 3):
             return x * x if times == 2 else (wide(x) * x * x).astype(x.dtype)

@@ -14,7 +14,10 @@ from opruntime.onnx.registry import register
 
 @register("Softmax", since=13)
 def softmax(x: Array, *, axis: int) -> Array:
-    return nn.softmax(x, axis)
+    if x.dtype != np.float16 or not x.size:
+        return nn.softmax(x, axis)
+    powers = np.exp(x - stop_gradient(np.max(x, axis, keepdims=True)))  # each step rounds, as in ONNX's definition
+    return powers / np.sum(powers, axis, keepdims=True)
 
 
 @register("LogSoftmax", since=13)

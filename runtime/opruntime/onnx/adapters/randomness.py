@@ -23,23 +23,19 @@ def _draw(kind: str, shape: Any, seed: Seed) -> Array:
     return as_tensor(getattr(TracedGenerator(seed) if is_tracing() else seed, kind)(0.0, 1.0, tuple(shape)))
 
 
-def _dropped(x: Array, ratio: Any, is_on: Any, seed: Seed) -> tuple[Array, Array]:
-    if known(is_on) == [False] or known(ratio) == [0]:
+@register("Dropout", training=False)
+def dropout(x: Array, ratio: Any = None, training_mode: Array = False, *, seed: Seed = None) -> tuple[Array, Array]:
+    ratio = 0.5 if ratio is None else ratio
+    if known(training_mode) == [False] or known(ratio) == [0]:
         return x, np.ones_like(x, bool)
-    rate = as_tensor(ratio).astype(np.float32).reshape(()) * as_tensor(is_on).reshape(())
+    rate = as_tensor(ratio).astype(np.float32).reshape(()) * as_tensor(training_mode).reshape(())
     kept = _draw("uniform", x.shape, seed) >= rate
     return np.where(kept, wide(x) * (1 / (1 - rate)), 0).astype(x.dtype), kept
 
 
-@register("Dropout", training=False)
-def dropout(x: Array, ratio: Any = None, training_mode: Array = False, *, seed: Seed = None) -> tuple[Array, Array]:
-    return _dropped(x, 0.5 if ratio is None else ratio, training_mode, seed)
-
-
 @register("Dropout", training=True)
 def dropout_in_training(x: Array, ratio: Any = None, training_mode: Array = True, *, seed: Seed = None) -> Any:
-    """It drops whatever mode the file was saved in, unless the mode comes from one of the model's inputs."""
-    return dropout(x, ratio, training_mode if known(training_mode) == [None] else True, seed=seed)
+    return dropout(x, ratio, training_mode, seed=seed)
 
 
 @register("RandomUniform", training=True)

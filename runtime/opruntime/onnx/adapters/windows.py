@@ -30,6 +30,8 @@ def _geometry(sizes: Any, window: Any, auto_pad: str, pads: Ints, strides: Ints,
     if not len(sizes) == len(strides) == len(dilations) == rank or min(*strides, *dilations) < 1:
         problem = f"a window of shape {tuple(window)} with strides {strides} and dilations {dilations}"
         raise ValueError(f"{problem} cannot slide over sizes {tuple(sizes)}")
+    if pads and len(pads) != 2 * rank:
+        raise ValueError(f"a window of rank {rank} takes {2 * rank} pads, not {pads}")
     pairs = _pairs(pads if auto_pad == "NOTSET" else None, rank)
     if auto_pad.startswith("SAME"):
         for axis, (size, width, stride, gap) in enumerate(zip(sizes, window, strides, dilations, strict=True)):
