@@ -114,7 +114,7 @@ def angle(z: Any, deg: bool = False) -> Tensor:
 
 @implements(np.iscomplex)
 def iscomplex(x: Any) -> Tensor:
-    return imag(x) != 0
+    return imag(x) != 0 if as_tensor(x)._dtype.kind == "c" else (imag(x) != 0).copy()  # NumPy's is then row-major
 
 
 @implements(np.isreal)

@@ -9,6 +9,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
+from opruntime.ops.host.library import call_library
 from opruntime.ops.operands import (
     BOOL,
     DType,
@@ -138,7 +139,13 @@ def reduce_by(
     x = as_tensor(array)
     axes = reduction_axes(x, axis)
     dtype = total_dtype(ufunc, x, dtype, out)
-    reducer, ignored = _reducer(ufunc, widened(dtype))
+    try:
+        reducer, ignored = _reducer(ufunc, widened(dtype))
+    except NoNativeRule:
+        if out is not None or initial is not None or where is not True or not x.ndim:
+            raise
+        # A library node sees a row-major copy, so NumPy could not give its result the operand's memory order.
+        return reduced(x, read(call_library(ufunc.reduce, (x, axes, dtype), {"keepdims": True})), axes, keepdims)
     value = ew.cast(value_as(x, dtype), widened(dtype))
     if ufunc.identity is None and initial is None:
         name = ufunc.__name__
