@@ -96,6 +96,20 @@ state = State()
 cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1:
     for tape in tapes:
         tape.record(primitive, operands, attributes, outputs)
+    if _confined and not tapes:
+        _refuse_strays(operands)
+
+
+cdef dict _confined = {}
+confined = _confined  # eager tapes whose values no other thread may use meanwhile, with the thread of each
+
+
+cdef int _refuse_strays(tuple operands) except -1:
+    """A tape sees only its own thread's primitives, so it would take the results for constants."""
+    for tape, thread in list(_confined.items()):
+        if thread != threading.get_ident() and any([operand.serial in tape.tracked for operand in operands]):
+            problem = "An array that another thread is differentiating was used in this one"
+            raise trace_error(problem, "Compute the loss on one thread, or pass on rt.stop_gradient(x).")
 
 
 cdef tuple applied(ThreadState thread, primitive, tuple operands, tuple attributes):

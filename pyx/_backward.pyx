@@ -55,7 +55,6 @@ cdef class Entries:
         self.entries = []
 
     def record(self, primitive, tuple operands, tuple attributes, tuple outputs):
-        cdef Py_ssize_t position
         cdef Value output
         if self.journal is not None:
             self.journal.record(primitive, operands, attributes, outputs)

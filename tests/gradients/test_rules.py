@@ -91,6 +91,8 @@ KINKS = {  # NumPy's spelling, then PyTorch's if it differs
     "running max": (lambda xp, x: xp.maximum.accumulate(x), lambda xp, x: xp.cummax(x, 0)[0]),
     "where": lambda xp, x: xp.where(x > 0, x, 0.1 * x),
     "logaddexp": lambda xp, x: xp.logaddexp(x * 500, x[0]),
+    "hypot": lambda xp, x: xp.hypot(x, x[[1, 2, 3, 4, 5, 0]]),
+    "arctan2": lambda xp, x: xp.arctan2(x, x[[1, 2, 3, 4, 5, 0]]),
     "steps": lambda xp, x: xp.sign(x) + xp.floor(x) + xp.round(x) + x % 2,
 }
 

@@ -2,8 +2,10 @@
 
 import math
 import pickle
+import threading
 import tracemalloc
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -184,6 +186,36 @@ def test_a_gradient_is_not_lost_unnoticed():
         with pytest.raises(TypeError, match="Python float"):
             rt.grad(lambda x, convert=convert: convert(x.sum()) / 3)(X)
     assert rt.grad(lambda x: x if float(x) > 1 else 1.5)(0.5) == 0
+
+
+def test_a_number_is_differentiated_beside_arrays(mode, xp):
+    of_scale, of_x = mode(rt.grad(lambda scale, x: (scale**2 * x).sum(), (0, 1)))(2.0, xp.asarray(X))
+    assert (float(of_scale), of_x.tolist()) == (24, [4, 4, 4])
+
+
+def test_a_gradient_lies_where_its_argument_does(cuda):
+    gradient = rt.grad(rt.jit(lambda x: (x * x).sum(), device="cuda"))(X)
+    assert type(gradient) is np.ndarray and gradient.tolist() == [2, 4, 6]
+
+
+def test_threads_differentiate_one_tensor_at_once():
+    w, meeting = rt.asarray(X.copy()), threading.Barrier(3, timeout=60)
+
+    def loss(scale):
+        before = w * scale
+        meeting.wait()
+        return (before * w).sum()
+
+    with ThreadPoolExecutor(3) as pool:
+        gradients = list(pool.map(rt.grad(loss, wrt=w), (1, 2, 3)))
+    assert [gradient.tolist() for gradient in gradients] == [[2, 4, 6], [4, 8, 12], [6, 12, 18]]
+
+
+def test_work_on_another_thread_is_refused():
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(rt.TraceError, match="another thread"):
+            rt.grad(lambda x: pool.submit(np.sum, x).result())(X)
+        assert rt.grad(lambda x: x[0] * pool.submit(np.sum, rt.stop_gradient(x)).result())(X).tolist() == [6, 0, 0]
 
 
 REFUSALS = {

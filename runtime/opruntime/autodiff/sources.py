@@ -1,6 +1,8 @@
 """What a gradient is taken with respect to: an argument of the function, or a tensor that it reaches."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,9 @@ from opruntime._handles import dense_layout
 from opruntime.autodiff.tape import Tape, hidden_from, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.primitives.dispatch import apply
+from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
-from opruntime.tracing.eager import array_of, place_with
+from opruntime.tracing.eager import array_of, asarray, eager, place_with
 from opruntime.tracing.eager_values import may_overlap
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
 
@@ -31,7 +33,8 @@ class Source:
             remedy = "cast it to a floating dtype, or leave it out of what is differentiated"
             raise TypeError(f"{name()} has dtype {self.original.dtype}, which has no gradient; {remedy}")
         self.storage = storage_of(self.original)
-        place_with(self.storage, self.storage)
+        if self.is_tensor or not self.original._is_scalar:  # a number goes to the device of what it meets
+            place_with(self.storage, self.storage)
 
     def finish(self) -> None:
         """The function has returned or raised."""
@@ -39,6 +42,9 @@ class Source:
     def gradient(self, cotangent: Value) -> Tensor:
         tensor = wrap(cotangent, scalar=self.original._is_scalar)
         place_with(tensor._storage, self.storage)
+        home = self.storage.value
+        if state.context is eager and not home.constant and type(tensor._storage.value.array) is not type(home.array):
+            return asarray(tensor, self.original.device)  # a function that was jitted for another device gave it
         return tensor
 
 
@@ -57,6 +63,7 @@ class Argument(Source):
         self.primal._writeable = self.original._writeable
         self.primal._storage.on_write = self._write_back
         self.watched = outline(value)
+        tape.watch(value)
         self._expected = self.storage.value.serial
 
     def _write_back(self, storage: Storage) -> None:
@@ -85,25 +92,51 @@ class Argument(Source):
         del self.primal, self._peers, self._tape
 
 
+_renaming = threading.RLock()
+_sharing: set[Tape] = set()  # the eager tapes, on all threads, that are watching tensors
+
+
+@contextmanager
+def sharing_tensors(tape: Tape) -> Iterator[None]:
+    """Surrounds the life of a tape's `Reached` sources, which other threads may differentiate at the same time."""
+    if state.context is eager:
+        _sharing.add(tape)
+    try:
+        yield
+    finally:
+        with _renaming:
+            _sharing.discard(tape)
+
+
 class Reached(Source):
     """A tensor in `wrt`. Its whole storage is watched, so that its views and its base count too."""
 
-    def __init__(self, leaf: Any, name: Callable[[], str], watching: dict[Storage, Value]) -> None:
+    def __init__(self, leaf: Any, name: Callable[[], str], tape: Tape, watching: dict[Storage, Value]) -> None:
         if not is_tensor(leaf):
             remedy = "Make each with rt.asarray and put several in a list or dict, or use argnums."
             raise TypeError(f"{name()} is a {type(leaf).__name__}, and wrt takes Tensors. {remedy}")
         super().__init__(leaf, name)
-        self._before = None
-        if self.storage not in watching:  # another storage may hold the same value, and must not be watched
-            self._before = self.storage.value
-            self.storage.value = apply(IDENTITY, (self._before,))
-            watching[self.storage] = outline(self.storage.value)
+        self._before: Value | None = None
+        if self.storage not in watching:
+            watching[self.storage] = self._renamed(tape)
         self.watched = watching[self.storage]
 
+    def _renamed(self, tape: Tape) -> Value:
+        """Give the storage a value of its own, since another that holds the same one must not be watched."""
+        with _renaming:
+            self._before = self.storage.value
+            value = apply(IDENTITY, (self._before,))
+            for other in _sharing.difference(state.tapes):
+                other.record(IDENTITY, (self._before,), (), (value,))
+            tape.watch(value)
+            self.storage.value = value
+        return outline(value)
+
     def finish(self) -> None:
-        before, now = self._before, self.storage.value
-        if before is not None and now.serial == self.watched.serial and before.borrowed == now.borrowed:
-            self.storage.value = before
+        with _renaming:
+            before, now = self._before, self.storage.value
+            if before is not None and now.serial == self.watched.serial and before.borrowed == now.borrowed:
+                self.storage.value = before
         self._before = None
 
     def gradient(self, cotangent: Value) -> Tensor:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
 from opruntime import trees
-from opruntime.autodiff.sources import Argument, Reached, Source, plain
+from opruntime._apply import confined
+from opruntime.autodiff.sources import Argument, Reached, Source, plain, sharing_tensors
 from opruntime.autodiff.tape import Tape, kept, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
@@ -50,7 +52,11 @@ class _Forward:
             given[position] = trees.map_with_paths(partial(primal, position), arguments[position])
         self.inputs = tuple([arguments[position] for position in positions])
         self.sources += peers
-        result = self._run(given, keywords)
+        confined[self.tape] = get_ident()
+        try:
+            result = self._run(given, keywords)
+        finally:
+            del confined[self.tape]
         for argument in peers:
             argument.check()
         return result
@@ -58,15 +64,14 @@ class _Forward:
     def on_tensors(self, arguments: Sequence[Any], keywords: dict[str, Any], wrt: Any) -> Any:
         self.inputs = wrt
         watching: dict[Any, Value] = {}
-        for path, leaf in trees.leaves_by_path(wrt).items():
-            if leaf is not None:
-                self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), watching))
-        return self._run(arguments, keywords)
+        with sharing_tensors(self.tape):
+            for path, leaf in trees.leaves_by_path(wrt).items():
+                if leaf is not None:
+                    self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), self.tape, watching))
+            return self._run(arguments, keywords)
 
     def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """The function's result. `outputs` gets the value of each of its differentiable leaves."""
-        for source in self.sources:
-            self.tape.watch(source.watched)
         try:
             with self.tape, handlers.intercepting(self.function):
                 result = self.function(*arguments, **keywords)

@@ -212,7 +212,9 @@ def _unit_circle(x: Value) -> Value:
 
 
 def _radius_squared(x: Value, y: Value) -> Value:
-    return add(square(x), square(y))
+    """Infinite at the origin, where PyTorch takes the gradient of an angle to be 0."""
+    squared = add(square(x), square(y))
+    return where(equal(squared, 0), math.inf, squared)
 
 
 equal, not_equal, less, less_equal = map(_define, (np.equal, np.not_equal, np.less, np.less_equal))
