@@ -6,8 +6,8 @@ import pytest
 import opruntime as rt
 from ops.comparing import Outcome, assert_same_outcome, outcome_of
 from ops.rows import EMPTY_SIZES, STRIDES
-from ops.table import all_rows
-from support.arrays import map_leaves
+from ops.table import all_rows, families
+from support.arrays import map_leaves, to_device, to_host
 
 
 def as_numpy(leaf):
@@ -25,8 +25,21 @@ def eager_outcome(row, arguments):
 @pytest.mark.parametrize(("turn", "row"), list(enumerate(all_rows())), ids=lambda row: getattr(row, "name", ""))
 def test_row_matches_numpy(turn, row):
     """The second call has other values, and meets what the first one cached."""
-    rotating = {"dtype": row.dtypes[turn % len(row.dtypes)], "strides": list(STRIDES)[turn % len(STRIDES)]}
-    other = rotating if turn % 4 else {"sizes": EMPTY_SIZES}
+    turn %= len(STRIDES)
+    rotating = {"dtype": row.dtypes[turn % len(row.dtypes)], "strides": list(STRIDES)[turn]}
+    other = rotating if turn else {"sizes": EMPTY_SIZES}
     for variant in [{}, {"seed": 1}, *[other] * (not row.raises)]:
         want = outcome_of(row.function, row.sample(**variant))
         assert_same_outcome(eager_outcome(row, row.sample(**variant)), want, row)
+
+
+@pytest.mark.parametrize("family", ["shaping", "joining", "indexing"])
+def test_views_and_writes_match_numpy_on_the_gpu(cuda, family):
+    """Eager mode makes these itself. It shares all other kernels with `jit`."""
+    for row in families()[family]:
+        if row.cuda and "float32" in row.dtypes and not row.raises:
+            arguments = to_device(row.sample("float32"), "cuda")
+            tensors = map_leaves(lambda leaf: rt.asarray(leaf) if isinstance(leaf, cuda.ndarray) else leaf, arguments)
+            result = map_leaves(as_numpy, row.function(*tensors))
+            want = outcome_of(row.function, row.sample("float32"))
+            assert_same_outcome(Outcome(to_host(arguments), result), want, row, on_host=False)

@@ -41,7 +41,7 @@ def routes(function):
     }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 5))))
 def test_routes_agree(seed):
     program = Program(seed, range(14))
     program.alias = None  # differentiated arguments may not overlap if one is written

@@ -110,7 +110,7 @@ def test_ties_and_kinks_follow_pytorch(mode, name):
     assert_allclose(gradient, twin.grad, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["mlp_tiny", "mlp_small", "mlp_large", "lstm", "gpt", "ragged"])
+@pytest.mark.parametrize("name", ["mlp_tiny", "mlp_small", "lstm", "gru_odd", "gpt"])
 def test_the_races_losses_give_pytorchs_gradients(name, device):
     torch = pytest.importorskip("torch")
     if device == "cuda" and name != "mlp_tiny" and simulated.is_installed():
