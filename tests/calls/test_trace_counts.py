@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter, OrderedDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -113,6 +114,34 @@ def test_unused_data_costs_nothing_on_each_call():
 
     world = SimpleNamespace()
     assert guard_length(100) == guard_length(10_000)
+
+
+@pytest.mark.parametrize("kind", [set, Counter, OrderedDict.fromkeys, lambda ids: bytearray(len(ids))])
+def test_large_data_of_other_kinds_is_checked_only_once_it_is_used(kind):
+    def step(x, use):
+        return x * use(world.data) if use else x
+
+    f, world = rt.jit(step), SimpleNamespace(data=kind(range(2000)))
+    f(X, None)
+    world.data = kind(range(3000))
+    f(X, None)
+    assert f.cache_info().traces == 1
+    for use in (len, lambda data: type(data) is set, lambda data: 25 in data, lambda data: sum(data)):
+        for size in (2000, 3000):
+            g, world.data = rt.jit(step), kind(range(size))
+            assert_same(g(X, use), step(X, use))
+    g(X, len)
+    world.data.clear()
+    assert not g(X, len).any()
+
+
+def test_many_small_unused_lists_are_not_all_checked():
+    rows = [[[1.0] * 20 for _ in range(20)] for _ in range(20)]
+    f = rt.jit(lambda x: x * rows[19][19][19])
+    f(X)
+    assert steps_per_call(f) < 2500
+    rows[19][19][19] = 2.0
+    assert f(X)[1] == 2
 
 
 def test_an_entry_that_changes_but_is_never_read():

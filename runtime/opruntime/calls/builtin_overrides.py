@@ -12,6 +12,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from opruntime.calls.containers import is_watched
+from opruntime.calls.sealed import Seal
 from opruntime.primitives.dispatch import state
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor
@@ -45,7 +46,7 @@ def _drops_result(frame: FrameType) -> bool:
 class _LikeType(type):
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         kind = type(*arguments, **keywords)
-        if len(arguments) == 1 and (kind is Symbolic or is_tensor(arguments[0]) or is_watched(arguments[0])):
+        if len(arguments) == 1 and (kind in (Symbolic, Seal) or is_tensor(arguments[0]) or is_watched(arguments[0])):
             return arguments[0].__class__
         return kind
 

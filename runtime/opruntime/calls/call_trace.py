@@ -189,8 +189,7 @@ class CallTrace(Trace):
         return id(place.value)
 
     def escaped(self, storage: Storage) -> Array:
-        source = self.sources.get(storage.origin) if storage.origin else None
-        if source is not None and threading.get_ident() != self._thread:
+        if storage.origin is not None and storage.origin in self.sources and threading.get_ident() != self._thread:
             self._is_read_elsewhere = True
             return self.arrays[storage.origin]
         if not storage.value.constant:

@@ -21,6 +21,7 @@ from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.results import Results
 from opruntime.calls.running import running
+from opruntime.calls.sealed import SealBroken
 from opruntime.calls.walk import Walk
 from opruntime.errors import trace_error
 from opruntime.executor import Executor
@@ -62,6 +63,8 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
             except Busy as busy:
                 attempts -= 1
                 interrupts.allowing(busy.finished.wait)
+            except SealBroken:
+                attempts -= 1
             except TraceAgain as again:
                 setting = again.setting
             except SizeMustBeStatic as signal:
@@ -91,13 +94,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[Entry, list[Any]]:
-    recipe, walk = trace.recipe, Walk(trace, job.history.unsteady)
+    recipe, walk = trace.recipe, Walk(trace, job.history.unsteady, job.history.unsealed)
     with trace:
         try:
             function, arguments, keywords = _enter_call(job, walk)
             with running(trace, walk, job.function):
                 returned = interrupts.allowing(function, *arguments, **keywords)
         except Exception:  # perhaps from a value that was evaluated without a write that it should have seen
+            walk.break_seals()  # or from compiled code that wants the real container
             _retrace_overlaps(trace, [source for source in trace.sources.values() if source.extent])
             raise
         finally:

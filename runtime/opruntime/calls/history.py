@@ -13,6 +13,7 @@ class History:
         self.dynamic = dynamic
         self.library_shapes_vary = False
         self.unsteady: set[int] = set()  # containers that were seen to change, perhaps in parts that are never read
+        self.unsealed: set[int] = set()  # large containers that the step was seen to use
         self.settled: set[Hashable] = set()  # numbers that the step cannot take as run-time values
         self._first: dict[Hashable, Any] = {}
         self._varying: set[Hashable] = set()

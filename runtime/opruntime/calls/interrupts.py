@@ -23,7 +23,8 @@ class HeldInterrupts:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if signal.getsignal(signal.SIGINT) is self:
+        current: Any = signal.getsignal(signal.SIGINT)
+        if current is self:
             signal.signal(signal.SIGINT, self._handler)
         self._is_allowed = True  # the step may have kept this handler, to pass signals on to it
         self._deliver()

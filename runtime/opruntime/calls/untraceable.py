@@ -31,7 +31,8 @@ def untraceable(recipe: Recipe, place: Place, error: TraceError) -> Any:
         return _Refused(place.name, str(error))
     if array.size <= _MOST_ITEMS_COMPARED:
         recipe.constant(array.tolist())  # objects are compared by address, which no other may take meanwhile
-        contents = recipe.derived(place, np.ndarray.tolist if array.dtype.kind == "T" else np.ndarray.tobytes)
+        read: Any = np.ndarray.tolist if array.dtype.kind == "T" else np.ndarray.tobytes
+        contents = recipe.derived(place, read)
         recipe.guard.expect(Equals(contents.register, contents.value), f"the contents of {place.name} changed")
     return array
 

@@ -9,7 +9,8 @@ import copy
 import enum
 import gc
 import operator
-from collections import OrderedDict, deque
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -24,12 +25,17 @@ from opruntime.calls.code import Mentions
 from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, unpack
 from opruntime.calls.interception import replacement_for
 from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.sealed import Seal, SealBroken
 from opruntime.calls.variables import Variables
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 
-_MOST_ITEMS_OPENED = 32
+_MOST_ITEMS_OPENED = 32  # in one container
+_MOST_HIDDEN_ITEMS_OPENED = 512  # in all that are not arguments
+_LARGEST_UNSEALED = 1024
+_LONGEST_ATTRIBUTE = 200
+_SEALED_TYPES = (*COPIED_WHOLE, OrderedDict, defaultdict, Counter)
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
 _RECORD_MODULES = ("types", "argparse", "collections", "_thread")  # of namespaces, UserDict, ChainMap and `local`
 DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
@@ -48,9 +54,12 @@ class Leaves(Protocol):
 
 
 class Walk:
-    """`unsteady` has the keys of the containers that are to be watched however small they are."""
+    """`unsteady` has the keys of the containers that are to be watched however small they are.
 
-    def __init__(self, leaves: Leaves, unsteady: set[int]) -> None:
+    `unsealed` has, and gains, those of the large containers that the step uses. Without it none is sealed.
+    """
+
+    def __init__(self, leaves: Leaves, unsteady: set[int], unsealed: set[int] | None = None) -> None:
         self.recipe = leaves.recipe
         self.is_open = True
         self.variables = Variables(self)
@@ -59,7 +68,10 @@ class Walk:
         self.places: dict[int, Place] = {}  # by the id of what the step was shown
         self.by_likeness: list[Place] = []  # the mutable objects whose guards another object could pass too
         self._leaves = leaves
-        self._unsteady = unsteady
+        self._unsteady, self._unsealed = unsteady, unsealed
+        self._sealed: list[int] = []
+        self._hidden_items = 0  # in the containers opened so far
+        self._thread = threading.get_ident()
         self._met: dict[int, tuple[Place, Any]] = {}  # by the id of the real object, with what was shown
         self._owners = {self.recipe.arguments.register, self.recipe.keywords.register}  # their lists are state
         self._tasks: deque[Callable[[], None]] = deque()  # so that a long chain of objects needs no recursion
@@ -108,7 +120,7 @@ class Walk:
         if issubclass(kind, _COMPARED_BY_VALUE):
             now = copy.copy(value) if kind is np.void else value  # a record is a view of its array
             guard.check(Equals(place.register, now), place, place.parent)
-            if kind is str and value.isidentifier():
+            if kind is str and len(value) <= _LONGEST_ATTRIBUTE and value.isidentifier():
                 self.variables.mention(Mentions(attributes={value}))
             return value
         if place.depth > MAX_DEPTH:
@@ -144,6 +156,8 @@ class Walk:
             return self._leaves.array(place)
         if is_tensor(value):
             return self._leaves.tensor(place)
+        if kind in _SEALED_TYPES and len(value) > _LARGEST_UNSEALED and (seal := self._seal(place)) is not None:
+            return seal
         if issubclass(kind, dict | list | deque):
             return self._container(place)
         if is_generator(value) and kind.__module__ not in self.variables.user_code:
@@ -177,6 +191,26 @@ class Walk:
             self._instance(place)
         return value
 
+    def _seal(self, place: Place) -> Seal | None:
+        if self._unsealed is None or place.key in self._unsealed:
+            return None
+
+        def use() -> Any:
+            if self.is_open and threading.get_ident() == self._thread:
+                self.break_seals([place.key])
+            return place.value
+
+        self.recipe.guard.check(HasType(place.register, type(place.value)), place)
+        self.by_likeness.append(place)
+        self._sealed.append(place.key)
+        return Seal(use)
+
+    def break_seals(self, keys: list[int] | None = None) -> None:
+        """Start the trace again without these seals, or without any."""
+        if self._sealed and self._unsealed is not None:
+            self._unsealed.update(keys or self._sealed)
+            raise SealBroken
+
     def _tuple(self, place: Place) -> Any:
         value = place.value
         if type(value) is tuple and len(value) > _MOST_ITEMS_OPENED:
@@ -195,11 +229,14 @@ class Walk:
         variables.claims.check(value)
         may_grow = not isinstance(value, dict) and not variables.mentioned.attributes.isdisjoint(("append", "extend"))
         is_plain = type(value) in (dict, list, deque, tuple)
-        watched = is_plain and (len(value) > _MOST_ITEMS_OPENED or may_grow or place.key in self._unsteady)
+        is_beyond_budget = not place.is_argument and self._hidden_items > _MOST_HIDDEN_ITEMS_OPENED
+        is_large = len(value) > _MOST_ITEMS_OPENED or is_beyond_budget
+        watched = is_plain and (is_large or may_grow or place.key in self._unsteady)
         container = Container(self, place, watched=watched, is_log=self._owners.isdisjoint(place.route()))
         self.containers.append(container)
         self.by_likeness += [place] * (not isinstance(value, tuple))
         if not watched:
+            self._hidden_items += 0 if place.is_argument else len(value)
             self.later(container.open)
         if not is_plain:
             variables.claims.take(value)
