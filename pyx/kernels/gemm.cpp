@@ -138,19 +138,27 @@ Grid choose_pieces(const Problem<T>& share, int64_t pieces) {
     return {keeps_its_block ? std::clamp<int64_t>(share.rows / kLeastRows, 1, pieces / columns) : 1, columns, 1};
 }
 
-// Picks the cut with the least for a thread to compute and to fetch. The kernels before and after
-// are cut by rows, so that cut is preferred: it finds a, and leaves c, in the right core's cache.
+// Picks the cut with the least for a thread to compute and to fetch. The kernels before this one cut arrays
+// by their rows in memory, so the same cut finds a in the right core's cache. For a weight's gradient,
+// where a is transposed, that is the cut by depth, and it holds for b too.
 template <class T>
 Grid choose_grid(const Problem<T>& problem, int64_t threads, bool may_cut_depth) {
     constexpr double kFetch = 0.25 * simd::kLanes<T>;  // an element costs as much as this many multiply-adds
-    // It costs more in another core's cache, where a large a does not stay.
-    const double from_afar = problem.rows * problem.depth * int64_t{sizeof(T)} <= kLevel2Bytes ? 3 : 1;
+    constexpr double kFromAnotherCore = 3;             // and this many times more
+    const bool lies_by_depth = problem.a.column_stride != 1 && problem.b.column_stride == 1;
+    const auto is_cached = [&](int64_t length) { return problem.depth * length * int64_t{sizeof(T)} <= kLevel2Bytes; };
+    // Every core can keep a small b, and then nothing at all moves between them.
+    if (!lies_by_depth && !problem.packed.data && is_cached(problem.columns) && problem.rows >= 4 * threads) {
+        return {threads, 1, 1};
+    }
     Grid best{};
     double least = 0;
     const auto consider = [&](Grid grid) {
         const double rows = ceil_div(problem.rows, grid.rows), depth = ceil_div(problem.depth, grid.depth);
         const double columns = std::min(problem.columns, round_up(ceil_div(problem.columns, grid.columns), kPanel<T>));
-        const double operands = depth * (rows * (grid.columns > 1 ? from_afar : 1) + columns);
+        const double a_weight = !lies_by_depth && is_cached(problem.rows) && grid.columns > 1 ? kFromAnotherCore : 1;
+        const double weight = lies_by_depth && grid.depth == 1 ? kFromAnotherCore : 1;
+        const double operands = weight * depth * (a_weight * rows + columns);
         const double partial_sums = 2 * rows * columns * (grid.depth - 1);
         const double cost = rows * columns * depth + kFetch * (operands + partial_sums);
         if (best.rows == 0 || cost < least) best = grid, least = cost;

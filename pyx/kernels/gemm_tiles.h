@@ -47,6 +47,10 @@ void multiply_tiles(Tiles<T>& tiles) {
             for_each_sum([](V& sum, int, int) { sum = V{}; });
 
             const T *a = tiles.a.data, *b = tiles.b + panel * tiles.b_panel_stride;
+            T* const c = tiles.c + panel * kPanel<T>;
+            OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+                simd::prepare_to_write<Vectors * simd::kVectorBytes>(c + row * tiles.c_stride);
+            }
             int64_t left = tiles.depth;
             do {
                 for_each_sum([&](V& sum, int row, int lane) {
@@ -64,7 +68,6 @@ void multiply_tiles(Tiles<T>& tiles) {
                 for_each_sum([&](V& sum, int row, int lane) { sum += simd::load(addend + row * stride + lane); });
             }
             if (tiles.relu) for_each_sum([](V& sum, int, int) { sum = rectify(sum); });
-            T* c = tiles.c + panel * kPanel<T>;
             const int64_t stride = tiles.c_stride;
             for_each_sum([&](V& sum, int row, int lane) { simd::store(c + row * stride + lane, sum); });
         }

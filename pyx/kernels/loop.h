@@ -30,7 +30,8 @@ struct Extent {
 
 // What the steps of one task share.
 struct Frame {
-    View* views;  // the spills of chains lie just before them
+    View* views;       // the spills of chains lie just before them
+    bool has_company;  // other cores are working on the same long loop
     bool faulted;
     Status fault;
 };

@@ -15,6 +15,7 @@ struct ChainOperand {
 struct Chain {
     const Link* links;
     List<ChainOperand> operands;
+    List<int64_t> outputs;  // the views that it writes, other than slots and booleans
 };
 
 bool is_one_line(const Chain& chain, const Frame& frame, Extent extent) {
@@ -22,6 +23,16 @@ bool is_one_line(const Chain& chain, const Frame& frame, Extent extent) {
         if (frame.views[operand.view].outer != extent.inner * operand.itemsize) return false;
     }
     return true;
+}
+
+template <int Vectors>
+OPRUNTIME_INLINE void prepare_outputs(const Chain& chain, const Frame& frame, int64_t line, int64_t at) {
+    constexpr int64_t kBytesAhead = 1024;
+    if (!frame.has_company) return;
+    for (const int64_t view : chain.outputs) {
+        simd::prepare_to_write<Vectors * simd::kVectorBytes>(
+            displaced(frame.views[view].line<char>(line), at + kBytesAhead));
+    }
 }
 
 template <class T>
@@ -35,11 +46,17 @@ void run_chain(const Step& step, Frame& frame, Extent extent) {
     for (int64_t line = 0; line < extent.outer; ++line) {
         int64_t at = 0;
         for (; end - at > 4 * vector; at += 8 * vector) {
+            prepare_outputs<8>(chain, frame, line, at);
             LinksOf<T, 8>::start(links, {views, line, at, std::min(at + 4 * vector, end - 4 * vector)});
         }
-        if (end - at > 2 * vector) LinksOf<T, 4>::start(links, {views, line, at, end - 2 * vector});
-        else if (end - at >= vector) LinksOf<T, 2>::start(links, {views, line, at, end - vector});
-        else if (end > at) LinksOf<T, 1>::start(links, {views, line, at, (end - at) / int64_t{sizeof(T)}});
+        if (end - at > 2 * vector) {
+            prepare_outputs<4>(chain, frame, line, at);
+            LinksOf<T, 4>::start(links, {views, line, at, end - 2 * vector});
+        } else if (end - at >= vector) {
+            LinksOf<T, 2>::start(links, {views, line, at, end - vector});
+        } else if (end > at) {
+            LinksOf<T, 1>::start(links, {views, line, at, (end - at) / int64_t{sizeof(T)}});
+        }
     }
 }
 

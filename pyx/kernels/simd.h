@@ -138,6 +138,20 @@ OPRUNTIME_INLINE V multiply_add(V a, V b, V c) {
     return a * b + c;
 }
 
+// A store to a cache line that another core has read waits until that core gives it up. Asking for lines
+// ahead of time overlaps those waits. The addresses need not be valid.
+template <int Bytes>
+OPRUNTIME_INLINE void prepare_to_write(const void* start) {
+#pragma GCC unroll 8
+    for (int byte = 0; byte < Bytes; byte += 64) {
+#if defined(__AVX2__)  // compilers use this instruction only with a flag of its own
+        asm("prefetchw %a0" : : "p"(displaced(start, byte)));
+#else
+        __builtin_prefetch(displaced(start, byte), 1);
+#endif
+    }
+}
+
 // Compilers leave this out after a call that passes vectors. Without it, the SSE code of NumPy's loops
 // and of whatever follows a kernel can run sixty times slower.
 OPRUNTIME_INLINE void leave_wide_code() {

@@ -24,7 +24,7 @@ constexpr auto kTimeBeforeYield = std::chrono::microseconds(100);
 constexpr auto kTimeBeforeSleep = std::chrono::microseconds(500);
 
 int pool_size = 1;
-thread_local bool works_alone = false;
+thread_local bool is_alone = false;
 
 class Spinner {
 public:
@@ -233,8 +233,10 @@ struct Scratch {
 
 int count() { return pool_size; }
 
+bool works_alone() { return is_alone; }
+
 void run(int64_t tasks, Task task, const void* body, size_t body_bytes) {
-    const bool may_share = pool_size > 1 && !works_alone && tasks > 1 && tasks <= UINT32_MAX;
+    const bool may_share = pool_size > 1 && !is_alone && tasks > 1 && tasks <= UINT32_MAX;
     if (may_share && pool().try_run(tasks, task, body, body_bytes)) return;
     for (int64_t index = 0; index < tasks; ++index) task(body, index);
 }
@@ -260,4 +262,4 @@ OPRUNTIME_EXPORT int configure_threads(int count) {
 }
 
 // While this is set, the calling thread runs all of its kernels' tasks itself. No result changes.
-OPRUNTIME_EXPORT void work_alone(int alone) { threads::works_alone = alone != 0; }
+OPRUNTIME_EXPORT void work_alone(int alone) { threads::is_alone = alone != 0; }

@@ -16,6 +16,9 @@ namespace threads {
 // The size of the pool, the caller included. It never changes.
 int count();
 
+// Whether this thread has been told to run all of its kernels' tasks itself.
+bool works_alone();
+
 // How many threads pay off for work that takes one thread about this long.
 inline int worthwhile(double nanoseconds) {
     constexpr double kLeastShare = 1200, kHandOver = 150;  // the caller hands out the shares one by one

@@ -76,7 +76,9 @@ class _Encoder:
                     operands[self.views[where]] = where.itemsize if kind in (Kind.TILE, Kind.BOOL_TILE) else 0
                 else:
                     words.append(-(where + 1) * _SPILL_BYTES)
-        return self.keep([self.keep(words), *self.list_of([*operands.items()])]), 0
+        places = [value.place for value in values if value.place and value.place.itemsize == itemsize]
+        outputs = [(self.views[place],) for place in places if place.operand]
+        return self.keep([self.keep(words), *self.list_of([*operands.items()]), *self.list_of(outputs)]), 0
 
 
 def _tile_limits(nest: Nest, stages: list[Stage], places: list[Place]) -> tuple[int, int, int]:

@@ -17,7 +17,7 @@ from opruntime.ir.symbolic import Shape, Size, hint
 
 _LEAST_PART_NANOSECONDS = 4000
 _NARROWEST_STRIP = 256  # elements of the inner axis that are worth a thread of their own
-_GAP = 32  # elements between the partial results of two parts, so that they share no cache line
+_GAP = 1024  # elements between the partial results of two parts, lest one core prefetch what another is adding to
 
 
 class Piece(NamedTuple):
@@ -98,6 +98,7 @@ class Splitter:
 
     def _split_column_sums(self, nest: Nest, shared_axis: int) -> list[Piece]:
         parts, count, strides = _worthwhile_parts(nest), nest.size(rows=False), _dense_strides(nest, rows=False)
+        stride = count + _GAP * (parts > 1)
         instructions = list(nest.instructions)
         folds = []
         for position in nest.positions(["column_sum"]):
@@ -106,10 +107,10 @@ class Splitter:
             if parts == 1 and step.dtype == dtype and step.detail.strides == strides:
                 instructions[position] = step._replace(detail=step.detail._replace(partial=True))
             else:
-                partials = self._workspace(dtype, parts * (count + _GAP), strides, partial=True)
+                partials = self._workspace(dtype, (parts - 1) * stride + count, strides, partial=True)
                 instructions[position] = step._replace(dtype=dtype, detail=partials)
                 folds.append(("add", instructions[position], step))
-        piece = Piece(nest._replace(instructions=tuple(instructions)), shared_axis, parts, count, count + _GAP)
+        piece = Piece(nest._replace(instructions=tuple(instructions)), shared_axis, parts, count, stride)
         return [piece, *self.split(_combining_loop(piece, False, folds))] if folds else [piece]
 
     def _split_first_pass(self, nest: Nest, parts: int) -> list[Piece]:
