@@ -58,7 +58,7 @@ ROWS = [
     Row(np.digitize, LINE, np.array([0, 2, 1]), raises=ValueError),
     Row(lambda i: np.unravel_index(i, (2, 2)), np.array([4]), raises=ValueError),
     Row(
-        lambda x: (np.partition(x, (2, -1), 0)[[2, -1]], np.sort(np.argpartition(x, -3, None)[-3:])),
+        lambda x: (np.partition(x, (2, -1), 0)[[2, -1]], np.sort(x.take(np.argpartition(x, -3, None)[-3:]))),
         Array(300, M),
         layout=False,
     ),
