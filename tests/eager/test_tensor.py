@@ -118,6 +118,14 @@ def test_memory_is_shared_with_pytorch():
     assert torch.from_dlpack(ours.sum()).item() == 16
 
 
+def test_memory_that_dlpack_calls_read_only_is_shared_another_way():
+    array = GRID.copy()
+    frozen = np.broadcast_to(array, array.shape)
+    exports = {"__dlpack__": frozen.__dlpack__, "__dlpack_device__": frozen.__dlpack_device__}
+    rt.asarray(type("Foreign", (), {**exports, "__array__": array.__array__})())[0] = -1
+    assert array[0].tolist() == [-1] * 4
+
+
 def test_an_export_outlives_its_tensor():
     exports = [export(rt.asarray(GRID) + 1) for export in (np.asarray, np.from_dlpack)]
     np.asarray(rt.asarray(GRID) * 0)

@@ -82,6 +82,14 @@ def test_residuals_are_as_the_forward_pass_left_them(mode):
     assert mode(rt.grad(loss))(X, X.copy()).tolist() == X.tolist()
 
 
+def test_so_are_the_arguments_that_are_not_differentiated():
+    scaled = with_rule(np.multiply, lambda y, x: (x * y, None), lambda y, _, g: (g * y,), nondiff_argnums=(0,))
+    y = X.copy()
+    _, pullback = rt.vjp(partial(scaled, y), X)
+    y[:] = 0
+    assert pullback(np.ones(3))[0].tolist() == X.tolist()
+
+
 def test_a_rule_may_write_to_what_it_is_given(mode):
     def backward(x, g):
         g[x < 0] = 0

@@ -113,6 +113,14 @@ def test_a_pullback_outlives_later_calls_and_can_be_differentiated():
     assert_allclose(rt.grad(lambda g: pullback(g)[0].sum())(x), want)
 
 
+def test_plain_arrays_may_change_after_the_call(xp):
+    given, hidden = xp.asarray([1.0, 2.0]), xp.asarray([3.0, 4.0])
+    jitted = rt.jit(lambda x, given: (x * given + x * x * hidden).sum())
+    _, pullback = rt.vjp(lambda x: jitted(x, given), xp.ones(2))
+    given[:] = hidden[:] = 0
+    assert pullback(1.0)[0].tolist() == [7, 10]
+
+
 def test_an_op_without_a_rule_matters_only_if_it_is_needed():
     jitted = rt.jit(lambda x: (x * x, np.linalg.eigvalsh(x)))
     assert rt.grad(lambda x: jitted(x)[0].sum())(np.eye(2)).tolist() == [[2, 0], [0, 2]]

@@ -82,7 +82,7 @@ def _no_keywords(keywords: dict[str, Any]) -> Any:
 
 
 def _is_array(item: Any) -> bool:
-    return is_tensor(item) or is_array(item)
+    return is_tensor(item) or (is_array(item) and item.dtype.kind not in "OSUT")
 
 
 def _renamed(tensor: Tensor, value: Value) -> Tensor:
@@ -97,7 +97,7 @@ class _Slot:
 
 
 class _Rule(Primitive):
-    """One call. Its operands are the tracked arguments, then what `fwd` returned, then the residuals.
+    """One call. Its operands are the tracked arguments, then `fwd`'s output, then the arrays that `bwd` is given.
 
     The tape does not see the arguments go into `fwd`, so it differentiates there only what `fwd` closes over.
     Outer tapes see nothing but `fwd` and `bwd` themselves.
@@ -145,6 +145,7 @@ class _Rule(Primitive):
         self._output = trees.map_leaves(lambda x: slot(as_tensor(x) if hasattr(x, "dtype") else x), pair[0])
         self._first_residual = len(operands)
         self._residuals = trees.map_leaves(slot, pair[1])
+        self._statics = list(map(slot, self._statics))
         self._count = len(operands)
         result = trees.map_leaves(output, self._output)
         if outputs:
@@ -169,7 +170,7 @@ class _Rule(Primitive):
             return wrap(node.operands[leaf.place], scalar=leaf.is_scalar) if type(leaf) is _Slot else leaf
 
         seeds, residuals = trees.map_leaves(seed, self._output), trees.map_leaves(residual, self._residuals)
-        found = self._rule(*self._statics, residuals, seeds)
+        found = self._rule(*map(residual, self._statics), residuals, seeds)
         if not isinstance(found, tuple | list) or len(found) != len(self._dynamic):
             needed = f"a tuple of {len(self._dynamic)}, with a cotangent for each argument"
             raise TypeError(f"the bwd of {self.name} must return {needed}")

@@ -257,7 +257,13 @@ def _imported(item: Any) -> Array:
         return item
     if hasattr(item, "__dlpack_device__"):
         kind, number = item.__dlpack_device__()
-        return get_device(f"cuda:{number}" if kind in _DLPACK_CUDA else "cpu").xp.from_dlpack(item)
+        if kind in _DLPACK_CUDA:
+            return get_device(f"cuda:{number}").xp.from_dlpack(item)
+        array = np.from_dlpack(item)
+        if array.flags.writeable or not hasattr(item, "__array__"):
+            return array
+        other = np.asarray(item)  # NumPy 2.1 takes all DLPack memory for read-only
+        return other if other.ctypes.data == array.ctypes.data else array
     return get_device("cuda").xp.asarray(item) if hasattr(item, "__cuda_array_interface__") else np.asarray(item)
 
 
