@@ -23,6 +23,7 @@ from opruntime.errors import DeviceError
 from opruntime.ir.collective import Kind, digest
 
 _EXITED = 0
+_SECONDS_BEFORE_YIELD = 100e-6
 _SECONDS_BEFORE_SLEEP = 0.02
 _NAP = 0.0005
 
@@ -99,12 +100,13 @@ class Job:
         self._said[:] = said
         self._pending = self._communicator.Iallgather(self._said, self._heard)
         # MPI's own wait would spin on a core that the awaited rank may need, and would ignore Ctrl-C.
-        patient_until = time.monotonic() + _SECONDS_BEFORE_SLEEP
+        start = time.monotonic()
         while not self._pending.Test():
-            if time.monotonic() < patient_until:
-                os.sched_yield()
-            else:
+            waited = time.monotonic() - start
+            if waited > _SECONDS_BEFORE_SLEEP:
                 time.sleep(_NAP)
+            elif waited > _SECONDS_BEFORE_YIELD:
+                os.sched_yield()
         self._pending = None
         self.meetings += 1
         return self._heard.tolist()
