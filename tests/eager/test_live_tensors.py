@@ -11,6 +11,12 @@ import pytest
 import opruntime as rt
 
 
+def in_object_array(tensor):
+    holder = np.empty(1, object)
+    holder[0] = tensor
+    return lambda: holder[0]
+
+
 def in_context_variable(tensor):
     variable = contextvars.ContextVar("tensor")
     variable.set(tensor)
@@ -34,6 +40,7 @@ ROUTES = {
     "closure": lambda tensor: lambda: tensor,
     "class attribute": lambda tensor: type("Holder", (), {"held": tensor, "__call__": lambda self: self.held})(),
     "weak reference": weakref.ref,
+    "object array": in_object_array,
     "context variable": in_context_variable,
     "queue": in_queue,
     "memo": in_memo,
