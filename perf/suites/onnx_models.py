@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from harness import Figure, seconds_each
 from huggingface_hub import hf_hub_download
 from torch import nn
 
 import opruntime as rt
+from harness import Figure, seconds_each
 
 
 class Block(nn.Module):

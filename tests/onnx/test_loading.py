@@ -112,6 +112,13 @@ def test_a_sparse_tensor_is_filled_in_unless_it_is_a_terabyte():
         rt.onnx.load(model)
 
 
+def test_functions_that_multiply_into_a_billion_nodes_are_refused():
+    header = '<domain: "local", opset_import: ["local": 1]>'
+    levels = [f"{header} F{n} (p) => (q) {{ r = local.F{n + 1}(p) q = local.F{n + 1}(r) }}" for n in range(30)]
+    with pytest.raises(ValueError, match="more than 1,000,000 nodes"):
+        rt.onnx.load(parsed("(float[1] x) => (float[1] y) { y = local.F0(x) }", functions=" ".join(levels)))
+
+
 def test_a_computed_terabyte_is_refused():
     with pytest.raises(ValueError, match=r"'y'.*too large"):
         rt.onnx.load(parsed("() => (float[a, b] y) { y = ConstantOfShape(shape) }", shape=ints(*TERABYTE)))()

@@ -58,6 +58,13 @@ def test_a_shape_may_be_an_input(device):
         model(floats(24), ints(5, 5))
 
 
+def test_the_bounds_of_a_slice_are_clamped_as_onnx_says():
+    graph = "(float[5] x, int64[1] start, int64[1] end) => (float[m] y) { y = Slice(x, start, end, first, rest) }"
+    model, expected = loaded(parsed(graph, **SCALARS))
+    for start, end in [(3, 0), (99, -99), (-2, 1), (-99, -(2**63)), (1, 3)]:
+        assert_agrees(model, expected, floats(5), ints(start), ints(end))
+
+
 @pytest.mark.parametrize("noop", [0, 1])
 def test_axes_may_be_an_input_and_empty(noop):
     graph = (

@@ -67,7 +67,9 @@ def test_for_inference_the_weights_are_constants(wrapped):
 
 
 def test_settings_are_not_parameters():
-    graph = "(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) { a = Resize(x, , scales) b = Pow(a, p) c = Add(b, e) y = Mul(c, w) }"
+    graph = """(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) {
+        a = Resize(x, , scales) b = Pow(a, p) c = Add(b, e) y = Mul(c, w)
+    }"""
     constants = {"scales": np.float32([1, 1, 2, 2]), "p": np.float32([2]), "e": np.array(1e-5, np.float32)}
     assert list(rt.onnx.load(parsed(graph, w=floats(4), **constants), training=True).parameters) == ["w"]
 
@@ -108,7 +110,9 @@ def test_dropout_drops_only_in_training_and_afresh(seed):
 
 def test_random_ops_draw_in_training():
     graph = """(float[n] p) => (float[n] a, float[n] b, float[n] c) {
-        a = Bernoulli(p) b = RandomNormalLike<mean = 3.0, scale = 2.0>(p) c = RandomUniformLike<low = 1.0, high = 2.0>(p)
+        a = Bernoulli(p)
+        b = RandomNormalLike<mean = 3.0, scale = 2.0>(p)
+        c = RandomUniformLike<low = 1.0, high = 2.0>(p)
     }"""
     a, b, c = rt.onnx.load(parsed(graph), training=True)(np.full(20000, 0.2, np.float32))
     np.testing.assert_allclose([a.mean(), b.mean(), b.std(), c.min(), c.max()], [0.2, 3, 2, 1, 2], atol=0.08)

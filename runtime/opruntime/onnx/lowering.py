@@ -54,6 +54,7 @@ class Lowering:
         self._functions = {(domain_key(f.domain), f.name, f.overload): f for f in functions}
         self._unsupported: dict[str, list[str]] = {}  # with where each is met
         self._node_count = 0
+        self._function_sizes: dict[tuple[str, str, str], int] = {}  # in nodes, with their own calls expanded
 
     def attempt(self, place: str, function: Callable[..., Result], *arguments: Any) -> Result | None:
         try:
@@ -102,7 +103,7 @@ class Lowering:
         used = names_read(nodes) | {name for name in body.outputs if name}
         for node in nodes:
             self._node_count += 1
-            if self._node_count > MOST_NODES:
+            if self._node_count + self._size_of_call(node) > MOST_NODES:
                 raise ValueError(f"the model has more than {MOST_NODES:,} nodes, with its functions expanded")
             label = f"the {node.op_type} node {node.name or next(iter(node.output), '')!r}"
             _require_defined(label, node.input, scope)
@@ -114,17 +115,24 @@ class Lowering:
             scope.names.update(node.output)
         _require_defined("the list of outputs", body.outputs, scope)
 
+    def _size_of_call(self, node: NodeProto, depth: int = 0) -> int:
+        """Found without expanding anything, since a few lines of functions can stand for billions of nodes."""
+        key = _function_key(node)
+        if key in self._functions and key not in self._function_sizes and depth <= _DEEPEST:
+            self._function_sizes[key] = 0  # for a call of itself, which the limit on depth refuses
+            self._function_sizes[key] = sum(1 + self._size_of_call(n, depth + 1) for n in self._functions[key].node)
+        return self._function_sizes.get(key, 0)
+
     def _add(self, body: Body, node: NodeProto, label: str, scope: _Scope) -> None:
         domain, inputs, outputs = domain_key(node.domain), _trimmed(node.input), _trimmed(node.output)
-        function = self._functions.get((domain, node.op_type, node.overload))
+        function = self._functions.get(_function_key(node))
         opset = scope.opsets.get(domain, 1)
         schema = schema_for(domain, node.op_type, opset)
         adapter = find(domain, node.op_type, opset, self._training)
         attributes = {a.name: self.attempt(label, self._attribute, a, schema, scope) for a in node.attribute}
         if function is not None and (adapter is None or adapter.is_built_in):
-            body.steps.append(
-                Step(label, self.function(function, node, function.attribute_proto, scope), inputs, outputs)
-            )
+            called = self.function(function, node, function.attribute_proto, scope)
+            body.steps.append(Step(label, called, inputs, outputs))
             return
         if schema is not None and (adapter is None or adapter.is_built_in):
             if is_obsolete(schema):
@@ -164,6 +172,10 @@ class Lowering:
         if attribute.type == AttributeProto.UNDEFINED:
             raise ValueError(f"the model is damaged: the attribute {attribute.name!r} has no type")
         return converted(onnx.helper.get_attribute_value(attribute))
+
+
+def _function_key(node: NodeProto) -> tuple[str, str, str]:
+    return domain_key(node.domain), node.op_type, node.overload
 
 
 def _trimmed(names: Iterable[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Resize and GridSample: weighted sums of the elements around computed coordinates."""
 
 import itertools
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
@@ -179,7 +178,7 @@ def grid_sample(
         choices.append([(inside(np.nan_to_num(place)).astype(np.int64), weight) for place, weight in taps])
     images, pixels = positions(grid.shape[:-1])[0], np.moveaxis(x, 1, -1)
     terms = [
-        pixels[(images, *[place for place, _ in corner])] * math.prod(weight for _, weight in corner)[..., None]
+        pixels[(images, *[place for place, _ in corner])] * reduce(np.multiply, [w for _, w in corner])[..., None]
         for corner in itertools.product(*choices)
     ]
     return np.moveaxis(reduce(np.add, terms), -1, 1).astype(x.dtype)

@@ -118,7 +118,8 @@ def take_slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = 
     steps = [1] * len(starts) if steps is None else fixed(steps)
     key = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, numbers(ends), steps, strict=True):
-        key[axis] = slice(start, end, step)
+        starts_too_early = step < 0 and start < -x.shape[axis]  # NumPy would then take nothing
+        key[axis] = slice(0 if starts_too_early else start, end, step)
     return x[tuple(key)]
 
 

@@ -162,5 +162,6 @@ def columns_to_image(
     planes = (x.shape[0], x.shape[1] // math.prod(window))
     grid, image = positions([*window, *counts]), creation.zeros([*planes, *padded], x.dtype)
     places = [grid[axis] * gaps[axis] + grid[rank + axis] * steps[axis] for axis in range(rank)]
-    np.add.at(image, (..., *places), x.reshape(*planes, *window, *counts))
+    key: Any = (..., *places)
+    np.add.at(image, key, x.reshape(*planes, *window, *counts))
     return image[(..., *[slice(pair[0], pair[0] + size) for size, pair in zip(sizes, geometry["pads"], strict=True)])]
