@@ -1,8 +1,11 @@
+import operator
+
 import numpy as np
 import pytest
 
 import opruntime as rt
 from opruntime import trees
+from opruntime.ops.host.library import call_library
 from support.arrays import to_device
 from support.host import assert_same, check, finite_differences, floats, positive_definite
 
@@ -75,16 +78,19 @@ def test_a_failure_writes_nothing_and_the_function_stays_usable():
     assert_same((jitted(2 * np.eye(2), count), count), (np.eye(2) / 2, np.array([2.0])))
 
 
+def tail(x):
+    """A library function that returns a view."""
+    return call_library(operator.itemgetter(slice(1, None)), [x], {})
+
+
 def write_under_a_view(x):
     base = x + 1
-    view = np.real_if_close(base)
+    view = tail(base)
     base += 1
     return view
 
 
-@pytest.mark.parametrize(
-    ("step", "message"), [(np.real_if_close, "view"), (write_under_a_view, "view"), (np.array2string, "str")]
-)
+@pytest.mark.parametrize(("step", "message"), [(tail, "view"), (write_under_a_view, "view"), (np.array2string, "str")])
 def test_refusals(step, message):
     with pytest.raises(rt.TraceError, match=message):
         rt.jit(lambda x: step(x))(floats(3))
