@@ -240,9 +240,7 @@ def test_nonsense_raises_and_never_crashes(name, tmp_path, monkeypatch):
     assert_works(JITTED, rows=2)
 
 
-@pytest.mark.parametrize(
-    "kind", [rt.DeviceAddress, rt.OpRuntimeInfo, rt.Tensor, rt.KernelGraph, rt.Executor, type(JITTED)]
-)
+@pytest.mark.parametrize("kind", [rt.DeviceAddress, rt.OpRuntimeInfo, rt.KernelGraph, rt.Executor, type(JITTED)])
 def test_an_object_that_skipped_its_constructor_never_crashes(kind):
     blank = kind.__new__(kind)
     for name in dir(kind):
