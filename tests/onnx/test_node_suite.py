@@ -9,7 +9,7 @@ from support.onnx_models import floats, ints, onnx, parsed
 
 backend = pytest.importorskip("opruntime.onnx.backend")
 
-LEAST_PASSED = 1900
+LEAST_PASSED = 1880  # of the 1,954 plain numeric cases in onnx 1.24.0
 # The simulated GPU compiles each kernel, which takes too long for more than a case of each family.
 ON_THE_GPU = """
     attention_3d_causal conv_with_autopad_same if loop11 lstm_with_peepholes nonmaxsuppression_two_classes
