@@ -57,7 +57,7 @@ cdef class MemoryPlanner:
                 self.extent[index] += STAGGER
         total = self.place_in_time_order()
         if 2 < self.count <= MOST_PLACED_BY_SIZE:
-            tighter = self.place_largest_first(np.argsort(np.negative(self.extent[:self.count]), kind="stable"))
+            tighter = self.place_largest_first()
             if tighter < total:
                 total, self.offset, self.trial = tighter, self.trial, self.offset
         for index in range(self.count):
@@ -115,11 +115,21 @@ cdef class MemoryPlanner:
             self.starts[later], self.ends[later] = self.starts[later + 1], self.ends[later + 1]
         return holes - 1
 
-    cdef int64_t place_largest_first(self, int64_t[::1] order) noexcept:
+    cdef void sort_by_extent(self, int64_t[::1] order) noexcept:
+        cdef Py_ssize_t index, scan
+        for index in range(self.count):
+            scan = index
+            while scan and self.extent[order[scan - 1]] < self.extent[index]:
+                order[scan] = order[scan - 1]
+                scan -= 1
+            order[scan] = index
+
+    cdef int64_t place_largest_first(self) noexcept:
         """Each goes, in `trial`, to the lowest gap among those placed that are live with it."""
-        cdef int64_t[::1] placed = self.starts  # sorted by offset
+        cdef int64_t[::1] order = self.ends, placed = self.starts  # `placed` is sorted by offset
         cdef Py_ssize_t turn, scan, index, other
         cdef int64_t offset, total = 0
+        self.sort_by_extent(order)
         for turn in range(self.count):
             index = order[turn]
             offset = 0

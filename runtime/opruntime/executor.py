@@ -1,16 +1,17 @@
 """The executor: the one place that decides what is launched. Replay is this walk, captured."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from opruntime._runtime_info import cache_graph_op_runtime_info, slot_of
 from opruntime.backends.base import Array, Fault, Stream
 from opruntime.errors import AssumptionFailed, at_line
 from opruntime.ir.kernel import Home
-from opruntime.ir.symbolic import Symbol
+from opruntime.ir.symbolic import Expr, Symbol
 from opruntime.kernels.graph import KernelGraph
 from opruntime.kernels.host_step import HostStep
 from opruntime.kernels.nodes import KernelNode
@@ -28,21 +29,31 @@ def _remember(cache: dict[Any, Any], key: Any, entry: Any) -> None:
         del cache[next(iter(cache))]
 
 
+def _key_maker(atoms: list[Expr]) -> Callable[[dict[Expr, Any]], Hashable]:
+    """What turns the known values into a key. Floats go by their repr, which tells 0.0 from -0.0 and matches NaN."""
+    if not atoms:
+        return lambda known: ()
+    values = itemgetter(*atoms)
+    return values if all(atom.kind is int for atom in atoms) else lambda known: repr(values(known))
+
+
 class Segment:
     """One host node, or a stretch of kernels between two, with what replays it for each recent shape."""
 
     def __init__(self, nodes: list[KernelNode], plan: Plan) -> None:
         self.nodes = nodes
         self.is_host = nodes[0].is_host
-        self.steps: dict[tuple[Any, ...], Step | int] = {}  # or how often that shape has been walked
-        self.atoms = []
+        self.steps: dict[Hashable, Step | int] = {}  # or how often that shape has been walked
+        atoms = []
         if plan.parameters or len(plan.stages) > 1:
             buffers = [b for n in nodes for b in [*n._workspaces, *(ref.buffer for ref in n._reads + n._writes)]]
             stages = {plan.stage_of(buffer.count) for buffer in buffers if buffer.home is Home.ARENA}
             sizes = [size for node in nodes for size in node._expressions()]
             atoms = plan.atoms(sizes + [atom for stage in stages for atom in stage.layout_atoms])
             own = plan.stage_after.get(nodes[0])
-            self.atoms = [atom for atom in atoms if plan.stage_of(atom) is not own]
+            atoms = [atom for atom in atoms if plan.stage_of(atom) is not own]
+        self.is_static = not atoms
+        self.key = _key_maker(atoms)
 
 
 class Executor:
@@ -147,7 +158,8 @@ class Executor:
         stage = self._plan.stage_after[node]
         self._plan.sizes.known.update(zip(node._spec.attributes[0].defines, values, strict=True))
         self._plan.resize(stage)
-        self._place_results(stage)
+        if stage.results:
+            self._place_results(stage)
 
     def _run_segment(self, segment: Segment) -> Step | None:
         """Replay the segment, capturing it first if that is due, or else walk it. Returns what replays it."""
@@ -155,21 +167,21 @@ class Executor:
         if port.generation != self._generation:
             self._generation = port.generation
             self._drop_captures()
-        values = [plan.sizes.known[atom] for atom in segment.atoms]
-        key = tuple([value if type(value) is int else repr(value) for value in values])
+        key = segment.key(plan.sizes.known)
         step = segment.steps.pop(key, 0)
-        if isinstance(step, int):
-            node = segment.nodes[0]
-            if segment.is_host:
-                found_sizes = self._found_sizes if node in plan.stage_after else None
-                step = HostStep(node, plan.sizes, self.graph._device, port.wait, found_sizes)
-            elif self.replay and (not key or step >= self.graph._device.runs_before_capture):
-                step = port.capture(partial(self.walk, segment.nodes))
-            else:
-                _remember(segment.steps, key, step + 1)
-                self.walk(segment.nodes, port.stream)
-                return None
-        _remember(segment.steps, key, step)
+        if not isinstance(step, int):
+            segment.steps[key] = step  # it is now the most recent
+        elif segment.is_host:
+            found_sizes = self._found_sizes if segment.nodes[0] in plan.stage_after else None
+            step = HostStep(segment.nodes[0], plan.sizes, self.graph._device, port.wait, found_sizes)
+            _remember(segment.steps, key, step)
+        elif self.replay and (segment.is_static or step >= self.graph._device.runs_before_capture):
+            step = port.capture(partial(self.walk, segment.nodes))
+            _remember(segment.steps, key, step)
+        else:
+            _remember(segment.steps, key, step + 1)
+            self.walk(segment.nodes, port.stream)
+            return None
         step()
         return step
 
