@@ -127,7 +127,8 @@ class KernelSpec:
     or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32).
     gather, scatter: x has any strides. The indices are int64, in range, and of one shape. `combine` is
     None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.
-    Other primitives reach the back end under their own name, with their own attributes.
+    Other primitives reach the back end under their own name, with their own attributes. Those of
+    convolution and pooling are described in `primitives/convolution.py` and `primitives/pooling.py`.
     """
 
     op: str

@@ -18,7 +18,7 @@ class Slide(NamedTuple):
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def count(self, size: Size) -> Size:
+    def windows_in(self, size: Size) -> Size:
         """How many windows fit an axis of this size."""
         return (size + self.before + self.after - self.reach) // self.stride + 1
 
@@ -31,4 +31,4 @@ def named(slides: Slides) -> list[Slide]:
 
 
 def window_counts(slides: Slides, image_shape: Shape) -> Shape:
-    return tuple([slide.count(size) for slide, size in zip(named(slides), image_shape[2:], strict=True)])
+    return tuple([slide.windows_in(size) for slide, size in zip(named(slides), image_shape[2:], strict=True)])

@@ -196,7 +196,7 @@ def _taps_between(slide: Slide, size: Size, low: Size, high: Size) -> Value | in
     """How many taps of each window lie in [low, high), or one number if all of them do."""
     if low == -slide.before and maximum(high, size + slide.after) == high:
         return slide.taps
-    starts = ew.subtract(ew.multiply(iota(slide.count(size)), slide.stride), size_value(slide.before))
+    starts = ew.subtract(ew.multiply(iota(slide.windows_in(size)), slide.stride), size_value(slide.before))
 
     def taps_before(bound: Size) -> Value:
         count = ew.floor_divide(ew.subtract(size_value(bound + slide.dilation - 1), starts), slide.dilation)

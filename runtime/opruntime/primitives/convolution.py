@@ -37,11 +37,10 @@ class _Bilinear(Primitive):
         return super().backward(cotangents, positions[::-1], node)[::-1]
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
-        operand = node.operands[position]
         if position == 2:
-            return reshape(reduce("add", cotangent, (0, *range(2, cotangent.ndim))), operand.shape)
-        term = self.factor_gradient(cast(cotangent, operand.dtype), position, *node.operands[:2], *node.attributes[:2])
-        return cast(term, operand.dtype)
+            return reshape(reduce("add", cotangent, (0, *range(2, cotangent.ndim))), node.operands[2].shape)
+        (a, b), (slides, groups) = node.operands[:2], node.attributes[:2]
+        return cast(self.factor_gradient(cast(cotangent, a.dtype), position, a, b, slides, groups), a.dtype)
 
     def factor_gradient(self, g: Value, position: int, a: Value, b: Value, slides: Slides, groups: int) -> Value:
         raise NotImplementedError

@@ -46,7 +46,8 @@ template <class T, int RANK> DEVICE void fold(const Folding<RANK>& it) {
   for_each_element(it.to.count, x.channels, [&](i64 element, i64 pixel, i64 channel) {
     T sum = 0;
     for (i64 tap = 0, window; tap < x.taps; ++tap) {
-      if (x.window_over(pixel, tap, window)) sum += pointer<T>(it.matrix)[(window * x.channels + channel) * x.taps + tap];
+      if (!x.window_over(pixel, tap, window)) continue;
+      sum += pointer<T>(it.matrix)[(window * x.channels + channel) * x.taps + tap];
     }
     it.to.store(element, channel, sum);
   });
