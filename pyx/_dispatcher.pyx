@@ -49,7 +49,7 @@ cdef class Entry:
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
 
     def complete(self, executor, list blank):
-        self.executor, self.ready = executor, executor.ready
+        self.executor, self.ready = executor, executor._ready
         self.input_registers = np.array(self.inputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
 
@@ -77,7 +77,7 @@ cdef class Entry:
             if type(whole_run) is WholeRun:
                 outputs = (<WholeRun>whole_run).run(arrays)
             else:
-                outputs = self.executor.call(arrays, parameters) if whole_run is None else whole_run(arrays)
+                outputs = self.executor._call(arrays, parameters) if whole_run is None else whole_run(arrays)
         except AssumptionFailed:
             if self.rewind is not None:
                 self.rewind()

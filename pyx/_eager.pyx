@@ -78,14 +78,14 @@ cdef class Launch:
 
     def __init__(self, executor, tuple parameters):
         self.executor = executor
-        self.ready = executor.ready
+        self.ready = executor._ready
         self.parameters = parameters
 
     cdef list run(self, list arrays):
         whole_run = self.ready.get(self.parameters)
         if type(whole_run) is WholeRun:
             return (<WholeRun>whole_run).run(arrays)
-        return self.executor.call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
+        return self.executor._call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
 
     def __call__(self, list arrays not None):
         return self.run(arrays)

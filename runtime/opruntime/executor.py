@@ -64,9 +64,9 @@ class Executor:
             raise TypeError(f"Executor takes a KernelGraph, not {type(graph).__name__}")
         self.graph = graph
         self.replay = replay
-        self.ready: dict[tuple[Any, ...], Callable[[list[Array]], list[Array]]] = {}
-        self.resizes = 0
-        self.defers_faults = False  # whether a GPU's fault may wait for this executor's next run
+        self._ready: dict[tuple[Any, ...], Callable[[list[Array]], list[Array]]] = {}
+        self._resizes = 0
+        self._defers_faults = False  # whether a GPU's fault may wait for this executor's next run
         self._seen: dict[tuple[Any, ...], None] = {}
         self._segments: list[Segment] = []
         self._plan: Plan = None  # type: ignore[assignment]
@@ -78,7 +78,7 @@ class Executor:
         with self.graph._arena.lock:
             prepared, parameters = prepare(self.graph, arrays)
             try:
-                results = self.call(prepared, parameters)
+                results = self._call(prepared, parameters)
             except AssumptionFailed as error:
                 raise ValueError(f"the graph does not fit these values: {error}") from None
             for array, copy, written in zip(arrays, prepared, self.graph._written, strict=True):
@@ -86,7 +86,7 @@ class Executor:
                     array[...] = copy
             return results
 
-    def walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
+    def _walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
         """Launch each node that has work, in order."""
         sizes = self._plan.sizes
         for node in nodes:
@@ -94,7 +94,7 @@ class Executor:
                 for function, arguments in node._launches:
                     stream.launch(function, arguments)
 
-    def call(self, arrays: list[Array], parameters: tuple[Any, ...] | None = None) -> list[Array]:
+    def _call(self, arrays: list[Array], parameters: tuple[Any, ...] | None = None) -> list[Array]:
         """`run` for a caller that has checked the arrays, and holds the arena's lock."""
         if self._plan is not self.graph._plan:
             self._attach()
@@ -104,13 +104,13 @@ class Executor:
         plan.sizes.known.update(zip(plan.parameters, parameters, strict=True))
         plan.resize(plan.stages[0])
         if plan.stages[0].current not in self._seen:
-            self.resizes += bool(self._seen)
+            self._resizes += bool(self._seen)
             _remember(self._seen, plan.stages[0].current, None)
         try:
             port.enter(arrays)
             self._place_results(plan.stages[0])
             steps = [self._run_segment(segment) for segment in self._segments]
-            if self.graph._faults and not self.defers_faults:
+            if self.graph._faults and not self._defers_faults:
                 port.wait()
             results = port.leave()
         except BaseException as error:
@@ -122,18 +122,23 @@ class Executor:
             self._offer_shortcut(parameters, steps)  # type: ignore[arg-type]
         return results
 
-    def late_sizes(self) -> dict[Symbol, Any]:
+    def _call_quickly(self, arrays: list[Array], parameters: tuple[Any, ...]) -> list[Array]:
+        """`_call`, by the shortcut for these parameters if there is one. It leaves `runtime_info` as it was."""
+        whole_run = self._ready.get(parameters)
+        return whole_run(arrays) if whole_run else self._call(arrays, parameters)
+
+    def _late_sizes(self) -> dict[Symbol, Any]:
         """What the last run found for each late symbol."""
         known = self._plan.sizes.known
         return {symbol: known[symbol] for node in self._plan.stage_after for symbol in node._spec.attributes[0].defines}
 
-    def arena_moved(self) -> None:
+    def _arena_moved(self) -> None:
         self._drop_captures()
         if self.graph._plan is not None:
             self.graph._plan.forget_addresses()
 
     def _drop_captures(self) -> None:
-        self.ready.clear()
+        self._ready.clear()
         for segment in self._segments:
             segment.steps.clear()
 
@@ -147,7 +152,7 @@ class Executor:
         stretches = groupby(graph._nodes, lambda node: node.is_host and node)
         self._segments = [Segment(list(nodes), plan) for _, nodes in stretches]
         self._may_shortcut = self.replay and len(plan.stages) == 1 and all(p.kind is int for p in plan.parameters)
-        self.ready.clear()
+        self._ready.clear()
         self._plan = plan
 
     def _place_results(self, stage: Stage) -> None:
@@ -176,21 +181,21 @@ class Executor:
             step = HostStep(segment.nodes[0], plan.sizes, self.graph._device, port.wait, found_sizes)
             _remember(segment.steps, key, step)
         elif self.replay and (segment.is_static or step >= self.graph._device.runs_before_capture):
-            step = port.capture(partial(self.walk, segment.nodes))
+            step = port.capture(partial(self._walk, segment.nodes))
             _remember(segment.steps, key, step)
         else:
             _remember(segment.steps, key, step + 1)
-            self.walk(segment.nodes, port.stream)
+            self._walk(segment.nodes, port.stream)
             return None
         step()
         return step
 
     def _offer_shortcut(self, parameters: tuple[Any, ...], steps: list[Step]) -> None:
         shapes = [self._plan.sizes.value(ref.shape) for ref in self._plan.results]
-        otherwise = partial(Executor.call, weakref.proxy(self), parameters=parameters)
+        otherwise = partial(Executor._call, weakref.proxy(self), parameters=parameters)
         whole_run = self._port.whole_run(steps, shapes, otherwise)
         if whole_run is not None:
-            _remember(self.ready, parameters, partial(self._checked, whole_run) if self.graph._faults else whole_run)
+            _remember(self._ready, parameters, partial(self._checked, whole_run) if self.graph._faults else whole_run)
 
     def _checked(self, whole_run: Callable[[list[Array]], list[Array]], arrays: list[Array]) -> list[Array]:
         try:

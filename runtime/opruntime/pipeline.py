@@ -40,4 +40,4 @@ def run_constants(values: list[Value]) -> list[np.ndarray[Any, Any]]:
             pending += value.node.operands
     graph = Graph(nodes=sorted(nodes, key=lambda node: node.outputs[0].serial), outputs=values)
     graph = merge_common_work(graph, on_host)
-    return build(graph, get_device("cpu"), replay=False, simplify=False).call([])
+    return build(graph, get_device("cpu"), replay=False, simplify=False)._call([])

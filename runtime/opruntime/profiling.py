@@ -1,6 +1,5 @@
 """Where a step's time goes, kernel by kernel."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -47,6 +46,8 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the kernels, end to end, in the Trace Event format that Perfetto opens."""
+        import json  # it takes milliseconds to import
+
         events, start = [], 0.0
         for k in self.kernels:
             details = {"source": k.source, "bytes": k.bytes, "GFLOP/s": k.gflops}
@@ -67,11 +68,11 @@ class _TimingExecutor(Executor):
         self.graph._device.synchronize()
         self.best[node] = min(time.perf_counter() - start, self.best.get(node, float("inf")))
 
-    def walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
+    def _walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
         self.graph._device.synchronize()
         for node in nodes:
             start = time.perf_counter()
-            Executor.walk(self, (node,), stream)
+            Executor._walk(self, (node,), stream)
             self._note(node, start)
 
     def _run_segment(self, segment: Segment) -> Step | None:
@@ -90,7 +91,7 @@ def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]
     for _ in range(1 if has_effects else _RUNS):
         for array, contents in saved:
             array[...] = contents
-        timing.call(arrays, parameters)
+        timing._call(arrays, parameters)
     value = graph._sizes.value
     return Profile(
         [

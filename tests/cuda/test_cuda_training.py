@@ -163,8 +163,8 @@ def test_a_steady_call_skips_the_executor_but_follows_every_change_of_array(cuda
         return (x - x.max())[::-1].cumsum() * w, total[:0], total.sum()
 
     function, w, long_ways = rt.jit(advance), cuda.ones(20_000), []
-    call = rt.Executor.call
-    monkeypatch.setattr(rt.Executor, "call", lambda *given, **named: long_ways.append(1) or call(*given, **named))
+    call = rt.Executor._call
+    monkeypatch.setattr(rt.Executor, "_call", lambda *given, **named: long_ways.append(1) or call(*given, **named))
     kept = []
     for number, where in enumerate(["cuda"] * 5 + ["cpu"] * 3 + ["cuda"] * 3):
         total, x = np.full(20_000, 1.0 + number), (np.arange(20_000.0) % (3 + number))[::-1]

@@ -41,7 +41,7 @@ class GuardedPlanner:
 
 
 def install(monkeypatch):
-    plain_call = Executor.call
+    plain_call = Executor._call
 
     def call(self, arrays, parameters=None):
         self.replay = self._may_shortcut = False
@@ -55,7 +55,7 @@ def install(monkeypatch):
         return results
 
     monkeypatch.setattr(plan, "MemoryPlanner", GuardedPlanner)
-    monkeypatch.setattr(Executor, "call", call)
+    monkeypatch.setattr(Executor, "_call", call)
 
 
 @pytest.fixture(autouse=True)

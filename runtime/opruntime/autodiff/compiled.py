@@ -55,8 +55,7 @@ class Backward:
                 self._graphs[pattern] = self._build(*pattern)
             executor, parameters_for = self._graphs[pattern]
             parameters = parameters_for(*numbers)
-            whole_run = executor.ready.get(parameters)
-            return list(map(held, whole_run(arrays) if whole_run else executor.call(arrays, parameters)))
+            return list(map(held, executor._call_quickly(arrays, parameters)))
 
     def _build(self, present: Sequence[bool], positions: Sequence[int]) -> tuple[Executor, Callable[..., Any]]:
         residuals = [Value(value.shape, value.dtype) for value in self.residuals]

@@ -91,7 +91,7 @@ class Jitted(Dispatcher):
                 entry.rewind()
 
     def cache_info(self) -> CacheInfo:
-        resizes = self._past_resizes + sum(entry.executor.resizes for entry in self._entries[:])
+        resizes = self._past_resizes + sum(entry.executor._resizes for entry in self._entries[:])
         return CacheInfo(self._hits, self._traces, resizes, len(self._entries))
 
     def cache_clear(self) -> None:
@@ -146,7 +146,7 @@ class Jitted(Dispatcher):
         if device not in self._arenas:
             self._arenas[device] = Arena(device)
         executor = build(graph, device, arena=self._arenas[device], replay=self._replay)
-        executor.defers_faults = True  # waiting for the GPU after each step would leave it idle between steps
+        executor._defers_faults = True  # waiting for the GPU after each step would leave it idle between steps
         return executor
 
     def _keep(self, entry: Entry, reason: str) -> None:
@@ -154,7 +154,7 @@ class Jitted(Dispatcher):
         self._reasons.append("\n  ".join([f"trace {self._traces}: {reason}", *library_nodes(entry)]))
         self._entries.insert(0, entry)
         if len(self._entries) > MOST_ENTRIES:
-            self._past_resizes += self._entries.pop().executor.resizes
+            self._past_resizes += self._entries.pop().executor._resizes
         if self._traces >= TRACES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
             message = f"{self.__name__} has been traced {self._traces} times, this time because {reason}"

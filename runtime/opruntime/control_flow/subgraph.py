@@ -74,8 +74,7 @@ class Runner:
         with self._lock:
             executor = self._executor = self._executor or self._build(numbers)
             parameters = self._parameters(*numbers)
-            whole_run = executor.ready.get(parameters)
-            results = whole_run(arrays) if whole_run else executor.call(arrays, parameters)
+            results = executor._call_quickly(arrays, parameters)
             if executor.graph._faults:
                 raise_any_fault(executor)
             return results

@@ -4,7 +4,6 @@ Its `KernelSpec` is called "collective". It overwrites its one output, a row-maj
 `Collective`, and the sizes of the arrays that lie in the vector.
 """
 
-import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -49,4 +48,6 @@ class Collective:
 @lru_cache(maxsize=256)
 def digest(purpose: str) -> int:
     """A positive int64 that is the same in every process."""
+    import hashlib  # it takes milliseconds to import
+
     return int.from_bytes(hashlib.sha256(purpose.encode()).digest()[:7]) + 1

@@ -27,7 +27,7 @@ def launch_check(error: type[Exception], message: str, device: Device, arrays: l
     attributes = error, message + _origin().replace("{", "{{").replace("}", "}}")
     with cache:
         launch = cache.find(CHECK_INDEX, attributes, device, False, arrays)
-        launch.executor.defers_faults = True
+        launch.executor._defers_faults = True
         _pending.checks[launch.executor] = None
         try:
             results = launch(arrays)

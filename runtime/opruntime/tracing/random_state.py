@@ -5,7 +5,6 @@ lie as far apart as any can, so ten billion draws of 500 million elements never 
 many draws there were and not on their sizes, and ranks with unequal batches stay in step.
 """
 
-import hashlib
 import os
 import threading
 from typing import NamedTuple
@@ -35,6 +34,8 @@ class RandomState(NamedTuple):
 
 def words_for(seed: int) -> Words:
     """Philox's key has only 32 bits, so the seed chooses the first counter too."""
+    import hashlib  # it takes milliseconds to import
+
     digest = hashlib.sha256(hex(seed).encode()).digest()
     return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:12], "little")
 

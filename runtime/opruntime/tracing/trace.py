@@ -206,8 +206,8 @@ class Trace(Recorder, TensorContext):
         given = {x: self.arrays[x] for node in nodes for x in node.operands if x in self.arrays and x not in made}
         inputs = [Input(value, layout_of(array).strides, "") for value, array in given.items()]
         executor = build(Graph(inputs, [_rehearsed(node) for node in nodes], values), self.device, simplify=False)
-        self.arrays.update(zip(values, executor.call(list(given.values())), strict=True))
-        for symbol, example in executor.late_sizes().items():
+        self.arrays.update(zip(values, executor._call(list(given.values())), strict=True))
+        for symbol, example in executor._late_sizes().items():
             symbol.example = example
 
 
