@@ -1,5 +1,6 @@
 // Batched matrix products: turns the words into problems, and shares those out among threads.
 #include <atomic>
+#include <utility>
 
 #include "gemm_serial.h"
 #include "gemm_tiny.h"

@@ -145,6 +145,7 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
     Tiles<T> tiles;
     tiles.ahead = reinterpret_cast<const char*>(&tiles);
     tiles.ahead_step = 0;
+    tiles.has_company = threads::has_company();
     for (int64_t level = 0; level < depth; level += block_depth) {
         const int64_t levels = tiles.depth = std::min(block_depth, depth - level);
         const Output<T> term = out.term(level == 0, level + levels == depth);

@@ -21,6 +21,7 @@ struct Tiles {
     const T* addend;
     int64_t addend_stride;
     bool relu;
+    bool has_company;  // other cores may hold lines of c
     // Memory that later tiles will read. Each step of each tile fetches a little more of it.
     const char* ahead;
     int64_t ahead_step;
@@ -48,7 +49,7 @@ void multiply_tiles(Tiles<T>& tiles) {
 
             const T *a = tiles.a.data, *b = tiles.b + panel * tiles.b_panel_stride;
             T* const c = tiles.c + panel * kPanel<T>;
-            OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+            for (int row = 0; tiles.has_company && row < Rows; ++row) {
                 simd::prepare_to_write<Vectors * simd::kVectorBytes>(c + row * tiles.c_stride);
             }
             int64_t left = tiles.depth;

@@ -68,7 +68,7 @@ struct Loop {
 class Walk {
 public:
     Walk(const Loop& loop, int64_t part, int64_t parts) : loop_(loop), program_(*loop.program), part_(part) {
-        frame_.has_company = parts > 1 && !threads::works_alone() && loop.picoseconds() >= 2 * kSmallLoop;
+        frame_.has_company = parts > 1 && loop.picoseconds() >= 2 * kSmallLoop && threads::has_company();
         const int64_t grain = program_.shared_axis == inner_axis() ? kGrain / 4 : 1;
         range_ = threads::share(loop.sizes()[program_.shared_axis], part, parts, grain);
         choose_tile();

@@ -233,11 +233,10 @@ struct Scratch {
 
 int count() { return pool_size; }
 
-bool works_alone() { return is_alone; }
+bool has_company() { return pool_size > 1 && !is_alone; }
 
 void run(int64_t tasks, Task task, const void* body, size_t body_bytes) {
-    const bool may_share = pool_size > 1 && !is_alone && tasks > 1 && tasks <= UINT32_MAX;
-    if (may_share && pool().try_run(tasks, task, body, body_bytes)) return;
+    if (has_company() && tasks > 1 && tasks <= INT32_MAX && pool().try_run(tasks, task, body, body_bytes)) return;
     for (int64_t index = 0; index < tasks; ++index) task(body, index);
 }
 

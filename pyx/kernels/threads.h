@@ -16,8 +16,8 @@ namespace threads {
 // The size of the pool, the caller included. It never changes.
 int count();
 
-// Whether this thread has been told to run all of its kernels' tasks itself.
-bool works_alone();
+// False if this thread runs all of its kernels' tasks itself.
+bool has_company();
 
 // How many threads pay off for work that takes one thread about this long.
 inline int worthwhile(double nanoseconds) {
@@ -54,11 +54,12 @@ struct Range {
 };
 
 // The `part`-th of `parts` nearly equal runs of [0, size), which start at multiples of `grain`.
+// The longer runs are spread evenly, so a thread has the same elements however many pieces they are cut into.
 inline Range share(int64_t size, int64_t part, int64_t parts, int64_t grain = 1) {
     if (parts == 1) return {0, size};
-    const int64_t grains = ceil_div(size, grain), each = grains / parts, longer = grains % parts;
-    const int64_t first = part * each + std::min(part, longer);
-    return {std::min(size, first * grain), std::min(size, (first + each + (part < longer)) * grain)};
+    const int64_t grains = ceil_div(size, grain);
+    const auto start = [&](int64_t index) { return std::min(size, ceil_div(grains * index, parts) * grain); };
+    return {start(part), start(part + 1)};
 }
 
 // A kernel's own scratch stays valid while its tasks, some of them on the same thread, use theirs.
