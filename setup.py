@@ -115,7 +115,7 @@ setup(
         *cythonize(
             [cython_module(source) for source in sorted(SOURCES.glob("*.pyx"))],
             build_dir="build/cython",
-            include_path=[str(SOURCES)],
+            include_path=[str(SOURCES)],  # Cython looks for `opruntime._x`'s .pxd in opruntime/ there
             compiler_directives={"language_level": 3},
         ),
     ],

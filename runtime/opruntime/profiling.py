@@ -14,6 +14,8 @@ from opruntime.kernels.nodes import KernelNode
 
 _RUNS = 7
 _MOVES = ("load", "store", "literal", "size", "iota")
+# Where the forward pass's result and weight are, among the two factors and the output.
+_CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,9 @@ def _flops(node: KernelNode, value: Any) -> int:
     spec = node._spec
     if spec.op == "matmul":
         return 2 * prod(value(spec.outputs[0].shape)) * value(spec.inputs[0].shape[-1])
+    if spec.op in _CONVOLUTIONS:
+        images, weight = ([*spec.inputs[:2], *spec.outputs][index] for index in _CONVOLUTIONS[spec.op])
+        return 2 * prod(value(images.shape)) * prod(value(weight.shape[1:]))
     if spec.op != "fused":
         return 0
     return sum(

@@ -30,3 +30,9 @@ def test_each_kernel_has_its_work_and_its_line(xp, tmp_path):
     events = json.loads((tmp_path / "step.json").read_bytes())["traceEvents"]
     assert [(event["name"], event["ph"]) for event in events] == [(kernel.op, "X") for kernel in profile.kernels]
     assert events[1]["ts"] == events[0]["dur"]
+
+
+def test_a_convolution_and_its_gradients_do_equal_work():
+    gradient = rt.jit(rt.grad(lambda x, w: np.sin(rt.nn.conv2d(x, w)).sum(), argnums=(0, 1)))
+    kernels = gradient.profile(np.ones((2, 3, 6, 6)), np.ones((5, 3, 3, 3))).kernels
+    assert [kernel.flops for kernel in kernels if kernel.op.startswith("conv")] == [2 * (2 * 5 * 4 * 4) * 27] * 3

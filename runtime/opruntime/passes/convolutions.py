@@ -1,15 +1,15 @@
 """Moves a bias, a residual, a rectifier or a constant scale of each channel into the convolution before it."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opruntime.ir.graph import Graph, Node, Primitive, Value, concrete
+from opruntime.ir.graph import Graph, Node, Value, concrete
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import expressions_in
+from opruntime.passes.rewriting import is_plus_zero, node_for, use_counts
 from opruntime.passes.simplify import drop_dead_work
 from opruntime.primitives.convolution import CONV, CONV_TRANSPOSE
 from opruntime.primitives.elementwise import Ufunc, add, multiply
@@ -27,8 +27,7 @@ class _Fuser:
 
     def __init__(self, graph: Graph) -> None:
         self.source = graph.nodes
-        self.uses = Counter([x for node in graph.nodes for x in node.operands])
-        self.uses.update([*graph.outputs, *graph.writes.values()])
+        self.uses = use_counts(graph)
         self.nodes: list[Node] = []
         self.unfinished: dict[Value, Node] = {}  # convolutions with one consumer and no rectifier yet
         self.views: dict[Value, Node] = {}
@@ -55,11 +54,11 @@ class _Fuser:
             if conv is None or y.shape != out.shape:
                 continue
             slides, groups, _, *rest = conv.attributes
-            if primitive.ufunc is np.maximum and _is_plus_zero(node.operands[1]):
-                return _node(conv.primitive, conv.operands, (slides, groups, True, *rest), conv, out)
+            if primitive.ufunc is np.maximum and is_plus_zero(node.operands[1]):
+                return node_for(out, conv.primitive, conv.operands, (slides, groups, True, *rest), conv)
             absorb = {add: self._adding, multiply: self._scaling}.get(primitive)
             if absorb and (operands := absorb(conv, other)):
-                return _node(conv.primitive, operands, conv.attributes, conv, out)
+                return node_for(out, conv.primitive, operands, conv.attributes, conv)
         return None
 
     def _adding(self, conv: Node, addend: Value) -> tuple[Value, ...] | None:
@@ -70,7 +69,7 @@ class _Fuser:
         if not _is_per_channel(addend, y):
             return None
         if not addends or addends[0].ndim > 1:
-            self._keep(_node(RESHAPE, (addend,), (y.shape[1:2],), conv, bias := Value(y.shape[1:2], y.dtype)))
+            self._keep(node_for(bias := Value(y.shape[1:2], y.dtype), RESHAPE, (addend,), (y.shape[1:2],), conv))
             return (x, weight, bias, *addends)
         first, second = self._constant(addends[0]), self._constant(addend)
         if first is None or second is None:
@@ -104,16 +103,6 @@ class _Fuser:
         return as_strided(base.ravel()[offset:], shape, [stride * base.itemsize for stride in strides])
 
 
-def _node(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple, like: Node, out: Value) -> Node:
-    node = Node(primitive, operands, attributes, like.line)
-    node.outputs = (out,)
-    return node
-
-
 def _is_per_channel(value: Value, images: Value) -> bool:
     shape = (images.shape[1],) + (1,) * (images.ndim - 2)
     return value.shape in (shape, (1, *shape))
-
-
-def _is_plus_zero(value: Value) -> bool:
-    return isinstance(value.array, np.generic) and value.array == 0 and not np.signbit(value.array)

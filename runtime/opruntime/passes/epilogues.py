@@ -1,12 +1,12 @@
 """Moves additions and rectifiers into the matrix product that feeds them."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.symbolic import Shape
+from opruntime.passes.rewriting import is_plus_zero, node_for, use_counts
 from opruntime.primitives.elementwise import Ufunc, add
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.views import RESHAPE
@@ -32,8 +32,7 @@ class _Fuser:
     def __init__(self, graph: Graph, everything: bool) -> None:
         self.everything = everything
         self.source = graph.nodes
-        self.uses = Counter([x for node in graph.nodes for x in node.operands])
-        self.uses.update([*graph.outputs, *graph.writes.values()])
+        self.uses = use_counts(graph)
         self.nodes: dict[Node, None] = {}  # in order; a product that moves to its consumer is taken out
         # For a product, or a reshape of its rows, that has one consumer: the product, then the reshape.
         self.products: dict[Value, list[Node]] = {}
@@ -59,9 +58,7 @@ class _Fuser:
     def _emit(
         self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple, like: Node, out: Value
     ) -> Value:
-        node = Node(primitive, operands, attributes, like.line)
-        node.outputs = (out,)
-        self._keep(node)
+        self._keep(node_for(out, primitive, operands, attributes, like))
         return out
 
     def _absorbed(self, node: Node, primitive: Ufunc) -> bool:
@@ -77,7 +74,7 @@ class _Fuser:
             if primitive is add and self._takes_addend(chain[0], other, out.shape):
                 self._rebuild(chain, out, self._with_addend(chain[0], other, len(chain) > 1), False)
                 return True
-            if primitive.ufunc is np.maximum and other is node.operands[1] and _is_plus_zero(other):
+            if primitive.ufunc is np.maximum and other is node.operands[1] and is_plus_zero(other):
                 self._rebuild(chain, out, chain[0].operands, True)
                 return True
         return False
@@ -109,7 +106,3 @@ class _Fuser:
         result = self._emit(GEMM, operands, (relu,), chain[0], out if shape == out.shape else Value(shape, out.dtype))
         if result is not out:
             self._emit(RESHAPE, (result,), (out.shape,), chain[0], out)
-
-
-def _is_plus_zero(value: Value) -> bool:
-    return isinstance(value.array, np.generic) and value.array == 0 and not np.signbit(value.array)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.symbolic import hint, product
+from opruntime.passes.rewriting import node_for
 from opruntime.passes.simplify import drop_dead_work, with_operands
 from opruntime.primitives.elementwise import Elementwise
 from opruntime.primitives.reductions import Reduce
@@ -68,10 +69,8 @@ class _Recomputer:
             if (x, stretch) not in clones:
                 source = self.cheap[x]
                 operands = [cloned(y, stretch) if self._is_inlined(y, x) else y for y in source.operands]
-                node = Node(source.primitive, tuple(operands), source.attributes, source.line)
-                node.outputs = (Value(x.shape, x.dtype),)
-                nodes.append(node)
-                clones[x, stretch] = node.outputs[0]
+                clone = clones[x, stretch] = Value(x.shape, x.dtype)
+                nodes.append(node_for(clone, source.primitive, tuple(operands), source.attributes, source))
             return clones[x, stretch]
 
         for node, stretch in zip(self.graph.nodes, self.stretches, strict=True):

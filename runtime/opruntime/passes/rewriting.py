@@ -1,0 +1,25 @@
+"""What the passes that rewrite a pure graph have in common."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.graph import Graph, Node, Primitive, Value
+
+
+def use_counts(graph: Graph) -> Counter[Value]:
+    return Counter([*(x for node in graph.nodes for x in node.operands), *graph.outputs, *graph.writes.values()])
+
+
+def node_for(
+    out: Value, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], like: Node
+) -> Node:
+    """A node that computes `out`, with the source line of `like`."""
+    node = Node(primitive, operands, attributes, like.line)
+    node.outputs = (out,)
+    return node
+
+
+def is_plus_zero(value: Value) -> bool:
+    return isinstance(value.array, np.generic) and value.array == 0 and not np.signbit(value.array)

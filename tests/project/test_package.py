@@ -1,0 +1,63 @@
+"""The installed package: what importing it loads, which way its imports run, and the first example."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import opruntime as rt
+
+PACKAGE = Path(rt.__file__).parent
+STAGES = [
+    {"errors", "trees", "launcher"},
+    {"ir"},
+    {"backends"},
+    {"primitives"},
+    {"passes"},
+    {"kernels"},
+    {"executor"},
+    {"pipeline", "profiling"},
+    {"tracing"},
+    {"autodiff"},
+    {"ops"},
+    {"calls"},
+    {"control_flow", "custom_ops", "hand_built"},
+    {"random", "distributed"},
+    {"nn", "optim"},
+    {"training", "onnx"},
+]
+
+
+def imported_stages(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from re.findall(r"(?m)^opruntime\.([a-z]\w*)", "\n".join(prefix + name.name for name in node.names))
+
+
+def test_imports_run_down_the_stages():
+    height = {stage: index for index, stages in enumerate(STAGES) for stage in stages}
+    upward = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        upward += [(str(path), stage) for stage in imported_stages(path.read_bytes()) if height[stage] > height[own]]
+    assert upward == []
+
+
+def test_the_import_loads_nothing_heavy():
+    program = "import sys, opruntime; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"cupy", "scipy", "onnx", "mpi4py", "safetensors", "tqdm", "torch", "ml_dtypes"}.isdisjoint(loaded)
+
+
+def test_every_compiled_module_has_a_stub():
+    compiled = [path.name.partition(".")[0] for path in PACKAGE.glob("*.so")]
+    assert (PACKAGE / "py.typed").exists() and "_runtime_info" in compiled
+    assert [name for name in compiled if not (PACKAGE / f"{name}.pyi").exists()] == []
+
+
+def test_the_digits_example_learns(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "train_digits.py"
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert float(re.search(r"test accuracy: ([\d.]+)%", done.stdout)[1]) >= 96
