@@ -49,17 +49,23 @@ cdef class Entries:
     cdef readonly set tracked
     cdef readonly list entries
     cdef public object journal  # if there is one, it is told of every primitive
+    cdef readonly set bypassed  # the serials of untracked values that were used before the first entry
 
     def __init__(self):
         self.tracked = set()
         self.entries = []
+        self.bypassed = set()
 
     def record(self, primitive, tuple operands, tuple attributes, tuple outputs):
         cdef Value output
         if self.journal is not None:
             self.journal.record(primitive, operands, attributes, outputs)
         cdef list positions = [p for p in range(len(operands)) if (<Value>operands[p]).serial in self.tracked]
-        if not positions or primitive is STOP_GRADIENT:
+        if primitive is STOP_GRADIENT:
+            return
+        if not positions:
+            if not self.entries:
+                self.bypassed.update([(<Value>operand).serial for operand in operands])
             return
         cdef Py_ssize_t before = len(self.tracked)
         for output in outputs:

@@ -9,11 +9,13 @@ from opruntime._apply cimport applied, current
 from opruntime._values cimport Value
 
 from opruntime.ir.layout import inverse_permutation, row_major
+from opruntime.primitives.views import shortened
 
 cnp.import_array()
 
 cdef enum:
     MAX_LAYOUTS = 4096
+    LONGEST_PATH = 24  # or `x = x[1:]` in a loop would get slower with each turn
 
 cdef type tensor_type = Handle
 cdef dict _layouts = {}
@@ -68,13 +70,19 @@ cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeabl
     return tensor
 
 
+cdef Handle new_view(Storage storage, tuple path, layout, dtype, bint writeable):
+    if len(path) > LONGEST_PATH and type(storage) is Storage:
+        path = shortened(path, storage.layout, layout)
+    return new_handle(storage, path, layout, dtype, writeable)
+
+
 cdef inline Value _current(Storage storage):
     return storage.value if type(storage) is Storage else (<object>storage).value  # a subclass may compute it
 
 
 def handle(Storage storage not None, tuple path=(), layout=None, *, bint writeable=True):
     """A tensor for the view of `storage` at `path`, whose layout is `layout`."""
-    return new_handle(storage, path, storage.layout if layout is None else layout, _current(storage).dtype, writeable)
+    return new_view(storage, path, storage.layout if layout is None else layout, _current(storage).dtype, writeable)
 
 
 cpdef dense_layout(tuple shape, order=None):

@@ -14,7 +14,7 @@ from libc.stdint cimport intptr_t
 
 from opruntime._apply cimport applied, current, literal, note_on
 from opruntime._eager cimport HostDispatch, Site
-from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, owned, storage_in, value_in
+from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, new_view, owned, storage_in, value_in
 from opruntime._values cimport Value
 from opruntime._words cimport MAX_WORDS, Table, Words, push, push_static
 
@@ -120,7 +120,7 @@ cdef class CallRecipe:
             return None if self.slot < 0 else slots[self.slot]
         else:
             base = slots[self.slot]
-            result = new_handle(base._storage, base._path + self.path, self.layout, self.dtype, self.writeable)
+            result = new_view(base._storage, base._path + self.path, self.layout, self.dtype, self.writeable)
         result._is_scalar = self.is_scalar
         return result
 

@@ -18,6 +18,7 @@ cdef class Handle:
 
 
 cdef Storage new_storage(Value value, layout, owner)
+cdef Handle new_view(Storage storage, tuple path, layout, dtype, bint writeable)
 cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeable)
 cpdef dense_layout(tuple shape, order=*)
 cdef Value owned(Value value, context)

@@ -72,3 +72,9 @@ def note_unsteady(error: Exception) -> None:
     """The plain step would not raise `error` on every call, so a graph must not record how the step handles it."""
     if unsteady.errors is not None:
         unsteady.errors.append(error)
+
+
+def type_name(item: object) -> str:
+    """For messages. Another library's tensor gets its package's name, or it would read as one of ours."""
+    kind = type(item)
+    return f"{kind.__module__.partition('.')[0]}.Tensor" if kind.__name__ == "Tensor" else kind.__name__

@@ -42,10 +42,10 @@ def seed(seed: int) -> None:
 
 
 def uniform(
-    shape: Any = (), *, low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32, device: str | None = None
+    shape: Any = None, *, low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32, device: str | None = None
 ) -> Any:
     """Floats spread evenly from `low` up to `high`."""
-    dtype, sizes = _float_dtype("uniform", dtype), sizes_of(shape)
+    dtype, sizes = _float_dtype("uniform", dtype), _sizes("uniform", shape, low, high)
     working = _working_dtype(dtype)
     first, last = (_parameter(bound, working, sizes) for bound in (low, high))
     fraction = _fraction(_bits(sizes, device), _SIGNIFICANT_BITS[dtype.name], working)
@@ -55,10 +55,10 @@ def uniform(
 
 
 def normal(
-    shape: Any = (), *, mean: Any = 0.0, std: Any = 1.0, dtype: Any = np.float32, device: str | None = None
+    shape: Any = None, *, mean: Any = 0.0, std: Any = 1.0, dtype: Any = np.float32, device: str | None = None
 ) -> Any:
     """Floats from a normal distribution."""
-    dtype, sizes = _float_dtype("normal", dtype), sizes_of(shape)
+    dtype, sizes = _float_dtype("normal", dtype), _sizes("normal", shape, mean, std)
     if _is_number(std) and not std >= 0:
         raise ValueError(f"normal: std must be at least 0, not {std}")
     working = _working_dtype(dtype)
@@ -77,18 +77,18 @@ def normal(
     return _result(ew.cast(value, dtype), mean, std)
 
 
-def bernoulli(shape: Any = (), *, p: Any = 0.5, device: str | None = None) -> Any:
+def bernoulli(shape: Any = None, *, p: Any = 0.5, device: str | None = None) -> Any:
     """Booleans that are true with probability `p`, to within 2**-24."""
-    sizes = sizes_of(shape)
+    sizes = _sizes("bernoulli", shape, p)
     if _is_number(p) and not 0 <= p <= 1:
         raise ValueError(f"bernoulli: p must be between 0 and 1, not {p}")
     threshold = ew.multiply(_parameter(p, _FLOAT32, sizes), 2.0**24)
     return _result(ew.less(_top_bits(_bits(sizes, device), 24, _FLOAT32), threshold), p)
 
 
-def integers(shape: Any = (), *, low: Any = 0, high: Any, dtype: Any = np.int64, device: str | None = None) -> Any:
+def integers(shape: Any = None, *, low: Any = 0, high: Any, dtype: Any = np.int64, device: str | None = None) -> Any:
     """Integers from `low` up to but not including `high`."""
-    dtype, sizes, first, end = new_dtype(dtype), sizes_of(shape), as_size(low), as_size(high)
+    dtype, sizes, first, end = new_dtype(dtype), _sizes("integers", shape), as_size(low), as_size(high)
     if dtype.kind not in "iu":
         raise TypeError(f"integers: dtype must be an integer type, not {dtype}")
     if not holds(first, operator.lt, end):
@@ -104,8 +104,20 @@ def integers(shape: Any = (), *, low: Any = 0, high: Any, dtype: Any = np.int64,
 
 def permutation(n: Any, *, device: str | None = None) -> Any:
     """The integers from 0 to `n - 1` in a random order."""
+    if isinstance(n, list | tuple) or getattr(n, "ndim", 0):
+        raise TypeError("permutation: n must be a number; shuffle an array with x[rt.random.permutation(len(x))]")
     order: Any = np.argsort(wrap(_bits(sizes_of((n,)), device)))
     return _handed_over(order)
+
+
+def _sizes(name: str, shape: Any, *parameters: Any) -> Shape:
+    """By default the shape that the parameters broadcast to, as in NumPy."""
+    if shape is None:
+        shapes = [as_tensor(item)._layout.shape for item in parameters if not _is_number(item)]
+        return ew.common_shape(name, shapes, shapes) if shapes else ()
+    if isinstance(shape, float):
+        raise TypeError(f"{name}: the first argument is the shape, not {shape}; give the others by keyword")
+    return sizes_of(shape)
 
 
 def _bits(shape: Shape, device: str | None) -> Value:

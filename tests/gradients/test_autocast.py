@@ -35,6 +35,13 @@ def test_products_round_their_operands(mode, device, half):
     assert_allclose(exact.tolist(), A @ B, atol=1e-5)
 
 
+@pytest.mark.parametrize(("rows", "inner"), [(1, 1), (1, 8), (8, 1)])
+def test_thin_products_round_as_the_others_do(mode, half, rows, inner):
+    a, b = A[:rows, :inner], B[:inner, :rows]
+    with rt.autocast(half):
+        assert_allclose(mode(np.matmul)(rt.asarray(a), b), rounded(a, half) @ rounded(b, half), atol=1e-6)
+
+
 def test_other_ops_and_dtypes_are_left_alone(mode, half):
     others = mode(lambda a, whole, wide: (a.sum(0), np.exp(a), whole @ whole.T, wide @ wide.T))
     arguments = [rt.asarray(x) for x in (A, (A * 1000).astype(int), A.astype(float))]

@@ -82,6 +82,8 @@ def test_scalars_and_array_parameters():
     assert type(rt.random.uniform()) is type(rt.jit(rt.random.uniform)()) is np.float32
     assert rt.random.normal((0, 3)).shape == (0, 3)
     assert rt.random.bernoulli((2, 2), p=np.array([0.0, 1.0])).tolist() == [[False, True]] * 2
+    assert rt.random.bernoulli(p=np.array([0.0, 1.0])).tolist() == [False, True]
+    assert rt.jit(lambda std: rt.random.normal(mean=np.zeros((2, 1)), std=std))(np.ones(3)).shape == (2, 3)
     rt.random.normal(3)[...] = 0  # it belongs to the caller
     gradient = rt.grad(lambda mean: rt.random.normal((5, 2), mean=mean).sum())(np.zeros(2, np.float32))
     assert gradient.tolist() == [5, 5]
@@ -158,6 +160,8 @@ def test_the_first_use_may_be_in_a_trace_and_unseeded_runs_differ():
         (lambda: rt.random.bernoulli(3, p=1.5), ValueError, "between 0 and 1"),
         (lambda: rt.random.integers(3, low=4, high=4), ValueError, "less than high"),
         (lambda: rt.random.integers(3, high=257, dtype=np.uint8), ValueError, "0 to 255"),
+        (lambda: rt.random.bernoulli(0.5), TypeError, "first argument is the shape"),
+        (lambda: rt.random.permutation(np.arange(3)), TypeError, "must be a number"),
         (lambda: rt.random.seed(0.5), TypeError, "integer"),
     ],
 )

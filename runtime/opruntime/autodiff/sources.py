@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime._handles import dense_layout
 from opruntime.autodiff.tape import Tape, hidden_from, outline
-from opruntime.errors import trace_error
+from opruntime.errors import trace_error, type_name
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
@@ -27,7 +27,7 @@ class Source:
         self.name = name
         self.is_tensor = type(leaf) is Tensor
         if not (self.is_tensor or isinstance(leaf, np.ndarray | np.generic | float | int) or is_array(leaf)):
-            raise TypeError(f"{name()} is a {type(leaf).__name__}; a gradient needs floating-point arrays")
+            raise TypeError(f"{name()} is a {type_name(leaf)}; a gradient needs floating-point arrays")
         self.original: Tensor = leaf if self.is_tensor else as_tensor(leaf)
         if self.original._dtype.kind in "biuc":
             remedy = "cast it to a floating dtype, or leave it out of what is differentiated"
@@ -114,7 +114,7 @@ class Reached(Source):
     def __init__(self, leaf: Any, name: Callable[[], str], tape: Tape, watching: dict[Storage, Value]) -> None:
         if not is_tensor(leaf):
             remedy = "Make each with rt.asarray and put several in a list or dict, or use argnums."
-            raise TypeError(f"{name()} is a {type(leaf).__name__}, and wrt takes Tensors. {remedy}")
+            raise TypeError(f"{name()} is a {type_name(leaf)}, and wrt takes Tensors. {remedy}")
         super().__init__(leaf, name)
         self._before: Value | None = None
         if self.storage not in watching:

@@ -18,7 +18,7 @@ from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import STOP_GRADIENT
 from opruntime.tracing.eager import eager
 from opruntime.tracing.protocols import Overrides, handlers
-from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
+from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, storage_of, wrap
 
 Function = Callable[..., Any]
 
@@ -59,7 +59,22 @@ class _Forward:
             del confined[self.tape]
         for argument in peers:
             argument.check()
+        if not self.tape.entries:
+            others = [item for position, item in enumerate(arguments) if position not in positions]
+            self._refuse_bypass(peers, trees.leaves((others, keywords)))
         return result
+
+    def _refuse_bypass(self, peers: Sequence[Argument], others: Sequence[Any]) -> None:
+        """A function that ignores its arguments, and reaches the same arrays another way, would get zeros."""
+        if any(output.serial in self.tape.tracked for output in self.outputs.values()):
+            return
+        passed = [storage_of(item) for item in others if is_tensor(item)]
+        for argument in peers:
+            value = argument.storage.value
+            is_meant = value.constant or argument.storage in passed or argument.original._is_tracked()
+            if value.serial in self.tape.bypassed and not is_meant:
+                problem = f"the function ignores {argument.name()} and reaches that array another way"
+                raise ValueError(f"{problem}, so its gradient would be zero; use the argument, or give Tensors as wrt=")
 
     def on_tensors(self, arguments: Sequence[Any], keywords: dict[str, Any], wrt: Any) -> Any:
         self.inputs = wrt

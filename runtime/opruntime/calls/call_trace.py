@@ -227,6 +227,12 @@ class CallTrace(Trace):
                 note_unsteady(error)
                 raise
 
+    def note_made_by_cupy(self, tensor: Tensor) -> None:
+        if self._wanted_device is None:
+            self._met_device_array = True
+            if self.device.name == "cpu":
+                raise TraceAgain(self.setting._replace(device=get_device("cuda")))
+
     def is_adopted(self, tensor: Tensor) -> bool:
         return tensor._storage in self._adopted
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import get_device
 from opruntime.calls.distributions import TracedDistribution, is_distribution
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir import symbolic
@@ -19,7 +18,6 @@ from opruntime.ops.host.library_scipy import rule_for
 from opruntime.ops.library_arguments import is_tracing, nested_leaves
 from opruntime.ops.registry import RULES, NoNativeRule
 from opruntime.primitives.dispatch import Context, decide, state
-from opruntime.tracing.eager import place
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
@@ -247,12 +245,10 @@ def _indexed(name: str, key: Any) -> Any:
 
 
 def _on_gpu(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """In eager mode a new tensor belongs to no device, and CuPy's belong to the GPU."""
+    """CuPy's results lie on the GPU, even if nothing else has chosen a device."""
     result = function(*arguments, **keywords)
-    if not is_tracing():
-        for tensor in filter(is_tensor, nested_leaves(result)):
-            if not tensor._storage.is_exposed:
-                place(tensor._storage, get_device("cuda"))
+    for tensor in filter(is_tensor, nested_leaves(result)):
+        state.context.note_made_by_cupy(tensor)
     return result
 
 

@@ -9,12 +9,14 @@ from opruntime.optim.parameters import require, widened
 from opruntime.tracing.tensor import is_tensor
 
 
+@np.errstate(all="ignore")
 def global_norm(tree: Any) -> Any:
     """The Euclidean norm of all the elements of all the arrays in `tree`, in at least single precision."""
     squares = [np.square(abs(widened(leaf))).sum() for leaf in trees.leaves(tree) if leaf is not None]
     return np.sqrt(sum(squares[1:], squares[0]) if squares else np.float32(0))
 
 
+@np.errstate(all="ignore")
 def clip_by_global_norm(grads: Any, max_norm: Any) -> Any:
     """A new tree of `grads`, all scaled alike so that their `global_norm` is at most `max_norm`."""
     require(is_tensor(max_norm) or max_norm >= 0, "max_norm", "at least 0", max_norm)

@@ -37,6 +37,7 @@ class Optimizer(ABC):
         self.lr = scalar_beside(params, lr(np.int64(0)) if callable(lr) else lr, np.float64)
         self.step_count = scalar_beside(params, 0, np.int64)
 
+    @np.errstate(all="ignore")
     def update(self, params: Any, grads: Any, *, where: Any = None) -> None:
         """Take one step, in place. If the scalar `where` is false nothing changes, and the host is not asked."""
         arrays = trainable(params)

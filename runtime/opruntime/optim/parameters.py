@@ -6,6 +6,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.backends.base import Array
+from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_array, is_tensor
 
 Path = tuple[Any, ...]
@@ -41,7 +42,8 @@ def trainable(params: Any) -> dict[Path, Array]:
             raise ValueError(f"{first} and {name} are one array; keep it once in params, and use it twice in the loss")
         found[path] = leaf
     if not found:
-        raise ValueError("params holds no floating-point NumPy or CuPy array")
+        wanted = "an array, or dicts, lists, tuples and dataclasses of them"
+        raise ValueError(f"params holds no floating-point array; it is a {type_name(params)}, and must be {wanted}")
     return found
 
 

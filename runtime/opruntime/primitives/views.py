@@ -272,6 +272,14 @@ def follow(x: Value, path: Path) -> Value:
     return x
 
 
+def shortened(path: Path, base: Layout, layout: Layout) -> Path:
+    """At most three views that lead from `base` to `layout` as `path` does, or `path` if `base` has gaps."""
+    if not base.is_dense():
+        return path
+    flatten = (TRANSPOSE, (base.axis_order(),)), (RESHAPE, ((product(base.shape),),))
+    return (*flatten, (STRIDED, (layout.strides, layout.offset - base.offset, layout.shape)))
+
+
 def update(base: Value, path: Path, value: Value) -> Value:
     return apply(UPDATE, (base, value), path) if path else value
 

@@ -43,10 +43,14 @@ def _half_dtype(name: Any) -> np.dtype[Any]:
     raise ValueError(f"autocast: dtype must be float16 or bfloat16, not {name!r}")
 
 
+def rounded(x: Value) -> Value:
+    """An operand of a matrix product, in the precision that `autocast` asks for."""
+    return cast(x, state.autocast) if state.autocast is not None and x.dtype == _FLOAT32 else x
+
+
 def matmul_operands(a: Value, b: Value) -> tuple[Value, Value]:
     """Two floating values of one dtype as `matmul` takes them here. A device with no half products uses float32."""
-    if state.autocast is not None and a.dtype == _FLOAT32:
-        a, b = cast(a, state.autocast), cast(b, state.autocast)
+    a, b = rounded(a), rounded(b)
     if a.dtype.itemsize == 2 and not state.context.device_for("matmul", a, b).half_matmul:
         a, b = cast(a, _FLOAT32), cast(b, _FLOAT32)
     return a, b

@@ -90,6 +90,10 @@ class Eager(HostDispatch, TensorContext):
         if type(result) is Tensor and not result._storage.is_exposed and not source._storage.value.constant:
             place_with(result._storage, source._storage)
 
+    def note_made_by_cupy(self, tensor: Tensor) -> None:
+        if not tensor._storage.is_exposed:
+            place(tensor._storage, get_device("cuda"))
+
     def shared(self, tensor: Tensor, kind: str) -> Array | None:
         return array_of(tensor) if home_of(tensor).name.startswith(kind) else None
 

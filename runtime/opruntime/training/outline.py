@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
+from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_tensor
 from opruntime.training.leaves import Path, is_number, is_numeric, is_numpy_scalar, on_host
 
@@ -54,7 +55,7 @@ def _leaf_outline(leaf: Any, path: Path, arrays: Arrays) -> Outline:
     if not is_numeric(leaf):
         if leaf is None or isinstance(leaf, str | int):
             return {"kind": "literal", "value": leaf}
-        raise TypeError(_cannot_save(path, f"a {type(leaf).__name__}"))
+        raise TypeError(_cannot_save(path, f"a {type_name(leaf)}"))
     if not is_tensor(leaf) and isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(_cannot_save(path, "a masked array"))
     array = on_host(leaf)

@@ -11,15 +11,15 @@ DOMINANT = Array(M, M, then=lambda x: x + 30 * np.eye(len(x), dtype=x.dtype))
 
 
 def einsum(subscripts, *operands, **options):
-    return Row(lambda *arrays: np.einsum(subscripts, *arrays), *operands, **{"grad": True, "layout": False, **options})
+    return Row(lambda *arrays: np.einsum(subscripts, *arrays), *operands, **{"grad": True, **options})
 
 
 ROWS = [
     Row(np.matmul, X, Y, dtypes=EVERY_DTYPE, grad=True),
     Row(lambda x, v, u: (x @ v, u @ x, v @ v), X, LINE, COLUMN, dtypes=EVERY_DTYPE, grad=True),
-    Row(lambda s, t, y: (s @ t, s @ y, y.T @ t), STACK, OTHER_STACK, Y, grad=True, layout=False),
-    Row(lambda s, v, t: (s @ v, v @ t), STACK, LINE, OTHER_STACK, grad=True, layout=False),
-    Row(lambda s, t: (s[:, None] @ t, s @ t[:1, None]), STACK, OTHER_STACK, grad=True, layout=False),
+    Row(lambda s, t, y: (s @ t, s @ y, y.T @ t), STACK, OTHER_STACK, Y, grad=True),
+    Row(lambda s, v, t: (s @ v, v @ t), STACK, LINE, OTHER_STACK, grad=True),
+    Row(lambda s, t: (s[:, None] @ t, s @ t[:1, None]), STACK, OTHER_STACK, grad=True),
     Row(lambda u, v: (u[:, None] @ v[None], v[None] @ v[:, None]), COLUMN, LINE, grad=True),
     Row(lambda x, y: (x @ y, np.linalg.matmul(x, y)), X, Array(M, 2, dtype="float64")),
     Row(lambda x, y, z: np.matmul(x, y, out=z), X, Y, Array(N, 5), grad=True),
@@ -64,7 +64,7 @@ ROWS = [
     einsum("bij->j", STACK, dtypes=("float32", "int8", "bool")),
     einsum(",ij", Array(), X),
     Row(lambda x: (np.einsum("ii->i", x), np.einsum("ba", x)), SQUARE, grad=True),
-    Row(lambda x, y: np.einsum(x, [0, 1], y, [1, 2], [2, 0], optimize=True), X, Y, layout=False),
+    Row(lambda x, y: np.einsum(x, [0, 1], y, [1, 2], [2, 0], optimize=True), X, Y),
     Row(lambda x, y, z: np.einsum("ij,jk", x, y, out=z), X, Y, Array(N, 5)),
     *[
         einsum(subscripts, X, Y, raises=ValueError, grad=False)

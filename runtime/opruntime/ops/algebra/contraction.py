@@ -11,7 +11,7 @@ from opruntime.primitives.dispatch import apply, holds, shape_error, shown
 from opruntime.primitives.matmul import matmul, turned
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import RESHAPE, broadcast_to, transpose
-from opruntime.tracing.autocast import matmul_operands
+from opruntime.tracing.autocast import matmul_operands, rounded
 
 
 def regrouped(x: Value, shape: Shape) -> Value:
@@ -35,7 +35,7 @@ def multiply_stacks(a: Value, b: Value) -> Value:
     """The product of two stacks of matrices with the same leading axes and one dtype, in that dtype."""
     dtype, (rows, inner), columns = a.dtype, a.shape[-2:], b.shape[-1]
     if dtype.kind in "biuc" or inner == 1 or (rows == 1 and columns == 1):
-        stack = a.shape[:-2]
+        stack, a, b = a.shape[:-2], ew.cast(rounded(a), dtype), ew.cast(rounded(b), dtype)
         left, right = regrouped(a, (*stack, rows, 1, inner)), regrouped(turned(b), (*stack, 1, columns, inner))
         return regrouped(sum_of_products(left, right, [a.ndim]), (*stack, rows, columns))
     return ew.cast(matmul(*matmul_operands(a, b)), dtype)

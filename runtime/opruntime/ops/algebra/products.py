@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
+from opruntime.ir.layout import Layout
 from opruntime.ops.algebra.contraction import (
     check_inner_sizes,
     contract,
@@ -15,7 +16,7 @@ from opruntime.ops.algebra.contraction import (
     sum_of_products,
 )
 from opruntime.ops.elementwise.ufuncs import call
-from opruntime.ops.operands import as_target, axes_of, deliver, promoted, value_as
+from opruntime.ops.operands import Order, as_target, axes_of, deliver, order_like, promoted, value_as
 from opruntime.ops.registry import NoNativeRule, implements, in_numpy
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.shape_arguments import fixed_int, is_sequence, one_axis
@@ -43,19 +44,28 @@ def _generalised(name: str, ranks: tuple[int, int], compute: Callable[..., Value
     ) -> Tensor:
         if options and (name != "vecdot" or options.keys() - {"axis", "keepdims"}):
             raise NoNativeRule
+        x1, x2 = as_tensor(x1), as_tensor(x2)
         if out is None and dtype is None:
             a, b = promoted_pair(x1, x2)
         else:
-            x1, x2 = as_tensor(x1), as_tensor(x2)
             kinds = (x1._dtype, x2._dtype, None if out is None else as_target(out)._dtype)
             loop = np.matmul.resolve_dtypes(kinds, signature=(None, None, dtype and np.dtype(dtype)), casting=casting)
             a, b = value_as(x1, loop[0]), value_as(x2, loop[1])
         if a.ndim < ranks[0] or b.ndim < ranks[1]:
             shapes = f"{shown(a.shape)} and {shown(b.shape)}"
             raise shape_error(f"{name}: needs at least {ranks[0]} and {ranks[1]} dimensions, not shapes {shapes}")
-        return deliver(compute(a, b, **options), out)
+        result = compute(a, b, **options)
+        return deliver(result, out, _stack_order(result, x1, x2) if name == "matmul" else None)
 
     return rule
+
+
+def _stack_order(result: Value, *operands: Tensor) -> Order:
+    """NumPy stacks the matrices of a product in the order in which those of its operands lie."""
+    stacks = [Layout(x._layout.shape[:-2], x._layout.strides[:-2]) for x in operands]
+    rank = max(len(stack.shape) for stack in stacks)
+    order = order_like(result.shape[:rank], *stacks) if rank > 1 else None
+    return order and (*order, *range(rank, result.ndim))
 
 
 def _matmul(a: Value, b: Value, name: str = "matmul") -> Value:

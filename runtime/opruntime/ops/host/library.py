@@ -13,6 +13,7 @@ import numpy as np
 from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
+from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
 from opruntime.ops.library_arguments import (
@@ -107,7 +108,11 @@ def _as_constant(array: np.ndarray[Any, Any]) -> Any:
 
 
 def _axis_order(array: Any) -> tuple[int, ...] | None:
-    return tuple(reversed(range(array.ndim))) if array.ndim > 1 and array.flags.f_contiguous else None
+    return None if array.flags.c_contiguous else Layout(array.shape, array.strides).axis_order()
+
+
+def _copy_in(order: Sequence[int], array: Any) -> Any:
+    return array.transpose(order).copy().transpose(inverse_permutation(order))
 
 
 def _is_number_or_array(item: Any) -> bool:
@@ -123,6 +128,7 @@ class _Call:
         self.name = name_of(function)
         self.signature: Signature = given.signature
         self.scalars = [index for index, tensor in enumerate(given.tensors) if tensor._is_scalar]
+        self.orders = [tensor._layout.axis_order() for tensor in given.tensors]  # which a result's may follow
         self.vjp = vjp_for(function, given.signature)
         self.takes_device_arrays = str(getattr(function, "__module__", type(function).__module__)).startswith("cupy")
         self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
@@ -159,7 +165,7 @@ class _Call:
         named = self.written
         for extra in [[], *([index] for index in range(len(originals)) if index not in named)]:
             self.written = named + extra
-            copies = [array.copy() for array in originals]
+            copies = list(map(_copy_in, self.orders, originals))
             for index, copy in enumerate(copies):
                 if isinstance(copy, np.ndarray) and index not in self.written:
                     copy.flags.writeable = False

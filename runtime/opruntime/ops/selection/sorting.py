@@ -1,11 +1,13 @@
-"""Sorting, and searching in sorted arrays. Every sort is stable."""
+"""Sorting, and searching in sorted arrays. Every `argsort` is stable."""
 
 import operator
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opruntime.ir.graph import Value
+from opruntime.ir.graph import Node, Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, product
 from opruntime.ops.arrangement.repeating import segment
@@ -26,6 +28,7 @@ from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
 
 _LONG_ROW = 256
+_LEAST_FOR_NUMPYS_SORT, _LEAST_IN_ITS_ROWS = 512, 12
 
 
 def orderable(x: Value) -> Value:
@@ -60,6 +63,22 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stab
     return wrap(transpose(indexing.argsort(transpose(orderable(x), axes)), inverse_permutation(axes)))
 
 
+def _sorted_by_numpy(kind: Any, stable: Any, rows: Any) -> list[Any]:
+    return [np.sort(rows, kind=kind, stable=stable)]
+
+
+def _unsorted(cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+    (cotangent,) = cotangents
+    return [cotangent and reordered(cotangent, indexing.argsort(indexing.argsort(node.operands[0])))]
+
+
+def _is_worth_numpys_sort(rows: Value) -> bool:
+    """On the CPU it is several times faster than finding the order, which only a gradient needs."""
+    if rows.constant or any(map(is_late, rows.shape)) or state.context.device_for("sort", rows).name != "cpu":
+        return False
+    return hint(rows.shape[-1]) >= _LEAST_IN_ITS_ROWS and hint(product(rows.shape)) >= _LEAST_FOR_NUMPYS_SORT
+
+
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
     _check_options(kind, order, stable)
@@ -67,7 +86,12 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable:
     x = orderable(flat(read(tensor)) if axis is None else read(tensor))
     axes = _last(one_axis(-1 if axis is None else axis, x.ndim), x.ndim)
     rows = transpose(x, axes)
-    result = transpose(reordered(rows, indexing.argsort(rows)), inverse_permutation(axes))
+    if tensor._is_tracked() or not _is_worth_numpys_sort(rows):
+        rows = reordered(rows, indexing.argsort(rows))
+    else:
+        run = partial(_sorted_by_numpy, kind, stable)
+        (rows,) = HostCall("sort", run, [(rows.shape, rows.dtype)], vjp=_unsorted, meaning=("sort",))([rows])
+    result = transpose(rows, inverse_permutation(axes))
     return wrap(result, order=None if axis is None else memory_order("K", x.ndim, tensor._layout))
 
 
