@@ -191,3 +191,18 @@ def test_the_whole_part_of_a_float_keeps_one_graph():
 def test_arithmetic_on_a_drawn_float_needs_no_host():
     graph = rt.jit(lambda x: x * (1 - np.random.rand() / 2)).graph(X)
     assert [node.op for node in graph.execution_order if node.is_host] == ["random.rand"]
+
+
+@pytest.mark.parametrize(("unused", "bad"), [(lambda t: math.log(t), -1.0), (lambda t: 2.0**t, 1e9), (round, math.nan)])
+def test_arithmetic_whose_result_is_not_used_still_raises(unused, bad):
+    def step(w, t):
+        unused(t)
+        w += 1
+
+    f, w = rt.jit(step), np.zeros(1)
+    for t in (1.0, 2.0, 3.0):
+        f(w, t)
+    with pytest.raises((ValueError, OverflowError)):
+        f(w, bad)
+    f(w, 4.0)
+    assert w == 4 and f.cache_info().traces == 2

@@ -226,9 +226,9 @@ def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, executor:
     guards = {results.number(expression): (expression, value) for expression, value in graph.guards.items()}
     sizes = [results.number(size) for size in executor.graph._parameters]
     scalars = {value: results.number(expression) for (expression, _), value in trace.scalars.items()}
-    if results.numbers:
+    if results.numbers or trace.attempted:
         symbols: dict[Expr, int] = dict(trace.symbols.registers.items())
-        evaluate = compile_expressions(list(symbols), list(results.numbers))
+        evaluate = compile_expressions(list(symbols), list(results.numbers), also=trace.attempted)
         step = Call(evaluate, symbols.values(), found := recipe.register(), (ArithmeticError, ValueError, TypeError))
         prepare.expect(step, "arithmetic on a size or scalar fails")
         prepare.steps += [ReadItem(found, index, register) for index, register in enumerate(results.numbers.values())]

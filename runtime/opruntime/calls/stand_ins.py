@@ -9,7 +9,6 @@ import numpy as np
 
 from opruntime.calls.distributions import TracedDistribution, is_distribution
 from opruntime.errors import TraceError, trace_error
-from opruntime.ir import symbolic
 from opruntime.ops.host import draws
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.ops.host.library import call_library, constant_tensors, name_of
@@ -17,9 +16,9 @@ from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.host.library_scipy import rule_for
 from opruntime.ops.library_arguments import is_tracing, nested_leaves
 from opruntime.ops.registry import RULES, NoNativeRule
-from opruntime.primitives.dispatch import Context, decide, state
+from opruntime.primitives.dispatch import decide, state
 from opruntime.tracing.protocols import handlers
-from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
+from opruntime.tracing.scalars import Symbolic, attempted, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
 
 _ARRAY_MODULES = ("", ".linalg", ".fft", ".lib.stride_tricks", ".random")
@@ -227,9 +226,7 @@ def _math(function: Callable[..., Any], kind: type, /, *arguments: Any, **keywor
     kinds = set(map(type, arguments))
     if keywords or Symbolic not in kinds or not kinds <= {Symbolic, bool, int, float}:
         return function(*arguments, **keywords)
-    result = symbolic.call(function, *map(unwrapped, arguments), kind=kind)
-    if not result.late:
-        Context().decide(result)  # raises here what Python would raise here
+    result = attempted(function, *map(unwrapped, arguments), kind=kind)
     return decide(result) if kind is bool else wrapped(result)
 
 

@@ -346,8 +346,10 @@ def hint(size: Size) -> int:
         return _TYPICAL_SIZE
 
 
-def compile_expressions(parameters: Sequence[Expr], results: Sequence[Any]) -> Callable[..., tuple[Any, ...]]:
-    """A Python function from the values of `parameters` to the values of `results`."""
+def compile_expressions(
+    parameters: Sequence[Expr], results: Sequence[Any], also: Iterable[Expr] = ()
+) -> Callable[..., tuple[Any, ...]]:
+    """A Python function from the values of `parameters` to the values of `results`. It computes `also` too."""
     names = {parameter: f"p{index}" for index, parameter in enumerate(parameters)}
     scope: dict[str, Any] = {}
     lines = [f"def evaluate({', '.join(f'p{index}' for index in range(len(parameters)))}):"]
@@ -358,7 +360,7 @@ def compile_expressions(parameters: Sequence[Expr], results: Sequence[Any]) -> C
             return f"c{len(scope) - 1}"
         return names[item]
 
-    for item in _in_order([result for result in results if isinstance(result, Expr)], names.__contains__):
+    for item in _in_order([item for item in (*results, *also) if isinstance(item, Expr)], names.__contains__):
         if isinstance(item, Polynomial):
             source = item.spell(name)
         elif isinstance(item, Call) and item.function in _INFIX:

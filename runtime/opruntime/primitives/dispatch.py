@@ -34,6 +34,11 @@ class Context:
             note_unsteady(error)
             raise
 
+    def attempt(self, expression: Expr) -> None:
+        """Raise here what Python would raise here, and keep the graph for no value."""
+        if not expression.late:
+            Context.decide(self, expression)
+
 
 class Recorder(Context):
     """Adds nodes to `graph`, one for each distinct piece of work."""
@@ -44,12 +49,18 @@ class Recorder(Context):
         self.graph = Graph()
         self.recorded: dict[Any, tuple[Value, ...]] = {}
         self.has_symbols = False
+        self.attempted: set[Expr] = set()  # each call computes these, used or not, since they may raise
 
     apply = record_node
 
     def decide(self, expression: Expr) -> Any:
         value = self.graph.guards[expression] = super().decide(expression)
         return value
+
+    def attempt(self, expression: Expr) -> None:
+        super().attempt(expression)
+        if not expression.late:
+            self.attempted.add(expression)
 
 
 class using:

@@ -37,9 +37,13 @@ def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
             kind = float
         elif kinds[1] is float and holds(a, operator.lt, 0):
             return decide(a) ** decide(b)  # it may be complex
-    result = symbolic.call(function, a, b, kind=kind)
-    if not result.late:
-        symbolic.traced_value(result)  # raises here what Python would raise here
+    return attempted(function, a, b, kind=kind)
+
+
+def attempted(function: Callable[..., Any], *arguments: Any, kind: type) -> Expr:
+    """`symbolic.call` for a function that may raise. A call in which it would is traced anew."""
+    result: Expr = symbolic.call(function, *arguments, kind=kind)
+    state.context.attempt(result)
     return result
 
 
@@ -56,7 +60,7 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False, rel
 
 
 def _unary(function: Callable[[Any], Any], kind: type | None = None) -> Any:
-    return lambda self: wrapped(symbolic.call(function, self.expr, kind=kind or self.expr.kind))
+    return lambda self: wrapped(attempted(function, self.expr, kind=kind or self.expr.kind))
 
 
 def _on_real_value(function: Any) -> Any:
@@ -119,7 +123,7 @@ class Symbolic(Overrides):
 
     def __round__(self, digits: Any = None) -> Any:
         kind = int if digits is None else self.expr.kind
-        return wrapped(symbolic.call(round, self.expr, unwrapped(digits), kind=kind))
+        return wrapped(attempted(round, self.expr, unwrapped(digits), kind=kind))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.array(decide(self.expr), dtype)
