@@ -1,6 +1,6 @@
 """Embed sentences with MiniLM from the Hugging Face hub, fine-tune it for a few steps, and export the result.
 
-It needs `huggingface_hub` and `tokenizers` 1.0 or newer, besides the `onnx` extra.
+Install what it needs with `pip install ".[finetune-example]"`.
 """
 
 import argparse

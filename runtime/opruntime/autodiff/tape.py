@@ -15,6 +15,7 @@ class Tape(Entries):
     """Records, while it is in `state.tapes`, the primitives that act on values derived from the watched ones."""
 
     was_read = False  # whether a tracked value has been turned into Python numbers
+    arguments: Sequence[Any] = ()  # the `Argument` sources, whose originals it does not watch
 
     def watch(self, value: Value) -> None:
         self.tracked.add(value.serial)

@@ -40,6 +40,7 @@ class _Forward:
 
     def on_arguments(self, arguments: Sequence[Any], keywords: dict[str, Any], positions: Sequence[int]) -> Any:
         peers: list[Argument] = []
+        self.tape.arguments = peers
 
         def primal(position: int, path: tuple[Any, ...], leaf: Any) -> Any:
             if leaf is None:

@@ -23,7 +23,7 @@ from opruntime.calls.results import Results
 from opruntime.calls.running import running
 from opruntime.calls.sealed import SealBroken
 from opruntime.calls.walk import Walk
-from opruntime.errors import trace_error
+from opruntime.errors import TraceError, trace_error
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, compile_expressions
@@ -69,8 +69,7 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
                 setting = again.setting
             except SizeMustBeStatic as signal:
                 if not (keys := trace.symbols.keys_of(signal.args[0].symbols)):
-                    problem = "Whether a reshape is a view depends on a size that is known only at run time"
-                    raise trace_error(problem, "Copy the result of the reshape before writing to either.") from None
+                    raise undecided_view() from None
                 static |= keys
             except Exception:  # being dynamic must never be what fails
                 if not (keys := trace.symbols.likeliest_culprits()):
@@ -79,6 +78,12 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
             finally:
                 trace.close()
     raise trace_error("The arrays that the step uses change each time it is traced", "Pass them as arguments.")
+
+
+def undecided_view() -> TraceError:
+    """For a size that has to be static, and cannot be made so."""
+    problem = "Whether a reshape is a view depends on a size that is known only at run time"
+    return trace_error(problem, "Copy the result of the reshape before writing to either.")
 
 
 @contextmanager
@@ -134,26 +139,25 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
 
 def _enter_call(job: Job, walk: Walk) -> tuple[Any, list[Any], dict[str, Any]]:
     recipe = walk.recipe
-    walk.variables.user_code.admit(getattr(job.function, "__module__", ""))
     for attribute, name in (("autocast", "the autocast dtype"), ("is_differentiating", "whether a gradient is taken")):
         mode = recipe.attribute(recipe.constant(state), attribute, name)
         recipe.guard.check(Is(mode.register, mode.value), mode)
-    root = recipe.constant(job.function, getattr(job.function, "__name__", "the function"))
-    function = walk.enter(root)
-    names = _parameter_names(job.function, len(job.arguments))
+    function = walk.enter_step(job.function)
+    names = parameter_names(job.function, len(job.arguments))
     arguments = [walk.enter(place) for place in unpack(recipe, recipe.arguments, job.arguments, names.__getitem__)]
     places = unpack(recipe, recipe.keywords, job.keywords, str)
     return function, arguments, dict(zip(job.keywords, map(walk.enter, places), strict=True))
 
 
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(function: Callable[..., Any], count: int, indexed: str = "{}[{}]") -> list[str]:
+    """Names for at least `count` positional arguments. Those that go to a `*rest` are `indexed`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "arguments")
-    return names + [f"{rest}[{index}]" for index in range(count - len(names))]
+    return names + [indexed.format(rest, index) for index in range(count - len(names))]
 
 
 def _write_back(changes: list[Change], results: Results, tensors: bool) -> None:

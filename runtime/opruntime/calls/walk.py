@@ -91,6 +91,11 @@ class Walk:
             finally:
                 self._is_busy = False
 
+    def enter_step(self, function: Any) -> Any:
+        """`enter` for the function that is traced, whose package counts as the user's wherever it is installed."""
+        self.variables.user_code.admit(getattr(function, "__module__", ""))
+        return self.enter(self.recipe.constant(function, getattr(function, "__name__", "the function")))
+
     def later(self, task: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         self._tasks.append(partial(task, *arguments, **keywords))
 

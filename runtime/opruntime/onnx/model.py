@@ -49,19 +49,19 @@ class Model:
         return self._buffers
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> list[Any]:
-        return self._compiled(self, self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled(self, self._bound(inputs, named_inputs), self._training)
 
     def infer(self, /, *inputs: Any, **named_inputs: Any) -> list[Any]:
         """The outputs with the present weights, but with Dropout and BatchNormalization as they are in inference."""
-        return self._compiled(self, self._program.bound(inputs, named_inputs), False)
+        return self._compiled(self, self._bound(inputs, named_inputs), False)
 
     def graph(self, /, *inputs: Any, **named_inputs: Any) -> KernelGraph:
         """The graph for this call, ready to run but not run."""
-        return self._compiled.graph(self, self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled.graph(self, self._bound(inputs, named_inputs), self._training)
 
     def profile(self, /, *inputs: Any, **named_inputs: Any) -> Profile:
         """The time that each kernel takes in this call."""
-        return self._compiled.profile(self, self._program.bound(inputs, named_inputs), self._training)
+        return self._compiled.profile(self, self._bound(inputs, named_inputs), self._training)
 
     def cache_info(self) -> CacheInfo:
         return self._compiled.cache_info()
@@ -72,6 +72,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<ONNX model from {list(self.input_names)} to {list(self.output_names)}>"
+
+    def _bound(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> dict[str, Any]:
+        self._program.refuse_lost_gradients(self._parameters)
+        return self._program.bound(inputs, named_inputs)
 
     def _forward(self, inputs: dict[str, Any], training: bool) -> list[Any]:
         return self._program.run(inputs, self._parameters, self._buffers, training)

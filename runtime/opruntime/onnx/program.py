@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from opruntime.calls.differentiated import DifferentiatedTrace
+from opruntime.errors import at_line, user_line
 from opruntime.onnx.adapters.shaping import identity
 from opruntime.onnx.body import Statistic
 from opruntime.onnx.files import TensorReader, check_size, dtype_for, read_model
@@ -17,7 +18,7 @@ from opruntime.onnx.schemas import NEWEST_OPSET, Role
 from opruntime.ops.library_arguments import is_tracing
 from opruntime.primitives.dispatch import shown, state
 from opruntime.tracing.eager import asarray, tensor_over
-from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap
 
 FOR_TRAINING = "The parameters of this model are constants; load it with training=True"
 
@@ -164,14 +165,18 @@ class Program:
         given.update(keywords)
         if missing := [repr(name) for name in self._required if name not in given]:
             raise TypeError(f"missing input {' and '.join(missing)}; the model takes {self._required}")
-        # That kind of trace watches every Tensor that it meets, whether or not its gradient is wanted.
-        if state.tapes and not isinstance(state.context, DifferentiatedTrace):
-            self._refuse_gradient_of_constants()
         return {name: declared.converted(given[name]) for name, declared in self._inputs.items() if name in given}
 
-    def _refuse_gradient_of_constants(self) -> None:
-        if any(tensor._is_tracked() for tensor in self._frozen.values()):
+    def refuse_lost_gradients(self, parameters: Mapping[str, Any]) -> None:
+        """The gradient of the constants, or of a loss's own copy of the live `parameters`, would come out as zero."""
+        if not state.tapes or isinstance(state.context, DifferentiatedTrace):  # that watches every Tensor, unasked
+            return
+        copied = {argument.storage for tape in state.tapes for argument in getattr(tape, "arguments", ())}
+        if any(tensor._is_tracked() or storage_of(tensor) in copied for tensor in self._frozen.values()):
             raise ValueError(f"{FOR_TRAINING} to take their gradient")
+        if copied and any(is_tensor(item) and storage_of(item) in copied for item in parameters.values()):
+            problem = "The model uses its own parameters, not the copies that a differentiated function is given"
+            raise ValueError(at_line(problem, user_line()) + ". Write rt.grad(loss, wrt=model.parameters).")
 
     def run(
         self, inputs: Mapping[str, Any], parameters: Mapping[str, Any], statistics: Mapping[str, Any], training: bool

@@ -23,10 +23,12 @@ class Adapter:
         return str(getattr(self.function, "__module__", "")).startswith("opruntime.")
 
     def takes(self, attribute: str, value: Any) -> bool:
-        """A parameter that is annotated with a `Literal` takes only those values, or a list of them."""
+        """An annotation may limit the values: a `Literal`, a list of those, or `Annotated` with a predicate."""
         if attribute not in self.keywords:
             return self.takes_any_keyword
         annotation = self.keywords[attribute].annotation
+        if typing.get_origin(annotation) is typing.Annotated:
+            return all(accepts(value) for accepts in annotation.__metadata__ if inspect.isfunction(accepts))
         if typing.get_origin(annotation) is Sequence:
             annotation = typing.get_args(annotation)[0]
         if typing.get_origin(annotation) is not typing.Literal:

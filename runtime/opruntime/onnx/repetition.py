@@ -119,5 +119,7 @@ class _Replayed:
         most = np.iinfo(np.int64).max if limit is None else limit
         operands = [_scalar(goes_on), _scalar(most), *self._graph.inputs, *map(_no_rows, rows)]
         types = [*self._starts[1:], *[Value((count, *row.shape), row.dtype) for row in rows]]
-        results = list(map(wrap, host_node("an ONNX loop", [self._graph], operands, types, control, defines=found)))
+        meaning = ("onnx_loop", self._graph, width)
+        values = host_node("an ONNX loop", [self._graph], operands, types, control, meaning=meaning, defines=found)
+        results = list(map(wrap, values))
         return results[: width - 1], results[width - 1 :]

@@ -11,12 +11,15 @@ from opruntime.onnx.adapters.reductions import hardmax
 from opruntime.onnx.adapters.shaping import flatten
 from opruntime.onnx.registry import register
 
+_LARGEST_HALF = int(np.finfo(np.float16).max)
+
 
 @register("Softmax", since=13)
 def softmax(x: Array, *, axis: int) -> Array:
-    if x.dtype != np.float16 or not x.size:
+    """ONNX defines it as five ops in the input's dtype, which shows in float16. There a long row's sum overflows."""
+    if x.dtype != np.float16 or not x.size or x.shape[axis] > _LARGEST_HALF:
         return nn.softmax(x, axis)
-    powers = np.exp(x - stop_gradient(np.max(x, axis, keepdims=True)))  # each step rounds, as in ONNX's definition
+    powers = np.exp(x - stop_gradient(np.max(x, axis, keepdims=True)))
     return powers / np.sum(powers, axis, keepdims=True)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
     "elu": (elementwise.elu, {"alpha": 1.0}),
     "hardsigmoid": (elementwise.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
 }
+_Names = Annotated[Sequence[str], lambda names: all(name.lower() in _ACTIVATIONS for name in names)]
+_Way = Literal["forward", "reverse", "bidirectional"]
 
 
 class _Direction(NamedTuple):
@@ -46,23 +48,18 @@ def _activations(names: Sequence[str], **numbers: Sequence[float]) -> list[Activ
     remaining = {name: iter(values) for name, values in numbers.items()}
     found: list[Activation] = []
     for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise NotImplementedError(f"the activation {name!r} is not supported in a recurrent layer")
         function, defaults = _ACTIVATIONS[name.lower()]
         found.append(partial(function, **{key: next(remaining[key], value) for key, value in defaults.items()}))
     return found
 
 
 def _layer(
-    cell: Callable[..., Sequence[Array]], defaults: list[str], inputs: Sequence[Array], initial: Sequence[Array], *,
-    direction: str, layout: int = 0, hidden_size: int = 0,
-    clip: float | None = None, activations: Sequence[str] = (),
+    cell: Callable[..., Sequence[Array]], defaults: list[str], inputs: Sequence[Array], initial: Sequence[Array],
+    direction: str, activations: Sequence[str], *, layout: int = 0, hidden_size: int = 0, clip: float | None = None,
     activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
 ) -> tuple[Array, ...]:  # fmt: skip
     """The outputs at all time steps, then each of the last states."""
     x, weight, recurrence, bias, lengths = inputs
-    if direction not in _STEPS:
-        raise ValueError(f"a recurrent layer cannot run in the direction {direction!r}")
     steps = _STEPS[direction]
     functions = _activations(activations or defaults * len(steps), alpha=activation_alpha, beta=activation_beta)
     x = x.swapaxes(0, 1) if layout else x
@@ -100,17 +97,20 @@ def _through_time(cell: Any, projected: Array, initial: list[Array], lengths: Ar
 
 
 @register("RNN")
-def rnn(x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None, **options: Any) -> Any:
+def rnn(
+    x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None, *,
+    direction: _Way, activations: _Names = (), **options: Any,
+) -> Any:  # fmt: skip
     def cell(own: _Direction, projected: Array, hidden: Array) -> list[Array]:
         return [own.activations[0](own.clipped(hidden @ own.recurrence + projected + own.bias))]
 
-    return _layer(cell, ["Tanh"], (x, w, r, b, lengths), [h], **options)
+    return _layer(cell, ["Tanh"], (x, w, r, b, lengths), [h], direction, activations, **options)
 
 
 @register("GRU")
 def gru(
     x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None, *,
-    linear_before_reset: int, **options: Any,
+    direction: _Way, activations: _Names = (), linear_before_reset: int, **options: Any,
 ) -> Any:  # fmt: skip
     def cell(own: _Direction, projected: Array, hidden: Array) -> list[Array]:
         (gate, squash), split = own.activations, 2 * hidden.shape[1]
@@ -122,13 +122,13 @@ def gru(
             remembered = (reset * hidden) @ own.recurrence[:, split:] + own.bias[split:]
         return [(1 - update) * squash(own.clipped(projected[:, split:] + remembered)) + update * hidden]
 
-    return _layer(cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **options)
+    return _layer(cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], direction, activations, **options)
 
 
 @register("LSTM")
 def lstm(
     x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None, c: Array = None,
-    peepholes: Array = None, *, input_forget: int, **options: Any,
+    peepholes: Array = None, *, direction: _Way, activations: _Names = (), input_forget: int, **options: Any,
 ) -> Any:  # fmt: skip
     def cell(own: _Direction, projected: Array, hidden: Array, memory: Array) -> list[Array]:
         sigmoid, squash_candidate, squash_memory = own.activations
@@ -144,4 +144,4 @@ def lstm(
         memory = memory + admit * squash_candidate(own.clipped(parts[3]))
         return [gate(1, memory) * squash_memory(memory), memory]
 
-    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **options)
+    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], direction, activations, **options)

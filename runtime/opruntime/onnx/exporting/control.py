@@ -48,6 +48,18 @@ def _while_loop(out: Translator, node: Node, going: Term, *operands: Term) -> li
     return out.repeat(going, operands[:count], turn)
 
 
+@writes("onnx_loop")
+def _onnx_loop(out: Translator, node: Node, going: Term, most: Term, *operands: Term) -> list[Term]:
+    """A loop of a loaded model. The first of its `width` carried values counts the turns."""
+    _, body, width = _call(node).meaning
+    fixed = operands[width : len(body.inputs)]
+    turns, *results = out.repeat(going, operands[:width], lambda *now: _inlined(out, body, [*now, *fixed]), most)
+    out.terms.update(dict.fromkeys(_call(node).defines, turns.op("Unsqueeze", [0])))
+    # After no turns, a runtime cannot tell the shape of the rows.
+    stacks = zip(results[width - 1 :], node.outputs[width - 1 :], strict=True)
+    return results[: width - 1] + [rows.op("Reshape", out.shape(value.shape), allowzero=1) for rows, value in stacks]
+
+
 @writes("read_size")
 def _read_size(out: Translator, node: Node, count: Term) -> list[Term]:
     out.terms[_call(node).defines[0]] = count.cast(INT64).op("Unsqueeze", [0])

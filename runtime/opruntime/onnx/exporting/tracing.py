@@ -1,6 +1,5 @@
 """The trace that a model is made from. Arguments have symbolic sizes; hidden arrays and Python numbers are fixed."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import refill
+from opruntime.calls.entries import parameter_names, undecided_view
 from opruntime.calls.history import History
 from opruntime.calls.jit import Jitted
 from opruntime.calls.overlaps import Setting, TraceAgain
@@ -71,8 +71,7 @@ def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
             setting = again.setting
         except SizeMustBeStatic as signal:
             if not dimensions.fix(signal.args[0].symbols):
-                problem = "Whether a reshape is a view depends on a size that is known only at run time"
-                raise trace_error(problem, "Copy the result of the reshape before writing to either.") from None
+                raise undecided_view() from None
         except Exception:  # perhaps from code that cannot take a symbolic size; the batch axes are the last to go
             if not (dimensions.fix(dimensions.free(first_axis=1)) or dimensions.fix(dimensions.free())):
                 raise
@@ -102,7 +101,8 @@ class _Call:
         self.is_by_keyword = isinstance(args, dict)
         if not self.is_by_keyword:
             given = args if type(args) in (tuple, list) else (args,)
-            args = dict(zip(_parameter_names(function), given, strict=False))
+            names = [*getattr(function, "input_names", ()), *parameter_names(function, len(given), "{}.{}")]
+            args = dict(zip(names, given, strict=False))
         self.arguments: dict[str, Any] = dict(args)
         self.arrays: dict[str, Any] = {}
         self.names: dict[tuple[Any, ...], str] = {}
@@ -129,17 +129,6 @@ class _Call:
         return arguments
 
 
-def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
-    yield from getattr(function, "input_names", ())
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    yield from (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")
-    yield from (f"{rest}.{index}" for index in range(2**31))
-
-
 def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
     recipe, walk = trace.recipe, Walk(trace, set())
     trace.has_symbols = bool(dimensions.free())
@@ -150,8 +139,7 @@ def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
         }
         inputs = {read(tensor): name for name, tensor in tensors.items()}
         try:
-            walk.variables.user_code.admit(getattr(call.function, "__module__", ""))
-            function = walk.enter(recipe.constant(call.function, call.name))
+            function = walk.enter_step(call.function)
             given = {name: walk.enter(recipe.constant(x, name)) for name, x in call.with_inputs(tensors).items()}
             with running(trace, walk, call.function):
                 returned = function(**given) if call.is_by_keyword else function(*given.values())

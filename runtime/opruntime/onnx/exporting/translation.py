@@ -185,13 +185,15 @@ class Translator(Builder):
         finally:
             self.body, self.terms, self.checks, self.producers = outer
 
-    def repeat(self, going: Term, carried: Sequence[Term], turn: Callable[..., Sequence[Term]]) -> list[Term]:
-        """A Loop. `turn` takes the carried terms, and returns whether to go on and then their next values."""
+    def repeat(
+        self, going: Term, carried: Sequence[Term], turn: Callable[..., Sequence[Term]], most: Term | None = None
+    ) -> list[Term]:
+        """A Loop. `turn` takes the carried terms, and returns whether to go on, their next values, and rows to stack."""
         with self.nested() as body:
             starts = [Term(self, term.dtype) for term in carried]
             body.inputs = [Port(Term(self, INT64), []), Port(Term(self, BOOL), []), *map(Port, starts)]
             body.outputs = list(map(Port, self.finish(turn(*starts))))
-        return self.add_many("Loop", [None, going, *carried], [term.dtype for term in carried], body=body)
+        return self.add_many("Loop", [most, going, *carried], [port.term.dtype for port in body.outputs[1:]], body=body)
 
 
 def joined(parts: Sequence[Term], axis: int) -> Term:
