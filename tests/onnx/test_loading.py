@@ -53,6 +53,13 @@ def test_everything_unsupported_is_listed_at_once():
         assert part in str(refusal.value)
 
 
+@pytest.mark.parametrize("op", ["RNN", "GRU", "LSTM"])
+@pytest.mark.parametrize("attribute", ['activations = ["Tanh", "Odd"]', 'direction = "Odd"'])
+def test_a_recurrent_layers_options_are_checked_at_load(op, attribute):
+    with pytest.raises(NotImplementedError, match="Odd"):
+        rt.onnx.load(parsed(f"(float[1, 1, 1] x) => (float[1, 1, 1, 1] y) {{ y = {op}<{attribute}>(x, x, x) }}"))
+
+
 @pytest.mark.parametrize(("opset", "message"), [(6, "Add as it was in opset 6"), (999, "opset 999")])
 def test_an_opset_out_of_range_is_refused(opset, message):
     with pytest.raises(NotImplementedError, match=message):

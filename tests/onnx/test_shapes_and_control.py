@@ -5,7 +5,7 @@ import pytest
 
 import opruntime as rt
 from support.arrays import to_device
-from support.onnx_models import assert_agrees, floats, from_torch, ints, parsed, reference
+from support.onnx_models import assert_agrees, floats, from_torch, ints, onnx, parsed, reference
 
 SCALARS = {"zero": np.array(0), "one": np.array(1), "two": np.array(2), "first": ints(0), "rest": ints(-1)}
 HALVING = """(float[n] x, int64 most) => (float[n] last, float[turns, n] all) {
@@ -94,6 +94,19 @@ def test_a_loop_collects_as_many_rows_as_it_has_turns(device):
     assert model.cache_info().traces == 1
 
 
+def test_a_loop_is_exported_as_a_loop(tmp_path):
+    model = rt.onnx.load(parsed(HALVING))
+    rt.onnx.export(model, (floats(2), np.array(3)), tmp_path / "again.onnx")
+    onnx.checker.check_model(tmp_path / "again.onnx", full_check=True)
+    for x, most in [([8, 1], 99), ([100, 1, 2], 2), ([1, 1], 0)]:
+        assert_agrees(reference(tmp_path / "again.onnx"), model, np.float32(x), np.array(most))
+
+
+def test_a_long_softmax_in_float16():
+    model = rt.onnx.load(parsed("(float16[n] x) => (float16[n] y) { y = Softmax(x) }"))
+    assert (model(np.zeros(2**17, np.float16))[0] == 2.0**-17).all()
+
+
 @pytest.mark.parametrize("wrapped", [lambda f: f, rt.jit])
 def test_a_loop_has_a_gradient(wrapped):
     model = rt.onnx.load(parsed(HALVING))
@@ -168,11 +181,14 @@ def _pytorch_models():
 @pytest.mark.parametrize(
     "name", ["convolutions", "norms", "upsampling", "resizing", "attention", "assignment", "lstm", "transformer"]
 )
-def test_a_model_from_pytorch_at_changing_sizes(name, opset):
+def test_a_model_from_pytorch_at_changing_sizes(name, opset, tmp_path):
     opset = max(opset, 14) if name == "transformer" else opset
     model, expected = loaded(
         from_torch(_pytorch_models()[name].eval(), floats(2, 4, 8, 6), opset=opset, dynamic=[2, 3])
     )
+    rt.onnx.export(model, (floats(2, 4, 8, 6),), tmp_path / "again.onnx")
+    exported = reference(tmp_path / "again.onnx")
     for height, width in [(8, 6), (10, 12), (14, 8), (12, 16), (9, 7)]:
         assert_agrees(model, expected, floats(2, 4, height, width), atol=1e-4)
+        assert_agrees(exported, expected, floats(2, 4, height, width), atol=1e-4)
     assert model.cache_info().traces <= 3, model.explain()

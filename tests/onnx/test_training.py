@@ -66,6 +66,16 @@ def test_for_inference_the_weights_are_constants(wrapped):
         wrapped(rt.grad(lambda x: model(x)[0].sum(), wrt=model.parameters))(x)
 
 
+@plain_and_jitted
+@pytest.mark.parametrize(("training", "advice"), [(True, "wrt=model.parameters"), (False, "training=True")])
+def test_a_loss_that_is_given_the_parameters_does_not_get_zeros(wrapped, training, advice):
+    model, x = linear(training=training), floats(4, 3)
+    gradient = rt.grad(lambda parameters: model(x)[0].sum() + parameters["w"].sum())
+    for step in (wrapped(lambda: gradient(model.parameters)), lambda: wrapped(gradient)(model.parameters)):
+        with pytest.raises(ValueError, match=advice):
+            step()
+
+
 def test_settings_are_not_parameters():
     graph = """(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) {
         a = Resize(x, , scales) b = Pow(a, p) c = Add(b, e) y = Mul(c, w)

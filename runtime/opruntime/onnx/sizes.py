@@ -8,7 +8,8 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, reduce
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -164,17 +165,22 @@ def _applied(function: Any, dtypes: tuple[np.dtype[Any], ...], dtype: np.dtype[A
         if function in _DIVISIONS and is_nonnegative(items[0]) and is_nonnegative(items[1] - 1):
             return _DIVISIONS[function](*items)
     kind = {"b": bool, "i": int, "u": int}.get(dtype.kind, float)
-    result = symbolic.call(_on_scalars(function, dtypes, dtype), *items, kind=kind)
+    result = symbolic.call(OnScalars(function, dtypes, dtype), *items, kind=kind)
     return state.context.decide(result) if kind is bool and isinstance(result, Expr) else result
 
 
-@cache
-def _on_scalars(function: Any, dtypes: tuple[np.dtype[Any], ...], dtype: np.dtype[Any]) -> Callable[..., Any]:
-    """`function` for Python numbers, rounding as the kernel would."""
+@dataclass(frozen=True)
+class OnScalars:
+    """A ufunc for Python numbers, rounding as the kernel would. With `np.asarray` it is a cast."""
 
-    def on_scalars(*items: Any) -> Any:
+    function: Any
+    dtypes: tuple[np.dtype[Any], ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def __name__(self) -> str:
+        return self.dtype.name if self.function is np.asarray else self.function.__name__
+
+    def __call__(self, *items: Any) -> Any:
         with np.errstate(all="ignore"):
-            return function(*map(np.array, items, dtypes)).astype(dtype).item()
-
-    on_scalars.__name__ = dtype.name if function is np.asarray else function.__name__
-    return on_scalars
+            return self.function(*map(np.array, items, self.dtypes)).astype(self.dtype).item()

@@ -11,6 +11,7 @@ import numpy as np
 from opruntime.ir.symbolic import Call, Expr, Polynomial, parts
 from opruntime.onnx.exporting.formulas import FORMULAS, log
 from opruntime.onnx.exporting.terms import FLOAT64, INT64, Term
+from opruntime.onnx.sizes import OnScalars
 from opruntime.ops.selection.keys import from_end
 
 _UFUNC_NAMES: dict[Callable[..., Any], str] = {
@@ -28,9 +29,18 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Term]] = {
 }
 
 
+def _formula(function: Any) -> Callable[..., Term] | None:
+    if not isinstance(function, OnScalars):
+        return _FUNCTIONS.get(function)
+    formula = (lambda x: x) if function.function is np.asarray else FORMULAS.get(function.__name__)
+    if formula is None or any(dtype.kind not in "biuf" for dtype in (*function.dtypes, function.dtype)):
+        return None
+    return lambda *operands: formula(*map(Term.cast, operands, function.dtypes)).cast(function.dtype)
+
+
 def beyond_onnx(expression: Expr) -> bool:
     """Whether it calls a function that has no formula."""
-    is_unknown = isinstance(expression, Call) and expression.function not in _FUNCTIONS
+    is_unknown = isinstance(expression, Call) and _formula(expression.function) is None
     return is_unknown or any(map(beyond_onnx, parts(expression)))
 
 
@@ -42,9 +52,9 @@ def computed(expression: Expr, term_of: Callable[[Any], Term]) -> Term:
             for atoms, factor in expression.terms.items()
         ]
         return reduce(operator.add, products)
-    if not isinstance(expression, Call) or expression.function not in _FUNCTIONS:
+    if not isinstance(expression, Call) or (formula := _formula(expression.function)) is None:
         raise NotImplementedError(f"ONNX cannot compute the size {expression}")
     operands = list(map(term_of, expression.arguments))
     is_real = expression.kind is float or any(operand.dtype == FLOAT64 for operand in operands)
-    result = _FUNCTIONS[expression.function](*[operand.cast(FLOAT64 if is_real else INT64) for operand in operands])
+    result = formula(*[operand.cast(FLOAT64 if is_real else INT64) for operand in operands])
     return result.cast(np.dtype(expression.kind))
