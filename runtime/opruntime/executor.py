@@ -80,7 +80,11 @@ class Executor:
             try:
                 results = self._call(prepared, parameters)
             except AssumptionFailed as error:
-                raise ValueError(f"the graph does not fit these values: {error}") from None
+                if self.graph._declared is None:
+                    raise ValueError(f"the graph does not fit these values: {error}") from None
+                self.graph._retrace(prepared)
+                prepared, parameters = prepare(self.graph, arrays)
+                results = self._call(prepared, parameters)
             for array, copy, written in zip(arrays, prepared, self.graph._written, strict=True):
                 if written and copy is not array:
                     array[...] = copy

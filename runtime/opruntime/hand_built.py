@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends.base import Device
+from opruntime.backends import device_of
+from opruntime.backends.base import Array, Device
+from opruntime.calls.stand_ins import stand_in_for
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Shape, Size, Symbol
@@ -19,23 +21,30 @@ from opruntime.tracing.trace import Trace
 _STAND_IN_SIZE = 64  # for an unknown size before the first run; the guards catch what depends on it
 
 
-def trace_declarations(
-    declared: Declarations, device: Device, shapes: Sequence[tuple[int, ...]] | None
-) -> Graph | None:
-    """The graph for inputs of these shapes. Without shapes, None if it cannot be made before they are known."""
-    order = declared.in_order()
+class _DeclaredTrace(Trace):
+    has_read_inputs = False  # as it does to learn an axis, or the shapes of a library's results
+
+    def evaluate(self, values: Sequence[Value]) -> list[Array]:
+        self.has_read_inputs |= not (values and all(value.constant for value in values))
+        return super().evaluate(values)
+
+
+def trace_declarations(declared: Declarations, device: Device, arrays: Sequence[Array] | None) -> Graph | None:
+    """The graph for these inputs. Without them, None if it cannot be made before they are known."""
+    order, trace = declared.in_order(), _DeclaredTrace(device)
     if not declared.outputs:
         raise ValueError("the graph has no outputs; call set_outputs first")
-    if shapes is not None:
-        return _trace(declared, order, device, shapes)
+    if arrays is not None:
+        return _trace(declared, order, trace, [np.array(device_of(x).download(x), order="C") for x in arrays])
     wanted = [given.shape for given in declared.inputs.values()]
     if any(shape is None for shape in wanted):
         return None
     guessed = [tuple(n if isinstance(n, int) else _STAND_IN_SIZE for n in shape or ()) for shape in wanted]
+    ones = [np.ones((), given.device_dtype) for given in declared.inputs.values()]
     try:
-        return _trace(declared, order, device, guessed)
-    except ValueError:
-        if guessed == wanted:
+        return _trace(declared, order, trace, list(map(np.broadcast_to, ones, guessed)))
+    except (ValueError, IndexError):
+        if guessed == wanted and not trace.has_read_inputs:
             raise
         return None
 
@@ -51,7 +60,7 @@ def _symbolic_shape(name: str, wanted: Any, shape: tuple[int, ...], named: dict[
     return tuple(sizes)
 
 
-def _trace(declared: Declarations, order: list[KernelNode], device: Device, shapes: Sequence[tuple[int, ...]]) -> Graph:
+def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, examples: Sequence[Array]) -> Graph:
     results: dict[KernelNode, Sequence[Any]] = {}
     named: dict[str, Symbol] = {}
 
@@ -64,11 +73,10 @@ def _trace(declared: Declarations, order: list[KernelNode], device: Device, shap
             raise IndexError(f"{item.node.name} has {len(results[item.node])} outputs, and no output {item.position}")
         return results[item.node][item.position]
 
-    with Trace(device) as trace:
-        for (node, given), shape in zip(declared.inputs.items(), shapes, strict=True):
+    with trace:
+        for (node, given), example in zip(declared.inputs.items(), examples, strict=True):
             check_dtype(given.device_dtype)
-            layout = row_major(_symbolic_shape(node.name, given.shape, shape, named))
-            example = np.broadcast_to(np.ones((), given.device_dtype), shape)
+            layout = row_major(_symbolic_shape(node.name, given.shape, example.shape, named))
             results[node] = [trace.add_input(example, node.name, layout)]
         trace.has_symbols = bool(named)
         try:
@@ -76,6 +84,7 @@ def _trace(declared: Declarations, order: list[KernelNode], device: Device, shap
                 function, inputs, attributes = declared.nodes[node]
                 trace.recorded.clear()  # every declared node runs, even one that repeats another
                 state.line = node.line
+                function = stand_in_for(function) or function  # NumPy itself would not dispatch `zeros`
                 result = function(*resolved(inputs), **{key: resolved(item) for key, item in attributes.items()})
                 results[node] = result if isinstance(result, list | tuple) else [result]
         finally:

@@ -4,9 +4,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from support.arrays import to_host
 
 import opruntime as rt
+from support.arrays import to_host
 
 
 def floats(*shape):
@@ -173,3 +173,24 @@ def test_the_drawing_shows_the_plan_and_keeps_names_as_text():
     if shutil.which("dot"):
         plain = subprocess.run(["dot", "-Tplain"], input=dot, capture_output=True, text=True, check=True).stdout
         assert "node evil" not in plain
+
+
+@pytest.mark.parametrize("rows", [3, None])
+def test_nodes_whose_shapes_depend_on_an_inputs_values(device, xp, rows):
+    graph = rt.KernelGraph(device)
+    x, axes = graph.add_input((rows, 3), np.float64), graph.add_input((None,), np.int64)
+    count = graph.add_input((), np.int64)
+    nodes = [("sum", [x, axes]), ("zeros", [count]), ("arange", [count]), (np.linalg.inv, [x])]
+    graph.set_outputs([graph.add_node(*node) for node in nodes])
+    executor, square = rt.Executor(graph), np.eye(3) + np.arange(3)
+    for n, chosen in enumerate([(0,), (1,), (), (0, 1), (0,)]):
+        found = executor.run(xp.asarray(square), xp.asarray(chosen, np.int64), xp.asarray(n))
+        wanted = [square.sum(chosen), np.zeros(n), np.arange(n), np.linalg.inv(square)]
+        for ours, theirs in zip(to_host(found), wanted, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-12, strict=True)
+
+
+def test_unknown_sizes_are_drawn_by_name():
+    graph = rt.KernelGraph()
+    graph.set_outputs(graph.add_node("exp", graph.add_node("negative", graph.add_input(("rows", 3)))))
+    assert graph.to_dot().count("(rows, 3) float32 ND") == 3

@@ -14,6 +14,7 @@ from opruntime.calls.code import Mentions, UserCode, mentions
 from opruntime.calls.containers import Walker, unpack
 from opruntime.calls.recipe import Place
 
+COLLECTION_MODULES = ("collections", "weakref", "_weakrefset")  # their classes keep items in attributes
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _ONLY_IF_NAMED = _CONSTRUCTORS | {"__repr__", "__str__", "__del__", "__init_subclass__", "__annotate_func__"}
 
@@ -53,6 +54,8 @@ class Variables:
         is_users, is_ours = module in self.user_code, module.startswith("opruntime.")
         if is_users:
             self._of_users_function(place, overrides=not is_ours)
+        elif module == "functools" and "registry" in vars(function):  # the implementations of a `singledispatch`
+            self._walker.enter(self._recipe.derived(place, _implementations))
         for index, cell in enumerate(function.__closure__ or ()):
             name = function.__code__.co_freevars[index]
             if name != "__class__" and (is_users or is_ours or callable(ATTRIBUTE.get(cell, "cell_contents"))):
@@ -110,7 +113,7 @@ class Variables:
         return self._recipe.item(variables, name, variables.value.get(name, ABSENT), prefix + name)
 
     def of_class(self, kind: type, *, constructed: bool = False) -> None:
-        for base in kind.__mro__:
+        for base in (*kind.__mro__, *type(kind).__mro__):
             if base.__module__ not in self.user_code:
                 continue
             if id(base) not in self.scopes:
@@ -156,7 +159,7 @@ class Variables:
         kind, variables = type(place.value), dict_of(place.value)
         is_dataclass = is_users and hasattr(kind, "__dataclass_fields__")
         # Code that is not looked into reads all the attributes of these.
-        is_whole = is_dataclass or (is_users and any(base.__module__ == "collections" for base in kind.__mro__))
+        is_whole = is_dataclass or (is_users and any(base.__module__ in COLLECTION_MODULES for base in kind.__mro__))
         scopes = []
         if type(variables) is dict and id(variables) not in self.scopes:
             owner = self._recipe.attribute(place, "__dict__", f"vars({place.name})")
@@ -228,6 +231,10 @@ class Variables:
         if binding.shown is not binding.real:
             binding.put(binding.shown)
         return binding
+
+
+def _implementations(dispatcher: Any) -> tuple[Any, ...]:
+    return tuple(dispatcher.registry.values())
 
 
 def slots_of(item: Any) -> dict[str, Any]:

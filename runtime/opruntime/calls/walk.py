@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Protocol
-from weakref import ReferenceType
+from weakref import ProxyTypes, ReferenceType
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, unpack
 from opruntime.calls.interception import replacement_for
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.sealed import Seal, SealBroken
-from opruntime.calls.variables import Variables
+from opruntime.calls.variables import COLLECTION_MODULES, Variables
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
@@ -37,7 +37,7 @@ _LARGEST_UNSEALED = 1024
 _LONGEST_ATTRIBUTE = 200
 _SEALED_TYPES = (*COPIED_WHOLE, OrderedDict, defaultdict, Counter)
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
-_RECORD_MODULES = ("types", "argparse", "collections", "_thread")  # of namespaces, UserDict, ChainMap and `local`
+_RECORD_MODULES = ("types", "argparse", "_thread", *COLLECTION_MODULES)  # of namespaces, `local` and UserDict
 DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
 
 
@@ -118,14 +118,16 @@ class Walk:
         if issubclass(kind, np.number | np.bool_):
             return self._shown_at(place, self._leaves.numpy_scalar(place))
         if kind.__module__ != "builtins" and issubclass(kind, (enum.Enum, *_COMPARED_BY_VALUE)):
-            self.later(self.variables.of_class, kind)
+            self.later(self._class, kind)
         if value is None or value is ABSENT or issubclass(kind, enum.Enum):
             guard.check(Is(place.register, value), place)
             return value
         if issubclass(kind, _COMPARED_BY_VALUE):
             now = copy.copy(value) if kind is np.void else value  # a record is a view of its array
             guard.check(Equals(place.register, now), place, place.parent)
-            if kind is str and len(value) <= _LONGEST_ATTRIBUTE and value.isidentifier():
+            if issubclass(kind, frozenset):
+                self.later(self.enter_keys, value)
+            elif kind is str and len(value) <= _LONGEST_ATTRIBUTE and value.isidentifier():
                 self.variables.mention(Mentions(attributes={value}))
             return value
         if place.depth > MAX_DEPTH:
@@ -189,6 +191,9 @@ class Walk:
         elif kind is MappingProxyType:
             guard.check(HasType(place.register, kind), place)
             return MappingProxyType(self._enter(self.recipe.derived(place, as_dict)))
+        elif kind in ProxyTypes:
+            guard.check(Is(place.register, value), place)
+            self._enter(self.recipe.derived(place, _referent))
         elif issubclass(kind, type | ModuleType | staticmethod | classmethod | property | ReferenceType):
             guard.check(Is(place.register, value), place)
             self.later(self._definition, place)
@@ -243,6 +248,8 @@ class Walk:
         if not watched:
             self._hidden_items += 0 if place.is_argument else len(value)
             self.later(container.open)
+        if isinstance(value, defaultdict):
+            self._enter(self.recipe.attribute(place, "default_factory"))
         if not is_plain:
             variables.claims.take(value)
             self.later(variables.of_class, type(value))
@@ -272,17 +279,23 @@ class Walk:
     def _definition(self, place: Place) -> None:
         value = place.value
         if isinstance(value, type):
-            self.variables.of_class(value, constructed=True)
+            self._class(value, constructed=True)
         elif isinstance(value, ModuleType):
             self.variables.of_module(place)
         elif isinstance(value, ReferenceType):
-            self._enter(self.recipe.derived(place, ReferenceType.__call__))
+            self._enter(self.recipe.derived(place, operator.call))
         else:
             if isinstance(value, classmethod):
                 self.variables.mention(Mentions(attributes={"__class__"}))
             for part in (value.fget, value.fset, value.fdel) if isinstance(value, property) else [value.__func__]:
                 if part is not None:
                     self._enter(self.recipe.constant(part, place.name))
+
+    def _class(self, kind: type, *, constructed: bool = False) -> None:
+        is_new = id(kind) not in self.variables.scopes
+        self.variables.of_class(kind, constructed=constructed)
+        if is_new and issubclass(kind, enum.Enum) and kind.__module__ in self.variables.user_code:
+            self.enter_keys([member.value for member in kind])
 
     def _instance(self, place: Place) -> None:
         value, kind, user_code = place.value, type(place.value), self.variables.user_code
@@ -302,6 +315,13 @@ class Walk:
 
 def viewed_dict(view: Any) -> Any:
     return gc.get_referents(view)[0]  # `view.mapping` would hide which dict it is
+
+
+def _referent(proxy: Any) -> Any:
+    try:
+        return getattr(proxy.__getattribute__, "__self__", None)
+    except ReferenceError:
+        return None
 
 
 def _is_data(item: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime._runtime_info import SizeTable, cache_graph_op_runtime_info
 from opruntime.backends import get_device
-from opruntime.backends.base import KernelMod
+from opruntime.backends.base import Array, KernelMod
 from opruntime.errors import user_line
 from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, traced_value
@@ -22,7 +22,7 @@ from opruntime.kernels.plan import Plan
 class KernelGraph:
     """Traced by `f.graph(*args)`, or built by hand with `add_input`, `add_node` and `set_outputs`."""
 
-    # Traces declared nodes for these input shapes. The `calls` package, which knows NumPy's functions, installs it.
+    # Traces declared nodes for some inputs. `hand_built`, which knows NumPy's functions, installs it.
     _trace_declarations: ClassVar[Callable[..., Graph | None]]
 
     def __init__(self, device: str = "cpu") -> None:
@@ -85,7 +85,8 @@ class KernelGraph:
             raise ValueError(f"add_node: {op!r} is not a NumPy function or the name of one")
         label = op if isinstance(op, str) else getattr(op, "__name__", type(op).__name__)
         node = KernelNode(label, f"node{len(declared.nodes)}" if name is None else str(name), user_line())
-        declared.add(node, DeclaredNode(function, list(inputs), attributes))
+        listed = [inputs] if isinstance(inputs, KernelNode | NodeOutput) else list(inputs)
+        declared.add(node, DeclaredNode(function, listed, attributes))
         return node
 
     def add_dependency(self, before: KernelNode, after: KernelNode) -> None:
@@ -100,8 +101,8 @@ class KernelGraph:
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with each output's shape, dtype, format and arena offset."""
         cache_graph_op_runtime_info(self)
-        if self._plan is None or self._plan.stages[0].current is None:
-            raise ValueError("to_dot: the graph has unknown dimensions; run it once first")
+        if self._plan is None:
+            raise ValueError("to_dot: the graph's kernels depend on its inputs; run it once first")
         return draw(self.inputs, self._nodes, self._results, self._declared)
 
     def _edit(self) -> Declarations:
@@ -115,10 +116,10 @@ class KernelGraph:
         assert self._plan is not None
         return self._plan.parameters
 
-    def _retrace(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        """Select a hand-built graph's kernels anew, for inputs of these shapes."""
+    def _retrace(self, arrays: Sequence[Array]) -> None:
+        """Select a hand-built graph's kernels anew, for these inputs."""
         self._plan = None
-        self._source = KernelGraph._trace_declarations(self._declared, self._device, shapes)
+        self._source = KernelGraph._trace_declarations(self._declared, self._device, arrays)
         cache_graph_op_runtime_info(self)
 
     def _select_kernels(self) -> SizeTable | None:

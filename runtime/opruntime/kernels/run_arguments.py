@@ -20,7 +20,7 @@ def prepare(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tupl
     arrays = [_checked(graph, index, item) for index, item in enumerate(given)]
     symbols = _solve(graph, arrays) if graph.execution_order is not None and graph._plan else None
     if symbols is None and graph._declared is not None:
-        graph._retrace([array.shape for array in arrays])
+        graph._retrace(arrays)
         symbols = _solve(graph, arrays)
     if symbols is None:
         expected = ", ".join(f"{node.name} {node._writes[0].shape}" for node in graph.inputs)

@@ -188,7 +188,7 @@ class Translator(Builder):
     def repeat(
         self, going: Term, carried: Sequence[Term], turn: Callable[..., Sequence[Term]], most: Term | None = None
     ) -> list[Term]:
-        """A Loop. `turn` takes the carried terms, and returns whether to go on, their next values, and rows to stack."""
+        """A Loop. `turn` takes the carried terms, and returns whether to go on, their next values and any rows."""
         with self.nested() as body:
             starts = [Term(self, term.dtype) for term in carried]
             body.inputs = [Port(Term(self, INT64), []), Port(Term(self, BOOL), []), *map(Port, starts)]
