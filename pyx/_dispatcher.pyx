@@ -44,6 +44,7 @@ cdef class Entry:
     cdef public Py_ssize_t parameters, result
     cdef public object rewind  # undoes the random draws of a run that could not finish
     cdef public object notes  # for explanations
+    cdef public dict hidden_writes  # by name, where each written array that is no argument lay when it was traced
     cdef Py_ssize_t[::1] input_registers
     cdef dict ready  # the executor's
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer

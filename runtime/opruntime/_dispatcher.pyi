@@ -16,6 +16,7 @@ class Entry:
     parameters: int
     result: int
     rewind: Any
+    hidden_writes: dict[str, tuple[int, int]]
     notes: Any
     def complete(self, executor: Any, blank: list[Any]) -> None: ...
     def run(self, registers: list[Any]) -> Any: ...

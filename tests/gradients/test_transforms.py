@@ -101,6 +101,16 @@ def test_wrt_finds_tensors_however_they_are_reached(mode, device):
         assert (float(value), of_bias.tolist(), nothing.tolist()) == (want, [6], [0, 0, 0])
 
 
+@pytest.mark.parametrize("inner", [rt.jit, lambda function: function])
+def test_a_function_that_goes_around_its_argument_is_told_of_wrt(mode, inner):
+    weights = {"w": rt.asarray(np.ones(2))}
+    model = inner(lambda x: (weights["w"] * x).sum())
+    with pytest.raises(ValueError, match=r"ignores argument 0 \(params\['w'\]\).*wrt="):
+        mode(lambda: rt.grad(lambda params: model(2.0))(weights))()
+    assert mode(lambda x: rt.grad(lambda unused, y: y.sum())(x, x))(weights["w"]).tolist() == [0, 0]
+    assert mode(rt.grad(lambda w: (w * weights["w"]).sum()))(weights["w"]).tolist() == [1, 1]
+
+
 def test_wrt_nests(mode):
     w = rt.asarray(X.copy())
     first = rt.grad(lambda: (w**3).sum(), wrt=w)

@@ -158,3 +158,46 @@ def test_a_returned_row_is_the_callers_and_keeps_its_gradient():
         pick(table, np.int64(i))[:] += 1
     assert table.tolist() == [[1, 1], [0, 0], [1, 1]]
     assert rt.grad(lambda table: pick(table, np.int64(1)).sum())(table).tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_chain_of_views_stays_short_and_still_a_view(order):
+    def step(x):
+        for turn in range(200):
+            x = x.T[::-1] if turn % 50 else x[None, 1:][0]
+            assert len(getattr(x, "_path", ())) < 30
+        x *= x
+        return x
+
+    want = np.arange(56.0).reshape(7, 8).copy(order)
+    eager, jitted = want.copy("K"), want.copy("K")
+    gradient = rt.grad(lambda x: step(x + 0).sum())(want)
+    start, result = want.copy(), step(want)
+    assert_same([np.asarray(step(rt.asarray(eager))), rt.jit(step)(jitted), eager, jitted], [result] * 2 + [want] * 2)
+    assert_same(gradient, np.where(want != start, 2 * start, 0))
+
+
+def test_a_long_sort_has_numpys_values_and_a_gradient_in_a_branch():
+    x, weights = np.random.default_rng(0).normal(size=(2, 40, 30))
+
+    def loss(x):
+        return rt.cond(x[0, 0] < 9, lambda x: (np.sort(x, 0) * weights).sum(), np.sum, x)
+
+    assert_same(rt.jit(rt.grad(loss))(x), np.take_along_axis(weights, x.argsort(0).argsort(0), 0))
+    x[3] = np.nan
+    assert_same([rt.jit(np.sort)(x, 0), np.asarray(np.sort(rt.asarray(x)))], [np.sort(x, 0), np.sort(x)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.einsum("abc,cd->dba", x, x[0].T),
+        lambda x: np.einsum("abc,abd->abcd", x, x, optimize=True),
+        lambda x: x[..., None] @ x[..., None, :],
+        lambda x: np.fft.fft(x, axis=1),
+        lambda x: np.unwrap(x) + np.i0(x),
+    ],
+)
+def test_a_result_of_transposed_operands_lies_as_numpys_does(function):
+    x = np.random.default_rng(0).normal(size=(3, 4, 5)).transpose(1, 0, 2)
+    assert rt.jit(function)(x).strides == function(rt.asarray(x)).strides == function(x).strides

@@ -67,6 +67,21 @@ def test_scalars_rebound_arrays_views_and_tensors_are_restored(tmp_path):
     assert (state["count"], flat.tolist(), list(map(type, trees.leaves(state)))) == (2, [2, 0, 2, 0], kinds)
 
 
+@pytest.mark.filterwarnings("error")
+def test_saving_warns_of_what_the_step_updates_outside_the_state(tmp_path, xp):
+    params = {"w": xp.ones(2)}
+    optimizer = rt.optim.Adam(params)
+
+    def saved(state):
+        trainer = rt.Trainer(lambda _: optimizer.update(params, {"w": rt.random.normal(2)}), state)
+        trainer.run([()])
+        trainer.save(tmp_path / "checkpoint")
+
+    saved([params, optimizer])
+    with pytest.warns(RuntimeWarning, match=r"updates .*optimizer.mean\['w'\]"):
+        saved(params)
+
+
 def test_a_checkpoint_moves_between_devices(tmp_path, cuda):
     batches, trainers = job.make_batches(5), [rt.Trainer(job.step, job.make_state, device=d) for d in ("cpu", "cuda")]
     trainers[0].run(batches[:2])

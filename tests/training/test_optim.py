@@ -212,3 +212,10 @@ def test_gradients_that_do_not_fit_are_all_listed_and_change_nothing(transform):
 def test_bad_settings(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones(2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_raises_no_warning_without_jit():
+    params = {"w": np.ones(2, np.float32)}
+    grads = rt.optim.clip_by_global_norm({"w": np.float32([np.inf, 1e30])}, 1.0)
+    assert not rt.optim.LossScaler(params).update(rt.optim.Adam(params), params, grads)

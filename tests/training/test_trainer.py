@@ -72,6 +72,12 @@ def test_a_state_is_used_where_it_lies_or_moved_once(xp, device):
     assert (type(state["a"]), state["a"] is state["b"], state["a"].tolist()) == (xp.ndarray, True, [1, 1, 1])
 
 
+def test_a_state_function_that_calls_cupy_chooses_the_gpu(cuda):
+    host = np.ones(2)
+    for make in (lambda: cuda.ones(2), lambda: cuda.asarray(host)):
+        assert type(rt.Trainer(np.sum, make).state) is type(rt.jit(make)()) is cuda.ndarray
+
+
 def test_views_are_not_parted_by_a_move(cuda):
     flat = np.ones(4)
     with pytest.raises(ValueError, match="share memory"):

@@ -17,7 +17,7 @@ from opruntime.calls.containers import unpack
 from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
 from opruntime.calls.interrupts import HeldInterrupts
-from opruntime.calls.overlaps import Setting, TraceAgain, clusters, cover
+from opruntime.calls.overlaps import Setting, TraceAgain, bounds, clusters, cover
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.results import Results
 from opruntime.calls.running import running
@@ -130,6 +130,8 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
     _compute_numbers(trace, graph, results, executor, entry)
     entry.guard, entry.prepare = Program(recipe.guard.steps), Program(recipe.prepare.steps)
     entry.notes = recipe.guard.notes | recipe.prepare.notes
+    hidden = [s.place for s in trace.sources.values() if s.is_written and s.extent and not s.place.is_argument]
+    entry.hidden_writes = {place.name: bounds(place.value) for place in hidden if place.value.size}
     entry.complete(executor, recipe.blank())
     registers = recipe.examples[:]
     misfit = entry.prepare.run(registers)

@@ -12,7 +12,7 @@ from opruntime import distributed, trees
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.calls.jit import Jitted, jit
-from opruntime.calls.overlaps import clusters
+from opruntime.calls.overlaps import bounds, clusters
 from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -82,6 +82,12 @@ class JobState:
             copies = dict(zip(arrays, self._save([*arrays.values()]), strict=True))
             snapshot = trees.map_with_paths(copies.get, self._contents())
         files.save(path, snapshot)
+
+    def written_outside(self, step: Jitted) -> list[str]:
+        """The names of the arrays that `step` updates and that share no memory with the state."""
+        own = [bounds(array) for array in self._arrays().values()]
+        written = {name: extent for entry in step._entries[:1] for name, extent in entry.hidden_writes.items()}
+        return [name for name, (low, high) in written.items() if not any(a < high and low < b for a, b in own)]
 
     def read(self, path: files.FilePath) -> dict[Path, Any]:
         """The leaves of a checkpoint that fits."""

@@ -1,6 +1,7 @@
 """`Trainer`: a step, its state, and the loop and checkpoints around them."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -73,6 +74,9 @@ class Trainer:
         """Write the state, the random state and the step count to one file. Only rank 0 does so."""
         if distributed.rank() == 0:
             self._job.save(path)
+            if missed := self._job.written_outside(self._jitted):
+                problem = f"the step updates {', '.join(missed)}, which the checkpoint leaves out"
+                warnings.warn(f"{problem}; keep all that a resumed run needs in the state", RuntimeWarning, 2)
 
     def restore(self, path: FilePath) -> None:
         """Go back to a checkpoint, in the state's own memory. Every rank must call it, and rank 0 reads the file."""
