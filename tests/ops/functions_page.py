@@ -67,7 +67,8 @@ Any other function runs as a library node: NumPy, SciPy or CuPy is called betwee
 {library}
 
 `apply_along_axis` and `piecewise` are library nodes, unless a gradient is taken or their function uses other traced
-arrays. On the CPU, `partition` and `argpartition` call NumPy for axes of 256 elements or more, and sort shorter ones.
+arrays. On the CPU, `sort`, `partition` and `argpartition` call NumPy for all but small arrays, unless they are
+differentiated.
 
 ## Memory
 

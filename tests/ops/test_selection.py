@@ -177,13 +177,24 @@ def test_a_long_chain_of_views_stays_short_and_still_a_view(order):
     assert_same(gradient, np.where(want != start, 2 * start, 0))
 
 
+def test_a_masked_update_in_a_branch_keeps_nan_out_of_the_gradient():
+    def root_of_positives(x):
+        x = x * 1
+        x[x > 0] = np.sqrt(x[x > 0])
+        return x.sum()
+
+    gradient = rt.jit(rt.grad(lambda x: rt.cond(x[0] < 9, root_of_positives, np.sum, x)))
+    assert gradient(np.array([-1.0, 4.0])).tolist() == [1, 0.25]
+
+
 def test_a_long_sort_has_numpys_values_and_a_gradient_in_a_branch():
     x, weights = np.random.default_rng(0).normal(size=(2, 40, 30))
 
     def loss(x):
         return rt.cond(x[0, 0] < 9, lambda x: (np.sort(x, 0) * weights).sum(), np.sum, x)
 
-    assert_same(rt.jit(rt.grad(loss))(x), np.take_along_axis(weights, x.argsort(0).argsort(0), 0))
+    for gradient in (rt.jit(rt.grad(loss)), rt.grad(rt.jit(loss))):
+        assert_same(gradient(x), np.take_along_axis(weights, x.argsort(0).argsort(0), 0))
     x[3] = np.nan
     assert_same([rt.jit(np.sort)(x, 0), np.asarray(np.sort(rt.asarray(x)))], [np.sort(x, 0), np.sort(x)])
 

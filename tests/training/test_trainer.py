@@ -77,6 +77,19 @@ def test_a_state_function_that_calls_cupy_chooses_the_gpu(cuda):
     for make in (lambda: cuda.ones(2), lambda: cuda.asarray(host)):
         assert type(rt.Trainer(np.sum, make).state) is type(rt.jit(make)()) is cuda.ndarray
 
+    def upload_and_double(x):
+        copy = cuda.asarray(host)
+        copy *= 2
+        return (copy * x).sum()
+
+    for gradient in (rt.grad(upload_and_double), rt.jit(rt.grad(upload_and_double))):
+        assert (gradient(cuda.ones(2)).tolist(), host.tolist()) == ([2, 2], [1, 1])
+
+
+def test_tensors_are_not_moved_from_under_their_other_holders(cuda):
+    with pytest.raises(rt.DeviceError, match=r"state\['w'\] is a Tensor on cpu"):
+        rt.Trainer(np.sum, {"w": rt.asarray(np.ones(2))}, device="cuda")
+
 
 def test_views_are_not_parted_by_a_move(cuda):
     flat = np.ones(4)

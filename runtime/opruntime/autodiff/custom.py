@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
-from opruntime.autodiff.tape import Tape, hidden_from
+from opruntime.autodiff.tape import hidden_from
 from opruntime.autodiff.transforms import argument_positions, as_cotangent, require_function
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, state
-from opruntime.primitives.elementwise import is_differentiable
 from opruntime.primitives.views import IDENTITY, full
 from opruntime.tracing.eager import placed_like
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
@@ -45,22 +44,22 @@ def custom_vjp(fun: Function, nondiff_argnums: Sequence[int] = ()) -> Any:
             return fun(*arguments, **keywords)
         if forward is None or backward is None:
             raise TypeError(f"{name} has no gradient rule yet; call {name}.defvjp(fwd, bwd)")
+        if tape.depth > 1:  # the rule is for the innermost gradient alone, and a branch has one record for all
+            problem = f"{name} is a custom_vjp function in a traced branch, where it has only a first derivative"
+            raise NotImplementedError(f"{problem}; call it before rt.cond, or choose with np.where")
         return _Rule(name, backward, _by_position(fun, arguments, keywords), nondiff_argnums).run(forward, tape)
 
     with_rule.defvjp = defvjp  # type: ignore[attr-defined]
     return with_rule
 
 
-def _may_track(tape: Any, item: Any) -> bool:
-    """A tape of another kind, such as that of a branch of `cond`, learns only later what is tracked."""
-    if not (is_tensor(item) and is_differentiable(item.dtype)):
-        return False
-    return item._is_tracked_by(tape) if isinstance(tape, Tape) else True
+def _tracks(tape: Any, item: Any) -> bool:
+    return is_tensor(item) and item._is_tracked_by(tape)
 
 
 def _innermost_tape_of(arguments: Any) -> Any:
     leaves = trees.leaves(arguments)
-    return next((tape for tape in reversed(state.tapes) if any(_may_track(tape, leaf) for leaf in leaves)), None)
+    return next((tape for tape in reversed(state.tapes) if any(_tracks(tape, leaf) for leaf in leaves)), None)
 
 
 def _by_position(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -117,7 +116,7 @@ class _Rule(Primitive):
         outputs: list[Value] = []
 
         def primal(path: tuple[Any, ...], leaf: Any) -> Any:
-            if path[0] in self._static or not _may_track(tape, leaf):
+            if path[0] in self._static or not _tracks(tape, leaf):
                 return leaf
             self._paths.append((self._dynamic.index(path[0]), *path[1:]))
             operands.append(read(leaf))

@@ -14,6 +14,7 @@ __all__ = ["Tape", "hidden_from", "kept", "outline"]
 class Tape(Entries):
     """Records, while it is in `state.tapes`, the primitives that act on values derived from the watched ones."""
 
+    depth = 1  # how many gradients it records for; a traced branch stands in for all that are being taken
     was_read = False  # whether a tracked value has been turned into Python numbers
     arguments: Sequence[Any] = ()  # the `Argument` sources, whose originals it does not watch
 

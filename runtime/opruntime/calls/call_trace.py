@@ -227,11 +227,14 @@ class CallTrace(Trace):
                 note_unsteady(error)
                 raise
 
-    def note_made_by_cupy(self, tensor: Tensor) -> None:
-        if self._wanted_device is None:
-            self._met_device_array = True
-            if self.device.name == "cpu":
-                raise TraceAgain(self.setting._replace(device=get_device("cuda")))
+    def from_cupy(self, tensor: Tensor) -> Tensor:
+        if self._wanted_device is not None:
+            return tensor
+        self._met_device_array = True
+        if self.device.name == "cpu":
+            raise TraceAgain(self.setting._replace(device=get_device("cuda")))
+        source = tensor._storage.origin and self.sources.get(tensor._storage.origin)
+        return tensor.__copy__() if source and isinstance(source.place.value, np.ndarray) else tensor
 
     def is_adopted(self, tensor: Tensor) -> bool:
         return tensor._storage in self._adopted

@@ -14,7 +14,7 @@ from opruntime.ops.host.draws_streams import is_generator
 from opruntime.ops.host.library import call_library, constant_tensors, name_of
 from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.host.library_scipy import rule_for
-from opruntime.ops.library_arguments import is_tracing, nested_leaves
+from opruntime.ops.library_arguments import is_tracing, map_nested, nested_leaves
 from opruntime.ops.registry import RULES, NoNativeRule
 from opruntime.primitives.dispatch import decide, state
 from opruntime.tracing.protocols import handlers
@@ -244,9 +244,9 @@ def _indexed(name: str, key: Any) -> Any:
 def _on_gpu(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """CuPy's results lie on the GPU, even if nothing else has chosen a device."""
     result = function(*arguments, **keywords)
-    for tensor in filter(is_tensor, nested_leaves(result)):
-        state.context.note_made_by_cupy(tensor)
-    return result
+    if not any(map(is_tensor, nested_leaves(result))):
+        return result
+    return map_nested(lambda item: state.context.from_cupy(item) if is_tensor(item) else item, result)
 
 
 def _for_cupy(function: Any, module: str, name: str) -> Callable[..., Any]:

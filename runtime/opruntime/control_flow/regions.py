@@ -49,6 +49,17 @@ class _Context:
         return tensor
 
 
+class _Tracked:
+    """The serials of the values that may carry a gradient for one of `tapes`."""
+
+    def __init__(self, tapes: list[Any]) -> None:
+        self.tapes = tapes
+        self.derived: set[int] = set()
+
+    def __contains__(self, serial: int) -> bool:
+        return serial in self.derived or any(serial in tape.tracked for tape in self.tapes)
+
+
 class Region:
     """`nodes` compute what a function did. Its writes to outer storages are undone, and listed in `writes`.
 
@@ -59,9 +70,14 @@ class Region:
         self.nodes: list[Node] = list(before.nodes) if before else []
         self.applications: list[Application] = list(before.applications) if before else []
         self.writes: dict[Storage, Value] = {}
+        self.depth = sum(tape.depth for tape in state.tapes)
+        self.tracked = _Tracked([*state.tapes, *filter(None, [before])])
 
     def record(self, *application: Any) -> None:
         self.applications.append(application)
+        _, operands, _, outputs = application
+        if any(operand.serial in self.tracked for operand in operands):
+            self.tracked.derived.update(output.serial for output in outputs if output.dtype.kind not in "biu")
 
     def run(self, function: Callable[[], Any]) -> Any:
         trace = state.context

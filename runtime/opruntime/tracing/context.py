@@ -63,8 +63,9 @@ class TensorContext(Context):
     def settle(self, result: Any, source: "Tensor") -> None:
         """If `result` is a tensor that belongs to no device yet, put it where `source` is."""
 
-    def note_made_by_cupy(self, tensor: "Tensor") -> None:
-        """Put the tensor on the GPU, if the device is still open."""
+    def from_cupy(self, tensor: "Tensor") -> "Tensor":
+        """The result of a CuPy function: on the GPU if the device is still open, and never a NumPy array's memory."""
+        return tensor
 
     def escaped(self, storage: "Storage") -> Array:
         """The real array to use for one of this context's storages in eager mode, if there can be one."""

@@ -90,9 +90,12 @@ class Eager(HostDispatch, TensorContext):
         if type(result) is Tensor and not result._storage.is_exposed and not source._storage.value.constant:
             place_with(result._storage, source._storage)
 
-    def note_made_by_cupy(self, tensor: Tensor) -> None:
+    def from_cupy(self, tensor: Tensor) -> Tensor:
+        if tensor._storage.is_plain and home_of(tensor).name == "cpu":
+            tensor = tensor.__copy__()
         if not tensor._storage.is_exposed:
             place(tensor._storage, get_device("cuda"))
+        return tensor
 
     def shared(self, tensor: Tensor, kind: str) -> Array | None:
         return array_of(tensor) if home_of(tensor).name.startswith(kind) else None

@@ -13,6 +13,7 @@ from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.calls.jit import Jitted, jit
 from opruntime.calls.overlaps import bounds, clusters
+from opruntime.errors import DeviceError
 from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -152,6 +153,10 @@ def _moved(tree: Any, device: Device, overwrite: Jitted) -> Any:
     sources = {key: array for key, array in arrays.items() if device_of(array) is not device}
     if not sources:
         return tree
+    for path, leaf in trees.leaves_by_path(tree).items():
+        if is_tensor(leaf) and id(leaf) in sources:  # the step may reach it by another name, and would miss a copy
+            problem = f"{trees.spell('state', path)} is a Tensor on {leaf.device}, but the job runs on {device.name}"
+            raise DeviceError(f"{problem}; make it there, as in rt.asarray(x, {device.name!r})")
     _refuse_shared_memory([array for array in sources.values() if not is_cuda_array(array)], device)
     targets = {key: _empty_like(array, device) for key, array in sources.items()}
     overwrite([*targets.values()], [*sources.values()])

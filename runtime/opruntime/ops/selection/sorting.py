@@ -1,13 +1,12 @@
 """Sorting, and searching in sorted arrays. Every `argsort` is stable."""
 
 import operator
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opruntime.ir.graph import Node, Value
+from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, product
 from opruntime.ops.arrangement.repeating import segment
@@ -67,11 +66,6 @@ def _sorted_by_numpy(kind: Any, stable: Any, rows: Any) -> list[Any]:
     return [np.sort(rows, kind=kind, stable=stable)]
 
 
-def _unsorted(cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
-    (cotangent,) = cotangents
-    return [cotangent and reordered(cotangent, indexing.argsort(indexing.argsort(node.operands[0])))]
-
-
 def _is_worth_numpys_sort(rows: Value) -> bool:
     """On the CPU it is several times faster than finding the order, which only a gradient needs."""
     if rows.constant or any(map(is_late, rows.shape)) or state.context.device_for("sort", rows).name != "cpu":
@@ -90,7 +84,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable:
         rows = reordered(rows, indexing.argsort(rows))
     else:
         run = partial(_sorted_by_numpy, kind, stable)
-        (rows,) = HostCall("sort", run, [(rows.shape, rows.dtype)], vjp=_unsorted, meaning=("sort",))([rows])
+        (rows,) = HostCall("sort", run, [(rows.shape, rows.dtype)], meaning=("sort",))([rows])
     result = transpose(rows, inverse_permutation(axes))
     return wrap(result, order=None if axis is None else memory_order("K", x.ndim, tensor._layout))
 
