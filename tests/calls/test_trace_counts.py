@@ -206,3 +206,10 @@ def test_arithmetic_whose_result_is_not_used_still_raises(unused, bad):
         f(w, bad)
     f(w, 4.0)
     assert w == 4 and f.cache_info().traces == 2
+
+
+def test_the_line_that_needs_a_changing_number_is_named():
+    f = rt.jit(step := lambda x, t: x * float(t))
+    for t in range(3):
+        f(X, t)
+    assert f.explain().endswith(f"Python needs the number itself (at {__file__}, line {step.__code__.co_firstlineno})")

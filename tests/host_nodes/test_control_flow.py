@@ -181,11 +181,11 @@ def test_bad_input(step, error, message):
         rt.jit(step)(floats(3))
 
 
-@pytest.mark.parametrize("target", ["count", "owner.t", "owner.rows", "table", "local"])
+@pytest.mark.parametrize("target", ["count", "owner.t", "owner.rows", "owner.seen", "table", "local"])
 @pytest.mark.parametrize("in_loop", [False, True])
 def test_rebinding_outer_state_is_refused(target, in_loop):
     count, table = 0, dict.fromkeys(range(50), 0)
-    owner = SimpleNamespace(t=0, rows=[])
+    owner = SimpleNamespace(t=0, rows=[], seen=set())
 
     def step(x):
         local = {"y": x}
@@ -195,6 +195,7 @@ def test_rebinding_outer_state_is_refused(target, in_loop):
             count += target == "count"
             owner.t += target == "owner.t"
             owner.rows.extend([1] * (target == "owner.rows"))
+            owner.seen.update([1] * (target == "owner.seen"))
             table[3] += target == "table"
             local["y"] = x * 2 if target == "local" else x
 

@@ -53,6 +53,13 @@ def test_everything_unsupported_is_listed_at_once():
         assert part in str(refusal.value)
 
 
+def test_ops_that_are_newer_than_the_opset():
+    graph = "(float[2] x) => (float[2] y) { y = LayerNormalization(x, x) }"
+    np.testing.assert_allclose(rt.onnx.load(parsed(graph, opset=11))(np.float32([1, 3]))[0], [-1, 3], rtol=1e-4)
+    with pytest.raises(NotImplementedError, match="Gelu in opset 11"):
+        rt.onnx.load(parsed("(float[2] x) => (float[2] y) { y = Gelu(x) }", opset=11))
+
+
 @pytest.mark.parametrize("op", ["RNN", "GRU", "LSTM"])
 @pytest.mark.parametrize("attribute", ['activations = ["Tanh", "Odd"]', 'direction = "Odd"'])
 def test_a_recurrent_layers_options_are_checked_at_load(op, attribute):

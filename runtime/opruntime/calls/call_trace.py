@@ -21,7 +21,7 @@ from opruntime.calls.pinning import Pins
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.symbols import Symbols
 from opruntime.calls.untraceable import check_addressable, untraceable
-from opruntime.errors import DeviceError, TraceError, note_unsteady, trace_error
+from opruntime.errors import DeviceError, Line, TraceError, note_unsteady, trace_error, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, expressions_in
@@ -65,6 +65,7 @@ class CallTrace(Trace):
         self.places: dict[int, Place] = {}  # the walk's
         self.real_state: Callable[[], AbstractContextManager[None]] = nullcontext  # the walk's
         self.pins = Pins(recipe)
+        self.read_at: dict[Expr, Line | None] = {}  # where the graph came to be kept for one value of each
         self.takes_tensors = False
         self.is_running = False  # the user's function has been called
         self._wanted_device = device
@@ -197,6 +198,11 @@ class CallTrace(Trace):
         if storage not in self._kept_constants:  # such as a table that a memoised helper made during the trace
             self._kept_constants[storage] = laid_out(run_constants([storage.value])[0], storage.layout.axis_order())
         return self._kept_constants[storage]
+
+    def decide(self, expression: Expr) -> Any:
+        if expression.kind is not bool and expression not in self.read_at:
+            self.read_at[expression] = user_line()
+        return super().decide(expression)
 
     def apparent_type(self, tensor: Tensor) -> type:
         kind: type = tensor._dtype.type if tensor._is_scalar and self.xp is np else self.xp.ndarray

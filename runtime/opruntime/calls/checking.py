@@ -9,14 +9,12 @@ from opruntime import trees
 from opruntime.calls.bindings import Busy
 from opruntime.calls.changes import close
 from opruntime.calls.containers import refill
-from opruntime.calls.entries import Job, _enter_call
-from opruntime.calls.history import History
+from opruntime.calls.entries import enter_call
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.walk import Walk
 from opruntime.errors import at_line, user_line
 from opruntime.ops.host import draws_streams
 from opruntime.ops.library_arguments import on_host
-from opruntime.pipeline import build
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -101,7 +99,7 @@ class _State:
         self._arrays: list[tuple[Any, Any]] = []
         self._walk = walk = Walk(self, set())
         try:
-            _enter_call(Job(function, arguments, keywords, History(None), None, build), walk)
+            enter_call(walk, function, arguments, keywords)
             for container in walk.containers:  # the list grows meanwhile
                 container.open()
         finally:

@@ -18,7 +18,7 @@ from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.calls.history import History
 from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.overlaps import Setting, TraceAgain, bounds, clusters, cover
-from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.recipe import Note, Recipe, describe
 from opruntime.calls.results import Results
 from opruntime.calls.running import running
 from opruntime.calls.sealed import SealBroken
@@ -102,7 +102,7 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
     recipe, walk = trace.recipe, Walk(trace, job.history.unsteady, job.history.unsealed)
     with trace:
         try:
-            function, arguments, keywords = _enter_call(job, walk)
+            function, arguments, keywords = enter_call(walk, job.function, job.arguments, job.keywords)
             with running(trace, walk, job.function):
                 returned = interrupts.allowing(function, *arguments, **keywords)
         except Exception:  # perhaps from a value that was evaluated without a write that it should have seen
@@ -139,16 +139,19 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
     return entry, registers
 
 
-def _enter_call(job: Job, walk: Walk) -> tuple[Any, list[Any], dict[str, Any]]:
+def enter_call(
+    walk: Walk, step: Callable[..., Any], given: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, list[Any], dict[str, Any]]:
+    """The function, the arguments and the keywords with which to call the step in a trace."""
     recipe = walk.recipe
     for attribute, name in (("autocast", "the autocast dtype"), ("is_differentiating", "whether a gradient is taken")):
         mode = recipe.attribute(recipe.constant(state), attribute, name)
         recipe.guard.check(Is(mode.register, mode.value), mode)
-    function = walk.enter_step(job.function)
-    names = parameter_names(job.function, len(job.arguments))
-    arguments = [walk.enter(place) for place in unpack(recipe, recipe.arguments, job.arguments, names.__getitem__)]
-    places = unpack(recipe, recipe.keywords, job.keywords, str)
-    return function, arguments, dict(zip(job.keywords, map(walk.enter, places), strict=True))
+    function = walk.enter_step(step)
+    names = parameter_names(step, len(given))
+    arguments = [walk.enter(place) for place in unpack(recipe, recipe.arguments, given, names.__getitem__)]
+    places = unpack(recipe, recipe.keywords, keywords, str)
+    return function, arguments, dict(zip(keywords, map(walk.enter, places), strict=True))
 
 
 def parameter_names(function: Callable[..., Any], count: int, indexed: str = "{}[{}]") -> list[str]:
@@ -239,7 +242,8 @@ def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, executor:
         prepare.expect(step, "arithmetic on a size or scalar fails")
         prepare.steps += [ReadItem(found, index, register) for index, register in enumerate(results.numbers.values())]
     for register, (expression, value) in guards.items():
-        prepare.check(Equals(register, value), Place(register, value, str(expression), 0))
+        prepare.steps.append(holds := Equals(register, value))
+        prepare.notes[holds] = Note(register, str(expression), describe(value), line=trace.read_at.get(expression))
     entry.parameters = recipe.register() if sizes else recipe.constant(()).register
     if sizes:
         prepare.steps.append(Gather(sizes, entry.parameters))

@@ -22,7 +22,8 @@ def reason_for_miss(
     if note.register is None:
         return note.expected
     now = describe(found)
-    return f"{note.name} was {note.expected}, and is now {'another like it' if now == note.expected else now}"
+    change = f"{note.name} was {note.expected}, and is now {'another like it' if now == note.expected else now}"
+    return at_line(f"{change}, and Python needs the number itself", note.line) if note.line else change
 
 
 def _misfit(entry: Entry, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[bool, Note, Any] | None:

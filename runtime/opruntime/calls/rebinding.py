@@ -59,6 +59,8 @@ class _Reach:
             self._note(spell_item, lambda: dict(item.items()))
         elif issubclass(kind, list | deque | tuple):
             self._note(spell_item, lambda: dict(enumerate(item)))
+        elif issubclass(kind, set):
+            self._note(lambda _: name, lambda: {id(member): member for member in item})
         elif kind is FunctionType:
             self._function(item)
         elif kind is MethodType:
@@ -97,7 +99,7 @@ class _Reach:
             self._pending.append(("", getattr(function, "__wrapped__", None)))
             return
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        names = mentions(function.__code__).globals - function.__builtins__.keys()  # type: ignore[attr-defined]
+        names = mentions(function.__code__).globals - function.__builtins__.keys()
         self._note(str, lambda: {name: ATTRIBUTE.get(cell, "cell_contents") for name, cell in cells.items()})
         self._note(str, lambda: {name: function.__globals__.get(name, ABSENT) for name in names})
 

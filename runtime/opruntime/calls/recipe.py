@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime._guard import ABSENT, Call, ReadAttribute, ReadItem, SameAs, Step
+from opruntime.errors import Line
 from opruntime.tracing.tensor import is_array, is_tensor
 
 _LONGEST_NAME = 120
@@ -39,6 +40,7 @@ class Note(NamedTuple):
     name: str
     expected: str
     container: int | None = None  # the key of a place to read more sparingly, should the step fail
+    line: Line | None = None  # where Python needed the number itself
 
 
 def describe(value: Any) -> str:

@@ -14,7 +14,7 @@ from opruntime.pipeline import build
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import COMMIT, IDENTITY
-from opruntime.tracing.trace import _rehearsed
+from opruntime.tracing.trace import rehearsed
 
 
 class Subgraph:
@@ -65,7 +65,7 @@ class Runner:
                 symbol.example = number
         subgraph = self._subgraph
         inputs = [Input(value, row_major(value.shape).strides, "") for value in subgraph.inputs]
-        nodes = list(map(_rehearsed, subgraph.nodes)) if self._is_rehearsal else subgraph.nodes
+        nodes = list(map(rehearsed, subgraph.nodes)) if self._is_rehearsal else subgraph.nodes
         executor = build(Graph(inputs, nodes, subgraph.outputs), self._device)
         self._parameters = compile_expressions(self._symbols, executor.graph._parameters)
         return executor

@@ -127,6 +127,8 @@ class Lowering:
         domain, inputs, outputs = domain_key(node.domain), _trimmed(node.input), _trimmed(node.output)
         function = self._functions.get(_function_key(node))
         opset = scope.opsets.get(domain, 1)
+        if (domain, node.op_type) == ("", "LayerNormalization"):  # ONNX Runtime's optimizer writes it in any opset
+            opset = max(opset, 17)
         schema = schema_for(domain, node.op_type, opset)
         adapter = find(domain, node.op_type, opset, self._training)
         attributes = {a.name: self.attempt(label, self._attribute, a, schema, scope) for a in node.attribute}
@@ -134,10 +136,12 @@ class Lowering:
             called = self.function(function, node, function.attribute_proto, scope)
             body.steps.append(Step(label, called, inputs, outputs))
             return
+        if schema is None and adapter is not None and adapter.is_built_in:
+            raise NotImplementedError(f"{node.op_type} in opset {opset}, which does not have it")
         if schema is not None and (adapter is None or adapter.is_built_in):
             if is_obsolete(schema):
                 raise NotImplementedError(f"{node.op_type} as it was in opset {opset}")
-            check_node(label, node, schema, scope.opsets)
+            check_node(label, node, schema, scope.opsets | {domain: opset})
         for position, name in enumerate(inputs):
             scope.roles[name].add(role_of(domain, node.op_type, position))
         if adapter is not None:

@@ -205,7 +205,7 @@ class Trace(Recorder, TensorContext):
         made = {output for node in nodes for output in node.outputs}
         given = {x: self.arrays[x] for node in nodes for x in node.operands if x in self.arrays and x not in made}
         inputs = [Input(value, layout_of(array).strides, "") for value, array in given.items()]
-        executor = build(Graph(inputs, [_rehearsed(node) for node in nodes], values), self.device, simplify=False)
+        executor = build(Graph(inputs, [rehearsed(node) for node in nodes], values), self.device, simplify=False)
         self.arrays.update(zip(values, executor._call(list(given.values())), strict=True))
         for symbol, example in executor._late_sizes().items():
             symbol.example = example
@@ -215,7 +215,7 @@ def _call_unchecked(function: Any, arguments: tuple[Any, ...], outer: Any) -> An
     return function(*arguments)
 
 
-def _rehearsed(node: Node) -> Node:
+def rehearsed(node: Node) -> Node:
     call = node.primitive
     if call is COLLECTIVE:
         twin = Node(IDENTITY, node.operands, (), node.line)
