@@ -94,7 +94,7 @@ class _Reach:
         self.snapshots.append((spell, changes, {}))
         self._pending += [(spell(key), item) for key, item in container.items_read.items()]
 
-    def _function(self, function: FunctionType) -> None:
+    def _function(self, function: Any) -> None:
         if function.__globals__.get("__name__") not in self._variables.user_code:
             self._pending.append(("", getattr(function, "__wrapped__", None)))
             return
