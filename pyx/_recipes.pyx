@@ -14,7 +14,9 @@ from libc.stdint cimport intptr_t
 
 from opruntime._apply cimport applied, current, literal, note_on
 from opruntime._eager cimport HostDispatch, Site
-from opruntime._handles cimport Handle, Storage, dense_layout, new_handle, new_storage, new_view, owned, storage_in, value_in
+from opruntime._handles cimport (
+    Handle, Storage, dense_layout, new_handle, new_storage, new_view, owned, storage_in, value_in
+)
 from opruntime._values cimport Value
 from opruntime._words cimport MAX_WORDS, Table, Words, push, push_static
 

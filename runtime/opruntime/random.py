@@ -20,7 +20,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, state
 from opruntime.tracing import random_state
-from opruntime.tracing.eager import array_of
+from opruntime.tracing.eager import plain
 from opruntime.tracing.random_state import WORD
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, wrap, write
@@ -104,7 +104,7 @@ def integers(shape: Any = None, *, low: Any = 0, high: Any, dtype: Any = np.int6
 
 def permutation(n: Any, *, device: str | None = None) -> Any:
     """The integers from 0 to `n - 1` in a random order."""
-    if isinstance(n, list | tuple) or getattr(n, "ndim", 0):
+    if isinstance(n, list | tuple) or getattr(n, "shape", None):
         raise TypeError("permutation: n must be a number; shuffle an array with x[rt.random.permutation(len(x))]")
     order: Any = np.argsort(wrap(_bits(sizes_of((n,)), device)))
     return _handed_over(order)
@@ -170,7 +170,4 @@ def _result(value: Value, *parameters: Any) -> Any:
 
 
 def _handed_over(tensor: Tensor) -> Any:
-    if is_tracing() or state.tapes:
-        return tensor
-    array = array_of(tensor)
-    return array[()] if isinstance(array, np.ndarray) and not array.shape else array
+    return tensor if is_tracing() or state.tapes else plain(tensor)

@@ -7,6 +7,8 @@ from typing import Any
 
 MAX_DEPTH = 200
 
+Path = tuple[Any, ...]  # the keys that lead to a leaf
+
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The (key, child) pairs of a container, or None for a leaf."""
@@ -39,7 +41,7 @@ def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
     return twin
 
 
-def map_with_paths(function: Callable[[tuple[Any, ...], Any], Any], tree: Any, path: tuple[Any, ...] = ()) -> Any:
+def map_with_paths(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     """A tree of the same structure that holds `function(keys that lead to the leaf, leaf)`."""
     pairs = children(tree)
     if pairs is None:
@@ -53,8 +55,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return map_with_paths(lambda _, leaf: function(leaf), tree)
 
 
-def leaves_by_path(tree: Any) -> dict[tuple[Any, ...], Any]:
-    found: dict[tuple[Any, ...], Any] = {}
+def leaves_by_path(tree: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
     map_with_paths(found.setdefault, tree)
     return found
 
@@ -68,6 +70,6 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
     return map_with_paths(lambda _path, _leaf: next(remaining), tree)
 
 
-def spell(name: str, path: tuple[Any, ...]) -> str:
+def spell(name: str, path: Path) -> str:
     """As in `params['w'][0]`."""
     return name + "".join(f"[{key!r}]" for key in path)

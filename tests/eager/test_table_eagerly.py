@@ -7,6 +7,7 @@ import opruntime as rt
 from ops.comparing import Outcome, assert_same_outcome, outcome_of
 from ops.rows import EMPTY_SIZES, STRIDES
 from ops.table import all_rows, families
+from support import simulated
 from support.arrays import map_leaves, to_device, to_host
 
 
@@ -35,8 +36,8 @@ def test_row_matches_numpy(turn, row):
 
 @pytest.mark.parametrize("family", ["shaping", "joining", "indexing"])
 def test_views_and_writes_match_numpy_on_the_gpu(cuda, family):
-    """Eager mode makes these itself. It shares all other kernels with `jit`."""
-    for row in families()[family]:
+    """Eager mode makes these itself. It shares all other kernels with `jit`. The simulator takes a sample."""
+    for row in families()[family][:: 3 if simulated.is_installed() else 1]:
         if row.cuda and "float32" in row.dtypes and not row.raises:
             arguments = to_device(row.sample("float32"), "cuda")
             tensors = map_leaves(lambda leaf: rt.asarray(leaf) if isinstance(leaf, cuda.ndarray) else leaf, arguments)

@@ -88,6 +88,20 @@ def test_a_jitted_function_follows_the_block_it_is_called_in(half):
     assert product.cache_info().traces == 2
 
 
+def test_one_block_serves_many_times(mode, half):
+    block = rt.autocast(half)
+
+    @mode
+    def products(a):
+        with block, block:
+            first = a @ B
+        return first, block(np.matmul)(a, B), a @ B
+
+    for _ in range(2):
+        low = rounded(A, half) @ rounded(B, half)
+        assert_allclose(products(rt.asarray(A)), [low, low, A @ B], atol=1e-5)
+
+
 def test_the_gpu_multiplies_halves(cuda, half):
     graph = rt.jit(rt.grad(rt.autocast(half)(lambda a, b: np.tanh(a @ b).sum()), (0, 1)), device="cuda").graph(A, B)
     products = [node.runtime_info for node in graph.execution_order if node.op == "matmul"]

@@ -76,6 +76,8 @@ differentiated.
   of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
 - A view from `as_strided` or `sliding_window_view` can be written where its elements do not overlap, and
   anywhere through integer arrays or `np.add.at`.
+- Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. Those of
+  `delete`, `median`, `kron` and a few others may not, so copy them before writing through such a reshape.
 - `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
 
 ## Dtypes and gradients

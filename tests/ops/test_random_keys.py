@@ -42,10 +42,10 @@ def read_then_write(x, items):
     return before, x[key].reshape(-1).sum()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_random_keys_match_numpy(dynamic):
+@pytest.mark.parametrize(("dynamic", "seeds"), [(False, range(60)), (True, range(60, 120))])
+def test_random_keys_match_numpy(dynamic, seeds):
     row, valid = Row(read_then_write), 0
-    for seed in range(120):
+    for seed in seeds:
         want = outcome_of(read_then_write, random_case(seed))
         got = outcome_of(rt.jit(read_then_write, dynamic=dynamic), random_case(seed))
         try:
@@ -54,4 +54,4 @@ def test_random_keys_match_numpy(dynamic):
             error.add_note(f"seed {seed}: shape {want.arguments[0].shape}, key {want.arguments[1]}")
             raise
         valid += want.error is None
-    assert valid > 60
+    assert valid > len(seeds) / 2

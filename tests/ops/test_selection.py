@@ -206,6 +206,9 @@ def test_a_long_sort_has_numpys_values_and_a_gradient_in_a_branch():
         lambda x: np.einsum("abc,abd->abcd", x, x, optimize=True),
         lambda x: x[..., None] @ x[..., None, :],
         lambda x: np.fft.fft(x, axis=1),
+        lambda x: np.subtract.outer(x, x[0, 0]),
+        lambda x: np.cumulative_sum(x, axis=1, include_initial=True),
+        lambda x: np.argwhere(x > 0),
         lambda x: np.unwrap(x) + np.i0(x),
     ],
 )

@@ -10,6 +10,7 @@ import opruntime as rt
 from ops.comparing import Outcome, assert_same_outcome, outcome_of
 from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, STRIDES, UNIT_SIZES, Array, N, Row
 from ops.table import all_rows, families
+from support import simulated
 from support.arrays import to_device, to_host
 
 ROWS_IN_A_GPU_GRAPH = 24
@@ -102,8 +103,10 @@ def check_on_gpu(cases, *, dynamic):
 
 @pytest.mark.parametrize("rows", list(gpu_batches()))
 def test_rows_match_numpy_on_the_gpu(cuda, rows):
+    """The simulator compiles slowly, so there a row has either static or dynamic sizes, and not both."""
     for shift, dynamic in enumerate((False, True)):
-        check_on_gpu([(row, gpu_variant(row, turn + shift)) for turn, row in enumerate(rows)], dynamic=dynamic)
+        cases = [(row, gpu_variant(row, turn + shift)) for turn, row in enumerate(rows)]
+        check_on_gpu(cases[1 - shift :: 2] if simulated.is_installed() else cases, dynamic=dynamic)
 
 
 def _scales_in_place(x):

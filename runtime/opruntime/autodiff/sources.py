@@ -13,7 +13,7 @@ from opruntime.errors import trace_error, type_name
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
-from opruntime.tracing.eager import array_of, asarray, eager, place_with
+from opruntime.tracing.eager import asarray, eager, place_with
 from opruntime.tracing.eager_values import may_overlap
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
 
@@ -141,11 +141,3 @@ class Reached(Source):
 
     def gradient(self, cotangent: Value) -> Tensor:
         return super().gradient(follow(cotangent, self.original._path))
-
-
-def plain(item: Any) -> Any:
-    """An eager tensor as the array or scalar that NumPy or CuPy would give."""
-    if type(item) is not Tensor:
-        return item
-    array = array_of(item)
-    return array[()] if item._is_scalar and isinstance(array, np.ndarray) else array

@@ -9,14 +9,14 @@ import numpy as np
 
 from opruntime import trees
 from opruntime._apply import confined
-from opruntime.autodiff.sources import Argument, Reached, Source, plain, sharing_tensors
+from opruntime.autodiff.sources import Argument, Reached, Source, sharing_tensors
 from opruntime.autodiff.tape import Tape, kept, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, literal, same_shape, shown, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import STOP_GRADIENT
-from opruntime.tracing.eager import eager
+from opruntime.tracing.eager import eager, plain
 from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, storage_of, wrap
 

@@ -107,6 +107,8 @@ def _choose(
         return runners[side]([arrays[place] for place in places[side]], numbers)
 
     def vjp(cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Value]:
+        if not is_tracing():
+            raise NotImplementedError("the pullback of a jitted rt.cond has no gradient rule outside jit")
         watched = [outer[position] for position in positions]
         backward = [_backward(*side, cotangents, watched) for side in zip(regions, outputs, strict=True)]
         names = dict(zip(outer, node.operands, strict=True))

@@ -15,7 +15,7 @@ from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import RESHAPE, SLICE, empty, reshape, update
 from opruntime.tracing.protocols import Overrides
 from opruntime.tracing.scalars import scalar_value
-from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, is_tensor, read, view, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, holds_traced, is_array, is_tensor, read, view, wrap
 
 
 def new_dtype(dtype: Any) -> np.dtype[Any]:
@@ -33,10 +33,6 @@ def converted(item: Any, dtype: np.dtype[Any]) -> Value:
     return cast(read(as_tensor(item)), dtype)
 
 
-def _holds_traced(item: Any) -> bool:
-    return any(map(_holds_traced, item)) if isinstance(item, list | tuple) else isinstance(item, Overrides)
-
-
 def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Shape:
     """The shape of a nested sequence. Its scalars and arrays are put in `found`, by position."""
     if not isinstance(item, list | tuple | range) or not item:
@@ -50,7 +46,7 @@ def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], A
 
 
 def _from_nested(items: Any, dtype: np.dtype[Any] | None) -> Value:
-    if not _holds_traced(items):
+    if not holds_traced(items):
         return read(as_tensor(np.array(items, dtype)))
     leaves: dict[tuple[int, ...], Any] = {}
     shape = _leaves(items, (), leaves)

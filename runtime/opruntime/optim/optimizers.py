@@ -12,7 +12,6 @@ import numpy as np
 from opruntime import trees
 from opruntime.backends.base import Array
 from opruntime.optim.parameters import (
-    Path,
     gradients_for,
     is_floating,
     require,
@@ -22,6 +21,7 @@ from opruntime.optim.parameters import (
     working_dtype,
 )
 from opruntime.optim.schedules import Schedule
+from opruntime.trees import Path
 
 
 @dataclass(init=False, repr=False, eq=False)

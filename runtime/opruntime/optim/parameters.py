@@ -8,8 +8,7 @@ from opruntime import trees
 from opruntime.backends.base import Array
 from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_array, is_tensor
-
-Path = tuple[Any, ...]
+from opruntime.trees import Path
 
 
 def is_floating(leaf: Any) -> bool:

@@ -1,7 +1,7 @@
 """`autocast`: matrix products in half precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from contextlib import ContextDecorator, suppress
 from typing import Any
 
 import numpy as np
@@ -18,16 +18,29 @@ def autocast(dtype: Any) -> Any:
 
     `dtype` is float16 or bfloat16, or None to turn that off again. Sums and results stay float32.
     """
-    return _rounding_to(None if dtype is None else _half_dtype(dtype))
+    return _Block(None if dtype is None else _half_dtype(dtype))
 
 
-@contextmanager
-def _rounding_to(dtype: np.dtype[Any] | None) -> Iterator[None]:
-    outer, state.autocast = state.autocast, dtype
-    try:
-        yield
-    finally:
-        state.autocast = outer
+class _Outer(threading.local):
+    def __init__(self) -> None:
+        self.dtypes: list[np.dtype[Any] | None] = []
+
+
+_outer = _Outer()
+
+
+class _Block(ContextDecorator):
+    """It keeps no state of its own, so it may be entered again, in itself and on any thread."""
+
+    def __init__(self, dtype: np.dtype[Any] | None) -> None:
+        self._dtype = dtype
+
+    def __enter__(self) -> None:
+        _outer.dtypes.append(state.autocast)
+        state.autocast = self._dtype
+
+    def __exit__(self, *error: object) -> None:
+        state.autocast = _outer.dtypes.pop()
 
 
 def _half_dtype(name: Any) -> np.dtype[Any]:

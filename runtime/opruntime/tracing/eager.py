@@ -245,6 +245,14 @@ def array_of(tensor: Tensor) -> Array:
     return array
 
 
+def plain(item: Any) -> Any:
+    """An eager tensor as the array or scalar that NumPy or CuPy would give."""
+    if type(item) is not Tensor:
+        return item
+    array = array_of(item)
+    return array[()] if item._is_scalar and isinstance(array, np.ndarray) else array
+
+
 def tensor_over(array: Array) -> Tensor:
     """An eager tensor that shares the memory of an array that others can reach."""
     return eager.tensor_of(array, exposed=True)

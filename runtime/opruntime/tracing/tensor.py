@@ -215,7 +215,7 @@ def as_tensor(item: Any) -> Tensor:
     if issubclass(kind, np.generic):
         check_dtype(item.dtype)
         return wrap(literal(item, item.dtype), scalar=True)
-    if issubclass(kind, list | tuple) and _holds_traced(item):
+    if issubclass(kind, list | tuple) and holds_traced(item):
         return np.stack([as_tensor(part) for part in item])  # type: ignore[return-value]
     if issubclass(kind, Overrides) and hasattr(kind, "_as_tensor"):  # `x.flat`
         return as_tensor(item._as_tensor())
@@ -225,8 +225,8 @@ def as_tensor(item: Any) -> Tensor:
     return tensor
 
 
-def _holds_traced(items: Any) -> bool:
-    return any(isinstance(i, Overrides) or (isinstance(i, list | tuple) and _holds_traced(i)) for i in items)
+def holds_traced(items: Any) -> bool:
+    return any(isinstance(i, Overrides) or (isinstance(i, list | tuple) and holds_traced(i)) for i in items)
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -9,8 +9,7 @@ from opruntime.backends import device_of
 from opruntime.backends.base import Array
 from opruntime.tracing.eager import array_of, asarray
 from opruntime.tracing.tensor import is_array, is_tensor
-
-Path = tuple[Any, ...]
+from opruntime.trees import Path
 
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float), complex: np.dtype(complex)}
 

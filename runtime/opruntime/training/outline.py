@@ -9,7 +9,8 @@ import numpy as np
 from opruntime import trees
 from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_tensor
-from opruntime.training.leaves import Path, is_number, is_numeric, is_numpy_scalar, on_host
+from opruntime.training.leaves import is_number, is_numeric, is_numpy_scalar, on_host
+from opruntime.trees import Path
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 Outline = dict[str, Any]

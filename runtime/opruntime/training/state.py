@@ -18,7 +18,8 @@ from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.training import files
-from opruntime.training.leaves import Path, differences, is_numeric, of_same_kind, on_host, real_array
+from opruntime.training.leaves import differences, is_numeric, of_same_kind, on_host, real_array
+from opruntime.trees import Path
 
 
 def _copies(arrays: list[Array]) -> list[Array]:

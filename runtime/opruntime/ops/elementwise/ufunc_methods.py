@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ops.algebra.contraction import regrouped
 from opruntime.ops.elementwise.ufuncs import call_with_keywords, plan_for
 from opruntime.ops.operands import as_operand, deliver, kind_of, refuse, value_as, widened
 from opruntime.ops.registry import NoNativeRule, ufunc_method
@@ -14,15 +13,15 @@ from opruntime.ops.shape_arguments import one_axis
 from opruntime.ops.statistics.reductions import combine_for, extreme_identity, total_dtype
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.indexing import gather, scatter
-from opruntime.primitives.views import INDEX, full, iota, transpose
+from opruntime.primitives.views import INDEX, RESHAPE, full, iota, transpose
 from opruntime.tracing.scalars import wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, read, view, wrap
 
 
 @ufunc_method("outer")
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
-    x, y = read(as_tensor(a)), as_tensor(b)
-    return call_with_keywords(ufunc, wrap(regrouped(x, x.shape + (1,) * y.ndim)), y, **options)
+    x, y = as_tensor(a), as_tensor(b)
+    return call_with_keywords(ufunc, view(x, RESHAPE, x._layout.shape + (1,) * y.ndim), y, **options)
 
 
 @ufunc_method("at")

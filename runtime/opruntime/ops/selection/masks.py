@@ -158,4 +158,4 @@ def flatnonzero(a: Any) -> Tensor:
 def argwhere(a: Any) -> Tensor:
     mask = truth(a)
     columns = [reshape(index, (*index.shape, 1)) for index in true_indices(mask)]
-    return wrap(concatenate(columns, 1) if mask.ndim else full((columns[0].shape[0], 0), 0, INDEX))
+    return wrap(concatenate(columns, 1) if mask.ndim else full((columns[0].shape[0], 0), 0, INDEX), order=(1, 0))

@@ -247,10 +247,11 @@ def _cumulative(
         raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
     if not include_initial:
         return running_total(ufunc, x, axis, dtype, out)
-    totals = read(running_total(ufunc, x, axis, dtype))
+    tensor = running_total(ufunc, x, axis, dtype)
+    totals = read(tensor)
     along = 0 if axis is None else one_axis(axis, totals.ndim)
     start = full(replaced(totals.shape, along, 1), ufunc.identity, totals.dtype)
-    return deliver(concatenate([start, totals], along), out)
+    return deliver(concatenate([start, totals], along), out, tensor._layout.axis_order())
 
 
 implements(np.cumsum, method="cumsum")(partial(running_total, np.add))
