@@ -6,14 +6,13 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from opruntime.autodiff.sources import plain
 from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
 from opruntime.ops.operands import as_operand, inexact, promoted, value_as, value_of, widened
 from opruntime.primitives.dispatch import apply, same_shape, shape_error, shown, state
 from opruntime.primitives.views import STOP_GRADIENT
-from opruntime.tracing.eager import eager
+from opruntime.tracing.eager import eager, plain
 from opruntime.tracing.tensor import as_tensor, is_tensor, wrap
 
 Array = Any  # a NumPy array, a CuPy array or a Tensor
