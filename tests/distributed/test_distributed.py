@@ -1,8 +1,6 @@
 """Jobs of two real MPI ranks on this machine, and the same calls in a process that runs alone."""
 
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 import opruntime as rt
 from opruntime import launcher
 from support import simulated
+from support.ranks import start_ranks
 
 HERE = Path(__file__).parent
 
@@ -19,17 +18,11 @@ HERE = Path(__file__).parent
 @pytest.fixture
 def job(device):
     """Runs scenarios of ranks.py, and gives the exit status and the output."""
-    pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
-    if mpiexec is None:
-        pytest.skip("needs mpiexec")
     kind = "simulated" if device == "cuda" and simulated.is_installed() else device
     path = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
 
     def run(*scenarios, **variables):
-        command = [mpiexec, "-n", "2", sys.executable, HERE / "ranks.py", kind, *scenarios]
-        environment = os.environ | variables | {"PYTHONPATH": path, "MPIEXEC_TIMEOUT": "100"}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+        done = start_ranks(HERE / "ranks.py", kind, *scenarios, PYTHONPATH=path, **variables)
         return done.returncode, done.stdout + done.stderr
 
     return run
