@@ -8,9 +8,8 @@ class Exported:
     """A checked model file, and ONNX Runtime's session for it."""
 
     def __init__(self, path):
-        import onnxruntime
-
         import onnx
+        import onnxruntime
 
         onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
