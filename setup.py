@@ -33,9 +33,8 @@ INSTRUCTION_SETS = {
 
 
 def chosen_instruction_sets() -> list[str]:
-    """`baseline` is always built, since it tells which of the others the processor runs."""
-    usual = "avx2 avx512" if platform.machine().lower() in ("x86_64", "amd64") else ""
-    return list(dict.fromkeys(["baseline", *os.environ.get("OPRUNTIME_BUILD_ISAS", usual).split()]))
+    usual = "baseline avx2 avx512" if platform.machine().lower() in ("x86_64", "amd64") else "baseline"
+    return os.environ.get("OPRUNTIME_BUILD_ISAS", usual).split()
 
 
 def user_flags() -> list[str]:

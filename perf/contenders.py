@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
 import workloads
 from workloads import BETA1, BETA2, EPSILON, HEADS, RATE, Array, Params, Workload
 

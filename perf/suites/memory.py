@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import psutil
+
+import opruntime as rt
 from contenders import opruntime_step, training_state
 from harness import Figure
 from workloads import WORKLOADS
-
-import opruntime as rt
 
 
 def peak_live_bytes(graph: rt.KernelGraph) -> int:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from harness import Figure, seconds_each
 
 import opruntime as rt
+from harness import Figure, seconds_each
 
 EXTRA = 32
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
 from contenders import opruntime_step, training_state
 from harness import Figure, seconds_each
 from workloads import gpt, text_batch

@@ -10,7 +10,8 @@ import pytest
 from opruntime.backends.cpu import library
 
 HERE = Path(__file__)
-OTHERS = [name for name in library.runnable_instruction_sets() if name != library.INSTRUCTION_SET]
+RUNNABLE = library.runnable_instruction_sets()
+OTHERS = [name for name in RUNNABLE if name != library.INSTRUCTION_SET]
 
 
 def run_python(instruction_set, *arguments):
@@ -26,11 +27,11 @@ def test_the_kernels_on_another_instruction_set(name):
 
 
 def test_an_instruction_set_can_be_forced():
-    done = run_python("baseline", "-c", "from opruntime.backends.cpu.library import LIBRARY; print(LIBRARY)")
-    assert "_kernels_baseline" in done.stdout
+    done = run_python(RUNNABLE[0], "-c", "from opruntime.backends.cpu.library import LIBRARY; print(LIBRARY)")
+    assert f"_kernels_{RUNNABLE[0]}." in done.stdout
 
 
 def test_an_instruction_set_that_cannot_run_is_refused():
     done = run_python("mmx", "-c", "import opruntime.backends.cpu")
     assert "DeviceError: OPRUNTIME_ISA is 'mmx', which cannot run here" in done.stderr
-    assert "baseline" in done.stderr
+    assert RUNNABLE[0] in done.stderr

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+
+import opruntime as rt
 from support.arrays import to_device, to_host
 from support.random_networks import Network
 from support.random_programs import Program
-
-import opruntime as rt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
 

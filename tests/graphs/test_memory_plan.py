@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from support.plans import assert_sound_plan, collisions, peak_live_bytes
 
 import opruntime as rt
 from opruntime._planner import MemoryPlanner
 from opruntime._runtime_info import SizeTable, slot_of
 from opruntime.ir.kernel import Buffer, Home
+from support.plans import assert_sound_plan, collisions, peak_live_bytes
 
 
 def test_the_checker_sees_a_shared_byte_and_only_that():

@@ -13,9 +13,9 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from support.arrays import to_host
 
 import opruntime as rt
+from support.arrays import to_host
 
 
 def layer(x, w):

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import poison
 
 import opruntime as rt
 from opruntime._arguments import PackedArguments
 from opruntime.ir.kernel import Ref
+from support import poison
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import subprocess
 import sys
 import tracemalloc
 
-import compare
 import numpy as np
 import pytest
+
+import compare
 from contenders import opruntime_step, training_state
 from workloads import WORKLOADS
 

@@ -253,7 +253,7 @@ def compare(relation: Callable[[Any, Any], bool], a: Any, b: Any) -> bool | Expr
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
+    result: Size = math.prod(sizes)
     return result
 
 

@@ -130,7 +130,7 @@ class KernelGraph:
         graph = self._source or KernelGraph._trace_declarations(declared, device, None)
         if graph is None:
             return None
-        program, specs = convert(graph, device, declared and (lambda a, b: a.line is b.line))
+        program, specs = convert(graph, device, (lambda a, b: a.line is b.line) if declared else None)
         self._source, self._guards, self._faults = None, graph.guards, program.faults
         self._results = program.results
         self._written = [given.value in graph.writes for given in graph.inputs]

@@ -13,9 +13,6 @@ from opruntime.ir.symbolic import Expr, expressions_in
 class KernelNode:
     """A graph input, or a step of the execution order. `runtime_info` is None until it is cached, and on a no-op."""
 
-    __slots__ = ("_kernel", "_launches", "_reads", "_spec", "_work", "_workspaces", "_writes")
-    __slots__ += ("line", "name", "op", "runtime_info")  # type: ignore[assignment]
-
     _spec: KernelSpec
     _kernel: KernelMod
 

@@ -196,7 +196,8 @@ class _Assigner:
         result = _fresh_like(shape, out.dtype, reads)
         detail = None
         if primitive.op == "check_index":
-            self.program.faults.append((*node.attributes, node.line))
+            kind, message = node.attributes
+            self.program.faults.append((kind, message, node.line))
             detail = len(self.program.faults)
         statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
         self.program.statements.append(statement.loop_over(reads, result))

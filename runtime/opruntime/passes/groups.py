@@ -70,9 +70,9 @@ class Group:
                 if index and other_index:
                     continue
                 theirs = other.refs[other_index]
-                if ref.strides == theirs.strides and ref.offset == theirs.offset:
-                    if other_index or member.is_row_access(index) == other.is_row_access(0):
-                        continue
+                is_same = ref.strides == theirs.strides and ref.offset == theirs.offset
+                if is_same and (other_index or member.is_row_access(index) == other.is_row_access(0)):
+                    continue
                 if not are_disjoint(ref, theirs):
                     return False
         return True
@@ -130,7 +130,7 @@ class Group:
         if splits[0] is None or splits[1] is None:
             return None
         my_parts, our_parts = splits[0][0] + splits[1][0], splits[0][1] + splits[1][1]
-        parts = [(size,) for size in self.shape]
+        parts: list[Shape] = [(size,) for size in self.shape]
         for axis, sizes in zip(axes + along, our_parts, strict=True):
             parts[axis] = sizes
         starts = [sum(map(len, parts[:axis])) for axis in range(len(parts))]

@@ -119,7 +119,7 @@ def _merged_axes(group: Group) -> tuple[list[int], Shape]:
     patterns.update([ref.strides for member in group.members for ref in member.refs if ref.buffer.home is Home.IOTA])
     axes, sizes = [0], [shape[0]]
     for axis in range(1, len(shape)):
-        if axis != group.row_rank and all([s[axis - 1] == s[axis] * shape[axis] for s in patterns]):
+        if axis != group.row_rank and all(s[axis - 1] == s[axis] * shape[axis] for s in patterns):
             axes[-1], sizes[-1] = axis, sizes[-1] * shape[axis]
         else:
             axes.append(axis)

@@ -13,10 +13,8 @@ from opruntime.primitives.elementwise import Elementwise
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import BARRIER, COMMIT, UPDATE, View
 
-_CHEAP = frozenset(
-    ["add", "subtract", "multiply", "negative", "square", "maximum", "minimum", "less", "less_equal"]
-    + ["greater", "greater_equal", "equal", "not_equal", "cast"]
-)
+_CHEAP = {"add", "subtract", "multiply", "negative", "square", "maximum", "minimum", "cast"}
+_CHEAP |= {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _MOST_OPS = 4
 _FEWEST_ELEMENTS = 512  # below this, the extra instructions cost more than the memory
 

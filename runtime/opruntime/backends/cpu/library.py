@@ -20,13 +20,13 @@ def _path(instruction_set: str) -> str | None:
 
 def runnable_instruction_sets() -> list[str]:
     """Those that were built and that this processor can run, the fastest last."""
-    path = _path("baseline")
-    if path is None:
+    built = {name: path for name in ("baseline", "avx512_emulated", "avx2", "avx512") if (path := _path(name))}
+    if not built:
         raise DeviceError("opruntime's CPU kernels are not built; install the package with `pip install .`")
-    baseline = ctypes.CDLL(path)
-    avx2, avx512 = baseline.supports_avx2(), baseline.supports_avx512()
+    plainest = ctypes.CDLL(next(iter(built.values())))
+    avx2, avx512 = plainest.supports_avx2(), plainest.supports_avx512()
     supported = {"baseline": True, "avx512_emulated": avx2, "avx2": avx2, "avx512": avx512}
-    return [name for name in supported if supported[name] and _path(name)]
+    return [name for name in built if supported[name]]
 
 
 def _choose_instruction_set() -> str:
