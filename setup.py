@@ -57,7 +57,7 @@ def cython_module(source: Path) -> Extension:
         f"opruntime.{source.stem}",
         [str(source)],
         include_dirs=[numpy.get_include(), str(SOURCES)],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        define_macros=[(name, "NPY_2_0_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")],
         extra_compile_args=["-O2", "-g0", *user_flags()],
     )
 
