@@ -4,16 +4,25 @@ cimport numpy as cnp
 
 cnp.import_array()
 
+# NumPy's own declarations for Cython hide these fields from version 2.5 on.
+cdef extern from "numpy/ufuncobject.h":
+    ctypedef struct PyUFuncObject:
+        int nargs, ntypes
+        const char* types
+        cnp.PyUFuncGenericFunction* functions
+        void** data
+
 
 def inner_loop(cnp.ufunc ufunc not None, tuple dtypes not None):
     """The loop for these dtypes of arguments and result, and the extra argument that it takes."""
+    cdef PyUFuncObject* table = <PyUFuncObject*>ufunc
     cdef int index, place
     cdef cnp.dtype dtype
-    for index in range(ufunc.ntypes if len(dtypes) == ufunc.nargs else 0):
+    for index in range(table.ntypes if len(dtypes) == table.nargs else 0):
         for place, dtype in enumerate(dtypes):
-            if not cnp.PyArray_EquivTypenums(ufunc.types[index * ufunc.nargs + place], dtype.num):
+            if not cnp.PyArray_EquivTypenums(table.types[index * table.nargs + place], dtype.num):
                 break
         else:
-            if ufunc.functions[index] != NULL:
-                return <size_t>ufunc.functions[index], <size_t>ufunc.data[index] if ufunc.data != NULL else 0
+            if table.functions[index] != NULL:
+                return <size_t>table.functions[index], <size_t>table.data[index] if table.data != NULL else 0
     raise TypeError(f"{ufunc.__name__}: NumPy has no loop for {', '.join(map(str, dtypes))}")

@@ -9,10 +9,12 @@ import pytest
 
 from opruntime._planner import MemoryPlanner
 from opruntime._runtime_info import point_at
+from opruntime.backends import get_device
 from opruntime.executor import Executor
 from opruntime.kernels import plan
 
 GUARD, POISON = 64, 0xFF
+CPU = get_device("cpu")
 
 
 class GuardedPlanner:
@@ -26,18 +28,18 @@ class GuardedPlanner:
         self.planner.place(base, owner)
         self.blocks = []
         for slot in self.slots if isinstance(owner, np.ndarray) else ():
-            block = np.full(slot.size + 3 * GUARD, POISON, np.uint8)
-            start = GUARD + -block.ctypes.data % GUARD
-            point_at(slot, block.ctypes.data + start, block)
-            self.blocks.append((block, start, start + slot.size))
+            block = CPU.allocate(slot.size + 2 * GUARD)  # within a trace, np.full would be traced
+            block.fill(POISON)
+            point_at(slot, CPU.address(block) + GUARD, block)
+            self.blocks.append(block)
 
     def poison(self):
-        for block, _, _ in self.blocks:
+        for block in self.blocks:
             block.fill(POISON)
 
     def check(self):
-        for block, start, end in self.blocks:
-            assert (block[:start] == POISON).all() and (block[end:] == POISON).all(), "a kernel overran its buffer"
+        for block in self.blocks:
+            assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all(), "a kernel overran its buffer"
 
 
 def install(monkeypatch):

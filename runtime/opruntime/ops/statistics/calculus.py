@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.ops.arrangement.joining import along
 from opruntime.ops.elementwise.ufuncs import call
-from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact, require_elements
+from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, fixed_int, one_axis, replaced, sizes_of
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
@@ -125,7 +125,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     at, knots, heights = (as_tensor(item).astype(FLOAT64) for item in (x, xp, fp))
     if knots.ndim != 1 or not same_shape(knots._layout.shape, heights._layout.shape):
         raise shape_error(f"interp: xp and fp need one length, not shapes {knots.shape} and {heights.shape}")
-    require_elements(knots._layout.shape[0], "array of sample points is empty")
+    if holds(knots._layout.shape[0], operator.eq, 0):
+        raise NoNativeRule  # whether that is an error depends on NumPy's version
     passed = wrap(searchsorted(read(knots), read(at), True))
     low, high = np.maximum(passed - 1, 0), np.minimum(passed, knots.shape[0] - 1)
     outside = low == high
