@@ -113,7 +113,7 @@ setup(
         *map(kernel_library, chosen_instruction_sets()),
         *cythonize(
             [cython_module(source) for source in sorted(SOURCES.glob("*.pyx"))],
-            build_dir="build/cython",
+            build_dir=f"build/cython-{numpy.__version__}",  # the C depends on NumPy's declarations
             include_path=[str(SOURCES)],  # Cython looks for `opruntime._x`'s .pxd in opruntime/ there
             compiler_directives={"language_level": 3},
         ),

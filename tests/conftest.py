@@ -1,6 +1,7 @@
 """Which devices the tests run on. By default that is the CPU and a simulated GPU."""
 
 import importlib
+import signal
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
     chosen = config.getoption("device")
     if chosen is None:
         simulated.install()

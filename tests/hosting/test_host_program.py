@@ -120,7 +120,6 @@ def test_an_interrupt_during_a_long_run(replay):
     function, x, w = rt.jit(deep, replay=replay), floats(200, 200), floats(200, 200) / 14
     expected = function(x, w)
     timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
@@ -128,7 +127,6 @@ def test_an_interrupt_during_a_long_run(replay):
                 function(x, w)
     finally:
         timer.join()
-        signal.signal(signal.SIGINT, before)
     np.testing.assert_array_equal(function(x, w), expected)
 
 

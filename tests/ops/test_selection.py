@@ -215,3 +215,9 @@ def test_a_long_sort_has_numpys_values_and_a_gradient_in_a_branch():
 def test_a_result_of_transposed_operands_lies_as_numpys_does(function):
     x = np.random.default_rng(0).normal(size=(3, 4, 5)).transpose(1, 0, 2)
     assert rt.jit(function)(x).strides == function(rt.asarray(x)).strides == function(x).strides
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_an_index_is_not_checked_beside_an_empty_one(rows):
+    arguments = np.ones((rows, 0)), np.full((3, 1), 7)
+    assert rt.jit(np.take_along_axis)(*arguments, 0).shape == np.take_along_axis(*arguments, 0).shape == (3, 0)

@@ -1,6 +1,7 @@
 """What stands between the brackets of `x[...]`: a view for its basic part, and checked indices for the rest."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -230,7 +231,12 @@ def select(tensor: Tensor, key: Any) -> Selection:
             if is_tensor(item):
                 covered = sizes[axis : axis + _axes_used(item)]
                 is_mask = item._dtype.kind == "b"
-                picks.append(_mask(item, covered, axis) if is_mask else checked(read(item), sizes[axis], axis))
+                if is_mask:
+                    picks.append(_mask(item, covered, axis))
+                elif item.ndim and _has_other_empty_index(items, item):  # NumPy checks only the indices that it uses
+                    picks.append(ew.cast(read(item), INDEX))
+                else:
+                    picks.append(checked(read(item), sizes[axis], axis))
                 is_view = is_view and item._is_scalar and not is_mask
             elif used == len(items) == len(sizes) and is_counter(item) and slice not in map(type, items):
                 covered = sizes[axis : axis + 1]
@@ -254,6 +260,11 @@ def select(tensor: Tensor, key: Any) -> Selection:
         target = view(target, TRANSPOSE, (*picked, *[axis for axis in range(len(shape)) if axis not in picked]))
     is_element = len(picked) == len(shape) and not ellipses and not any(pick.shape for pick in picks)
     return Selection(target, picks, place if advanced[-1] - advanced[0] < len(advanced) else 0, is_element, is_view)
+
+
+def _has_other_empty_index(items: Sequence[Any], own: Tensor) -> bool:
+    counts = [product(i._layout.shape) for i in items if i is not own and is_tensor(i) and i._dtype.kind != "b"]
+    return any(not is_late(count) and holds(count, operator.eq, 0) for count in counts)
 
 
 def _mask(mask: Tensor, covered: Shape, first_axis: int) -> Value:
