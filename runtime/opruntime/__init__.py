@@ -10,8 +10,6 @@ from opruntime.autodiff.recomputation import recompute
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
 from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
 from opruntime.calls.jit import jit
-from opruntime.control_flow import cond, while_loop
-from opruntime.custom_ops import define_op
 from opruntime.errors import DeviceError, TraceError
 from opruntime.executor import Executor
 from opruntime.kernels.graph import KernelGraph
@@ -26,13 +24,14 @@ if _TYPE_CHECKING:
     from opruntime import onnx as onnx
     from opruntime import optim as optim
     from opruntime import random as random
-    from opruntime.training import Trainer as Trainer
-    from opruntime.training import load as load
-    from opruntime.training import save as save
+    from opruntime.control_flow import cond, while_loop
+    from opruntime.custom_ops import define_op
+    from opruntime.training import Trainer, load, save
 
 # These load at first use, since some need an extra and all would slow the import.
 _SUBMODULES = ("distributed", "nn", "onnx", "optim", "random")
-_TRAINING = ("Trainer", "load", "save")
+_HOMES = {"cond": "control_flow", "while_loop": "control_flow", "define_op": "custom_ops"}
+_HOMES |= {"Trainer": "training", "load": "training", "save": "training"}
 
 __all__ = [
     "DeviceAddress",
@@ -42,6 +41,7 @@ __all__ = [
     "OpRuntimeInfo",
     "Tensor",
     "TraceError",
+    "Trainer",
     "asarray",
     "autocast",
     "cache_graph_op_runtime_info",
@@ -50,9 +50,11 @@ __all__ = [
     "define_op",
     "grad",
     "jit",
+    "load",
     "op_cache_clear",
     "op_cache_info",
     "recompute",
+    "save",
     "stop_gradient",
     "value_and_grad",
     "vjp",
@@ -67,10 +69,10 @@ def _submodule(name: str) -> object:
 def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return _submodule(name)
-    if name in _TRAINING:
-        return getattr(_submodule("training"), name)
+    if name in _HOMES:
+        return globals().setdefault(name, getattr(_submodule(_HOMES[name]), name))
     raise AttributeError(f"module 'opruntime' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_SUBMODULES, *_TRAINING])
+    return sorted([*__all__, *_SUBMODULES])

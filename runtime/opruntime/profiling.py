@@ -1,5 +1,6 @@
 """Where a step's time goes, kernel by kernel."""
 
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -48,8 +49,6 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the kernels, end to end, in the Trace Event format that Perfetto opens."""
-        import json  # it takes milliseconds to import
-
         events, start = [], 0.0
         for k in self.kernels:
             details = {"source": k.source, "bytes": k.bytes, "GFLOP/s": k.gflops}

@@ -223,7 +223,7 @@ NONSENSE = [None, "text", -1, 2**70, float("nan"), object(), [], {"a": []}, np.o
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [*rt.__all__, "Trainer", "load", "save"])
+@pytest.mark.parametrize("name", rt.__all__)
 def test_nonsense_raises_and_never_crashes(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     public = getattr(rt, name)

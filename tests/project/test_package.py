@@ -61,3 +61,20 @@ def test_the_digits_example_learns(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "train_digits.py"
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert float(re.search(r"test accuracy: ([\d.]+)%", done.stdout)[1]) >= 96
+
+
+FIRST_USE = """
+import numpy as np, opruntime as rt
+
+@rt.jit
+def step(x):
+    halved = rt.while_loop(lambda y: y.sum() > 4, lambda y: y / 2, x)
+    return rt.cond(x.sum() > 0, lambda: halved + np.zeros(2), lambda: -x)
+
+assert [step(np.full(2, n)).tolist() for n in (8.0, -1.0, 3.0)] == [[2, 2], [1, 1], [1.5, 1.5]]
+assert step.cache_info().traces == 1
+"""
+
+
+def test_names_that_load_late_may_be_first_used_in_a_step():
+    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
@@ -23,8 +23,10 @@ from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import state
-from opruntime.profiling import Profile, profile
 from opruntime.tracing.eager import eager
+
+if TYPE_CHECKING:
+    from opruntime.profiling import Profile
 
 MOST_ENTRIES = 64
 TRACES_BEFORE_WARNING = 12
@@ -79,8 +81,10 @@ class Jitted(Dispatcher):
         graph: KernelGraph = entry.executor.graph
         return graph
 
-    def profile(self, *arguments: Any, **keywords: Any) -> Profile:
+    def profile(self, *arguments: Any, **keywords: Any) -> "Profile":
         """The time that each kernel takes in this call. It runs on copies of the arrays that the step writes."""
+        from opruntime.profiling import profile  # most programs never need it
+
         entry, registers = self._trace_aside(arguments, keywords)
         inputs = zip(entry.inputs, entry.executor.graph._written, strict=True)
         arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]

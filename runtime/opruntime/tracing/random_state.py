@@ -36,13 +36,16 @@ def words_for(seed: int) -> Words:
     """Philox's key has only 32 bits, so the seed chooses the first counter too."""
     import hashlib  # it takes milliseconds to import
 
-    digest = hashlib.sha256(hex(seed).encode()).digest()
-    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:12], "little")
+    return _words_in(hashlib.sha256(hex(seed).encode()).digest())
+
+
+def _words_in(noise: bytes) -> Words:
+    return int.from_bytes(noise[:4], "little"), int.from_bytes(noise[4:12], "little")
 
 
 _lock = threading.RLock()
 _states: dict[Device, RandomState] = {}
-_first_words = words_for(int.from_bytes(os.urandom(16), "little"))  # for a device that has not drawn yet
+_first_words = _words_in(os.urandom(12))  # for a device that has not drawn yet
 
 
 def _outside_any_trace(word: int) -> Array:
