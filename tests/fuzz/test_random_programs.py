@@ -13,7 +13,8 @@ from support.arrays import to_device, to_host
 from support.random_networks import Network
 from support.random_programs import Program
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
+# Before 2.3, NumPy only warns of a bad index where the result is empty.
+pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "error:Out of bound index found")
 
 STEPS = (1e-8, -1e-8)  # so short that they all but never cross a rectifier's kink
 
@@ -42,7 +43,7 @@ def check(program, mode, device="cpu"):
             ours = to_device(ours, device)
         try:
             wanted = program.function(*theirs)
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, DeprecationWarning):
             if device != "cpu":  # a GPU may report a bad index only at a later call
                 continue
             with pytest.raises((ValueError, IndexError)):

@@ -134,7 +134,7 @@ class Program:
                 continue
             try:
                 exec(line, scope)
-            except (ValueError, IndexError, TypeError):
+            except (ValueError, IndexError, TypeError, DeprecationWarning):
                 continue
             if is_write or (scope[name].size <= 20000 and scope[name].ndim <= 5):
                 lines.append(line)

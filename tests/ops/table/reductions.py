@@ -31,7 +31,7 @@ ROWS = [
     Row(lambda x: (x.sum(()), x.max(axis=())), X, grad=True),
     Row(lambda x: (x.sum(dtype=np.float64), x.sum(0, np.int8), x.sum(1, bool)), X, dtypes=REALS),
     Row(lambda x, y: np.sum(x, 0, out=y), X, LINE, grad=True),
-    Row(lambda x, y: x.max(0, y), X, LINE),
+    Row(lambda x, y: x.copy().max(0, y.copy()), X, LINE),  # NumPy 2.1 is wrong for reversed strides with `out`
     Row(lambda x, m: (x.sum(0, where=m, initial=2), x.max(1, where=m, initial=-1)), X, mask(N, M), grad=True),
     Row(lambda x, m: (x.prod(where=m), x.all(1, where=m), x.any(where=m), x.min(initial=0)), NEAR_ONE, mask(M)),
     Row(lambda x, axis: x.sum(axis), CUBE, np.array(1)),
