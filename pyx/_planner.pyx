@@ -12,8 +12,8 @@ cdef enum:
     # Large buffers often have sizes that are powers of two. Staggered, they do not compete for cache sets.
     STAGGER_FROM = 16384
     STAGGER = 256
-    # Placing the largest first packs best, but takes quadratic time.
-    MOST_PLACED_BY_SIZE = 4096
+    # Placing first the largest, or those that die last, packs best, but takes quadratic time.
+    MOST_PLACED_BY_PRIORITY = 4096
 
 cdef int64_t LARGEST_BUFFER = 1 << 46
 
@@ -56,8 +56,8 @@ cdef class MemoryPlanner:
             if slot.size >= STAGGER_FROM:
                 self.extent[index] += STAGGER
         total = self.place_in_time_order()
-        if 2 < self.count <= MOST_PLACED_BY_SIZE:
-            tighter = self.place_largest_first()
+        for attempt in range(2 if 2 < self.count <= MOST_PLACED_BY_PRIORITY else 0):
+            tighter = self.place_by_priority(self.last if attempt else self.extent)
             if tighter < total:
                 total, self.offset, self.trial = tighter, self.trial, self.offset
         for index in range(self.count):
@@ -115,21 +115,21 @@ cdef class MemoryPlanner:
             self.starts[later], self.ends[later] = self.starts[later + 1], self.ends[later + 1]
         return holes - 1
 
-    cdef void sort_by_extent(self, int64_t[::1] order) noexcept:
+    cdef void sort_by(self, int64_t[::1] priority, int64_t[::1] order) noexcept:
         cdef Py_ssize_t index, scan
         for index in range(self.count):
             scan = index
-            while scan and self.extent[order[scan - 1]] < self.extent[index]:
+            while scan and priority[order[scan - 1]] < priority[index]:
                 order[scan] = order[scan - 1]
                 scan -= 1
             order[scan] = index
 
-    cdef int64_t place_largest_first(self) noexcept:
+    cdef int64_t place_by_priority(self, int64_t[::1] priority) noexcept:
         """Each goes, in `trial`, to the lowest gap among those placed that are live with it."""
         cdef int64_t[::1] order = self.ends, placed = self.starts  # `placed` is sorted by offset
         cdef Py_ssize_t turn, scan, index, other
         cdef int64_t offset, total = 0
-        self.sort_by_extent(order)
+        self.sort_by(priority, order)
         for turn in range(self.count):
             index = order[turn]
             offset = 0
