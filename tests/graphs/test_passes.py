@@ -175,3 +175,17 @@ def test_accumulated_products_keep_their_meaning(step):
     launched, _ = ops(step, floats(10, 3, 4), floats(3, 4), floats(4, 4) / 2, floats(4, 4))
     if step is recurrent_sum:
         assert launched.count("matmul") == 10 + 1
+
+
+def test_an_update_before_an_assumption_stays_out_of_the_callers_memory():
+    def step(x):
+        positives = x[x > 0]
+        x[1:] += 10
+        count = 1 if len(positives) > 1 else 0
+        x[...] = x[...]
+        return count
+
+    jitted = rt.jit(step)
+    for values in ([1.0, 2.0], [1.0, -2.0], [1.0, 2.0]):
+        ours, theirs = np.array(values), np.array(values)
+        assert (jitted(ours), ours.tolist()) == (step(theirs), theirs.tolist())

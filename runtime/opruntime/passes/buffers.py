@@ -117,7 +117,9 @@ class _Assigner:
                 elif layout := place.layout.reshaped(x.shape):
                     committed[x] = Ref(place.buffer, *layout)
             elif getattr(primitive, "assumes", False):
-                break  # the call may start again from here, so nothing before it may be written
+                # The call may start again from here, so nothing before it may be written.
+                earlier = {out for other in self.graph.nodes[: self.graph.nodes.index(node)] for out in other.outputs}
+                return {value: place for value, place in committed.items() if value not in earlier}
         return committed
 
     def run(self) -> Program:
