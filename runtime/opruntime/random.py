@@ -14,11 +14,10 @@ from opruntime.backends import get_device
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, hint, product
 from opruntime.ops.conversion import converted, new_dtype
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.shape_arguments import sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
-from opruntime.primitives.dispatch import holds, state
+from opruntime.primitives.dispatch import holds, is_tracing, state
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import plain
 from opruntime.tracing.random_state import WORD

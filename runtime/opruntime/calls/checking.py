@@ -14,10 +14,9 @@ from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.walk import Walk
 from opruntime.errors import at_line, user_line
 from opruntime.ops.host import draws_streams
-from opruntime.ops.library_arguments import on_host
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager
-from opruntime.tracing.tensor import is_array, is_tensor
+from opruntime.tracing.tensor import is_array, is_tensor, on_host
 
 _TOLERANCES = {2: 3e-2, 4: 1e-3, 8: 1e-7}  # by the bytes of the narrowest float that the call has in sight
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from opruntime.errors import trace_error
-from opruntime.ops.library_arguments import is_tracing
+from opruntime.primitives.dispatch import is_tracing
 
 
 def is_distribution(item: Any) -> bool:

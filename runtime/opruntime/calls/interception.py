@@ -22,7 +22,7 @@ from opruntime.calls import stand_ins
 from opruntime.calls.interception_sites import package_of, studied_codes, study
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.ops.host.draws_streams import watching_draws
-from opruntime.ops.library_arguments import is_tracing
+from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.trace import Trace
 

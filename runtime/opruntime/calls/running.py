@@ -11,7 +11,7 @@ from opruntime.calls.interception import intercepted
 from opruntime.calls.rebinding import call_without_rebinding
 from opruntime.calls.walk import Walk
 from opruntime.errors import TraceError, at_line, is_library_frame, unsteady
-from opruntime.ops.library_arguments import untraced
+from opruntime.tracing.eager import untraced
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from opruntime.ops.host.draws_streams import is_generator
 from opruntime.ops.host.library import call_library, constant_tensors, name_of
 from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.host.library_scipy import rule_for
-from opruntime.ops.library_arguments import is_tracing, map_nested, nested_leaves
+from opruntime.ops.library_arguments import map_nested, nested_leaves
 from opruntime.ops.registry import RULES, NoNativeRule
-from opruntime.primitives.dispatch import decide, state
+from opruntime.primitives.dispatch import decide, is_tracing, state
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.scalars import Symbolic, attempted, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap

@@ -18,8 +18,8 @@ from opruntime.control_flow.leaves import (
 from opruntime.control_flow.regions import Region, call_in_region
 from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
 from opruntime.ir.graph import Node, Value
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.passes.simplify import needed_nodes
+from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.scalars import scalar_value
 from opruntime.tracing.tensor import as_tensor, handle, is_tensor, read, wrap, write
 

@@ -20,8 +20,7 @@ from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Primitive, Value
 from opruntime.ops.conversion import converted
-from opruntime.ops.library_arguments import is_tracing
-from opruntime.primitives.dispatch import apply, state
+from opruntime.primitives.dispatch import apply, is_tracing, state
 from opruntime.primitives.views import Alias
 from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
 

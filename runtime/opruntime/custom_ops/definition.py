@@ -10,11 +10,10 @@ from opruntime.custom_ops.shapes import ShapeRule
 from opruntime.errors import DeviceError, at_line, user_line
 from opruntime.ir.custom import CustomKernels
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
-from opruntime.ops.library_arguments import is_tracing, untraced
-from opruntime.primitives.dispatch import apply_many, same_shape, shape_error, shown, state
+from opruntime.primitives.dispatch import apply_many, is_tracing, same_shape, shape_error, shown, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.host import HostCall
-from opruntime.tracing.eager import array_of
+from opruntime.tracing.eager import array_of, untraced
 from opruntime.tracing.tensor import as_tensor, is_tensor, read, wrap
 
 

@@ -11,11 +11,11 @@ from opruntime.errors import AssumptionFailed, Line, TraceError, at_line, user_l
 from opruntime.ir.custom import ArraySpec
 from opruntime.ir.graph import ArrayType, Value
 from opruntime.ir.symbolic import Size, Symbol, expressions_in
-from opruntime.ops.library_arguments import is_tracing, on_host, untraced
-from opruntime.primitives.dispatch import Context, holds, state
+from opruntime.primitives.dispatch import Context, holds, is_tracing, state
 from opruntime.primitives.host import HostCall
+from opruntime.tracing.eager import untraced
 from opruntime.tracing.scalars import Symbolic, as_size, wrapped
-from opruntime.tracing.tensor import check_dtype
+from opruntime.tracing.tensor import check_dtype, on_host
 
 Inferred = tuple[tuple[ArrayType, ...], Size, bool]  # the outputs, the workspace, and whether the outputs are a list
 

@@ -10,8 +10,8 @@ from opruntime import trees
 from opruntime.calls.jit import jit
 from opruntime.distributed.job import current_job
 from opruntime.distributed.packing import broadcast_leaves, mean_leaves
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.operands import WEAK
+from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.eager import array_of
 from opruntime.tracing.tensor import is_array, is_tensor
 

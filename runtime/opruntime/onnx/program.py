@@ -15,8 +15,7 @@ from opruntime.onnx.body import Statistic
 from opruntime.onnx.files import TensorReader, check_size, dtype_for, read_model
 from opruntime.onnx.lowering import Lowering, opsets_of
 from opruntime.onnx.schemas import NEWEST_OPSET, Role
-from opruntime.ops.library_arguments import is_tracing
-from opruntime.primitives.dispatch import shown, state
+from opruntime.primitives.dispatch import is_tracing, shown, state
 from opruntime.tracing.eager import asarray, tensor_over
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap
 

@@ -14,9 +14,8 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Symbol, expressions_in, symbols_of
 from opruntime.onnx.sizes import known, number
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.primitives import views
-from opruntime.primitives.dispatch import apply, same_shape, state
+from opruntime.primitives.dispatch import apply, is_tracing, same_shape, state
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, is_tensor, read, wrap
 

@@ -18,10 +18,9 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.layout import Layout, row_major
 from opruntime.ir.symbolic import Expr, Shape, expressions_in, is_nonnegative
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
-from opruntime.primitives.dispatch import holds, state
+from opruntime.primitives.dispatch import holds, is_tracing, state
 from opruntime.primitives.indexing import GATHER
 from opruntime.primitives.reductions import Reduce
 from opruntime.tracing.scalars import as_size, wrapped

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opruntime.ir.symbolic import Expr
 from opruntime.ops.library_callbacks import Callback, may_call_back
-from opruntime.primitives.dispatch import Context, Recorder, state, using
-from opruntime.tracing.eager import eager
+from opruntime.primitives.dispatch import Context, state
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
 
@@ -37,15 +34,6 @@ def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
     if hasattr(item, "_make"):
         return item._make(parts)
     return parts if isinstance(item, list) else tuple(parts)
-
-
-def is_tracing() -> bool:
-    return isinstance(state.context, Recorder)
-
-
-def untraced() -> Any:
-    """A context manager for code that works on real arrays, and may run in the middle of a trace."""
-    return using(eager)
 
 
 class _Slot:
@@ -123,8 +111,3 @@ class Arguments:
 
 def _is_numeric_array(item: Any) -> bool:
     return is_array(item) and item.dtype.kind in "biufc"
-
-
-def on_host(array: Any) -> np.ndarray[Any, Any]:
-    """A NumPy array for an array or scalar of any device."""
-    return np.asarray(array.get() if is_array(array) and not isinstance(array, np.ndarray) else array)

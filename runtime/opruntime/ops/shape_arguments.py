@@ -10,8 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size
-from opruntime.ops.library_arguments import is_tracing
-from opruntime.primitives.dispatch import decide, holds, shape_error, state
+from opruntime.primitives.dispatch import decide, holds, is_tracing, shape_error, state
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import is_array, is_tensor
 

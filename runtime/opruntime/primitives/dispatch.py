@@ -75,6 +75,10 @@ class using:
     __exit__ = __enter__
 
 
+def is_tracing() -> bool:
+    return isinstance(state.context, Recorder)
+
+
 def decide(item: Any) -> Any:
     """A Python number for a size or scalar expression, recording the guard."""
     return state.context.decide(item) if isinstance(item, Expr) else item

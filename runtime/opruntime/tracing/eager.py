@@ -307,3 +307,8 @@ def asarray(x: Any, device: str | None = None) -> Tensor:
         return tensor
     tensor._require_untracked("Moving it to another device")
     return tensor_owning(target.upload(np.array(eager.contents(read(tensor)), order="C")), scalar=tensor._is_scalar)
+
+
+def untraced() -> using:
+    """A context manager for code that works on real arrays, and may run in the middle of a trace."""
+    return using(eager)

@@ -242,3 +242,8 @@ def check_array(array: Any) -> None:
         problem = f"A {type(array).__name__} would lose its meaning in a graph"
         raise trace_error(problem, "Pass plain arrays: np.asarray(x), and a mask as an array of its own.")
     check_dtype(array.dtype)
+
+
+def on_host(array: Any) -> np.ndarray[Any, Any]:
+    """A NumPy array for an array or scalar of any device."""
+    return np.asarray(array.get() if is_array(array) and not isinstance(array, np.ndarray) else array)

@@ -7,7 +7,7 @@ from typing import Any
 
 from opruntime import trees
 from opruntime.errors import trace_error
-from opruntime.ops.library_arguments import is_tracing
+from opruntime.primitives.dispatch import is_tracing
 from opruntime.training.atomic import write_atomically
 from opruntime.training.leaves import differences, of_same_kind
 from opruntime.training.outline import Arrays, dotted, put_together, take_apart

@@ -9,8 +9,7 @@ from opruntime.onnx.adapters.common import Array, DType, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known
 from opruntime.ops.host.draws import TracedGenerator
-from opruntime.ops.library_arguments import is_tracing
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.tracing.tensor import as_tensor
 
 Seed = np.random.RandomState | None  # loading turns the attribute into the generator

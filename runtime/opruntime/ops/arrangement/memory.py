@@ -8,10 +8,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from opruntime.errors import TraceError, at_line, trace_error, user_line
 from opruntime.ops.arrangement.attributes import Flags
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import Row
-from opruntime.primitives.dispatch import decide
+from opruntime.primitives.dispatch import decide, is_tracing
 from opruntime.tracing.eager import array_of
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, storage_of
 

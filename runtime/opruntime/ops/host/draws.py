@@ -14,11 +14,11 @@ from opruntime.errors import trace_error
 from opruntime.ir.symbolic import Shape, Symbol, expressions_in, hint
 from opruntime.ops.host.draws_streams import Stream, global_generators, restore, state_of, stream_for
 from opruntime.ops.host.draws_streams import rewinder as rewinder
-from opruntime.ops.library_arguments import Arguments, is_tracing, on_host
-from opruntime.primitives.dispatch import state
+from opruntime.ops.library_arguments import Arguments
+from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.scalars import Symbolic, as_shape, wrapped
-from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, wrap
+from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, on_host, wrap
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _CUPY_BIT_GENERATORS = ("XORWOW", "MRG32k3a", "Philox4x3210")

@@ -16,20 +16,22 @@ from opruntime.ir.graph import ArrayType, Value, concrete
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
-from opruntime.ops.library_arguments import (
-    Arguments,
-    Signature,
-    is_tracing,
-    map_nested,
-    nested_leaves,
-    on_host,
-    opened,
-    untraced,
-)
-from opruntime.primitives.dispatch import note, shown, state
+from opruntime.ops.library_arguments import Arguments, Signature, map_nested, nested_leaves, opened
+from opruntime.primitives.dispatch import is_tracing, note, shown, state
 from opruntime.primitives.host import HostCall
+from opruntime.tracing.eager import untraced
 from opruntime.tracing.eager_values import array_in, held
-from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, is_array, is_tensor, storage_of, wrap, write
+from opruntime.tracing.tensor import (
+    Tensor,
+    as_tensor,
+    check_dtype,
+    is_array,
+    is_tensor,
+    on_host,
+    storage_of,
+    wrap,
+    write,
+)
 
 
 def call_library(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -11,10 +11,9 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, is_nonnegative, product
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.shape_arguments import is_late, known_contents
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, state
+from opruntime.primitives.dispatch import holds, is_tracing, state
 from opruntime.primitives.indexing import ARGSORT
 from opruntime.primitives.views import (
     BROADCAST,

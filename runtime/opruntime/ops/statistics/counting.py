@@ -10,7 +10,6 @@ from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
-from opruntime.ops.library_arguments import is_tracing
 from opruntime.ops.operands import require
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.masks import flat, unravelled
@@ -18,7 +17,7 @@ from opruntime.ops.selection.sorting import in_common_dtype, orderable, predeces
 from opruntime.ops.selection.taking import in_range, integers, is_within
 from opruntime.ops.shape_arguments import is_sequence, listed, order_letter, sizes_of
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
+from opruntime.primitives.dispatch import holds, is_tracing, same_shape, shape_error, state
 from opruntime.primitives.indexing import assume_below, scatter, searchsorted
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, full, reshape, size_value
