@@ -2,21 +2,20 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from opruntime import hand_built as _hand_built  # noqa: F401 - it lets KernelGraph trace declared nodes
-from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
-from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
-from opruntime.autodiff.custom import custom_vjp
-from opruntime.autodiff.recomputation import recompute
-from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
-from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
-from opruntime.calls.jit import jit
-from opruntime.errors import DeviceError, TraceError
-from opruntime.executor import Executor
-from opruntime.kernels.graph import KernelGraph
-from opruntime.tracing.autocast import autocast
-from opruntime.tracing.eager import asarray
-from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
-from opruntime.tracing.tensor import Tensor
+from opruntime.collector import collector_paused as _collector_paused
+
+with _collector_paused():
+    from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
+    from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
+    from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
+    from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
+    from opruntime.calls.jit import jit
+    from opruntime.errors import DeviceError, TraceError
+    from opruntime.executor import Executor
+    from opruntime.tracing.autocast import autocast
+    from opruntime.tracing.eager import asarray
+    from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
+    from opruntime.tracing.tensor import Tensor
 
 if _TYPE_CHECKING:
     from opruntime import distributed as distributed
@@ -24,14 +23,26 @@ if _TYPE_CHECKING:
     from opruntime import onnx as onnx
     from opruntime import optim as optim
     from opruntime import random as random
+    from opruntime.autodiff.custom import custom_vjp
+    from opruntime.autodiff.recomputation import recompute
     from opruntime.control_flow import cond, while_loop
     from opruntime.custom_ops import define_op
+    from opruntime.kernels.graph import KernelGraph
     from opruntime.training import Trainer, load, save
 
 # These load at first use, since some need an extra and all would slow the import.
 _SUBMODULES = ("distributed", "nn", "onnx", "optim", "random")
-_HOMES = {"cond": "control_flow", "while_loop": "control_flow", "define_op": "custom_ops"}
-_HOMES |= {"Trainer": "training", "load": "training", "save": "training"}
+_HOMES = {
+    "KernelGraph": "hand_built",
+    "Trainer": "training",
+    "cond": "control_flow",
+    "custom_vjp": "autodiff.custom",
+    "define_op": "custom_ops",
+    "load": "training",
+    "recompute": "autodiff.recomputation",
+    "save": "training",
+    "while_loop": "control_flow",
+}
 
 __all__ = [
     "DeviceAddress",

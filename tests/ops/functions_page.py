@@ -12,7 +12,7 @@ import opruntime as rt
 from opruntime.autodiff.tape import Tape
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
 from opruntime.ops.host.library_gradients import GRADIENTS
-from opruntime.ops.registry import RULES
+from opruntime.ops.registry import RULES, load_every_rule
 from opruntime.primitives.elementwise import primitive_for
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.tensor import is_tensor, read
@@ -159,6 +159,7 @@ def _passing_gradients(row):
 @cache
 def entries():
     """For each function's name: its topic, or None for a library node, and whether it has a gradient."""
+    load_every_rule()
     differentiable = set(GRADIENTS).union(
         *[_passing_gradients(row) for row in all_rows() if row.grad and not row.raises]
     )

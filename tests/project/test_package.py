@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import opruntime as rt
 
 PACKAGE = Path(rt.__file__).parent
 STAGES = [
-    {"errors", "trees", "launcher"},
+    {"collector", "errors", "trees", "launcher"},
     {"ir"},
     {"backends"},
     {"primitives"},
@@ -49,6 +51,43 @@ def test_the_import_loads_nothing_heavy():
     program = "import sys, opruntime; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert {"cupy", "scipy", "onnx", "mpi4py", "safetensors", "tqdm", "torch", "ml_dtypes"}.isdisjoint(loaded)
+
+
+LATE_RULES = """
+import sys, numpy as np, opruntime as rt
+from opruntime.ops import registry
+
+def early():
+    ufuncs = {function for function in registry.RULES if isinstance(function, np.ufunc)}
+    return ufuncs, {k: v for k, v in vars(rt.Tensor).items() if not isinstance(v, registry._DeferredAttribute)}
+
+def step(x):
+    {use}
+
+ufuncs, attributes = early()
+rt.jit(lambda x: rt.grad(lambda x: np.tanh(x @ x).mean())(x).reshape(-1)[1:] + np.zeros(3))(np.eye(2))
+assert "opruntime.ops.algebra.einsum" not in sys.modules
+jitted = rt.jit(step)
+for n in range(3):
+    ours, theirs = np.array([3.0, 1, n]), np.array([3.0, 1, n])
+    np.testing.assert_equal((np.asarray({runner}), ours), (step(theirs), theirs))
+assert jitted.cache_info().traces <= 1 and "library" not in jitted.explain()
+assert early()[0] == ufuncs and attributes.items() <= early()[1].items()
+assert not [name for name in early()[1].keys() - attributes.keys() if name.startswith("_")]
+"""
+
+
+@pytest.mark.parametrize(
+    "use, runner",
+    [
+        ("return np.einsum('i,i', x, x)", "jitted(ours)"),
+        ("return np.add.outer(x, x)", "jitted(ours)"),
+        ("x.sort(); return x", "jitted(ours)"),
+        ("x.flat = 7; return x", "step(rt.asarray(ours))"),
+    ],
+)
+def test_a_rare_rule_loads_when_a_step_first_needs_it(use, runner):
+    subprocess.run([sys.executable, "-c", LATE_RULES.replace("{use}", use).replace("{runner}", runner)], check=True)
 
 
 def test_every_compiled_module_has_a_stub():

@@ -42,7 +42,7 @@ def dict_of(owner: Any) -> Any:
     return vars(owner) if issubclass(type(owner), threading.local) else ATTRIBUTE.get(owner, "__dict__")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Binding:
     owner: Place
     key: Any

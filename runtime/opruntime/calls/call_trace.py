@@ -37,7 +37,7 @@ from opruntime.tracing.tensor import Storage, Tensor, check_dtype, handle
 from opruntime.tracing.trace import Trace
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Source:
     """Where each call finds a graph input. A NumPy scalar has no `extent`."""
 

@@ -26,7 +26,7 @@ if sys.version_info >= (3, 12):
     _FLAG_BITS |= {dis.opmap["LOAD_ATTR"]: 1, dis.opmap["LOAD_SUPER_ATTR"]: 2}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Mentions:
     """The names in some code and in the functions defined inside it."""
 

@@ -1,10 +1,9 @@
 """From one call of a step to the entry that replays it."""
 
-import gc
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from opruntime._dispatcher import Entry
@@ -23,6 +22,7 @@ from opruntime.calls.results import Results
 from opruntime.calls.running import running
 from opruntime.calls.sealed import SealBroken
 from opruntime.calls.walk import Walk
+from opruntime.collector import collector_paused
 from opruntime.errors import TraceError, trace_error
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
@@ -52,7 +52,7 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
     suspects = set[Hashable]()  # the part of `static` that should stay so in later traces
     kind = DifferentiatedTrace if state.tapes else CallTrace
     attempts = 0
-    with HeldInterrupts() as interrupts, _collector_paused():
+    with HeldInterrupts() as interrupts, collector_paused():
         while attempts < _MOST_ATTEMPTS:
             attempts += 1
             trace = kind(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
@@ -84,18 +84,6 @@ def undecided_view() -> TraceError:
     """For a size that has to be static, and cannot be made so."""
     problem = "Whether a reshape is a view depends on a size that is known only at run time"
     return trace_error(problem, "Copy the result of the reshape before writing to either.")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes many objects and frees few, so each collection would only scan them again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[Entry, list[Any]]:

@@ -15,7 +15,7 @@ from opruntime.ops.host.library import call_library, constant_tensors, name_of
 from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.host.library_scipy import rule_for
 from opruntime.ops.library_arguments import map_nested, nested_leaves
-from opruntime.ops.registry import RULES, NoNativeRule
+from opruntime.ops.registry import NoNativeRule, rule_of
 from opruntime.primitives.dispatch import decide, is_tracing, state
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.scalars import Symbolic, attempted, unwrapped, wrapped
@@ -174,9 +174,9 @@ def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if type(function) is _DISPATCHER:
         if any(map(_is_traced, given)):
             return handlers.function(function, arguments, keywords)
-    elif function in RULES:
+    elif rule := rule_of(function):
         try:
-            return RULES[function](*arguments, **keywords)
+            return rule(*arguments, **keywords)
         except NoNativeRule:
             return call_library(function, arguments, keywords)
         except TraceError:  # an array of strings or objects is left to NumPy

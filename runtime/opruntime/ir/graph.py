@@ -34,6 +34,7 @@ class Primitive:
     strided_operands: tuple[int, ...] = ()
     image_operands: tuple[int, ...] = ()  # its kernel takes these in NHWC, and any that are in neither list row-major
     overwrites_first = False  # its kernel turns the first operand into the output, in place
+    rehearses_as_identity = False  # it waits for other processes, so while tracing its operand stands in for its result
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         raise NotImplementedError
@@ -65,7 +66,7 @@ class Input(NamedTuple):
     name: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Graph:
     """`nodes` are in program order. `writes` maps an input to the value that its memory holds afterwards.
 

@@ -108,7 +108,7 @@ class Loop(NamedTuple):
     instructions: tuple[Instruction, ...]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class KernelSpec:
     """One node of the execution order.
 

@@ -6,7 +6,6 @@ from opruntime.backends.base import Device
 from opruntime.ir.graph import Graph
 from opruntime.ir.kernel import KernelSpec
 from opruntime.passes.buffers import Program, assign_buffers
-from opruntime.passes.convolutions import fuse_into_convolutions
 from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.fusion import Policy, fuse
 from opruntime.passes.launches import gather_loops, loop_small_products
@@ -21,7 +20,11 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
     if may_share is None:
-        graph = recompute_cheap_values(fuse_epilogues(fuse_into_convolutions(graph), device.has_epilogues))
+        if any(node.primitive.image_operands for node in graph.nodes):
+            from opruntime.passes.convolutions import fuse_into_convolutions  # most steps never load it
+
+            graph = fuse_into_convolutions(graph)
+        graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
     program = assign_buffers(graph, device)
     statements = program.statements if may_share else improve_products(program.statements)
     # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.

@@ -1,5 +1,6 @@
-"""The table from NumPy's functions to our rules for them."""
+"""The table from NumPy's functions to our rules for them, which loads the rarer rules when one is missed."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,9 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {}  # each takes the ufunc, then the method's arguments
+
+_ready: set[Any] = set()  # the functions whose modules have finished loading, on whichever thread
+_is_complete = False
 
 
 class NoNativeRule(Exception):  # noqa: N818 - a signal within this package
@@ -41,6 +45,51 @@ def ufunc_method(name: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def rule_of(function: Any) -> Callable[..., Any] | None:
+    if function not in _ready:
+        load_every_rule()
+    return RULES.get(function)
+
+
+def load_every_rule() -> None:
+    global _is_complete
+    if _is_complete:
+        return
+    import pkgutil
+
+    for module in pkgutil.walk_packages(sys.modules[__package__].__path__, f"{__package__}."):
+        __import__(module.name)  # unlike `import_module`, it steps out of a trace
+    _is_complete = True
+
+
+class _DeferredAttribute:
+    """Holds the place of one of `Tensor`'s attributes until the module that defines it has loaded."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        return self._loaded().__get__(tensor, owner)
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        self._loaded()
+        setattr(tensor, self.name, value)
+
+    def _loaded(self) -> Any:
+        load_every_rule()
+        attribute = vars(Tensor).get(self.name, self)
+        if attribute is self:  # a later NumPy may have more attributes than we do
+            raise AttributeError(f"a Tensor has no attribute {self.name!r}")
+        return attribute
+
+
+def defer_the_rest() -> None:
+    _ready.update(RULES)
+    for name in {*dir(np.ndarray), *dir(np.float64)}.difference(dir(Tensor)):
+        if not name.startswith("_"):
+            setattr(Tensor, name, _DeferredAttribute(name))
 
 
 def in_numpy(*names: str) -> list[Any]:

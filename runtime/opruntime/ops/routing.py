@@ -6,13 +6,14 @@ import numpy as np
 
 from opruntime.ops.elementwise import ufuncs
 from opruntime.ops.host.library import call_library
-from opruntime.ops.registry import RULES, UFUNC_METHODS, NoNativeRule
+from opruntime.ops.registry import RULES, UFUNC_METHODS, NoNativeRule, load_every_rule, rule_of
 from opruntime.tracing.protocols import handlers
 
 
 def route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     try:
         if method != "__call__":
+            load_every_rule()
             return UFUNC_METHODS[method](ufunc, *inputs, **keywords)
         if ufunc in RULES:
             return RULES[ufunc](*inputs, **keywords)
@@ -23,7 +24,7 @@ def route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords:
 
 
 def route_function(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    rule = RULES.get(function)
+    rule = rule_of(function)
     if rule is not None:
         try:
             return rule(*arguments, **keywords)

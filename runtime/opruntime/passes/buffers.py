@@ -29,7 +29,7 @@ from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANS
 _LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Program:
     """`faults[code - 1]` is the exception type, message and line of the check with that fault code."""
 

@@ -17,8 +17,6 @@ from opruntime.primitives.views import RESHAPE, View
 
 
 def fuse_into_convolutions(graph: Graph) -> Graph:
-    if not any(node.primitive is CONV or node.primitive is CONV_TRANSPOSE for node in graph.nodes):
-        return graph
     return drop_dead_work(replace(graph, nodes=_Fuser(graph).run()))
 
 

@@ -44,6 +44,7 @@ class _Collective(Primitive):
     """Attributes: see ir/collective.py."""
 
     name = "collective"
+    rehearses_as_identity = True
     effect = overwrites_first = True
     mergeable = foldable = False
 

@@ -16,7 +16,6 @@ from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Call, Expr, Size, Symbol
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
-from opruntime.primitives.collective import COLLECTIVE
 from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
 from opruntime.primitives.elementwise import cast, primitive_for
 from opruntime.primitives.host import HostCall
@@ -217,7 +216,7 @@ def _call_unchecked(function: Any, arguments: tuple[Any, ...], outer: Any) -> An
 
 def rehearsed(node: Node) -> Node:
     call = node.primitive
-    if call is COLLECTIVE:
+    if call.rehearses_as_identity:
         twin = Node(IDENTITY, node.operands, (), node.line)
         twin.outputs = node.outputs
         return twin

@@ -9,24 +9,30 @@ from opruntime._cpu import HostSlots, WholeRun, address, view
 from opruntime._runtime_info import DeviceAddress
 from opruntime._tape import DirectStream, Tape
 from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
-from opruntime.backends.cpu import convolution, indexing, library, memory, pooling
-from opruntime.backends.cpu.custom import custom_kernel
+from opruntime.backends.cpu import indexing, library, memory
 from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "fused": fused_kernel,
-    "custom": custom_kernel,
     "matmul": matmul_kernel,
     "gather": indexing.gather_kernel,
     "scatter": indexing.scatter_kernel,
     "scan": indexing.scan_kernel,
     "argsort": indexing.argsort_kernel,
     "searchsorted": indexing.searchsorted_kernel,
-    **convolution.BUILDERS,
-    **pooling.BUILDERS,
 }
+
+
+def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
+    if op not in BUILDERS:  # most steps need none of these, so they load at first use
+        from opruntime.backends.cpu import convolution, custom, pooling
+
+        BUILDERS.update(convolution.BUILDERS, **pooling.BUILDERS, custom=custom.custom_kernel)
+    if op not in BUILDERS:
+        raise NotImplementedError(f"{op} has no CPU kernel")
+    return BUILDERS[op]
 
 
 class CpuPort(Port):
@@ -68,10 +74,7 @@ class CpuDevice(Device):
     sums_columns = True
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
-        for spec in specs:
-            if spec.op not in BUILDERS:
-                raise NotImplementedError(f"{spec.op} has no CPU kernel")
-        return [BUILDERS[spec.op](spec) for spec in specs]
+        return [_builder(spec.op)(spec) for spec in specs]
 
     def zero_fill(self, buffer: Buffer) -> Launch:
         whole = Ref(buffer, (buffer.count,), (1,))

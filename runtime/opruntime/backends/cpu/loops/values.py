@@ -16,7 +16,7 @@ class Span(NamedTuple):
     outer: bool = False
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Place:
     """What a view shows: an operand, a constant, or else a slot of scratch memory."""
 
@@ -26,7 +26,7 @@ class Place:
     constant: bytes | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """One operation on a tile. With no arguments it is no work at all: its value is in its place already."""
 
