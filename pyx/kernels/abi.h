@@ -19,6 +19,7 @@ typedef int (*Kernel)(const int64_t* words, Status* status);
 #define OPRUNTIME_EXPORT extern "C" __attribute__((visibility("default")))
 #define OPRUNTIME_KERNEL(name) OPRUNTIME_EXPORT int name(const int64_t* words, [[maybe_unused]] Status* status)
 #define OPRUNTIME_INLINE inline __attribute__((always_inline))
+#define OPRUNTIME_UNROLL _Pragma("GCC unroll 16")
 
 template <class T>
 OPRUNTIME_INLINE T* pointer(int64_t word) {

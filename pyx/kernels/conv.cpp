@@ -149,5 +149,3 @@ OPRUNTIME_KERNEL(conv_float32) { return conv::convolve<float>(words); }
 OPRUNTIME_KERNEL(conv_float64) { return conv::convolve<double>(words); }
 OPRUNTIME_KERNEL(conv_pack_float32) { return conv::pack<float>(words); }
 OPRUNTIME_KERNEL(conv_pack_float64) { return conv::pack<double>(words); }
-
-OPRUNTIME_EXPORT int conv_vector_bytes() { return simd::kVectorBytes; }

@@ -111,7 +111,7 @@ private:
 
     // Where a column's weights lie close together, a stretch of each is transposed into `turned` first.
     void pack_panel(const Panel& panel, T* packed) const {
-        constexpr int64_t group = gemm::kGroup<T>;
+        constexpr int64_t group = simd::kGroup<T>;
         alignas(64) T turned[kMostTurned * kWidth];
         const T* const weights = pointer<const T>(filter_.address) + panel.weights;
         const int64_t stride = filter_.output_stride, width = panel.width;
@@ -123,7 +123,7 @@ private:
             for (int64_t lane = 0; turns && lane < width; lane += kLanes) {
                 for (int64_t next = 0; next < length; next += group) {
                     const int64_t at = std::min(next, length - group);
-                    gemm::transpose(weights + lane * stride + span.begin + at, stride, turned + at * width + lane,
+                    simd::transpose(weights + lane * stride + span.begin + at, stride, turned + at * width + lane,
                                     width);
                 }
             }
@@ -158,8 +158,8 @@ private:
                 if (++tap == taps) tap = 0, ++input;
             }
             int64_t column = 0;
-            for (; length == kLanes && column + gemm::kGroup<T> <= panel.columns; column += gemm::kGroup<T>) {
-                gemm::transpose(sums + column, width, weights + column * stride + first, stride);
+            for (; length == kLanes && column + simd::kGroup<T> <= panel.columns; column += simd::kGroup<T>) {
+                simd::transpose(sums + column, width, weights + column * stride + first, stride);
             }
             for (; column < panel.columns; ++column) {
                 for (int64_t at = 0; at < length; ++at)

@@ -1,9 +1,8 @@
 #include "conv_tiles.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
-
-#include "gemm_problem.h"
 
 namespace conv {
 namespace {
@@ -16,27 +15,21 @@ __attribute__((noinline)) void finish_ragged(const Tiles<T>& tiles, const simd::
         simd::Vec<T> sum = *sums++;
         if (tiles.bias) sum += present.load(tiles.bias + column);
         if (tiles.addend) sum += present.load(tiles.addend + target + column);
-        present.store(tiles.c + target + column, tiles.relu ? gemm::rectify(sum) : sum);
+        present.store(tiles.c + target + column, tiles.relu ? simd::rectify(sum) : sum);
     }
 }
 
 // Leaves `tiles` at the rows that follow.
 template <class T, bool Depthwise, int Rows, int Vectors>
 void multiply_strips(Tiles<T>& tiles, int64_t strips) {
+    using simd::for_each_sum;
     using V = simd::Vec<T>;
     constexpr int64_t lanes = simd::kLanes<T>;
     const int64_t a_step = tiles.a_step, ahead_step = tiles.ahead_step;
     const char* ahead = tiles.ahead;
     for (; strips != 0; --strips, tiles.sources += Rows, tiles.targets += Rows) {
         V sums[Rows][Vectors];
-        const auto for_each_sum = [&](auto action) __attribute__((always_inline)) {
-            OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
-                OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-                    action(sums[row][vector], row, vector * lanes);
-                }
-            }
-        };
-        for_each_sum([](V& sum, int, int) { sum = V{}; });
+        for_each_sum(sums, [](V& sum, int, int) { sum = V{}; });
 
         const T* a[Rows];
         OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) a[row] = tiles.a + tiles.sources[row];
@@ -45,7 +38,7 @@ void multiply_strips(Tiles<T>& tiles, int64_t strips) {
             int64_t at = run->offset;
             const T* const end = b + run->length * Vectors * lanes;
             do {
-                for_each_sum([&](V& sum, int row, int lane) {
+                for_each_sum(sums, [&](V& sum, int row, int lane) {
                     const V left = Depthwise ? simd::load(a[row] + at + lane) : simd::splat(a[row][at]);
                     sum = simd::multiply_add(left, simd::load(b + lane), sum);
                 });
@@ -59,17 +52,19 @@ void multiply_strips(Tiles<T>& tiles, int64_t strips) {
         const int64_t* targets = tiles.targets;
         if (tiles.columns != Vectors * lanes) {
             V spilled[Rows][Vectors];
-            for_each_sum([&](V& sum, int row, int lane) { spilled[row][lane / lanes] = sum; });
+            for_each_sum(sums, [&](V& sum, int row, int lane) { spilled[row][lane / lanes] = sum; });
             for (int row = 0; row < Rows; ++row) finish_ragged(tiles, spilled[row], targets[row]);
             continue;
         }
-        if (const T* bias = tiles.bias) for_each_sum([&](V& sum, int, int lane) { sum += simd::load(bias + lane); });
-        if (const T* addend = tiles.addend) {
-            for_each_sum([&](V& sum, int row, int lane) { sum += simd::load(addend + targets[row] + lane); });
+        if (const T* bias = tiles.bias) {
+            for_each_sum(sums, [&](V& sum, int, int lane) { sum += simd::load(bias + lane); });
         }
-        if (tiles.relu) for_each_sum([](V& sum, int, int) { sum = gemm::rectify(sum); });
+        if (const T* addend = tiles.addend) {
+            for_each_sum(sums, [&](V& sum, int row, int lane) { sum += simd::load(addend + targets[row] + lane); });
+        }
+        if (tiles.relu) for_each_sum(sums, [](V& sum, int, int) { sum = simd::rectify(sum); });
         T* const c = tiles.c;
-        for_each_sum([&](V& sum, int row, int lane) { simd::store(c + targets[row] + lane, sum); });
+        for_each_sum(sums, [&](V& sum, int row, int lane) { simd::store(c + targets[row] + lane, sum); });
     }
     tiles.ahead = ahead;
 }

@@ -4,8 +4,6 @@
 #include "simd.h"
 #include "threads.h"
 
-#define OPRUNTIME_UNROLL _Pragma("GCC unroll 16")
-
 namespace gemm {
 
 using threads::Range;
@@ -79,12 +77,6 @@ struct Problem {
     Problem transposed() const { return {columns, rows, depth, b.transposed(), a.transposed(), out.transposed(), {}}; }
 };
 
-// For numbers and vectors. NaN stays NaN.
-template <class V>
-OPRUNTIME_INLINE V rectify(V value) {
-    return V{} > value ? V{} : value;
-}
-
 // Writes out a product that is in memory, with adjacent columns. This takes any strides and any width.
 template <class T>
 __attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t rows, int64_t columns,
@@ -97,7 +89,7 @@ __attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t 
             for (int64_t row = 0; row < rows; ++row) {
                 T value = product[row * stride + column];
                 if (out.addend.data) value += *out.addend.at(row, column);
-                *out.c.at(row, column) = out.relu ? rectify(value) : value;
+                *out.c.at(row, column) = out.relu ? simd::rectify(value) : value;
             }
         }
         return;
@@ -110,7 +102,7 @@ __attribute__((noinline)) void finish(const T* product, int64_t stride, int64_t 
         const auto value_at = [&](int64_t column, auto load) {
             simd::Vec<T> value = load(product + column);
             if (addend) value += addend_step ? load(addend + column) : simd::splat(*addend);
-            return out.relu ? rectify(value) : value;
+            return out.relu ? simd::rectify(value) : value;
         };
         for (int64_t column = 0; column < whole; column += lanes) {
             simd::store(c + column, value_at(column, [](const T* from) { return simd::load(from); }));

@@ -34,7 +34,7 @@ bool stays_in_level_1(int64_t count, int64_t stride) {
 // Lays out a constant b as `Packed` describes.
 template <class T>
 void pack_whole(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
-    const int64_t block_depth = even_piece(depth, kBlockDepth, kGroup<T>);
+    const int64_t block_depth = even_piece(depth, kBlockDepth, simd::kGroup<T>);
     for (int64_t level = 0; level < depth; level += block_depth) {
         pack_panels(b.from(level, 0), std::min(block_depth, depth - level), columns,
                     to + level * round_up(columns, kPanel<T>));
@@ -123,7 +123,7 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
     // A transposed a is read a cache line for each step, so it is copied if those lines do not stay in level 2.
     // That happens once for each block of columns, which a lesser depth makes wider.
     const int64_t deepest = a.column_stride == 1 || packed.data ? kBlockDepth : kBlockDepth / 2;
-    blocking.depth = even_piece(depth, !is_shallow ? deepest : rows < 4 ? 8 : 32, kGroup<T>);
+    blocking.depth = even_piece(depth, !is_shallow ? deepest : rows < 4 ? 8 : 32, simd::kGroup<T>);
     const bool a_is_scattered = blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
 
     // A block of constant b shares the cache with the next, which is fetched meanwhile.

@@ -30,22 +30,15 @@ struct Tiles {
 // Leaves `tiles` at the rows that follow.
 template <class T, int Rows, int Vectors>
 void multiply_tiles(Tiles<T>& tiles) {
+    using simd::for_each_sum;
     using V = simd::Vec<T>;
-    constexpr int64_t lanes = simd::kLanes<T>;
     const int64_t a_stride = tiles.a.row_stride, a_step = tiles.a.column_stride, b_step = tiles.b_row_stride;
     const int64_t ahead_step = tiles.ahead_step;
     const char* ahead = tiles.ahead;
     for (int64_t strip = 0; strip < tiles.strips; ++strip) {
         for (int64_t panel = 0; panel < tiles.panels; ++panel) {
             V sums[Rows][Vectors];
-            const auto for_each_sum = [&](auto action) __attribute__((always_inline)) {
-                OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
-                    OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-                        action(sums[row][vector], row, vector * lanes);
-                    }
-                }
-            };
-            for_each_sum([](V& sum, int, int) { sum = V{}; });
+            for_each_sum(sums, [](V& sum, int, int) { sum = V{}; });
 
             const T *a = tiles.a.data, *b = tiles.b + panel * tiles.b_panel_stride;
             T* const c = tiles.c + panel * kPanel<T>;
@@ -54,7 +47,7 @@ void multiply_tiles(Tiles<T>& tiles) {
             }
             int64_t left = tiles.depth;
             do {
-                for_each_sum([&](V& sum, int row, int lane) {
+                for_each_sum(sums, [&](V& sum, int row, int lane) {
                     sum = simd::multiply_add(simd::splat(a[row * a_stride]), simd::load(b + lane), sum);
                 });
                 __builtin_prefetch(ahead, 0, 2);
@@ -66,11 +59,11 @@ void multiply_tiles(Tiles<T>& tiles) {
             if (tiles.addend) {
                 const T* addend = tiles.addend + panel * kPanel<T>;
                 const int64_t stride = tiles.addend_stride;
-                for_each_sum([&](V& sum, int row, int lane) { sum += simd::load(addend + row * stride + lane); });
+                for_each_sum(sums, [&](V& sum, int row, int lane) { sum += simd::load(addend + row * stride + lane); });
             }
-            if (tiles.relu) for_each_sum([](V& sum, int, int) { sum = rectify(sum); });
+            if (tiles.relu) for_each_sum(sums, [](V& sum, int, int) { sum = simd::rectify(sum); });
             const int64_t stride = tiles.c_stride;
-            for_each_sum([&](V& sum, int row, int lane) { simd::store(c + row * stride + lane, sum); });
+            for_each_sum(sums, [&](V& sum, int row, int lane) { simd::store(c + row * stride + lane, sum); });
         }
         tiles.a.data += tiles.a_strip_stride ? tiles.a_strip_stride : Rows * a_stride;
         tiles.c += Rows * tiles.c_stride;

@@ -41,7 +41,7 @@ OPRUNTIME_INLINE void multiply_tiny_tile(const Problem<T>& problem, int64_t firs
     OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
         if (first_row + row >= rows) return;
         if (out.addend.data) sums[row] += present.load(out.addend.at(first_row + row, column));
-        present.store(out.c.at(first_row + row, column), out.relu ? rectify(sums[row]) : sums[row]);
+        present.store(out.c.at(first_row + row, column), out.relu ? simd::rectify(sums[row]) : sums[row]);
     }
 }
 

@@ -78,8 +78,6 @@ void find_reciprocal(const Step& step, const Frame& frame) {
 
 }  // namespace
 
-OPRUNTIME_EXPORT int loop_vector_bytes() { return simd::kVectorBytes; }
-
 OPRUNTIME_ROUTINE(find_reciprocal_float32) { find_reciprocal<float>(step, frame); }
 OPRUNTIME_ROUTINE(find_reciprocal_float64) { find_reciprocal<double>(step, frame); }
 

@@ -1,4 +1,4 @@
-// What this processor and its operating system can run. Python asks the baseline build.
+// What this build is for, and what this processor and its operating system can run.
 #include "abi.h"
 
 #if defined(__x86_64__)
@@ -7,6 +7,9 @@
 #define HAS(feature) false
 #endif
 
+OPRUNTIME_EXPORT int vector_bytes() { return OPRUNTIME_VECTOR_BYTES; }
+
+// Python asks the baseline build these two.
 OPRUNTIME_EXPORT int supports_avx2() { return HAS("avx2") && HAS("fma"); }
 
 OPRUNTIME_EXPORT int supports_avx512() {

@@ -138,6 +138,23 @@ OPRUNTIME_INLINE V multiply_add(V a, V b, V c) {
     return a * b + c;
 }
 
+// For numbers and vectors. NaN stays NaN.
+template <class V>
+OPRUNTIME_INLINE V rectify(V value) {
+    return V{} > value ? V{} : value;
+}
+
+// Calls action(a sum, its row, its first lane) for a tile of sums. Unrolled, they all stay in registers.
+template <class V, int Rows, int Vectors, class Action>
+OPRUNTIME_INLINE void for_each_sum(V (&sums)[Rows][Vectors], Action action) {
+    constexpr int64_t lanes = sizeof(V) / sizeof(sums[0][0][0]);
+    OPRUNTIME_UNROLL for (int row = 0; row < Rows; ++row) {
+        OPRUNTIME_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
+            action(sums[row][vector], row, vector * lanes);
+        }
+    }
+}
+
 // A store to a cache line that another core has read waits until that core gives it up. Asking for lines
 // ahead of time overlaps those waits. The addresses need not be valid.
 template <int Bytes>

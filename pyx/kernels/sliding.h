@@ -4,7 +4,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "gemm_packing.h"
+#include "threads.h"
+#include "vector_transpose.h"
 
 namespace sliding {
 
@@ -172,13 +173,13 @@ private:
     }
 
     void gather_channels(const T* from, int64_t stride, int64_t count, T* to) const {
-        constexpr int64_t lanes = simd::kLanes<T>, group = gemm::kGroup<T>;
+        constexpr int64_t lanes = simd::kLanes<T>, group = simd::kGroup<T>;
         const int64_t channels = images_.channels, channel_stride = images_.channel_stride;
         int64_t channel = 0;
         for (; stride == 1 && count >= group && channel + lanes <= channels; channel += lanes) {
             for (int64_t next = 0; next < count; next += group) {
                 const int64_t i = std::min(next, count - group);
-                gemm::transpose(from + channel * channel_stride + i, channel_stride, to + i * channels + channel,
+                simd::transpose(from + channel * channel_stride + i, channel_stride, to + i * channels + channel,
                                 channels);
             }
         }

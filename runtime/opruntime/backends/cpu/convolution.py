@@ -10,13 +10,11 @@ from weakref import WeakValueDictionary
 from opruntime._cpu import address
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import memory
-from opruntime.backends.cpu.library import LIBRARY, kernel, single_launch
+from opruntime.backends.cpu.library import LIBRARY, VECTOR_BYTES, kernel, single_launch
 from opruntime.backends.cpu.sliding import RANK, Sweep, image_words, sweeps_of
 from opruntime.ir.kernel import Home, KernelSpec, Ref
 from opruntime.ir.sliding import Slide, named
 from opruntime.ir.symbolic import Size, product
-
-_VECTOR_BYTES: int = LIBRARY.conv_vector_bytes()
 
 
 def _grouped(weight: Ref, groups: int) -> Ref:
@@ -35,7 +33,7 @@ def _filter_words(weights: Ref) -> list[Size]:
 
 def _packed_count(weights: Ref) -> Size:
     groups, outputs, inputs, *taps = weights.shape
-    lanes = _VECTOR_BYTES // weights.dtype.itemsize
+    lanes = VECTOR_BYTES // weights.dtype.itemsize
     if outputs == inputs == 1:  # the groups lie side by side
         groups, outputs = 1, groups
     return groups * ((outputs + lanes - 1) // lanes * lanes) * inputs * product(taps)

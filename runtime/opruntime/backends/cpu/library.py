@@ -58,6 +58,7 @@ def _wanted_threads() -> int:
 
 INSTRUCTION_SET = _choose_instruction_set()
 LIBRARY = ctypes.CDLL(_path(INSTRUCTION_SET))
+VECTOR_BYTES: int = LIBRARY.vector_bytes()
 THREADS: int = LIBRARY.configure_threads(_wanted_threads())
 
 

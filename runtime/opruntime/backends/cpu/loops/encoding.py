@@ -4,9 +4,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from opruntime.backends.cpu.library import VECTOR_BYTES
 from opruntime.backends.cpu.loops.chains import Source, links_of
 from opruntime.backends.cpu.loops.nest import ANY_LENGTHS, Nest
-from opruntime.backends.cpu.loops.routines import VECTOR_BYTES, Kind, chain_function, link_handlers, routine
+from opruntime.backends.cpu.loops.routines import Kind, chain_function, link_handlers, routine
 from opruntime.backends.cpu.loops.splitting import Piece
 from opruntime.backends.cpu.loops.tiling import holds_whole_rows, nanoseconds_per_element
 from opruntime.backends.cpu.loops.values import Place, Span, Stage, Value

@@ -15,7 +15,6 @@ from opruntime.ir.kernel import Instruction
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))
 CHAIN_FLOATS: dict[Any, np.dtype[Any]] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64}  # the values compare by identity
 RECIPROCAL = np.dtype("V32")  # room for the struct of that name
-VECTOR_BYTES: int = library.LIBRARY.loop_vector_bytes()
 
 # What a chain can do to floats, and about how many cycles that takes for a vector.
 FLOAT_LINKS = {

@@ -3,8 +3,9 @@
 from itertools import permutations
 from math import prod
 
+from opruntime.backends.cpu.library import VECTOR_BYTES
 from opruntime.backends.cpu.loops.nest import Nest, is_plain
-from opruntime.backends.cpu.loops.routines import FLOAT_LINKS, VECTOR_BYTES, chain_dtypes
+from opruntime.backends.cpu.loops.routines import FLOAT_LINKS, chain_dtypes
 from opruntime.ir.kernel import Instruction, Level
 from opruntime.ir.symbolic import hint
 
