@@ -1,6 +1,7 @@
 // NumPy's element types one at a time, for kernels that chase indices and so gain little from vectors.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <type_traits>
 
@@ -20,10 +21,12 @@ struct Bool {
 struct Half {
     uint16_t bits;
 
+    // No denormal float may arise on the way, since the thread may be flushing those to zero.
     float widen() const {
         const uint32_t rest = (bits & 0x7fffu) << 13, sign = (bits & 0x8000u) << 16;
         if (rest >= 0x0f800000u) return simd::bit_cast<float>(sign | rest | 0x7f800000u);
-        return simd::bit_cast<float>(sign | rest) * 0x1p112f;
+        const float if_normal = simd::bit_cast<float>(rest + 0x38000000u), if_denormal = 2 * if_normal - 0x1p-14f;
+        return simd::bit_cast<float>(sign | simd::bit_cast<uint32_t>(std::min(if_normal, if_denormal)));
     }
 
     static Half narrow(float value) {

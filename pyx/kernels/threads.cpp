@@ -5,6 +5,7 @@
 #include <signal.h>
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
@@ -78,14 +79,32 @@ private:
     Clock::time_point not_before_{};
 };
 
+// How a thread rounds, and whether it flushes denormals to zero, as `torch.set_flush_denormal` makes it do.
+// Workers take on the caller's mode, or a result would depend on which thread ran which task.
+#if defined(__x86_64__)
+constexpr uint64_t kRaisedExceptions = 0x3f;
+uint64_t float_mode() { return __builtin_ia32_stmxcsr() & ~kRaisedExceptions; }
+void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+uint64_t float_mode() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+uint64_t float_mode() { return std::fegetround(); }
+void set_float_mode(uint64_t mode) { std::fesetround(mode); }
+#endif
+
 // Workers read this only after they have claimed a task, which keeps it from changing.
 struct alignas(128) Job {
     Task task;
+    uint64_t float_mode;
     alignas(16) char body[kLargestBody];
 
     void prefetch() const {
-        for (size_t at = 0; at < sizeof task + sizeof body; at += 64)
-            __builtin_prefetch(reinterpret_cast<const char*>(this) + at);
+        for (size_t at = 0; at < offsetof(Job, body) + sizeof body; at += 64) __builtin_prefetch(displaced(this, at));
     }
 };
 
@@ -103,12 +122,13 @@ struct alignas(128) Lane {
 
     void offer(Range tasks) { unclaimed = static_cast<uint64_t>(tasks.end) << 32 | tasks.begin; }
 
-    // Returns how many tasks it ran.
-    int64_t drain(const Job& job, bool own) {
+    // `mode` is this thread's float mode. Returns how many tasks it ran.
+    int64_t drain(const Job& job, bool own, uint64_t& mode) {
         int64_t done = 0;
         for (uint64_t range = unclaimed.load(); holds_tasks(range);) {
             const uint64_t rest = own ? range + 1 : range - (uint64_t{1} << 32);
             if (!unclaimed.compare_exchange_weak(range, rest)) continue;
+            if (mode != job.float_mode) set_float_mode(mode = job.float_mode);
             job.task(job.body, own ? static_cast<uint32_t>(range) : rest >> 32);
             ++done;
             range = rest;
@@ -151,6 +171,7 @@ public:
         while (started_ < width) start_worker(started_++);
         if (width_.load(std::memory_order_relaxed) != width) width_.store(width, std::memory_order_relaxed);
         job_.task = task;
+        job_.float_mode = float_mode();
         std::memcpy(job_.body, body, body_bytes);
         for (int index = 1; index < width; ++index) {
             lanes_[index].offer(share(tasks, index, width));
@@ -165,23 +186,24 @@ public:
 private:
     // The caller's work. It needs no claim on the first task. Returns how many tasks it ran.
     int64_t lead(int64_t own_tasks, int width) {
+        uint64_t mode = job_.float_mode;
         if (own_tasks > 1) lanes_[0].offer({1, own_tasks});
         job_.task(job_.body, 0);
-        int64_t done = 1 + lanes_[0].drain(job_, true);
+        int64_t done = 1 + lanes_[0].drain(job_, true, mode);
         __builtin_prefetch(&finished_);
         for (int index = 1; index < width; ++index) {
-            const int64_t taken = lanes_[index].drain(job_, false);
+            const int64_t taken = lanes_[index].drain(job_, false, mode);
             if (taken != 0) lanes_[index].placement.avoid_this_core();  // perhaps its worker is stuck behind us
             done += taken;
         }
         return done;
     }
 
-    void assist(int home) {
+    void assist(int home, uint64_t& mode) {
         job_.prefetch();
         const int width = width_.load(std::memory_order_relaxed);
         for (int step = 0; step < width; ++step) {
-            const int64_t done = lanes_[step == 0 ? home : (home + step) % width].drain(job_, step == 0);
+            const int64_t done = lanes_[step == 0 ? home : (home + step) % width].drain(job_, step == 0, mode);
             if (done != 0) finished_.fetch_add(done, std::memory_order_release);
         }
     }
@@ -190,9 +212,11 @@ private:
 
     // If the system refuses a thread, the others take its lane's tasks.
     void start_worker(int home) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for Python's threads
+        // Signals are for Python's threads. A fault is the thread's own, and if blocked it would skip `faulthandler`.
+        sigset_t blocked, before;
+        sigfillset(&blocked);
+        for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+        pthread_sigmask(SIG_SETMASK, &blocked, &before);
         pthread_t thread;
         if (pthread_create(&thread, nullptr, serve, reinterpret_cast<void*>(intptr_t{home})) == 0) {
             lanes_[home].placement.follow(thread);
@@ -217,9 +241,9 @@ void reset_pool() { new (pool_memory) Pool; }
 
 void* Pool::serve(void* home) {
     const int index = static_cast<int>(reinterpret_cast<intptr_t>(home));
-    for (;;) {
+    for (uint64_t mode = float_mode();;) {
         pool().lanes_[index].await_work();
-        pool().assist(index);
+        pool().assist(index, mode);
     }
 }
 
@@ -253,11 +277,14 @@ void* scratch(Owner owner, size_t bytes) {
 
 }  // namespace threads
 
-// Called once, before any kernel. Returns the size that the pool will have.
+// Called before any kernel. Returns the size of the pool, which only the first call sets: a module may be reloaded.
 OPRUNTIME_EXPORT int configure_threads(int count) {
-    threads::reset_pool();
-    pthread_atfork(nullptr, nullptr, threads::reset_pool);  // a child has none of the parent's threads
-    return threads::pool_size = std::clamp(count, 1, threads::kMaxThreads);
+    static const int size = [count] {
+        threads::reset_pool();
+        pthread_atfork(nullptr, nullptr, threads::reset_pool);  // a child has none of the parent's threads
+        return threads::pool_size = std::clamp(count, 1, threads::kMaxThreads);
+    }();
+    return size;
 }
 
 // While this is set, the calling thread runs all of its kernels' tasks itself. No result changes.
