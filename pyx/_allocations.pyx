@@ -12,7 +12,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
     PyObject* PyArray_HANDLER(cnp.ndarray array)
 
-cdef set allocators = set()  # an array may be freed through its allocator at any later time
+cdef dict allocators = {}  # by address; an array may be freed through its allocator at any later time
 
 
 cdef class Using:
@@ -35,8 +35,9 @@ cdef class Allocations:
 
     def __enter__(self):
         allocator = PyDataMem_GetHandler()
-        allocators.add(allocator)
-        self.handle = PyCapsule_New(PyCapsule_GetPointer(allocator, "mem_handler"), "mem_handler", NULL)
+        cdef void* functions = PyCapsule_GetPointer(allocator, "mem_handler")
+        allocators.setdefault(<size_t>functions, allocator)
+        self.handle = PyCapsule_New(functions, "mem_handler", NULL)
         self.outer = PyDataMem_SetHandler(self.handle)
         return self
 

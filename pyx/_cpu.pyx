@@ -19,11 +19,8 @@ cdef extern from "numpy/arrayobject.h":
         void* data, int flags, void* parent,
     )
 
-cdef enum:
-    MAX_RANK = 64  # as in NumPy
 
-
-cdef int unpack(numbers, cnp.npy_intp* to) except -1:
+cdef int unpack(numbers, intptr_t* to) except -1:
     cdef Py_ssize_t axis
     if len(numbers) > MAX_RANK:
         raise ValueError(f"an array cannot have {len(numbers)} axes")
@@ -38,20 +35,25 @@ cpdef intptr_t address(array) except? -1:
     return <intptr_t>cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
+cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, intptr_t* strides, int flags):
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = new_view(
+        cnp.ndarray, <cnp.PyArray_Descr*>dtype, rank, <cnp.npy_intp*>sizes, <cnp.npy_intp*>strides, start, flags, NULL
+    )
+    cnp.set_array_base(array, owner)
+    return array
+
+
 def view(owner, intptr_t start, cnp.dtype dtype not None, shape, strides):
     """A writable array over memory that `owner` keeps alive."""
-    cdef cnp.npy_intp[MAX_RANK] sizes, steps
+    cdef intptr_t[MAX_RANK] sizes, steps
     cdef int rank = unpack(shape, sizes)
     if unpack(strides, steps) != rank:
         raise ValueError(f"the strides {strides} do not fit the shape {shape}")
     if 0 in shape:
         return np.empty(shape, dtype)  # an empty buffer may have no address
-    Py_INCREF(dtype)
-    cdef cnp.ndarray array = new_view(
-        np.ndarray, <cnp.PyArray_Descr*>dtype, rank, sizes, steps, <void*>start, cnp.NPY_ARRAY_WRITEABLE, NULL
-    )
-    cnp.set_array_base(array, (owner,))  # NumPy would look through an owner that is itself a view
-    return array
+    base = (owner,)  # NumPy would look through an owner that is itself a view
+    return array_over(base, <void*>start, dtype, rank, sizes, steps, cnp.NPY_ARRAY_WRITEABLE)
 
 
 @cython.final
@@ -83,7 +85,7 @@ cdef class HostSlots:
 
     def place_result(self, Py_ssize_t index, shape):
         cdef intptr_t[MAX_RANK] sizes
-        self.place(index, unpack(shape, <cnp.npy_intp*>sizes), sizes)
+        self.place(index, unpack(shape, sizes), sizes)
 
     cpdef list leave(self):
         arrays = [(<DeviceAddress>slot).owner for slot in self.results]

@@ -3,13 +3,10 @@
 
 cimport cython
 from cpython.list cimport PyList_GET_ITEM
-from cpython.pythread cimport PyThread_get_thread_ident
 
 from opruntime._cpu cimport WholeRun
 from opruntime._guard cimport Program, put
-
-import os
-from queue import SimpleQueue
+from opruntime._turns cimport Turns, give_back, take
 
 import numpy as np
 
@@ -17,16 +14,6 @@ from opruntime.errors import AssumptionFailed
 from opruntime.primitives.dispatch import state as _state
 
 cdef object state = _state
-cdef long forks = 0
-cdef unsigned long survivor = 0  # the one thread that the last fork kept
-
-
-def _count_fork():
-    global forks, survivor
-    forks, survivor = forks + 1, PyThread_get_thread_ident()
-
-
-os.register_at_fork(after_in_child=_count_fork)
 
 
 @cython.final
@@ -99,38 +86,15 @@ cdef class Dispatcher:
     cdef public Py_ssize_t _hits
     cdef public object _eager  # the context outside any trace
     cdef public bint _diverted  # every call goes to `_call_plainly`
-    cdef unsigned long holder  # the thread that is in a call, or 0. The GIL makes taking it atomic.
-    cdef long forks
-    cdef Py_ssize_t waiting
-    cdef object vacancy
+    cdef Turns turns
     cdef object __weakref__
 
     def __cinit__(self):
-        self._entries, self.vacancy = [], SimpleQueue()
+        self._entries, self.turns = [], Turns()
 
     cdef inline int acquire(self) except -1:
-        if self.holder:
-            self.wait_for_turn()
-        self.holder, self.forks = PyThread_get_thread_ident(), forks
-        return 0
-
-    cdef int wait_for_turn(self) except -1:
-        if self.forks != forks and self.holder != survivor:  # the holder is gone, and a new thread may have its id
-            return 0
-        if self.holder == <unsigned long>PyThread_get_thread_ident():
+        if not take(self.turns):
             raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
-        self.waiting += 1
-        try:
-            while self.holder:
-                self.vacancy.get()
-        finally:
-            self.waiting -= 1
-
-    cdef inline int release(self) except -1:
-        self.holder = 0
-        if self.waiting and self.vacancy.qsize() < self.waiting:
-            self.vacancy.put(None)
-        return 0
 
     def _exclusively(self, function, *arguments):
         """Call `function` while no call runs. In Python, Ctrl-C could come between `acquire` and `try`."""
@@ -138,7 +102,7 @@ cdef class Dispatcher:
         try:
             return function(*arguments)
         finally:
-            self.release()
+            give_back(self.turns)
 
     def __call__(self, *arguments, **keywords):
         if self._diverted or state.context is not self._eager or state.tapes:
@@ -172,4 +136,4 @@ cdef class Dispatcher:
                 return result
             return self._call_unseen(arguments, keywords, failure)
         finally:
-            self.release()
+            give_back(self.turns)

@@ -1,24 +1,15 @@
 # cython: auto_pickle=False
 """The hot part of eager mode: finding a primitive's cached graph or view by its operands' layouts, and running it."""
 
-import os
-
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
-from cpython.pythread cimport (
-    WAIT_LOCK,
-    PyThread_acquire_lock,
-    PyThread_allocate_lock,
-    PyThread_get_thread_ident,
-    PyThread_release_lock,
-)
-from cpython.ref cimport Py_INCREF
 from libc.stdint cimport intptr_t
 
-from opruntime._cpu cimport WholeRun
+from opruntime._cpu cimport MAX_RANK, WholeRun, array_over
 from opruntime._handles cimport Storage, dense_layout, new_handle, new_storage, value_in
+from opruntime._turns cimport give_back, take
 from opruntime._values cimport new_value
 from opruntime._words cimport MAX_WORDS, Words, matches, packed, push
 
@@ -28,9 +19,6 @@ from opruntime.primitives.views import IDENTITY, View
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    object PyArray_NewFromDescr(
-        PyTypeObject*, cnp.PyArray_Descr* stolen, int rank, cnp.npy_intp*, cnp.npy_intp*, void*, int flags, void*
-    )
     object PyArray_FromScalar(object scalar, cnp.PyArray_Descr* dtype)
     bint is_numpy_scalar "PyArray_CheckScalar" (object)
 
@@ -82,10 +70,11 @@ cdef class Launch:
         self.parameters = parameters
 
     cdef list run(self, list arrays):
+        executor = self.executor  # it owns what the kernels' words point to, and may be forgotten in mid-run
         whole_run = self.ready.get(self.parameters)
         if type(whole_run) is WholeRun:
             return (<WholeRun>whole_run).run(arrays)
-        return self.executor._call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
+        return executor._call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
 
     def __call__(self, list arrays not None):
         return self.run(arrays)
@@ -102,50 +91,30 @@ cdef class Launch:
 
 
 cdef class Launcher:
-    """Runs ops by their launches, which a subclass makes in `prepare`. It lasts as long as the process.
+    """Runs ops by their launches, which a subclass makes in `prepare`.
 
-    The graphs of a device share an arena, so one thread runs at a time. `with launcher:` takes that lock.
+    The graphs of a device share an arena, so one thread runs at a time. `with launcher:` takes that turn.
+    An op that interrupts another, from a signal handler or a finaliser, runs in `spare`, which has its own graphs.
     """
 
     def __init__(self):
         self.launches = {}
-        self.new_lock()
-        os.register_at_fork(after_in_child=self.new_lock)  # the thread that holds it does not exist there
-
-    def new_lock(self):
-        self.vacancy, self.depth, self.waiting, self.is_waking = PyThread_allocate_lock(), 0, 0, False
-        if self.vacancy == NULL:
-            raise MemoryError()
-        PyThread_acquire_lock(self.vacancy, WAIT_LOCK)
-
-    cdef int acquire(self) except -1:
-        """The GIL makes taking it atomic. `vacancy` is locked, but for a moment when a thread is to be woken."""
-        cdef long thread = PyThread_get_thread_ident()
-        while self.depth and self.holder != thread:
-            self.waiting += 1
-            with nogil:
-                PyThread_acquire_lock(self.vacancy, WAIT_LOCK)
-            self.waiting -= 1
-            self.is_waking = False
-        self.holder = thread
-        self.depth += 1
-
-    cdef void release(self) noexcept:
-        self.depth -= 1
-        if self.waiting and not self.depth and not self.is_waking:
-            self.is_waking = True
-            PyThread_release_lock(self.vacancy)
+        self.turns = Turns()
 
     def __enter__(self):
-        self.acquire()
+        self.depth = 0 if take(self.turns) else self.depth + 1
 
     def __exit__(self, *error):
-        self.release()
+        if self.depth:
+            self.depth -= 1
+        else:
+            give_back(self.turns)
 
     def forget_launches(self):
         for launch in self.launches.values():
             (<Launch>launch).executor = (<Launch>launch).ready = None
         self.launches.clear()
+        self.spare = None
 
     cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
         key = (primitive, attributes, device, in_place, signature(arrays))
@@ -159,11 +128,14 @@ cdef class Launcher:
         return launch
 
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=False):
-        self.acquire()
+        if not take(self.turns):
+            if self.spare is None:
+                self.spare = type(self)()
+            return self.spare.run(primitive, attributes, device, arrays, in_place)
         try:
             return (<Launch>self.find(primitive, attributes, device, in_place, arrays)).run(arrays)
         finally:
-            self.release()
+            give_back(self.turns)
 
 
 @cython.final
@@ -175,9 +147,9 @@ cdef class HostView:
     cdef intptr_t offset
 
     def __init__(self, layout, Py_ssize_t itemsize):
-        cdef intptr_t[128] words  # twice NumPy's greatest rank
+        cdef intptr_t[2 * MAX_RANK] words
         cdef int axis, rank = len(layout.shape)
-        if rank > 64:
+        if rank > MAX_RANK:
             raise ValueError(f"an array cannot have {rank} axes")
         self.shape = layout.shape
         for axis in range(rank):
@@ -186,16 +158,10 @@ cdef class HostView:
         self.offset = 0 if 0 in layout.shape else layout.offset * itemsize
 
     cpdef cnp.ndarray of(self, cnp.ndarray array):
-        cdef cnp.npy_intp* words = <cnp.npy_intp*><char*>self.geometry
+        cdef intptr_t* words = <intptr_t*><char*>self.geometry
         cdef int rank = len(self.shape), flags = cnp.PyArray_FLAGS(array) & cnp.NPY_ARRAY_WRITEABLE
-        cdef cnp.PyArray_Descr* dtype = cnp.PyArray_DESCR(array)
-        Py_INCREF(<object>dtype)
-        cdef cnp.ndarray view = PyArray_NewFromDescr(
-            <PyTypeObject*>cnp.ndarray, dtype, rank, words, words + rank, cnp.PyArray_BYTES(array) + self.offset,
-            flags, NULL
-        )
-        cnp.set_array_base(view, array)
-        return view
+        cdef char* start = cnp.PyArray_BYTES(array) + self.offset
+        return array_over(array, start, array.descr, rank, words, words + rank, flags)
 
 
 cdef class Site:
@@ -231,7 +197,8 @@ cdef class HostDispatch:
             push_array(&words, <cnp.ndarray>array)
             arrays[index] = array
             constant = constant and operand.constant
-        self.launcher.acquire()
+        if not take(self.launcher.turns):
+            return self.apply_general(primitive, operands, attributes)
         try:
             target = None
             if site is not None and site.target is not None and matches(site.signature, &words):
@@ -245,7 +212,7 @@ cdef class HostDispatch:
             if type(target) is Launch:
                 return (<Launch>target).values(arrays, constant)
         finally:
-            self.launcher.release()
+            give_back(self.launcher.turns)
         if target is None:
             return self.apply_general(primitive, operands, attributes)
         result = new_value((<HostView>target).shape, operand.dtype, (<HostView>target).of(array), constant)

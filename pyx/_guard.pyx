@@ -13,7 +13,9 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from libc.math cimport isnan, signbit
 from libc.stdint cimport intptr_t
+from libc.stdlib cimport llabs
 
+from opruntime._cpu cimport MAX_RANK
 from opruntime._handles cimport Handle
 from opruntime._values cimport Value
 
@@ -37,9 +39,6 @@ cdef extern from "Python.h":
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void* data, cnp.ndarray array)
-
-cdef enum:
-    MAX_RANK = 64
 
 cdef object absent = object()
 ABSENT = absent  # what a read finds where there is nothing
@@ -79,7 +78,9 @@ cpdef bint is_equal(object a, object b) except -1:
     if type(a) is tuple:
         return len(a) == len(b) and all(map(is_equal, a, b))
     if isinstance(a, cnp.generic):
-        return a.tobytes() == b.tobytes()
+        return a.dtype == b.dtype and a.tobytes() == b.tobytes()  # a time's unit is in its dtype
+    if type(a) is range:
+        return (a.start, a.stop, a.step) == (b.start, b.stop, b.step)
     return a == b
 
 
@@ -376,7 +377,7 @@ cdef class IsHostArray(Extent):
                 if strides[index] != axis.stride:
                     return False
             elif axis.stride_rule == FOLLOWS:
-                if strides[index] != abs(strides[axis.stride]) * sizes[axis.stride]:
+                if strides[index] != llabs(strides[axis.stride]) * sizes[axis.stride]:
                     return False
             elif axis.stride_rule != ANY:
                 if strides[index] % self.itemsize:

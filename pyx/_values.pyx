@@ -48,11 +48,15 @@ cdef class Value:
 @cython.auto_pickle(False)
 cdef class Node:
     def __init__(self, primitive, tuple operands, tuple attributes, line):
-        self.primitive = primitive
-        self.operands = operands
-        self.attributes = attributes
-        self.line = line
-        self.outputs = ()
+        fill(self, primitive, operands, attributes, line)
+
+
+cdef inline void fill(Node node, object primitive, tuple operands, tuple attributes, object line) noexcept:
+    node.primitive = primitive
+    node.operands = operands
+    node.attributes = attributes
+    node.line = line
+    node.outputs = ()
 
 
 cdef Value new_value(tuple shape, object dtype, object array, bint constant):
@@ -67,9 +71,5 @@ cdef Value new_value(tuple shape, object dtype, object array, bint constant):
 
 cdef Node new_node(object primitive, tuple operands, tuple attributes, object line):
     cdef Node node = Node.__new__(Node)
-    node.primitive = primitive
-    node.operands = operands
-    node.attributes = attributes
-    node.line = line
-    node.outputs = ()
+    fill(node, primitive, operands, attributes, line)
     return node

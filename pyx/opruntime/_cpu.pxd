@@ -1,5 +1,10 @@
 from libc.stdint cimport intptr_t
 
+cdef enum:
+    MAX_RANK = 64  # as in NumPy
+
+cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, intptr_t* strides, int flags)
+
 
 cdef class HostSlots:
     cdef tuple inputs, results

@@ -1,7 +1,6 @@
-from cpython.pythread cimport PyThread_type_lock
-
 from opruntime._apply cimport ThreadState
 from opruntime._handles cimport Handle
+from opruntime._turns cimport Turns
 from opruntime._values cimport Value
 
 
@@ -14,13 +13,11 @@ cdef class Site:
 
 cdef class Launcher:
     cdef dict launches
-    cdef PyThread_type_lock vacancy
-    cdef long holder, depth, waiting
-    cdef bint is_waking
+    cdef Turns turns
+    cdef Py_ssize_t depth  # of `with` blocks that found the turn taken by their own thread
+    cdef Launcher spare
     cdef public long long hits
 
-    cdef int acquire(self) except -1
-    cdef void release(self) noexcept
     cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=*)
 

@@ -247,3 +247,16 @@ def test_an_object_that_skipped_its_constructor_never_crashes(kind):
                 getattr(blank, name)(*arguments)
             except Exception as error:
                 assert not isinstance(error, SystemError)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.datetime64(1, "s"), np.datetime64(1, "D")),
+        (np.timedelta64(1, "s"), np.timedelta64(1, "ms")),
+        (range(0), range(10, 10)),
+    ],
+)
+def test_values_with_equal_bytes_or_items_are_told_apart(first, second):
+    function = rt.jit(lambda x, value: x * len(repr(value)))
+    assert [function(np.ones(()), value) for value in (first, second)] == [len(repr(first)), len(repr(second))]

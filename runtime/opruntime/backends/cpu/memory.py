@@ -1,5 +1,6 @@
 """Aligned host memory."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,10 @@ class Slabs:
     """Puts lasting arrays of a middling size side by side, so that they too lie in huge pages."""
 
     def __init__(self) -> None:
+        self._start()
+        os.register_at_fork(after_in_child=self._start)  # the thread that holds the lock does not exist there
+
+    def _start(self) -> None:
         self._lock = threading.Lock()
         self._slab: Callable[[], np.ndarray | None] = lambda: None  # only its pieces keep it alive
         self._used = 0
