@@ -64,6 +64,11 @@ def as_rank(folder):
         trainer.restore(folder / "missing")
     except FileNotFoundError as error:
         found["error"] = str(error)
+    summing, resumed = (rt.Trainer(lambda state, x: state.update(total=x.sum()), {"total": 0}) for _ in range(2))
+    summing.run([np.ones(2, np.float32)])
+    summing.save(folder / f"checkpoint{rank}")
+    resumed.restore(folder / f"checkpoint{rank}")
+    found["total"] = resumed.state["total"]
     found["draws"] = rt.Trainer(lambda state: rt.random.uniform(), {}).run([()] * 3)
     found["shared draw"] = rt.random.uniform()
     rt.save(folder / f"result{rank}", found)

@@ -1,5 +1,6 @@
 """`Trainer.save` and `Trainer.restore`, in one process, across a kill, and over MPI ranks."""
 
+import enum
 import os
 import signal
 import subprocess
@@ -67,6 +68,25 @@ def test_scalars_rebound_arrays_views_and_tensors_are_restored(tmp_path):
     assert (state["count"], flat.tolist(), list(map(type, trees.leaves(state)))) == (2, [2, 0, 2, 0], kinds)
 
 
+def test_python_numbers_come_back_as_what_the_steps_made_of_them(tmp_path, xp, device):
+    def step(state, x):
+        state["mean"] = 0.9 * state["mean"] + x.sum()
+        state["rate"] /= 3
+        return state["mean"] * state["rate"]
+
+    def new_trainer():
+        settings = enum.IntEnum("Level", "low").low, enum.StrEnum("Mode", "fast").fast, np.str_("name")
+        return rt.Trainer(step, {"mean": 0.0, "rate": 1, "big": 0, "settings": settings}, device=device)
+
+    first, second, batches = new_trainer(), new_trainer(), [xp.full(2, 0.1, np.float32)] * 3
+    first.run(batches)
+    first.state["big"] = 2**100
+    first.save(tmp_path / "checkpoint")
+    second.restore(tmp_path / "checkpoint")
+    assert (second.state["mean"].dtype, second.state["big"]) == (np.float32, 2**100)
+    assert second.run(batches) == first.run(batches)
+
+
 @pytest.mark.filterwarnings("error")
 def test_saving_warns_of_what_the_step_updates_outside_the_state(tmp_path, xp):
     params = {"w": xp.ones(2)}
@@ -128,6 +148,7 @@ def test_two_ranks(tmp_path):
             np.testing.assert_allclose(found["params"][name], array, 1e-4, 1e-6)
         assert (found["again"], found["step_count"]) == (first["first"], 12)
         assert "missing" in found["error"]
+        assert (found["total"], found["total"].dtype) == (2, np.float32)
         assert "distributed.broadcast" in found["graph"]
     assert sorted(os.listdir(tmp_path)) == ["checkpoint0", "result0", "result1"]
     assert len({*first["draws"], *second["draws"]}) == 6

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import json
 import os
 import pickle
 import signal
@@ -73,6 +74,13 @@ def test_version_1_stays_readable():
     assert_same(rt.load(Path(__file__).with_name("version1.safetensors")), varied_tree())
 
 
+def test_what_a_later_release_may_add_is_ignored(path):
+    outline = '{"kind":"array","name":"w","note":1}'
+    metadata = {"opruntime.format_version": "1", "opruntime.tree": outline, "opruntime.note": "1"}
+    safetensors.numpy.save_file({"w": np.ones(1)}, path, metadata)
+    assert rt.load(path).tolist() == [1]
+
+
 def test_loaded_arrays_do_not_depend_on_the_file(path):
     rt.save(path, np.ones(5000))
     loaded = rt.load(path)
@@ -131,6 +139,7 @@ def test_files_go_to_and_from_pytorch(path):
         (np.array(["text"]), "dtype <U4"),
         (np.ma.array([1]), "masked"),
         ({frozenset(): 1}, "has the key"),
+        ({np.inf: 1}, "has the key inf"),
     ],
 )
 def test_what_cannot_be_saved_is_named(path, leaf, message):
@@ -144,8 +153,9 @@ def test_misuse(path):
         rt.save({"w": 1}, path)
     with pytest.raises(rt.TraceError, match="outside the step"):
         rt.jit(lambda x: rt.save(str(path), x))(np.ones(2))
-    with pytest.raises(IsADirectoryError):
-        rt.save(path.parent, 1)
+    for folder in (path.parent, f"{path}/"):
+        with pytest.raises(IsADirectoryError):
+            rt.save(folder, 1)
     with pytest.raises(FileNotFoundError, match="nowhere/tree"):
         rt.save(path.parent / "nowhere" / "tree", 1)
     with pytest.raises(FileNotFoundError):
@@ -169,6 +179,43 @@ def test_foreign_files_are_refused(path):
         np.savez(file, w=np.ones(3))
     with pytest.raises(ValueError, match="zip archive"):
         rt.load(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        rt.load(path)
+
+
+def write_header(path, shape, data_bytes):
+    entry = {"dtype": "U8", "shape": shape, "data_offsets": [0, int(np.prod(shape))]}
+    header = json.dumps({"w": entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 8 + len(header) + data_bytes)
+
+
+@pytest.mark.parametrize(("shape", "message"), [([2**40], "truncated"), ([1] * 99, "w in .* has a shape")])
+def test_a_header_that_declares_too_much_is_refused(path, shape, message):
+    write_header(path, shape, 1)
+    with pytest.raises(ValueError, match=message):
+        rt.load(path)
+
+
+def test_too_little_memory_is_an_error_and_not_a_crash(path):
+    resource, psutil = pytest.importorskip("resource"), pytest.importorskip("psutil")
+    write_header(path, [2**31], 2**31)
+    untouched, limits = np.empty(2**30, np.uint8), resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, limits[1]))
+    try:
+        for call in (lambda: rt.load(path), lambda: rt.save(path, untouched)):
+            with pytest.raises(MemoryError, match=r"tree\.safetensors needs 2\.0 GiB"):
+                call()
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        path.unlink()
+
+
+def test_odd_file_names(tmp_path):
+    for name in ("a b é", "\udcff", "x" * 255):
+        rt.save(tmp_path / name, 1)
+        assert rt.load(tmp_path / name) == 1
 
 
 @pytest.mark.parametrize(

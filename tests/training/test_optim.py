@@ -219,3 +219,13 @@ def test_an_overflow_raises_no_warning_without_jit():
     params = {"w": np.ones(2, np.float32)}
     grads = rt.optim.clip_by_global_norm({"w": np.float32([np.inf, 1e30])}, 1.0)
     assert not rt.optim.LossScaler(params).update(rt.optim.Adam(params), params, grads)
+
+
+@pytest.mark.parametrize("count", [2**24, 2**31 - 1, 2**32, 2**53])
+def test_counts_stay_exact_in_a_long_run(count):
+    params = {"w": np.zeros(2, np.float32)}
+    optimizer = rt.optim.Adam(params, rt.optim.cosine_schedule(0.2, 2 * count))
+    optimizer.step_count[...] = count
+    rt.jit(optimizer.update)(params, {"w": np.ones(2, np.float32)})
+    assert (int(optimizer.step_count), float(optimizer.lr)) == (count + 1, pytest.approx(0.1, 1e-12))
+    np.testing.assert_allclose(params["w"], -0.1 * 0.1 / 0.001**0.5, 1e-5)

@@ -235,6 +235,30 @@ def test_ctrl_c_waits_for_the_step_and_loses_no_batch(monkeypatch):
     assert trainer.run(batches) == totals(100)[done:]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_schedulers_signal_is_handled_between_steps(reading, number, tmp_path):
+    def signal_at_twenty(row):
+        for _ in range(2 * (row[0] == 20)):
+            signal.raise_signal(number)
+        return row
+
+    def save_and_exit(*_):
+        signal.signal(number, signal.SIG_IGN)
+        trainer.save(tmp_path / "checkpoint")
+        sys.exit()
+
+    trainer = adder(lambda state, x: add(state, np.apply_along_axis(signal_at_twenty, 0, x)))
+    before = signal.signal(number, save_and_exit)
+    try:
+        with pytest.raises(SystemExit):
+            trainer.run(numbers(100))
+    finally:
+        assert signal.signal(number, before) is signal.SIG_IGN
+    saved = rt.load(tmp_path / "checkpoint")
+    assert saved["step_count"] >= 20
+    assert saved["state"]["total"] == totals(saved["step_count"])[-1]
+
+
 def test_slow_reading_overlaps_the_steps(monkeypatch):
     monkeypatch.setattr(loop, "_READING_WORTH_A_THREAD_SECONDS", -1)
     trainer = adder()

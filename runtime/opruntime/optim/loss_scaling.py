@@ -40,7 +40,9 @@ class LossScaler:
         self.scale = scalar_beside(params, init_scale, np.float32)
         self.good_steps = scalar_beside(params, 0, np.int64)
 
-    def value_and_grad(self, fun: Callable[..., Any], *, has_aux: bool = False, **options: Any) -> Callable[..., Any]:
+    def value_and_grad(
+        self, fun: Callable[..., Any], argnums: Any = None, has_aux: bool = False, *, wrt: Any = None
+    ) -> Callable[..., Any]:
         """`rt.value_and_grad` with a scaled backward pass. The loss and the gradients come back unscaled."""
 
         def scaled(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
@@ -48,7 +50,7 @@ class LossScaler:
             return (result[0] if has_aux else result) * self.scale, result
 
         def unscaled(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-            (_, result), grads = value_and_grad(scaled, has_aux=True, **options)(*arguments, **keywords)
+            (_, result), grads = value_and_grad(scaled, argnums, has_aux=True, wrt=wrt)(*arguments, **keywords)
             inverse = 1 / self.scale
             return result, trees.map_leaves(lambda g: None if g is None else widened(g) * inverse, grads)
 

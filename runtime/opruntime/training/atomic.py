@@ -7,10 +7,18 @@ from contextlib import suppress
 from typing import BinaryIO
 
 
-def write_atomically(path: str, contents: bytes) -> None:
-    target = os.path.realpath(path)  # a link stays a link
+def file_to_replace(path: str) -> str:
+    """Where `path` leads, so that a link stays a link. A rename would put a file in place of a device or a pipe."""
+    target = os.path.realpath(path)
+    if os.path.isdir(target) or not os.path.basename(path):
+        raise IsADirectoryError(f"cannot save to {path!r}: it names a folder, not a file")
     if os.path.exists(target) and not os.path.isfile(target):
-        raise (IsADirectoryError if os.path.isdir(target) else OSError)(f"cannot save to {path}: it is not a file")
+        raise OSError(f"cannot save to {path!r}: it is not a regular file")
+    return target
+
+
+def write_atomically(path: str, contents: bytes) -> None:
+    target = file_to_replace(path)
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".opruntime-{secrets.token_hex(8)}.tmp")
     try:

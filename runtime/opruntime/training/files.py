@@ -5,6 +5,8 @@ import os
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from opruntime import trees
 from opruntime.errors import trace_error
 from opruntime.primitives.dispatch import is_tracing
@@ -25,6 +27,7 @@ def save(path: FilePath, tree: Any) -> None:
     name = _file_name(path, "save(path, tree)")
     outline, arrays = take_apart(tree)
     metadata = {_VERSION_KEY: str(_FORMAT_VERSION), _OUTLINE_KEY: json.dumps(outline, separators=(",", ":"))}
+    _require_memory(2 * sum(array.nbytes for array in arrays.values()), f"saving {name}")  # it copies its result
     write_atomically(name, serialize(arrays, metadata))
 
 
@@ -60,23 +63,36 @@ def _file_name(path: FilePath, usage: str) -> str:
         raise TypeError(f"path must be a string or a path, not a {type(path).__name__}; the call is rt.{usage}")
     if is_tracing():
         raise trace_error(f"rt.{usage} would run only while the step is traced", "Call it outside the step.")
-    return os.fspath(path)
+    return os.fsdecode(path)
+
+
+def _require_memory(size: int, purpose: str) -> None:
+    """The library would panic or abort the process. Pages that are never touched cost nothing."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        raise MemoryError(f"{purpose} needs {size / 2**30:,.1f} GiB of memory, which is not to be had") from None
 
 
 def _read(name: str) -> tuple[dict[str, str], Arrays]:
     from safetensors import SafetensorError, safe_open
 
     with open(name, "rb") as file:  # Python's errors say more than the library's
-        start = file.read(9)
+        start = file.read(32)
+    has_header = start[8:9] == b"{"
+    if has_header:
+        _require_memory(os.path.getsize(name), f"loading {name}")
     try:
         with safe_open(name, framework="np") as opened:
             metadata = opened.metadata() or {}
             _check_version(name, metadata.get(_VERSION_KEY, "1"))
             return metadata, {key: _array_in(opened, key, name) for key in opened.keys()}  # noqa: SIM118 - no dict
     except SafetensorError as error:
-        cause = "is truncated or damaged" if start[8:] == b"{" else "is not a safetensors file"
+        cause = "is truncated or damaged" if has_header else "is not a safetensors file"
         if start.startswith(b"PK\x03\x04"):
             cause += ", but a zip archive such as torch.save and np.savez write"
+        if start.startswith(b"version https://git-lfs"):
+            cause += ", but a Git LFS pointer to one; fetch it with git lfs pull"
         raise ValueError(f"{name} {cause if start else 'is empty'} ({error})") from None
 
 
@@ -97,6 +113,8 @@ def _array_in(opened: Any, key: str, name: str) -> Any:
         return opened.get_tensor(key)
     except (AttributeError, TypeError):
         raise ValueError(f"{key} in {name} has the dtype {dtype}, which NumPy lacks") from None
+    except ValueError as error:
+        raise ValueError(f"{key} in {name} has a shape that NumPy cannot hold ({error})") from None
 
 
 def _tree_in(name: str, metadata: dict[str, str], arrays: Arrays) -> Any:

@@ -40,6 +40,8 @@ def on_host(leaf: Any) -> np.ndarray[Any, Any]:
 
 def of_same_kind(model: Any, value: Any) -> Any:
     """`value` as the kind of array or scalar that `model` is, on its device."""
+    if is_untyped(model):
+        return value if is_untyped(value) else value.item()
     if not is_numeric(model):
         return model
     array: Array = on_host(value)
@@ -47,7 +49,20 @@ def of_same_kind(model: Any, value: Any) -> Any:
         return asarray(array, model.device)
     if is_array(model):
         return device_of(model).upload(array)
-    return array.item() if is_number(model) else array[()]
+    return array[()]
+
+
+def is_untyped(leaf: Any) -> bool:
+    """A Python number has no dtype to keep: `total = 0` is a float32 once a step has added a loss to it."""
+    return type(leaf) in _NUMBER_DTYPES
+
+
+def _fits(ours: Any, theirs: Any) -> bool:
+    if is_untyped(ours) and (is_untyped(theirs) or (is_numeric(theirs) and not theirs.shape)):
+        return True
+    if is_numeric(ours):
+        return _described(ours) == _described(theirs)
+    return not is_array(theirs) and bool(ours == theirs)  # an enum is saved as its value
 
 
 def _described(leaf: Any) -> str:
@@ -66,6 +81,6 @@ def differences(name: str, wanted: dict[Path, Any], found: dict[Path, Any]) -> l
             lines.append(f"{place} is missing from the file")
         elif path not in wanted:
             lines.append(f"{place} is only in the file")
-        elif (theirs := _described(found[path])) != (ours := _described(wanted[path])):
-            lines.append(f"{place} is {theirs} in the file, but {ours} here")
+        elif not _fits(wanted[path], found[path]):
+            lines.append(f"{place} is {_described(found[path])} in the file, but {_described(wanted[path])} here")
     return lines

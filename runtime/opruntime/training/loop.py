@@ -22,8 +22,8 @@ from opruntime.primitives.dispatch import state as thread_state
 from opruntime.tracing.autocast import autocast
 from opruntime.tracing.random_state import get_words
 from opruntime.training.feed import Feed
-from opruntime.training.interrupts import Interrupts
 from opruntime.training.losses import Losses
+from opruntime.training.signals import Signals
 from opruntime.training.state import JobState
 
 _LONGEST_TURN_SECONDS = 0.02  # how long Ctrl-C may have to wait, unless one step takes longer
@@ -37,14 +37,14 @@ class Loop:
     def __init__(self, step: Callable[..., Any], jitted: Jitted, job: JobState, feed: Feed, losses: Losses) -> None:
         self._step, self._jitted, self._job, self._feed, self._losses = step, jitted, job, feed, losses
         self._rank = distributed.rank()
-        self._interrupts = Interrupts()
+        self._signals = Signals()
         self._helper: ThreadPoolExecutor | None = None
         self._cleanup = ExitStack()
         self._reading_seconds = 0.0
 
     def run(self, steps: int | None, *, prefetch: bool) -> None:
         self._feed.limit_to(steps)
-        with self._interrupts, closing(self._losses), self._cleanup:
+        with self._signals, closing(self._losses), self._cleanup:
             if steps != 0:
                 self._take_turns(sys.maxsize if steps is None else steps, prefetch)
             self._raise_late_faults()
@@ -91,9 +91,9 @@ class Loop:
         self._reading_seconds = time.perf_counter() - start
 
     def _step_here(self, count: int) -> None:
-        self._interrupts.hold()
+        self._signals.hold()
         self._take_steps(count)
-        self._interrupts.release()
+        self._signals.release()
 
     def _take_steps(self, count: int) -> None:
         job, before = self._job, len(self._losses.values)
@@ -116,13 +116,13 @@ class Loop:
         if self._helper is None:
             self._helper = self._cleanup.enter_context(ThreadPoolExecutor(1, "opruntime-steps"))
         unused = len(self._feed.ready) - count
-        self._interrupts.hold()
+        self._signals.hold()
         steps = self._helper.submit(autocast(thread_state.autocast)(self._take_steps), count)
-        self._interrupts.release()
+        self._signals.release()
         self._read(size - unused)
-        self._interrupts.hold()
+        self._signals.hold()
         steps.result()
-        self._interrupts.release()
+        self._signals.release()
 
     def _may_draw_on_host(self) -> bool:
         """A draw inside a branch shows only as that node's effect."""

@@ -1,6 +1,7 @@
 """A tree as named arrays and an outline in JSON. docs/training.md describes this format, which must stay readable."""
 
 import dataclasses
+import math
 from collections import namedtuple
 from typing import Any
 
@@ -46,10 +47,10 @@ def _plain_key(key: Any, path: Path) -> Any:
     if isinstance(key, tuple):
         return [_plain_key(part, path) for part in key]
     plain = key.item() if isinstance(key, np.generic) else key
-    if plain is None or isinstance(plain, str | int | float):
+    if plain is None or isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain)):
         return plain
     place = trees.spell("tree", path)
-    raise TypeError(f"{place} has the key {key!r}, which cannot be saved; use strings, numbers or tuples of those")
+    raise TypeError(f"{place} has the key {key!r}, which cannot be saved; use strings, finite numbers or tuples")
 
 
 def _leaf_outline(leaf: Any, path: Path, arrays: Arrays) -> Outline:

@@ -18,7 +18,7 @@ from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.training import files
-from opruntime.training.leaves import differences, is_numeric, of_same_kind, on_host, real_array
+from opruntime.training.leaves import differences, is_numeric, is_untyped, of_same_kind, on_host, real_array
 from opruntime.trees import Path
 
 
@@ -75,7 +75,11 @@ class JobState:
 
     def _replace_others(self, arrays: dict[Path, Array], values: dict[Path, Any]) -> None:
         """Put `values` in place of the scalars and read-only arrays."""
-        contents = _refilled(self._contents(), {path: x for path, x in values.items() if path not in arrays}, ())
+        own = trees.leaves_by_path(self._contents())
+        self._put({path: of_same_kind(own[path], x) for path, x in values.items() if path not in arrays})
+
+    def _put(self, leaves: dict[Path, Any]) -> None:
+        contents = _refilled(self._contents(), leaves, ())
         self.tree, self.step_count = contents["state"], contents["step_count"]
 
     def save(self, path: files.FilePath) -> None:
@@ -100,11 +104,19 @@ class JobState:
         files.refuse_differences(path, [line for part in parts for line in differences(*part)])
         return trees.leaves_by_path(saved)
 
-    def restore(self, values: dict[Path, Any]) -> None:
+    def numbers_in(self, values: dict[Path, Any]) -> dict[Path, Any]:
+        """What a checkpoint has where the state has Python numbers. The steps may have given them another type."""
+        return {path: values[path] for path, x in trees.leaves_by_path(self._contents()).items() if is_untyped(x)}
+
+    def restore(self, values: dict[Path, Any] | None, numbers: dict[Path, Any]) -> None:
+        """Every rank has the `numbers`, so that their types agree in the broadcast. Only rank 0 has the `values`."""
         with self.lock:
-            arrays = self._arrays()
-            self._restore([*arrays.values()], [self.device.upload(on_host(values[path])) for path in arrays])
-            self._replace_others(arrays, values)
+            self._put({path: self.device.upload(x) if is_array(x) else x for path, x in numbers.items()})
+            if values is not None:
+                arrays = self._arrays()
+                self._restore([*arrays.values()], [self.device.upload(on_host(values[path])) for path in arrays])
+                self._replace_others(arrays, values)
+            self.broadcast()
 
     def broadcast(self) -> None:
         if distributed.size() == 1:
@@ -173,7 +185,7 @@ def _refilled(tree: Any, values: dict[Path, Any], path: Path) -> Any:
     """`tree` with the leaves in `values`. All containers but tuples change in place, since the user holds them."""
     pairs = trees.children(tree)
     if pairs is None:
-        return of_same_kind(tree, values[path]) if path in values else tree
+        return values.get(path, tree)
     before = dict(pairs)
     after = {key: _refilled(child, values, (*path, key)) for key, child in before.items()}
     changed = [key for key in before if after[key] is not before[key]]

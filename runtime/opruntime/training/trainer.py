@@ -12,9 +12,9 @@ from opruntime.distributed.job import current_job
 from opruntime.kernels.graph import KernelGraph
 from opruntime.training.feed import Feed
 from opruntime.training.files import FilePath
-from opruntime.training.interrupts import Interrupts
 from opruntime.training.loop import Loop
 from opruntime.training.losses import Losses
+from opruntime.training.signals import Signals
 from opruntime.training.state import JobState, latest_graph
 
 
@@ -83,27 +83,25 @@ class Trainer:
         try:
             values = self._job.read(path) if distributed.rank() == 0 else None
         except Exception as error:
-            _tell_ranks(error)
+            kind = next((kind for kind in (FileNotFoundError, OSError) if isinstance(error, kind)), ValueError)
+            _from_rank_0(kind(str(error)))
             raise
-        if problem := _tell_ranks(None):
-            raise problem
-        with Interrupts() as interrupts:
-            interrupts.hold()
-            if values is not None:
-                self._job.restore(values)
-            self._job.broadcast()
+        numbers = _from_rank_0(values and self._job.numbers_in(values))
+        if isinstance(numbers, Exception):
+            raise numbers
+        with Signals() as signals:
+            signals.hold()
+            self._job.restore(values, numbers)
         self._unfinished = None
 
 
-def _tell_ranks(error: Exception | None) -> Exception | None:
-    """Rank 0's failure to read, as every rank hears of it."""
+def _from_rank_0(outcome: Any) -> Any:
+    """What came of reading a checkpoint."""
     job = current_job()
     if job is None:
-        return None
+        return outcome
     job.meet("Trainer.restore")
-    kind = next((kind for kind in (FileNotFoundError, OSError) if isinstance(error, kind)), ValueError)
-    problem: Exception | None = job.gather(error and kind(str(error)))[0]
-    return problem
+    return job.gather(outcome)[0]
 
 
 def _expected_steps(batches: Any, steps: int | None) -> int | None:

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opruntime.onnx.exporting.terms import Body, Port, Term
+from opruntime.training.atomic import file_to_replace
 
 OPSET, IR_VERSION = 18, 8
 MOST_EMBEDDED_BYTES = 2**31 - 2**26  # a protobuf message holds 2 GiB, the nodes included
@@ -26,7 +27,7 @@ def save(body: Body, name: str, path: str) -> None:
     graph = _graph_proto(body, name)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **_producer())
-    folder, filename = os.path.split(os.path.realpath(path))
+    folder, filename = os.path.split(file_to_replace(path))
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as staging:
