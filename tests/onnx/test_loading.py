@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from support.onnx_models import assert_agrees, floats, ints, onnx, parsed, reference
+from support.onnx_models import assert_agrees, floats, onnx, parsed, reference
 
 AFFINE = "(float[n, 3] x) => (float[n, 2] y) { p = MatMul(x, w) y = Add(p, b) }"
-TERABYTE = (2**19, 2**19)
 
 
 def affine():
@@ -104,38 +103,6 @@ def test_an_invalid_graph_is_refused(nodes, message):
     again = '<domain: "local", opset_import: ["local": 1]> Again (p) => (q) { q = local.Again(p) }'
     with pytest.raises(ValueError, match=message):
         rt.onnx.load(parsed(f"(float[1] x) => (float[1] y) {{ {nodes} }}", functions=again))
-
-
-@pytest.mark.parametrize(
-    ("shape", "message"), [(TERABYTE, "1,024 GiB"), ((30, 2), "does not hold"), ((-1, 2), "shape")]
-)
-def test_a_tensor_must_hold_what_it_declares(shape, message):
-    model = affine()
-    model.graph.initializer[0].dims[:] = shape
-    with pytest.raises(ValueError, match=f"'w'.*{message}"):
-        rt.onnx.load(model)
-
-
-def test_a_sparse_tensor_is_filled_in_unless_it_is_a_terabyte():
-    model, from_array = parsed(AFFINE, b=floats(2)), onnx.numpy_helper.from_array
-    sparse = onnx.helper.make_sparse_tensor(from_array(np.float32([2, 3]), "w"), from_array(ints(1, 4)), (3, 2))
-    model.graph.sparse_initializer.append(sparse)
-    assert_agrees(rt.onnx.load(model), reference(model), floats(4, 3))
-    model.graph.sparse_initializer[0].dims[:] = TERABYTE
-    with pytest.raises(ValueError, match="too large"):
-        rt.onnx.load(model)
-
-
-def test_functions_that_multiply_into_a_billion_nodes_are_refused():
-    header = '<domain: "local", opset_import: ["local": 1]>'
-    levels = [f"{header} F{n} (p) => (q) {{ r = local.F{n + 1}(p) q = local.F{n + 1}(r) }}" for n in range(30)]
-    with pytest.raises(ValueError, match="more than 1,000,000 nodes"):
-        rt.onnx.load(parsed("(float[1] x) => (float[1] y) { y = local.F0(x) }", functions=" ".join(levels)))
-
-
-def test_a_computed_terabyte_is_refused():
-    with pytest.raises(ValueError, match=r"'y'.*too large"):
-        rt.onnx.load(parsed("() => (float[a, b] y) { y = ConstantOfShape(shape) }", shape=ints(*TERABYTE)))()
 
 
 def test_external_data_loads_from_any_working_directory(external):

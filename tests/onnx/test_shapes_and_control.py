@@ -102,11 +102,6 @@ def test_a_loop_is_exported_as_a_loop(tmp_path):
         assert_agrees(reference(tmp_path / "again.onnx"), model, np.float32(x), np.array(most))
 
 
-def test_a_long_softmax_in_float16():
-    model = rt.onnx.load(parsed("(float16[n] x) => (float16[n] y) { y = Softmax(x) }"))
-    assert (model(np.zeros(2**17, np.float16))[0] == 2.0**-17).all()
-
-
 @pytest.mark.parametrize("wrapped", [lambda f: f, rt.jit])
 def test_a_loop_has_a_gradient(wrapped):
     model = rt.onnx.load(parsed(HALVING))

@@ -10,7 +10,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value, concrete
 from opruntime.ir.symbolic import expressions_in
-from opruntime.onnx.files import check_size
+from opruntime.onnx.limits import check_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 

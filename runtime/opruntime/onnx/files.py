@@ -1,6 +1,5 @@
 """Reading a model's file and its tensors. Nothing that the file declares is trusted."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-MOST_TENSOR_BYTES = 2**37
+from opruntime.onnx.limits import DEEPEST, check_size
+
 _MOST_FILE_BYTES = 2**31  # protobuf's limit
 
 _SUPPORTED = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
@@ -30,17 +30,6 @@ def dtype_for(code: int) -> np.dtype[Any]:
     return _DTYPES[code]
 
 
-def check_size(what: str, shape: Any, itemsize: int) -> int:
-    """The bytes of a tensor, which must be within the limit."""
-    size = math.prod(shape) * itemsize
-    if min(shape, default=0) < 0:
-        raise ValueError(f"{what} has the impossible shape {tuple(shape)}")
-    if size > MOST_TENSOR_BYTES:
-        problem = f"{what} of shape {tuple(shape)} is too large: it would take {size / 2**30:,.0f} GiB"
-        raise ValueError(f"{problem}, and the limit for one tensor is {MOST_TENSOR_BYTES // 2**30} GiB")
-    return size
-
-
 def read_model(path: Path) -> onnx.ModelProto:
     """The model, without its external data."""
     status = path.stat()
@@ -54,7 +43,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if not (model.HasField("graph") and model.opset_import):  # the opsets come after the graph
-        raise ValueError(f"{path} is not an ONNX model, or is cut short or damaged")
+        raise ValueError(f"{path} is not an ONNX model, or is cut short, damaged or nested over {DEEPEST} deep")
     return model
 
 

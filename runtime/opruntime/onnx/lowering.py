@@ -12,7 +12,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from opruntime.onnx import adapters  # noqa: F401 - it fills the registry
 from opruntime.onnx.body import Body, Step
 from opruntime.onnx.files import TensorReader, dtype_for
-from opruntime.onnx.modes import names_read, without_saved_mode
+from opruntime.onnx.limits import check_count, check_depth
+from opruntime.onnx.modes import graphs_in, names_read, without_saved_mode
 from opruntime.onnx.registry import OUTPUT_COUNT, Adapter, domain_key, find
 from opruntime.onnx.schemas import (
     Role,
@@ -30,9 +31,6 @@ from opruntime.onnx.schemas import (
 from opruntime.tracing.tensor import Tensor
 
 Result = TypeVar("Result")
-
-MOST_NODES = 1_000_000
-_DEEPEST = 32
 
 
 class _Scope(NamedTuple):
@@ -97,14 +95,11 @@ class Lowering:
         return body
 
     def _fill(self, body: Body, nodes: Sequence[NodeProto], scope: _Scope) -> None:
-        if scope.depth > _DEEPEST:
-            raise ValueError(f"graphs and functions are nested more than {_DEEPEST} deep; does one call itself?")
+        check_count("nodes, with its functions expanded", self._expanded_count(nodes, scope.depth))
+        used = names_read(nodes, scope.depth) | {name for name in body.outputs if name}
         scope = scope._replace(depth=scope.depth + 1)
-        used = names_read(nodes) | {name for name in body.outputs if name}
         for node in nodes:
-            self._node_count += 1
-            if self._node_count + self._size_of_call(node) > MOST_NODES:
-                raise ValueError(f"the model has more than {MOST_NODES:,} nodes, with its functions expanded")
+            self._node_count = check_count("nodes", self._node_count + 1)  # a graph that is passed on is met again
             label = f"the {node.op_type} node {node.name or next(iter(node.output), '')!r}"
             _require_defined(label, node.input, scope)
             _require_text(node.op_type, node.domain, *node.output, *[attribute.name for attribute in node.attribute])
@@ -115,13 +110,17 @@ class Lowering:
             scope.names.update(node.output)
         _require_defined("the list of outputs", body.outputs, scope)
 
-    def _size_of_call(self, node: NodeProto, depth: int = 0) -> int:
+    def _expanded_count(self, nodes: Sequence[NodeProto], depth: int) -> int:
         """Found without expanding anything, since a few lines of functions can stand for billions of nodes."""
-        key = _function_key(node)
-        if key in self._functions and key not in self._function_sizes and depth <= _DEEPEST:
-            self._function_sizes[key] = 0  # for a call of itself, which the limit on depth refuses
-            self._function_sizes[key] = sum(1 + self._size_of_call(n, depth + 1) for n in self._functions[key].node)
-        return self._function_sizes.get(key, 0)
+        check_depth(depth)
+        count = len(nodes)
+        for node in nodes:
+            key = _function_key(node)
+            if key in self._functions and key not in self._function_sizes:
+                self._function_sizes[key] = self._expanded_count(self._functions[key].node, depth + 1)
+            count += self._function_sizes.get(key, 0)
+            count += sum(self._expanded_count(graph.node, depth + 1) for graph in graphs_in(node))
+        return count
 
     def _add(self, body: Body, node: NodeProto, label: str, scope: _Scope) -> None:
         domain, inputs, outputs = domain_key(node.domain), _trimmed(node.input), _trimmed(node.output)

@@ -1,16 +1,23 @@
 """The mode that a file was saved in gives way to the one that it is loaded in, unless its graph depends on it."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
+
+from opruntime.onnx.limits import check_depth
 
 
-def names_read(nodes: Iterable[NodeProto]) -> set[str]:
+def graphs_in(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def names_read(nodes: Iterable[NodeProto], depth: int) -> set[str]:
+    check_depth(depth)
     names: set[str] = set()
     for node in nodes:
         names.update(node.input)
-        for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-            names |= names_read(graph.node) | {output.name for output in graph.output}
+        for graph in graphs_in(node):
+            names |= names_read(graph.node, depth + 1) | {output.name for output in graph.output}
     return names - {""}
 
 

@@ -12,7 +12,8 @@ from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.errors import at_line, user_line
 from opruntime.onnx.adapters.shaping import identity
 from opruntime.onnx.body import Statistic
-from opruntime.onnx.files import TensorReader, check_size, dtype_for, read_model
+from opruntime.onnx.files import TensorReader, dtype_for, read_model
+from opruntime.onnx.limits import check_size
 from opruntime.onnx.lowering import Lowering, opsets_of
 from opruntime.onnx.schemas import NEWEST_OPSET, Role
 from opruntime.primitives.dispatch import is_tracing, shown, state

@@ -13,6 +13,7 @@ from opruntime.errors import TraceError
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Symbol, expressions_in, symbols_of
+from opruntime.onnx.limits import check_count
 from opruntime.onnx.sizes import known, number
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import apply, is_tracing, same_shape, state
@@ -46,9 +47,11 @@ def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) 
 def _unrolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
     """It has a gradient, and its shapes may change. The trace holds only for this number of turns."""
     rows = []
+    is_counted = goes_on is True and limit is not None
     for index in itertools.count() if limit is None else range(limit):
         if not number(goes_on):
             break
+        check_count("turns of a loop that must be unrolled", limit if is_counted else index)
         carried, collected, goes_on = body(index, *carried)
         rows.append(collected)
     if rows:

@@ -18,6 +18,7 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.layout import Layout, row_major
 from opruntime.ir.symbolic import Expr, Shape, expressions_in, is_nonnegative
+from opruntime.onnx.limits import check_count
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, is_tracing, state
@@ -48,6 +49,8 @@ def known(x: Any) -> list[Any]:
     if not is_tensor(x):
         return list(x) if isinstance(x, list | tuple) else [x]
     value = read(x)
+    if not expressions_in(value.shape):
+        check_count("numbers in a shape or a list of axes", x.size)
     if value.array is None and is_tracing():
         elements = _Folder().elements(value, 0) or [None] * operator.index(x.size)
         if None not in elements or not value.constant:

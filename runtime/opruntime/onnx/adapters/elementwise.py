@@ -7,19 +7,16 @@ from typing import Any, Literal
 import numpy as np
 
 from opruntime import nn
-from opruntime.ir.graph import Node, Value
-from opruntime.onnx.adapters.common import Array, DType, log_of_sum, wide
+from opruntime.onnx.adapters.common import Array, DType, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
-from opruntime.primitives import elementwise as ew
-from opruntime.primitives.reductions import REDUCTIONS
 from opruntime.tracing.tensor import read, wrap
 
 _UNARY = {
     "Abs": np.abs, "Acos": np.arccos, "Acosh": np.arccosh, "Asin": np.arcsin, "Asinh": np.arcsinh,
     "Atan": np.arctan, "Atanh": np.arctanh, "BitwiseNot": np.invert, "Ceil": np.ceil, "Cos": np.cos,
-    "Cosh": np.cosh, "Exp": np.exp, "Expm1": np.expm1, "Floor": np.floor, "IsNaN": np.isnan,
+    "Cosh": np.cosh, "Exp": np.exp, "Expm1": np.expm1, "Floor": np.floor, "IsNaN": np.isnan, "Log": np.log,
     "Log1p": np.log1p, "Neg": np.negative, "Not": np.logical_not, "Reciprocal": np.reciprocal, "Round": np.rint,
     "Sign": np.sign, "Sin": np.sin, "Sinh": np.sinh, "Sqrt": np.sqrt, "Tan": np.tan, "Tanh": np.tanh,
 }  # fmt: skip
@@ -64,31 +61,13 @@ def power(x: Array, exponent: Array) -> Array:
         (times,) = known(exponent)
         if type(times) in (int, float) and times in (2, 3):
             return x * x if times == 2 else (wide(x) * x * x).astype(x.dtype)
-    return np.power(x, exponent if x.dtype.kind in "iu" else exponent.astype(x.dtype)).astype(x.dtype)
-
-
-@register("Log")
-def log(x: Array) -> Array:
-    """A log-softmax that is written out op by op is as exact as the op itself."""
-    total = _before_casts(read(x))
-    if total is not None and total.primitive is REDUCTIONS["add"]:
-        (terms,), (axes,) = total.operands, total.attributes
-        if (source := _before_casts(terms)) is not None and source.primitive is ew.exp:
-            return log_of_sum(wrap(terms), axes).astype(x.dtype)
-    return np.log(x)
-
-
-def _before_casts(value: Value) -> Node | None:
-    """The node that made a value, looking through conversions from one float to another."""
-    node = value.node
-    while node is not None and node.primitive is ew.CAST and ew.is_differentiable(node.outputs[0].dtype):
-        node = node.operands[0].node
-    return node
+    base = wide(x)
+    return np.power(base, exponent if x.dtype.kind in "iu" else exponent.astype(base.dtype)).astype(x.dtype)
 
 
 @register("Mean")
 def mean(*operands: Array) -> Array:
-    return reduce(np.add, operands) / len(operands)
+    return (reduce(np.add, map(wide, operands)) / len(operands)).astype(operands[0].dtype)
 
 
 @register("BitShift")

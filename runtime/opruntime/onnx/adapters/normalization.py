@@ -6,21 +6,15 @@ import numpy as np
 
 from opruntime import nn
 from opruntime.autodiff.transforms import stop_gradient
-from opruntime.onnx.adapters.common import Array, DType, axis_in, laid_along, log_of_sum, wide
+from opruntime.onnx.adapters.common import Array, DType, axes_in, axis_in, laid_along, log_of_sum, wide
 from opruntime.onnx.adapters.reductions import hardmax
 from opruntime.onnx.adapters.shaping import flatten
 from opruntime.onnx.registry import register
 
-_LARGEST_HALF = int(np.finfo(np.float16).max)
-
 
 @register("Softmax", since=13)
 def softmax(x: Array, *, axis: int) -> Array:
-    """ONNX defines it as five ops in the input's dtype, which shows in float16. There a long row's sum overflows."""
-    if x.dtype != np.float16 or not x.size or x.shape[axis] > _LARGEST_HALF:
-        return nn.softmax(x, axis)
-    powers = np.exp(x - stop_gradient(np.max(x, axis, keepdims=True)))
-    return powers / np.sum(powers, axis, keepdims=True)
+    return nn.softmax(x, axis)
 
 
 @register("LogSoftmax", since=13)
@@ -70,6 +64,13 @@ def layer_norm(
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     mean, variance = _moments(wide(x), tuple(range(2, x.ndim)))
     return ((x - mean) * (_per_channel(scale, x) / np.sqrt(variance + epsilon)) + _per_channel(bias, x)).astype(x.dtype)
+
+
+@register("MeanVarianceNormalization")
+def mean_variance_norm(x: Array, *, axes: list[int]) -> Array:
+    """ONNX's function for it has float32 constants, and a variance that cancels."""
+    mean, variance = _moments(wide(x), tuple(axes_in(axes, x.ndim)))
+    return ((x - mean) / (np.sqrt(variance) + 1e-9)).astype(x.dtype)
 
 
 @register("BatchNormalization", training=True)

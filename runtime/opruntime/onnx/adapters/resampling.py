@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from opruntime.onnx.adapters.common import Array, axes_in, laid_along, positions, saturated
+from opruntime.onnx.limits import check_count
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known, number, numbers
 from opruntime.ops.arrangement import creation
@@ -18,9 +19,10 @@ Transformation = Literal[
     "align_corners", "asymmetric", "tf_crop_and_resize",
 ]  # fmt: skip
 
+_NEAR_TIE = 1e-6  # what the rounding of a scale leaves of a tie
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - (0.5 + _NEAR_TIE)),
+    "round_prefer_ceil": lambda x: np.floor(x + (0.5 + _NEAR_TIE)),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -38,6 +40,7 @@ def _cubic(distance: Array, a: float = -0.75) -> Array:
 
 def _taps(centres: Array, kernel: Any, reach: int, shrink: Any = 1) -> list[tuple[Array, Array]]:
     """The positions within `reach` of each centre, with their weights."""
+    check_count("taps in a filter", 2 * reach)
     places = [np.floor(centres) + offset for offset in range(1 - reach, reach + 1)]
     return [(place, kernel(np.abs(place - centres) * shrink)) for place in places]
 
@@ -57,6 +60,10 @@ class _Axis(NamedTuple):
     count: Any
     stretched: Array
     original: Array
+    precision: Any = np.float64
+
+    def unscaled(self, places: Array) -> Array:
+        return _float((places * self.original / self.stretched).astype(self.precision))
 
     def coordinates(self, transformation: str, start: Any, end: Any) -> Array:
         """Where each element of the result lies in the input."""
@@ -67,8 +74,8 @@ class _Axis(NamedTuple):
             fraction = places / (self.count - 1) if self.count > 1 else places + 0.5
             return (start + fraction * (end - start)) * (self.size - 1)
         if transformation == "asymmetric":
-            return places * self.original / self.stretched
-        centres = (places + 0.5) * self.original / self.stretched
+            return self.unscaled(places)
+        centres = self.unscaled(places + 0.5)
         if transformation == "half_pixel_symmetric":
             return centres - 0.5 + (self.size - self.count * self.original / self.stretched) / 2
         if transformation == "pytorch_half_pixel" and self.count == 1:
@@ -76,11 +83,15 @@ class _Axis(NamedTuple):
         return centres if transformation == "tf_half_pixel_for_nn" else centres - 0.5
 
 
-def _scaled_axes(old: list[Any], scales: Array) -> list[_Axis | None]:
-    """None for an axis that is known to stay as it is."""
+def _scaled_axes(old: list[Any], scales: Array, mode: str) -> list[_Axis | None]:
+    """None for an axis that is known to stay as it is.
+
+    A scale of 1.1 is stored a little too large. Only a division in float32 then takes element 11 from element 10.
+    """
+    precision = np.float32 if mode == "nearest" else np.float64
     counts = numbers(np.floor(as_tensor(old).astype(np.float32) * scales).astype(np.int64))
     found = zip(old, counts, scales, known(scales), strict=True)
-    return [None if value == 1 else _Axis(size, count, _float(scale), 1.0) for size, count, scale, value in found]
+    return [None if s == 1 else _Axis(size, count, _float(scale), 1.0, precision) for size, count, scale, s in found]
 
 
 def _sized_axes(old: list[Any], sizes: Array, policy: str) -> list[_Axis | None]:
@@ -113,7 +124,7 @@ def resize(
     if sizes is not None and sizes.size:
         plans = _sized_axes(old, sizes, keep_aspect_ratio_policy)
     elif scales is not None and scales.size:
-        plans = _scaled_axes(old, scales)
+        plans = _scaled_axes(old, scales, mode)
     else:
         raise ValueError("Resize needs scales or sizes")
     kernel, radius = (_linear, 1) if mode == "linear" else (partial(_cubic, a=cubic_coeff_a), 2)
@@ -147,8 +158,12 @@ def resize(
 @register("Resize", since=10)
 @register("Upsample")
 def upsample(x: Array, scales: Any, *, mode: Literal["nearest", "linear"]) -> Array:
+    """ONNX does not say how these round. Its runtime rounds up along an axis that shrinks, and down along the rest."""
     factors = as_tensor(scales).astype(np.float32)
-    return resize(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    scaled = partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
+    if mode == "nearest":
+        x, factors = scaled(x, None, np.minimum(factors, 1), nearest_mode="ceil"), np.maximum(factors, 1)
+    return scaled(x, None, factors, nearest_mode="floor")
 
 
 def _within(places: Array, size: Any, padding: str, align_corners: int) -> Array:

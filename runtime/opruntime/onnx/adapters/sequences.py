@@ -7,6 +7,7 @@ import numpy as np
 
 from opruntime.onnx.adapters.common import Array, DType, along, axis_in
 from opruntime.onnx.adapters.shaping import pieces
+from opruntime.onnx.limits import check_count
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import number, numbers
 
@@ -48,12 +49,13 @@ def erase(items: list[Array], position: Array = None) -> list[Array]:
 @register("SplitToSequence")
 def split(x: Array, split: Array = None, *, axis: int, keepdims: int) -> list[Array]:
     axis = axis_in(axis, x.ndim)
-    if split is None and not keepdims:
-        return list(np.moveaxis(x, axis, 0))
     if split is not None and split.ndim:
         return pieces(x, axis, numbers(split))
     width = 1 if split is None else number(split)
-    return [along(x, axis, slice(start, start + width)) for start in range(0, x.shape[axis], width)]
+    starts = range(0, x.shape[axis], width)
+    check_count("tensors in a sequence", len(starts))
+    keeps_axis = keepdims or split is not None
+    return [along(x, axis, slice(start, start + width) if keeps_axis else start) for start in starts]
 
 
 @register("ConcatFromSequence")

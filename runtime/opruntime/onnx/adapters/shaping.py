@@ -1,6 +1,7 @@
 """Ops that read shapes, make arrays from them, or move elements about."""
 
 import math
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -48,7 +49,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: DType | None
     if start.dtype.kind == "i":
         return creation.arange(number(start), number(limit), number(delta), start.dtype)
     first, last, step = (x.reshape(()).astype(np.float64) for x in (start, limit, delta))
-    count = number(np.ceil((last - first) / step).astype(np.int64))
+    count = number(np.minimum(np.ceil((last - first) / step), 2.0**62).astype(np.int64))  # beyond, the cast would wrap
     return (first + creation.arange(count) * step).astype(start.dtype)
 
 
@@ -98,8 +99,7 @@ def concatenate(*parts: Array, axis: int) -> Array:
 def pieces(x: Array, axis: int, lengths: list[Any]) -> list[Array]:
     if sum(lengths) != x.shape[axis]:
         raise ValueError(f"cannot split an axis of size {x.shape[axis]} into pieces of sizes {lengths}")
-    ends = [sum(lengths[: count + 1]) for count in range(len(lengths))]
-    return [along(x, axis, slice(end - length, end)) for end, length in zip(ends, lengths, strict=True)]
+    return [along(x, axis, slice(end - length, end)) for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
 @register("Split")

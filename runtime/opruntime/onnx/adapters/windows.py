@@ -103,11 +103,8 @@ def average_pool(
     x: Array, *, kernel_shape: list[int], auto_pad: AutoPad, ceil_mode: int = 0, count_include_pad: int,
     dilations: Ints = None, pads: Ints = None, strides: Ints = None,
 ) -> Array:  # fmt: skip
+    """What a last window overhangs is not padding, and is never counted. So it is in ONNX Runtime and PyTorch."""
     geometry = _pooling(x, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations)
-    # ONNX counts what a last window overhangs as padding. PyTorch does not, and writes most files that have such
-    # a window, but never a dilated one.
-    if count_include_pad and max(geometry["dilations"]) > 1:
-        geometry = _overhang_as_padding(x, kernel_shape, geometry)
     return sliding.average_pool(x, kernel_shape, count_include_pad=bool(count_include_pad), **geometry)
 
 
