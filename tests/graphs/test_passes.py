@@ -189,3 +189,49 @@ def test_an_update_before_an_assumption_stays_out_of_the_callers_memory():
     for values in ([1.0, 2.0], [1.0, -2.0], [1.0, 2.0]):
         ours, theirs = np.array(values), np.array(values)
         assert (jitted(ours), ours.tolist()) == (step(theirs), theirs.tolist())
+
+
+def into_a_librarys_second_result(a, b, c):
+    product = a @ b
+    _, vectors = np.linalg.eigh(np.diag(c[0]))
+    vectors[2:] = product
+    return vectors
+
+
+def beside_rows_that_are_counted_later(a, b, c):
+    product = a @ b
+    return np.concatenate([product, c[c[:, 0] > 0]])
+
+
+def at_an_offset_that_is_found_later(a, b, c):
+    product, joined = a @ b, np.zeros((60, 4), np.float32)
+    start = len(c[c[:, 0] > 0])
+    joined[start:][:2] = product
+    return joined
+
+
+@pytest.mark.parametrize(
+    "step", [into_a_librarys_second_result, beside_rows_that_are_counted_later, at_an_offset_that_is_found_later]
+)
+def test_a_product_waits_for_a_target_that_is_not_ready(step):
+    ops(step, floats(2, 3), floats(3, 4), floats(50, 4))
+
+
+@pytest.mark.parametrize(
+    "risk, error",
+    [(lambda y, i: y[i], IndexError), (lambda y, i: np.linalg.inv(np.diag(y) * (i < 2)), np.linalg.LinAlgError)],
+)
+def test_a_write_that_follows_an_error_does_not_happen(risk, error):
+    @rt.jit
+    def step(x, y, index):
+        changed = x.copy()
+        changed[0] = 7
+        result = risk(y, index)
+        x[...] = changed
+        return result
+
+    x = np.zeros(3)
+    step(x.copy(), np.ones(2), np.array([0]))
+    with pytest.raises(error):
+        step(x, np.ones(2), np.array([9]))
+    assert x.tolist() == [0, 0, 0]

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import hint, product, symbols_of
+from opruntime.ir.symbolic import Symbol, hint, product, symbols_of
 from opruntime.passes.statements import Statement, are_disjoint, memory_order
 
 _FEWEST_STACKED = 4
@@ -39,6 +39,11 @@ def _fills_buffer(ref: Ref) -> bool:
     return ref.offset == 0 and product(ref.shape) == ref.buffer.count and ref.layout.is_dense()
 
 
+def _late_symbols(ref: Ref) -> set[Symbol]:
+    sizes = (ref.buffer.count, *ref.shape, *ref.strides, ref.offset)
+    return {symbol for symbol in symbols_of(sizes) if symbol.is_late}
+
+
 def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: dict[int, list[Statement]]) -> None:
     """A product that is only copied elsewhere, as when attention heads are joined, is written there at once."""
     for position, copy in enumerate(statements):
@@ -54,7 +59,10 @@ def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: di
         if any(writers[0] <= read < position for read in uses.reads[target.buffer]):
             continue
         between = [statements[write] for write in uses.writes[target.buffer] if writers[0] < write < position]
-        if not all(are_disjoint(s.outputs[0] if s.shape is None else s.write, target) for s in between):
+        written = [ref for s in between for ref in (s.outputs if s.shape is None else [s.write])]
+        if not all(ref.buffer is not target.buffer or are_disjoint(ref, target) for ref in written):
+            continue
+        if _late_symbols(target) - _late_symbols(source):  # where the target lies is not known yet
             continue
         result = producer.outputs[0]
         order = memory_order(result) + [axis for axis, size in enumerate(result.shape) if size == 1]
