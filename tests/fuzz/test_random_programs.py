@@ -2,6 +2,7 @@
 
 import os
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import opruntime as rt
 from support.arrays import to_device, to_host
 from support.random_networks import Network
-from support.random_programs import Program
+from support.random_programs import ERRORS, Program
 
 # Before 2.3, NumPy only warns of a bad index where the result is empty.
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "error:Out of bound index found")
@@ -26,10 +27,22 @@ def eagerly(function):
     return run
 
 
+def with_hidden_arguments(function):
+    model = SimpleNamespace()
+    step = rt.jit(lambda index: function(*model.arrays, index, model.t))
+
+    def run(*arguments):
+        *model.arrays, index, model.t = arguments
+        return step(index)
+
+    return run
+
+
 MODES = {
     "replayed": rt.jit,
     "walked": lambda f: rt.jit(f, replay=False),
     "dynamic": lambda f: rt.jit(f, dynamic=True),
+    "hidden": with_hidden_arguments,
     "unfused": rt.jit,
     "eager": eagerly,
 }
@@ -43,11 +56,13 @@ def check(program, mode, device="cpu"):
             ours = to_device(ours, device)
         try:
             wanted = program.function(*theirs)
-        except (ValueError, IndexError, DeprecationWarning):
+        except ERRORS:
             if device != "cpu":  # a GPU may report a bad index only at a later call
                 continue
-            with pytest.raises((ValueError, IndexError)):
+            with pytest.raises(ERRORS):
                 function(*ours)
+            for got, *earlier in zip(ours, *program.states_before_the_error(call), strict=False):
+                assert np.any([got == state for state in earlier], axis=0).all(), "a write after the error happened"
             continue
         results = to_host(function(*ours))
         for got, expected in zip([*results, *to_host(ours)], [*wanted, *theirs], strict=True):

@@ -4,7 +4,12 @@ from random import Random
 
 import numpy as np
 
-DTYPES = ["float32", "float64", "int64", "int32"]
+import opruntime as rt
+
+DTYPES = ["float32", "float32", "float64", "float64", "int64", "int32"]
+ERRORS = (ValueError, IndexError, OverflowError, DeprecationWarning)  # that other sizes or values may cause
+_LARGEST_VALUE = 64  # a larger one is clipped, so that sums of products stay whole in float32
+_TRIES = 6  # to find operands that fit a line
 
 
 def _slice(rng):
@@ -25,64 +30,123 @@ def _key(rng, x, fancy):
     return f"({', '.join([*parts, '...'])},)"
 
 
-def _axes(rng, x):
-    return tuple(axis for axis in range(x.ndim) if rng.random() < 0.5)
+class _Blanks(dict):
+    """What fills a template's braces: three variables, and choices that suit the first."""
+
+    def __init__(self, rng, a, b, c, x):
+        super().__init__(a=a, b=b, c=c)
+        self.choices = {
+            "axis": lambda: rng.randrange(max(x.ndim, 1)),
+            "axes": lambda: tuple(axis for axis in range(x.ndim) if rng.random() < 0.5),
+            "keep": lambda: rng.random() < 0.6,
+            "order": lambda: rng.sample(range(x.ndim), x.ndim),
+            "view": lambda: _key(rng, x, False),
+            "other_view": lambda: _key(rng, x, False),
+            "key": lambda: _key(rng, x, True),
+            "sign": lambda: rng.choice("+-"),
+            "operand": lambda: rng.choice([b, b, "0", "1", "t", f"{a}.size % 5"]),
+            "dtype": lambda: rng.choice([*DTYPES, "int8", "bool"]),
+            "shape": lambda: rng.choice(["-1", "2, -1", "-1, 2", "-1, 3", f"{b}.shape", f"{a}.shape[::-1]"]),
+            "shift": lambda: rng.choice(["1", "-2", "t"]),
+            "turned": lambda: rng.choice(["", ".T", ".mT"]),
+            "memory": lambda: rng.choice("CFK"),
+        }
+
+    def __missing__(self, name):
+        return self.setdefault(name, self.choices[name]())
 
 
-def _expression(rng, a, b, x):
-    axis = rng.randrange(max(x.ndim, 1))
-    keep = rng.random() < 0.6
-    return rng.choice([
-        lambda: f"{a} {rng.choice('+-')} {b}",
-        lambda: f"{a} + {b}",
-        lambda: f"np.clip({a} * {b}, -9, 9)",
-        lambda: f"np.maximum({a}, {rng.choice([b, '0'])})",
-        lambda: f"np.where({a} > {rng.choice([b, '0', 't'])}, {a}, -{b})",
-        lambda: f"{a} + {rng.choice(['t', '1', f'{a}.size % 5'])}",
-        lambda: f"{a}.astype('{rng.choice(DTYPES)}')",
-        lambda: f"{a}.copy()",
-        lambda: f"np.zeros_like({a})",
-        lambda: f"np.clip({a}.sum(axis={_axes(rng, x)}, keepdims={keep}), -9, 9)",
-        lambda: f"{a} - {a}.max(axis={_axes(rng, x)}, keepdims=True)",
-        lambda: f"{a}.min(axis={axis}, keepdims={keep})",
-        lambda: f"np.clip({a} - {a}.sum(axis=-1, keepdims=True), -9, 9)",
-        lambda: f"{a}.argmax(axis={axis})",
-        lambda: f"np.clip({a}.cumsum(axis={axis}), -9, 9)",
-        lambda: f"np.sort({a}, axis={axis})",
-        lambda: f"np.clip({a} @ {b}{rng.choice(['', '.T'])}{rng.choice(['', f' + {a}', f' + {b}'])}, -9, 9)",
-        lambda: f"np.concatenate([{a}, {b}], axis={axis})",
-        lambda: f"{a}[{a} > 0]",
-        lambda: f"{a}[{_key(rng, x, True)}]",
-        lambda: f"{a}[{_key(rng, x, False)}]",
-        lambda: f"{a}[{_key(rng, x, False)}]",
-        lambda: f"{a}.transpose({rng.sample(range(x.ndim), x.ndim)})",
-        lambda: f"{a}.T",
-        lambda: f"{a}.reshape({rng.choice(['-1', '2, -1', '-1, 2', '-1, 3', f'{b}.shape', f'{a}.shape[::-1]'])})",
-        lambda: f"np.broadcast_to({a}, {b}.shape)",
-        lambda: f"np.stack([{a}, {b}], axis={axis})",
-        lambda: f"np.roll({a}, {rng.choice(['1', '-2', 't'])}, axis={axis})",
-        lambda: f"np.pad({a}, 1)",
-        lambda: f"np.repeat({a}, 2, axis={axis})",
-        lambda: f"np.clip(({a} * {b}).sum(axis={axis}), -9, 9)",
-        lambda: f"np.clip(np.maximum({a}.swapaxes(-1, -2) @ {b} + 1, 0), -9, 9)",
-        lambda: f"np.clip(sum({a}[i][:, None] @ {b}[i][None] for i in (0, 1, -1, 0, 1)), -9, 9)",
-        lambda: f"{a} {rng.choice(['%', '//'])} 3",
-        lambda: f"np.take_along_axis({a}, np.argsort({b}, axis={axis}, kind='stable'), axis={axis})",
-    ])()  # fmt: skip
+_ARITHMETIC = """
+{a} {sign} {b}
+{a} + {operand}
+{a} * {b}
+{a} * {b} + {c}
+{a} % 3
+{a} // 3
+np.maximum({a}, {operand})
+np.where({a} > {operand}, {a}, -{b})
+{a} > {b}
+{a}.astype('{dtype}')
+{a}.copy('{memory}')
+np.zeros_like({a})
+np.arange({a}.size).reshape({a}.shape)
+"""
+_REDUCTIONS = """
+{a}.sum(axis={axes}, keepdims={keep})
+{a} - {a}.max(axis={axes}, keepdims=True)
+{a} - {a}.sum(axis=-1, keepdims=True)
+({a} * {b}).sum(axis={axis})
+{a}.min(axis={axis}, keepdims={keep})
+{a}.argmax(axis={axis})
+{a}.any(axis={axes})
+{a}.cumsum(axis={axis})
+np.sort({a}, axis={axis})
+"""
+_PRODUCTS = """
+{a} @ {b}{turned}
+{a}{turned} @ {b}
+{a} @ {b}{turned} + {c}
+{c} + {a}.mT @ {b} + {b}.mT @ {a}
+np.maximum({a}.mT @ {b} + 1, 0)
+np.einsum('...i,...j->...ji', {a}, {b})
+sum({a}[i][:, None] @ {b}[i][None] for i in (0, 1, -1, 0, 1))
+"""
+_VIEWS = """
+{a}[{view}]
+{a}[{other_view}]
+{a}.transpose({order})
+{a}.T
+{a}.reshape({shape})
+{a}.ravel()
+np.broadcast_to({a}, {b}.shape)
+np.diagonal({a})
+np.lib.stride_tricks.sliding_window_view({a}, 2, axis={axis})
+"""
+_COPIES = """
+{a}[{key}]
+np.concatenate([{a}, {b}], axis={axis})
+np.concatenate([{a}.ravel(), {b}.ravel(), {c}.ravel()])
+np.stack([{a}, {b}], axis={axis})
+np.roll({a}, {shift}, axis={axis})
+np.pad({a}, 1)
+np.repeat({a}, 2, axis={axis})
+np.tile({a}, 2)
+np.triu({a})
+np.take_along_axis({a}, np.argsort({b}, axis={axis}, kind='stable'), axis={axis})
+"""
+_WITH_THE_HOST = """
+{a}[{a} > 0]
+{a}[{a}.sum(axis=tuple(range(1, {a}.ndim))) > 0]
+np.unique({a})
+np.fft.fftshift({a})
+np.linalg.eigh(np.diag({a}[0].ravel()[:70]))[1]
+rt.cond({b}.sum() > 0, lambda: {a} + 1, lambda: {a} * 2)
+rt.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + {a}), (0, {a} + 0))[1]
+"""
+_WRITES = """
+{a} {sign}= {operand}
+{a} {sign}= {b}
+{a} += {b}{turned} @ {c}
+{a}[...] = {b}
+{a}[{view}] = {b}
+{a}[{key}] = {operand}
+{a}[{key}] += {operand}
+{a}[{view}] = {a}[{other_view}].copy()
+{a}[1:] = {a}[:-1].copy() if {a}.ndim > 3 else {a}[:-1]
+{a}[{a} < 0] = 2
+{a}.sort(axis={axis})
+np.add.at({a}, index, 1)
+np.subtract({b}, {a}, out={a})
+np.add({b}, 1, out={a}, where={c} > 0)
+np.matmul({b}, {c}{turned}, out={a})
+rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
+"""
+_FAMILIES = [_ARITHMETIC, _ARITHMETIC, _REDUCTIONS, _PRODUCTS, _VIEWS, _VIEWS, _COPIES, _WITH_THE_HOST, *[_WRITES] * 3]
+_PARAMETERS = ["v0", "v1", "v2", "index", "t"]
 
 
-def _write(rng, a, b, x):
-    return rng.choice([
-        lambda: f"{a} {rng.choice('+-')}= {rng.choice([b, b, '1'])}",
-        lambda: f"{a}[...] = {b}",
-        lambda: f"{a}[{_key(rng, x, True)}] = {rng.choice([b, '7', 't'])}",
-        lambda: f"{a}[{_key(rng, x, True)}] += {rng.choice([b, '1'])}",
-        lambda: f"{a}[{_key(rng, x, False)}] = {a}[{_key(rng, x, False)}].copy()",
-        lambda: f"{a}[1:] = {a}[:-1].copy() if {a}.ndim > 3 else {a}[:-1]",
-        lambda: f"{a}[{a} < 0] = 2",
-        lambda: f"np.add.at({a}, index, 1)" if x.flags.writeable else "pass",  # NumPy itself ignores the flag here
-        lambda: f"np.subtract({b}, {a}, out={a})",
-    ])()  # fmt: skip
+def _is_large(x):
+    return np.abs(x, dtype=float).max(initial=0) > _LARGEST_VALUE
 
 
 class Program:
@@ -95,7 +159,7 @@ class Program:
         self.seed, rng = seed, Random(seed)
         self.dtype = rng.choice(DTYPES)
         self.inputs = [
-            ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
+            ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
             for _ in range(3)
         ]
         self.alias = rng.choice([None] * 5 + ["v0", "v0.T", "v0[..., None][1:]", "v0[..., None][::-1]"])
@@ -103,8 +167,13 @@ class Program:
         if rng.random() < 0.15:  # enough for several tiles and threads
             first |= {"m": rng.choice([6, 37, 64]), "n": rng.choice([37, 70, 130])}
         self.sizes = [first, first, *({**first, rng.choice("mnk"): rng.choice([0, 1, 2, 4, 6, 10])} for _ in range(3))]
-        self.source = self._write_source(line_seeds, rng)
-        scope = {"np": np}
+        self.lines, names, scope = [], _PARAMETERS[:3], self._scope(0)
+        for line_seed in line_seeds:
+            self._add_line(Random(f"{seed} {line_seed}"), names, scope)
+        returned = [names[-1], *(name for name in names[:-1] if rng.random() < 0.2)]
+        lines = [f"def step({', '.join(_PARAMETERS)}):", *self.lines, f"return [{', '.join(returned)}]"]
+        self.source = "\n    ".join(lines)
+        scope = {"np": np, "rt": rt}
         exec(compile(self.source, "<random program>", "exec"), scope)
         self.function = scope["step"]
 
@@ -120,24 +189,40 @@ class Program:
             arrays[2] = eval(self.alias, {"v0": arrays[0]})
         return [*arrays, rng.integers(-2, 2, 2), call // 2]
 
-    def _write_source(self, line_seeds, returns):
-        names = ["v0", "v1", "v2"]
-        scope = dict(zip([*names, "index", "t"], self.arguments(0), strict=True), np=np)
-        lines = []
-        for line_seed in line_seeds:
-            rng = Random(f"{self.seed} {line_seed}")
-            a, b = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(2))
-            name = f"v{len(names)}"
-            is_write = rng.random() < 0.3
-            line = _write(rng, a, b, scope[a]) if is_write else f"{name} = {_expression(rng, a, b, scope[a])}"
-            if scope[a].size * scope[b].size > 10**8:
-                continue
+    def states_before_the_error(self, call):
+        """The three array arguments as they are before each line, up to the one that raises."""
+        scope, states = self._scope(call), []
+        for line in self.lines:
+            states.append([scope[name].copy() for name in _PARAMETERS[:3]])
             try:
                 exec(line, scope)
-            except (ValueError, IndexError, TypeError, DeprecationWarning):
+            except ERRORS:
+                break
+        return states
+
+    def _scope(self, call):
+        return dict(zip(_PARAMETERS, self.arguments(call), strict=True), np=np, rt=rt)
+
+    def _add_line(self, rng, names, scope):
+        family = rng.choice(_FAMILIES)
+        template, name = rng.choice(family.strip().splitlines()), f"v{len(names)}"
+        for _ in range(_TRIES):
+            a, b, c = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(3))
+            x, text = scope[a], template.format_map(_Blanks(rng, a, b, c, scope[a]))
+            if x.size * scope[b].size > 10**7 or (family is _WRITES and not x.flags.writeable):
                 continue
-            if is_write or (scope[name].size <= 20000 and scope[name].ndim <= 5):
-                lines.append(line)
-                names += [name] * (not is_write)
-        returned = [names[-1], *(name for name in names[:-1] if returns.random() < 0.2)]
-        return "\n    ".join(["def step(v0, v1, v2, index, t):", *lines, f"return [{', '.join(returned)}]"])
+            try:
+                exec(text if family is _WRITES else f"{name} = {text}", scope)
+            except (*ERRORS, TypeError, AttributeError):
+                continue
+            if family is _WRITES:
+                self.lines.append(text)
+                if _is_large(x):
+                    self.lines.append(f"np.clip({a}, -9, 9, out={a})")
+                    exec(self.lines[-1], scope)
+                return
+            if scope[name].size <= 20000 and scope[name].ndim <= 5:
+                self.lines.append(f"{name} = np.clip({text}, -9, 9)" if _is_large(scope[name]) else f"{name} = {text}")
+                exec(self.lines[-1], scope)
+                names.append(name)
+                return
