@@ -1,11 +1,13 @@
 """The simulated GPU catches the mistakes that it is there to catch."""
 
 import struct
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from opruntime.errors import DeviceError
+from support.simulated import machine, toolchain
 
 MISTAKES = """
 extern "C" __global__ void fill(float* x) { x[threadIdx.x] = 1; }
@@ -54,6 +56,33 @@ def test_mistakes_in_kernels_show(simulator, launch):
         simulator.cuda.Device().synchronize()
 
 
+ACCESSES = {
+    "in_turn": ("__shared__ int s; if (i == 0) s = 1; __syncthreads(); x[blockIdx.x * 64 + i] = s;", None),
+    "atomic": ("atomicAdd(x, 1.f);", None),
+    "after_shuffle": ("float* at = x + blockIdx.x * 2 + i / 32; float v = __shfl_xor_sync(~0u, *at, 1);"
+                      "if (i % 32 == 0) *at = v;", None),
+    "unsynchronized": ("__shared__ int s; if (i == 0) s = 1; x[blockIdx.x * 64 + i] = s;", "race for shared"),
+    "across_warps": ("float v = __shfl_xor_sync(~0u, x[blockIdx.x], 1); if (i == 0) x[blockIdx.x] = v;", "race for"),
+    "across_blocks": ("float v = x[i]; __syncthreads(); if (blockIdx.x) x[i] = v;", "race for global"),
+    "reading_beyond": ("if (x[1236] == 1) __syncthreads();", "outside every allocation"),
+}  # fmt: skip
+
+
+def test_races_and_stray_reads_show_when_asked_for(simulator, seam, monkeypatch):
+    monkeypatch.setattr(toolchain, "CHECKS_ACCESSES", True)
+    source = "".join(
+        f'extern "C" __global__ void {name}(float* x) {{ int i = threadIdx.x; {body} }}\n'
+        for name, (body, _) in ACCESSES.items()
+    )
+    module, block = seam.load_module(seam.compile_module(source, {}, [])), machine.Block(1236 * 4)
+    for name, (_, message) in ACCESSES.items():
+        function = seam.find_function(module, name)
+        seam.launch(function, 2, 64, struct.pack("q", block.ptr), seam.current_stream(0))
+        with pytest.raises(AssertionError, match=message) if message else nullcontext():
+            seam.synchronize_device()
+    toolchain.scheduler().simulated_free(block.ptr, block.size)
+
+
 def test_work_on_another_stream_is_not_done_until_something_waits(simulator, seam, launch):
     x, stream = simulator.zeros(2, np.float32), seam.new_stream()
     launch("fill", x, 2, stream=stream)
@@ -99,3 +128,5 @@ def test_the_stand_in_keeps_to_cupys_rules(simulator):
     ):
         with pytest.raises(TypeError):
             refused(x)
+    with simulator.cuda.Device(1), pytest.raises(ValueError, match="current device"):
+        x + 1

@@ -1,6 +1,6 @@
 """A simulated GPU. It stands in for CuPy and cuBLAS below the back end's seam, so all of the back end runs as it is.
 
-It shows nothing about speed, the GPU's rounding, or races between threads that no barrier separates.
+It shows nothing about speed or the GPU's rounding. With SIMULATED_CHECK_ACCESSES set, it also finds races.
 """
 
 import os

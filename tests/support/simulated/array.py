@@ -35,7 +35,16 @@ def computed(function, arguments, keywords, *, takes_numpy=False):
     arguments = _unwrapped(tuple(arguments), originals, takes_numpy)
     keywords = {name: _unwrapped(item, originals, takes_numpy) for name, item in keywords.items()}
     with np.errstate(all="ignore"):
-        return _wrapped(function(*arguments, **keywords), originals)
+        result = function(*arguments, **keywords)
+    if function is not np.ndarray.copy and (isinstance(function, np.ufunc) or machine.owner_of(result) is None):
+        _require_current_device(originals.values())
+    return _wrapped(result, originals)
+
+
+def _require_current_device(arrays):
+    """CuPy's kernels run on the current device, which may have no access to another's memory."""
+    if any(array.data.device_id != machine.thread.device for array in arrays):
+        raise ValueError("The device where the array resides is different from the current device")
 
 
 def _unwrapped(item, originals, takes_numpy):
@@ -115,9 +124,11 @@ class ndarray:
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         self.shape = tuple(map(int, shape)) if isinstance(shape, tuple | list) else (int(shape),)
         self.dtype, self.base = np.dtype(dtype), None
-        if strides is None:
+        if strides is None and not self.size:
+            strides = [0] * self.ndim
+        elif strides is None:
             inside = (lambda axis: self.shape[axis + 1 :]) if order == "C" else (lambda axis: self.shape[:axis])
-            strides = [self.itemsize * math.prod(max(size, 1) for size in inside(axis)) for axis in range(self.ndim)]
+            strides = [self.itemsize * math.prod(inside(axis)) for axis in range(self.ndim)]
         self.strides = tuple(strides)
         self.data = cuda_api.alloc(self.nbytes) if memptr is None else memptr
 

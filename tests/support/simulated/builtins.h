@@ -13,6 +13,8 @@
 #define __ffs __builtin_ffs
 #define __popcll __builtin_popcountll
 
+#define UNWATCHED __attribute__((no_sanitize("thread")))  // by accesses.cpp
+
 using size_t = decltype(sizeof 0);
 constexpr int warpSize = 32;
 
@@ -42,14 +44,14 @@ template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 
 // Fibers switch only at barriers and shuffles, so these are atomic as they stand.
-template <class T> T atomicExch(T* target, T value) {
+template <class T> UNWATCHED T atomicExch(T* target, T value) {
   const T old = *target;
   *target = value;
   return old;
 }
-template <class T> T atomicAdd(T* target, T value) { return atomicExch(target, T(*target + value)); }
-template <class T> T atomicMax(T* target, T value) { return atomicExch(target, max(*target, value)); }
-template <class T> T atomicCAS(T* target, T expected, T value) {
+template <class T> UNWATCHED T atomicAdd(T* target, T value) { return atomicExch(target, T(*target + value)); }
+template <class T> UNWATCHED T atomicMax(T* target, T value) { return atomicExch(target, max(*target, value)); }
+template <class T> UNWATCHED T atomicCAS(T* target, T expected, T value) {
   return atomicExch(target, *target == expected ? value : *target);
 }
 inline void __threadfence_system() {}
@@ -71,7 +73,7 @@ template <class T> T __shfl_down_sync(unsigned mask, T x, int by) { return __shf
 template <class Kernel> struct SimulatedSignature;
 template <class... Parameters> struct SimulatedSignature<void(Parameters...)> {
   static constexpr int sizes[] = {sizeof(Parameters)..., 0};
-  template <int... AT> static void call(void (*kernel)(Parameters...), void** values) {
+  template <int... AT> UNWATCHED static void call(void (*kernel)(Parameters...), void** values) {
     if constexpr (sizeof...(AT) < sizeof...(Parameters)) call<AT..., sizeof...(AT)>(kernel, values);
     else kernel(*static_cast<Parameters*>(values[AT])...);
   }

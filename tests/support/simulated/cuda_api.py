@@ -201,6 +201,9 @@ class MemoryPointer:
 
 
 class MemoryPool:
+    def malloc(self, size):
+        return MemoryPointer(machine.PooledMemory(size, get_current_stream().ptr, thread.device), 0)
+
     def used_bytes(self):
         return machine.PooledMemory.used_bytes
 
@@ -209,7 +212,7 @@ class MemoryPool:
 
 
 def alloc(size):
-    return MemoryPointer(machine.PooledMemory(size, get_current_stream().ptr, thread.device), 0)
+    return MemoryPool().malloc(size)
 
 
 def alloc_pinned_memory(size):
@@ -306,7 +309,8 @@ RUNTIME = {
 DRIVER = {"CUDADriverError": CUDADriverError, "launchKernel": launch_kernel}
 NVRTC = {
     "NVRTCError": NVRTCError,
-    "getVersion": lambda: (0, int(toolchain.fingerprint(), 16)),  # keeps host code apart from real cubins on disk
+    # It keeps each kind of host code apart on disk, from the others and from real cubins.
+    "getVersion": lambda: (int(toolchain.CHECKS_ACCESSES), int(toolchain.fingerprint(), 16)),
     "getSupportedArchs": lambda: (80, 90),
     "createProgram": Program,
     "compileProgram": Program.compile,

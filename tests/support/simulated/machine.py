@@ -6,8 +6,11 @@ Work runs as late as CUDA allows, when something waits for it. So a missing wait
 import os
 import threading
 from collections import defaultdict, deque
+from itertools import chain
 
 import numpy as np
+
+from support.simulated import toolchain
 
 DEVICE_COUNT = int(os.environ.get("SIMULATED_GPUS", "2"))
 NUMPY = dict(vars(np))  # NumPy's functions as they are outside a trace
@@ -88,6 +91,8 @@ class Block:
         self._fences = self._bytes.data[start - len(_FENCE) : start], self._bytes.data[start + size :][: len(_FENCE)]
         for fence in self._fences:
             fence[:] = _FENCE
+        if toolchain.CHECKS_ACCESSES:
+            toolchain.scheduler().simulated_allocate(self.ptr, size)
 
     def check(self):
         if any(fence != _FENCE for fence in self._fences):
@@ -105,6 +110,15 @@ def _check_fences():
         _unchecked.popitem()[0].check()
 
 
+def _free_idle_blocks():
+    drain_all()
+    if toolchain.CHECKS_ACCESSES:
+        for block in [*chain(*_idle.values())]:
+            toolchain.scheduler().simulated_free(block.ptr, block.size)
+    _idle.clear()
+    PooledMemory.idle_bytes = 0
+
+
 class PooledMemory:
     """As in CuPy, a freed block goes at once to the next request on the stream that it was allocated on."""
 
@@ -120,9 +134,7 @@ class PooledMemory:
                 PooledMemory.idle_bytes -= self.size
             elif size:
                 if PooledMemory.idle_bytes > _MOST_IDLE_BYTES:
-                    drain_all()
-                    _idle.clear()
-                    PooledMemory.idle_bytes = 0
+                    _free_idle_blocks()
                 self.block = Block(self.size)
         self.ptr = self.block.ptr if size else 0
         PooledMemory.used_bytes += self.size

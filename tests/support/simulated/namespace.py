@@ -67,6 +67,11 @@ def from_dlpack(array, **keywords):
     return array.__dlpack__().array.view()
 
 
+def may_share_memory(a, b, max_work=None):
+    """CuPy looks only within one allocation, so it misses two imports of the same memory."""
+    return a.data.mem.ptr == b.data.mem.ptr and computed(NUMPY["may_share_memory"], (a, b), {})
+
+
 def _module(name, members):
     module = types.ModuleType(name)
     module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -97,7 +102,8 @@ def build_modules():
             top[member] = top.get(function._function.__name__, function)
     top |= {member: getattr(np, member) for member in _SHARED_WITH_NUMPY.split()}
     top |= {member: _named(_calling_method(member), member, "cupy") for member in _CALL_A_METHOD.split()}
-    top |= {item.__name__: _named(item, item.__name__, "cupy") for item in (array, asarray, asnumpy, from_dlpack)}
+    own = (array, asarray, asnumpy, from_dlpack, may_share_memory)
+    top |= {item.__name__: _named(item, item.__name__, "cupy") for item in own}
     top["RawKernel"] = RawKernel
     top["get_default_memory_pool"] = cuda_api.MemoryPool
     top |= {"ndarray": ndarray, "ufunc": ufunc, "asanyarray": asarray, "__version__": "14.0.0+simulated"}

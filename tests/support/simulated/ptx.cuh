@@ -6,5 +6,5 @@ template <class T> unsigned short to_half_bits(T value) { return __builtin_bit_c
 
 inline void store_16_bytes(void* to, const void* from) {
   if (size_t(to) % 16) __builtin_trap();
-  memcpy(to, from, 16);
+  *static_cast<__uint128_t*>(to) = *static_cast<const __uint128_t*>(from);
 }

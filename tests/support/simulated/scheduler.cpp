@@ -3,6 +3,8 @@
 
 #include <ucontext.h>
 
+#include "accesses.h"
+
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
@@ -52,6 +54,7 @@ Context scheduler;
 void (*entry)(void**);
 void** arguments;
 const char* error;
+long blocks_run, barriers_passed, shuffles_passed;
 bool backwards;  // A missing barrier may show in only one order, so launches take turns.
 
 void pause(State state) {
@@ -66,7 +69,7 @@ void run_thread() {
 
 // Runs a warp until each of its lanes is done or at a barrier.
 void run_warp(Thread* lanes, int count) {
-  while (!error) {
+  for (; !error; ++shuffles_passed) {
     int shuffling = 0;
     for (int step = 0; step < count; ++step) {
       running = &lanes[backwards ? count - 1 - step : step];
@@ -86,6 +89,8 @@ void run_warp(Thread* lanes, int count) {
 }
 
 void run_block() {
+  forget_shared_accesses();
+  ++blocks_run;
   int count = 0;
   for (unsigned z = 0; z < blockDim.z; ++z) {
     for (unsigned y = 0; y < blockDim.y; ++y) {
@@ -97,7 +102,7 @@ void run_block() {
     }
   }
   const int warps = (count + WARP - 1) / WARP;
-  for (int waiting = 1; waiting && !error;) {
+  for (int waiting = 1; waiting && !error; ++barriers_passed) {
     for (int step = 0; step < warps; ++step) {
       const int first = WARP * (backwards ? warps - 1 - step : step);
       run_warp(threads + first, count - first < WARP ? count - first : WARP);
@@ -114,6 +119,14 @@ void run_block() {
 }
 
 }  // namespace
+
+Visitor visitor() {
+  const long thread = running - threads;
+  return {blocks_run, barriers_passed, thread / WARP, shuffles_passed, thread};
+}
+
+void fail(const char* why) { error = why; }
+bool is_private(const void* address) { return address >= stacks && address < stacks + MOST_THREADS; }
 
 void simulated_barrier() { pause(AT_BARRIER); }
 
@@ -132,6 +145,7 @@ extern "C" const char* simulated_launch(void (*kernel)(void**), void** values, c
   gridDim = grid_and_block[0];
   blockDim = grid_and_block[1];
   error = nullptr;
+  forget_global_accesses();
   backwards = !backwards;
   const unsigned long long count = 1ull * gridDim.x * gridDim.y * gridDim.z;
   for (unsigned long long step = 0; step < count && !error; ++step) {

@@ -16,6 +16,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
 # A misaligned access is fatal on a GPU, so it is here too.
 _FLAGS = "-std=c++17 -O0 -w -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables"
 _FLAGS += " -fno-threadsafe-statics -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+CHECKS_ACCESSES = "SIMULATED_CHECK_ACCESSES" in os.environ  # by accesses.cpp, which slows kernels down
+_REPORTING_ACCESSES = " -fsanitize=thread --param=tsan-instrument-func-entry-exit=0"
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)\s*\(")
 
 
@@ -64,11 +66,12 @@ def _built_once(name, build):
 def scheduler():
     def build(folder):
         flags = ["-O2", "-fPIC", "-shared", "-fno-ipa-ra", "-fcf-protection=none", "-Wl,--no-as-needed"]
-        _gxx([*flags, HERE / "scheduler.cpp", "-lm", "-lgcc_s", "-o", folder / "scheduler.so"])
+        _gxx([*flags, *HERE.glob("*.cpp"), "-lm", "-lgcc_s", "-o", folder / "scheduler.so"])
 
     # Kernels find the thread indices, the maths library and the float16 helpers through this.
     library = ctypes.CDLL(_built_once(f"scheduler-{fingerprint()}", build) / "scheduler.so", ctypes.RTLD_GLOBAL)
     library.simulated_launch.restype = ctypes.c_char_p
+    library.simulated_allocate.argtypes = library.simulated_free.argtypes = [ctypes.c_size_t] * 2
     return library
 
 
@@ -88,9 +91,10 @@ def compile_source(source, headers):
     include = _include_folder(tuple(headers.items()))
     namespaces = "".join(f"using namespace {name};\n" for name in re.findall(r"^namespace (\w+) \{", source, re.M))
     exports = "".join(f"SIMULATED_KERNEL({name})\n" for name in _KERNEL.findall(source))
+    flags = (_FLAGS + _REPORTING_ACCESSES * CHECKS_ACCESSES).split()
     with tempfile.NamedTemporaryFile(suffix=".so") as output:
         _gxx(
-            [*_FLAGS.split(), "-pipe", "-shared", "-nostdlib", "-s", "-I", include, "-xc++", "-", "-o", output.name],
+            [*flags, "-pipe", "-shared", "-nostdlib", "-s", "-I", include, "-xc++", "-", "-o", output.name],
             f'#include "builtins.h"\n{source}\n{namespaces}{exports}',
         )
         return Path(output.name).read_bytes()

@@ -154,6 +154,8 @@ class LoopSource:
         step = self._steps[at]
         names = [f"v{argument}" for argument in step.arguments]
         match step.op:
+            case "load" if not (self.plan.is_flat or self.plan.per_element[at]):
+                return f"team.live ? {self._place(at)} : {c_type(step.dtype)}{{}}"  # row 0's team may be writing it
             case "load":
                 return self._place(at)
             case "literal":
