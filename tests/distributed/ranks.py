@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,6 +77,13 @@ def trees_of_every_kind(xp):
         np.testing.assert_array_equal(host(given["strided"]), tree(0, np)["strided"])
         assert sent["rest"] == (None, "text", 1.5, 3)
     assert type(dist.broadcast(rank)) is int
+
+
+def long_vectors_travel_in_parts(xp):
+    with mock.patch("opruntime.distributed.job._MOST_BYTES_IN_MESSAGE", 16):
+        x = np.arange(11.0) * (1 + 2 * dist.rank())
+        np.testing.assert_array_equal(dist.mean(x), np.arange(11.0) * 2)
+        np.testing.assert_array_equal(dist.broadcast(x), np.arange(11.0))
 
 
 def exchanges_happen_once_each(xp):

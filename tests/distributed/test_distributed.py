@@ -34,6 +34,7 @@ def test_two_ranks(job, device):
         if device == "cuda" and simulated.is_installed()
         else "halves_match_whole_batches",
         "trees_of_every_kind",
+        "long_vectors_travel_in_parts",
         "exchanges_happen_once_each",
         "a_step_is_not_run_twice",
         "different_trees_are_refused",

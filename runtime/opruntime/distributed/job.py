@@ -26,6 +26,7 @@ _EXITED = 0
 _SECONDS_BEFORE_YIELD = 100e-6
 _SECONDS_BEFORE_SLEEP = 0.02
 _NAP = 0.0005
+_MOST_BYTES_IN_MESSAGE = 1 << 30  # before MPI 4, a count is a C int
 
 
 @cache
@@ -85,11 +86,14 @@ class Job:
             self._received = np.empty(array.nbytes, np.uint8)
         received = self._received[: array.nbytes].view(array.dtype)
         array = np.ascontiguousarray(array)
-        if kind == "sum":
-            self._communicator.Allreduce(array, received)
-            return received
-        result = received if self.rank else array
-        self._communicator.Bcast(result.view(np.uint8))
+        result = received if kind == "sum" or self.rank else array
+        step = _MOST_BYTES_IN_MESSAGE // array.itemsize
+        for start in range(0, array.size, step):
+            part = slice(start, start + step)
+            if kind == "sum":
+                self._communicator.Allreduce(array[part], result[part])
+            else:
+                self._communicator.Bcast(result[part].view(np.uint8))
         return result
 
     def _attend(self, *said: int) -> list[list[int]]:
