@@ -45,7 +45,7 @@ class _Collective(Primitive):
 
     name = "collective"
     rehearses_as_identity = True
-    effect = overwrites_first = True
+    overwrites_first = True
     mergeable = foldable = False
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 BLOCK = 256  # threads in every block, as in common.cuh
 MOST_BLOCKS = 2**16  # beyond these, each thread takes several elements
+BLOCKS_TO_FILL_GPU = 1024
 STATUS_WORDS = 3
 
 

@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
-from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel, blocks_for, ceil_divide, define_kernel
+from opruntime.backends.cuda.kernel import (
+    BLOCK,
+    BLOCKS_TO_FILL_GPU,
+    STATUS_WORDS,
+    Kernel,
+    blocks_for,
+    ceil_divide,
+    define_kernel,
+)
 from opruntime.backends.cuda.loop_plan import LoopPlan
 from opruntime.backends.cuda.loop_source import Header, LoopSource
 from opruntime.backends.cuda.stream import CudaStream, Operation
@@ -16,7 +24,6 @@ from opruntime.ir.symbolic import Size, call
 
 _MOST_WORDS = 4096 // 8 - STATUS_WORDS  # older drivers take no more in one launch
 _WARP = 32
-_BLOCKS_TO_FILL_GPU = 1024
 _FEWEST_UNITS_FOR_WHOLE_LINES = 1 << 22  # below this, more blocks matter more than reading 128 bytes at a time
 _FEWEST_UNITS_TO_SPLIT = 32  # for each lane; with fewer, a second launch costs more than it saves
 _UNITS_AFTER_SPLIT = 8
@@ -33,7 +40,7 @@ class Geometry(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def choose_geometry(rows: int, units: int, across_rows: bool, passes: int) -> Geometry:
-    enough = _power_of_two(_BLOCKS_TO_FILL_GPU * BLOCK // 2 // max(rows, 1))  # more lanes would only have to combine
+    enough = _power_of_two(BLOCKS_TO_FILL_GPU * BLOCK // 2 // max(rows, 1))  # more lanes would only have to combine
     if across_rows:
         rows_together = _WARP if rows * units >= _FEWEST_UNITS_FOR_WHOLE_LINES else 8
         lanes = min(BLOCK // min(rows_together, _power_of_two(rows)), _power_of_two(units // 4), enough)
@@ -44,7 +51,7 @@ def choose_geometry(rows: int, units: int, across_rows: bool, passes: int) -> Ge
     row_blocks = ceil_divide(rows, BLOCK // lanes)
     splits = 1
     if rows and units >= lanes * _FEWEST_UNITS_TO_SPLIT:
-        splits = max(1, min(_BLOCKS_TO_FILL_GPU // row_blocks, units // (lanes * _UNITS_AFTER_SPLIT)))
+        splits = max(1, min(BLOCKS_TO_FILL_GPU // row_blocks, units // (lanes * _UNITS_AFTER_SPLIT)))
     return Geometry(lanes, BLOCK // lanes if across_rows else 1, splits if splits > 2 else 1, row_blocks)
 
 

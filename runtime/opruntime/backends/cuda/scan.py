@@ -2,21 +2,20 @@
 
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import COMBINERS, arithmetic_type, c_type, ufunc_call
-from opruntime.backends.cuda.kernel import BLOCK, Kernel, blocks_for, define_kernel
+from opruntime.backends.cuda.kernel import BLOCK, BLOCKS_TO_FILL_GPU, Kernel, blocks_for, define_kernel
 from opruntime.backends.cuda.stream import CudaStream, Operation
 from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import call, product
 
 _LONGEST_ROW_FOR_A_THREAD = 32
 _SHORTEST_SLICE = 16 * BLOCK
-_BLOCKS_TO_FILL_GPU = 1024
 
 
 def _splits(rows: int, length: int) -> int:
     """Blocks for each row, or 0 for one thread."""
     if length <= _LONGEST_ROW_FOR_A_THREAD or not rows:
         return 0
-    return max(1, min(_BLOCKS_TO_FILL_GPU // rows, length // _SHORTEST_SLICE))
+    return max(1, min(BLOCKS_TO_FILL_GPU // rows, length // _SHORTEST_SLICE))
 
 
 def _total_count(rows: int, length: int) -> int:

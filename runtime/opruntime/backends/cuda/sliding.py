@@ -3,27 +3,17 @@
 from collections.abc import Sequence
 
 from opruntime.backends.base import Launch
-from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
-from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.backends.cuda.kernel import define_kernel
+from opruntime.backends.cuda.stream import PerElement
 from opruntime.ir.kernel import Ref
 from opruntime.ir.sliding import Slides, named
 from opruntime.ir.symbolic import Shape, Size, product
 
 
-class _PerElement(Operation):
-    kernel: Kernel
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-
-    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        stream.run(self.kernel, blocks_for(words[0]), words)
-
-
 def per_element(header: str, function: str, types: str, struct: str, words: Sequence[Size | Ref]) -> Launch:
     """`function<types>(struct)`, with as many threads as the first word says."""
     body = f"{function}<{types}>(words.as<{struct}>());"
-    return Launch(_PerElement(define_kernel(function, header, len(words), body)), words)
+    return Launch(PerElement(define_kernel(function, header, len(words), body)), words)
 
 
 def image_words(images: Ref, slides: Slides, counts: Shape) -> list[Size | Ref]:

@@ -3,7 +3,7 @@
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import c_type
 from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
-from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.backends.cuda.stream import CudaStream, Operation, PerElement
 from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import is_nonnegative, product
 
@@ -27,16 +27,6 @@ class _Sort(Operation):
             source = target
 
 
-class _Search(Operation):
-    kernel: Kernel
-
-    def __init__(self, element: str) -> None:
-        self.kernel = define_kernel("search", "sorting.cuh", 6, f"search_sorted<{element}>(words.as<Search>());")
-
-    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        stream.run(self.kernel, blocks_for(words[0]), words)
-
-
 def argsort(spec: KernelSpec) -> KernelMod:
     (x,), (out,) = spec.inputs, spec.outputs
     rows, length = product(x.shape[:-1]), x.shape[-1]
@@ -50,5 +40,6 @@ def argsort(spec: KernelSpec) -> KernelMod:
 def searchsorted(spec: KernelSpec) -> KernelMod:
     (haystack, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
     mod = KernelMod(work=product(x.shape))
-    mod.launches.append(Launch(_Search(c_type(x.dtype)), [mod.work, haystack.shape[0], haystack, x, out, int(right)]))
+    kernel = define_kernel("search", "sorting.cuh", 6, f"search_sorted<{c_type(x.dtype)}>(words.as<Search>());")
+    mod.launches.append(Launch(PerElement(kernel), [mod.work, haystack.shape[0], haystack, x, out, int(right)]))
     return mod

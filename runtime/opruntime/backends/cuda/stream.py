@@ -13,7 +13,7 @@ from opruntime._arguments import PackedArguments
 from opruntime.backends.base import Array, Fault
 from opruntime.backends.cuda import seam
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel
+from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel, blocks_for
 
 _NO_STATUS = (0,) * STATUS_WORDS
 
@@ -132,6 +132,18 @@ class CudaStream:
             status = Status(self.gpu, self._timeline)
             status.lower_flag(self.current)
             self.status = status
+
+
+class PerElement(Operation):
+    """A kernel with as many threads as its first word says."""
+
+    kernel: Kernel
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        stream.run(self.kernel, blocks_for(words[0]), words)
 
 
 class ZeroFill(Operation):
