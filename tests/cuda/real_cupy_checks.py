@@ -140,7 +140,7 @@ def test_cublas_signatures_and_constants_match_its_header():
 def test_nccl_accepts_the_calls():
     nccl = seam._nccl()
     if not nccl.available:
-        assert seam.new_nccl_identifier() is None
+        assert seam.nccl_identifier(0) is None
         pytest.skip("NCCL is not installed")
     wrapper = seam.Nccl.__new__(seam.Nccl)
     wrapper._communicator = nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)

@@ -2,15 +2,17 @@
 
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import opruntime as rt
 from opruntime.backends import get_device
 from opruntime.backends.base import Fault
 from opruntime.errors import DeviceError
 from opruntime.ir.kernel import Home, KernelSpec
-from support.arrays import to_device
+from support.arrays import to_device, to_host
 from support.cuda_specs import LoopBuilder, Program, fused, input_like, new_ref
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -108,6 +110,36 @@ def test_calls_from_different_streams_run_in_order(cuda, on_threads):
         assert [result.get()[0] for result in results] == [3, 5, 7, 9, 11, 13]
 
 
+def test_threads_that_share_a_function_or_have_their_own_run_at_once(cuda):
+    def advance(total, batch, w):
+        total += (batch @ w).cumsum(axis=1)[::-1]
+        return total.max(axis=0).cumsum()
+
+    shared, start = rt.jit(advance, dynamic=True), threading.Barrier(4)
+
+    def train(number):
+        function = shared if number % 2 else rt.jit(advance, dynamic=True)
+        total, w = np.zeros((2 + number, 3)), np.full((4, 3), number + 1.0)
+        with cuda.cuda.Stream(non_blocking=True):
+            total_on_gpu, w_on_gpu = to_device([total, w], "cuda")
+            batches = [np.full((len(total), 4), float(step)) for step in range(6)]
+            start.wait()
+            results = [function(total_on_gpu, batch, w_on_gpu) for batch in batches]
+            np.testing.assert_array_equal(to_host(results), [advance(total, batch, w) for batch in batches])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, range(4)))
+
+
+def test_a_functions_own_memory_does_not_come_from_the_users_allocator(cuda, monkeypatch):
+    monkeypatch.delattr(cuda.cuda, "alloc")
+    assert get_device("cuda").allocate(64).nbytes == 64
+
+
+def test_an_empty_array_has_views_at_any_offset():
+    assert np.roll(rt.asarray(np.zeros((0, 3)), "cuda"), 1, axis=1).shape == (0, 3)
+
+
 def test_a_stream_chosen_with_use_stays_current(cuda):
     stream = cuda.cuda.Stream(non_blocking=True).use()
     try:
@@ -162,6 +194,21 @@ def test_an_exception_during_a_capture_runs_nothing_and_the_next_call_works(cuda
             program(total, batch)
     assert program(total, batch)[0].get()[0] == 5
     assert seam_calls["launch_graph"] == 1
+
+
+def test_an_interrupt_just_before_a_capture_ends_leaves_no_stream_capturing(cuda, monkeypatch):
+    from opruntime.backends.cuda import seam
+
+    stream = seam.new_stream()
+
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stream, "end_capture", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        seam.capture(stream, lambda: None)
+    assert not stream.is_capturing()
 
 
 def test_captures_that_keep_failing_give_way_to_plain_launches(cuda, monkeypatch, seam_calls):

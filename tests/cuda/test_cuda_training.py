@@ -117,7 +117,7 @@ def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkey
 
         function, params = rt.jit(step, dynamic=dynamic), to_device(new_params(), "cuda")
         with monkeypatch.context() as patch:
-            for name in ("empty", "allocate_pinned"):
+            for name in ("empty", "allocate_apart", "allocate_pinned"):
                 patch.setattr(seam, name, partial(scarce, getattr(seam, name)))
             for number, batch in enumerate(data):
                 try:

@@ -34,11 +34,13 @@ class Exchange(Operation):
         nccl = _communicator(self.ranks, stream.gpu.index)
         self.is_capturable = nccl is not None
         address, count = words[:2]
-        if count and nccl is None:
+        if not count:
+            return
+        if nccl is None:
             self._through_host(stream, address, count)
-        elif count and nccl is not None and self._kind == "sum":
+        elif self._kind == "sum":
             nccl.sum(address, count, self._dtype, stream.current)
-        elif count and nccl is not None:
+        else:
             nccl.broadcast(address, count * self._dtype.itemsize, stream.current)
 
     def _through_host(self, stream: CudaStream, address: int, count: int) -> None:
@@ -55,7 +57,7 @@ class Exchange(Operation):
 @cache
 def _communicator(ranks: Ranks, index: int) -> seam.Nccl | None:
     """All ranks get here together, in their first exchange on a GPU, and come to the same answer."""
-    gpus, identifiers = zip(*ranks.gather((seam.gpu_identity(index), seam.new_nccl_identifier())), strict=True)
+    gpus, identifiers = zip(*ranks.gather((seam.gpu_identity(index), seam.nccl_identifier(ranks.rank))), strict=True)
     if len(set(gpus)) < len(gpus):
         problem = "ranks share a GPU, which NCCL refuses. For speed, give each rank a GPU of its own"
     elif None in identifiers:

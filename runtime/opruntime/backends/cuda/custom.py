@@ -30,9 +30,9 @@ class _CustomLaunch(Operation):
 
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
         grid, block, arguments, shared = self._geometry(tuple(words[len(self._forms) :]))
-        if 0 not in grid:  # CuPy would launch one block
+        if 0 not in grid + block:  # CuPy would take a 0 for a 1
             given = tuple([np.uint64(words[item]) if type(item) is _Address else item for item in arguments])
-            self._function(grid, block, given, shared_mem=shared, stream=stream.current)
+            seam.launch_raw_kernel(self._function, grid, block, given, shared, stream.current)
 
     def _ask_geometry(self, sizes: tuple[int, ...]) -> Geometry:
         remaining = iter(sizes)

@@ -108,15 +108,17 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int, strides: tupl
 
 @_reported
 def allocate_apart(size: int, stream: Stream) -> Array:
-    """Bytes from the pool of `stream`, to which they return."""
+    """Bytes that CuPy's own pool keeps for `stream`.
+
+    An allocator that the user has chosen may order its frees on `stream`. That is idle, so it would unmap them at once,
+    while kernels on other streams still use them.
+    """
     callers = cupy.cuda.get_current_stream()
     try:
         stream.use()  # leaving a `with` block would undo the caller's own `use`
-        memory = empty((size,), np.dtype(np.uint8), size)
+        return cupy.ndarray((size,), np.uint8, cupy.get_default_memory_pool().malloc(size))
     finally:
         callers.use()
-    stream.synchronize()  # the user may have chosen an allocator that is ordered on the stream
-    return memory
 
 
 def view(
@@ -124,7 +126,8 @@ def view(
 ) -> Array:
     # CuPy looks for overlap only between arrays of one allocation, so the owner's is kept where there is one.
     memory = owner.data.mem if isinstance(owner, cupy.ndarray) else cupy.cuda.UnownedMemory(address, 0, owner, index)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - memory.ptr), strides)
+    offset = address - memory.ptr if memory.ptr else 0  # CuPy takes none from an empty allocation, which is null
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
 
 
 @_reported
@@ -202,12 +205,12 @@ def capture(stream: Stream, enqueue: Callable[[], None]) -> Graph:
     try:
         stream.begin_capture()
         enqueue()
+        return stream.end_capture()
     except BaseException:
         # Only ending the capture makes the stream usable again. If that succeeds, the graph is partial.
         with suppress(*_CUDA_ERRORS):
             stream.end_capture()
         raise
-    return stream.end_capture()
 
 
 @_reported
@@ -258,6 +261,13 @@ def launch(function: Any, blocks: int, threads: int, parameter: bytes, stream: S
     """Launch a kernel that has one parameter. The driver copies it before this returns."""
     parameters = c_char_p(parameter)
     driver.launchKernel(function.ptr, blocks, 1, 1, threads, 1, 1, 0, stream.ptr, ctypes.addressof(parameters), 0)
+
+
+@_reported
+def launch_raw_kernel(
+    kernel: Any, grid: tuple[int, ...], block: tuple[int, ...], arguments: tuple[Any, ...], shared: int, stream: Stream
+) -> None:
+    kernel(grid, block, arguments, shared_mem=shared, stream=stream)
 
 
 # cuBLAS, by ctypes because CuPy's wrappers refuse to run during a capture
@@ -363,10 +373,12 @@ def _nccl() -> Any:
         return importlib.import_module("cupy.cuda.nccl")
 
 
-def new_nccl_identifier() -> Any:
-    """What the ranks of a new communicator find each other by. None if NCCL is missing or cannot start."""
+def nccl_identifier(rank: int) -> bytes | None:
+    """Rank 0's is what the ranks of a new communicator find each other by. None if NCCL is missing or cannot start."""
+    if not _nccl().available:
+        return None
     try:
-        return _nccl().get_unique_id() if _nccl().available else None
+        return b"" if rank else _nccl().get_unique_id()  # each one keeps a thread listening until it is used
     except RuntimeError:
         return None
 
