@@ -3,10 +3,13 @@
 import array
 import copy
 import enum
+import heapq
+import importlib
+import operator
 import sys
 import types
 import weakref
-from collections import OrderedDict, UserDict, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, wraps
 
@@ -465,3 +468,90 @@ def library_calls_back_into_code_that_reads_state(jit):
     w = np.ones(3)
     f = jit(lambda m: np.apply_along_axis(lambda row: np.sort(row * w), 1, m))
     return [(f(np.eye(3)), np.add(w, X, out=w).copy()) for _ in TIMES]
+
+
+def lists_that_compiled_code_changes(jit):
+    def step(x):
+        state.log.append(1)
+        heapq.heappush(state.best, 1.0)
+        return x * heapq.heappop(state.best) * heapq.heappop(large)
+
+    f, state, large = jit(step), types.SimpleNamespace(best=[5.0], log=[]), [float(i) for i in range(40)]
+    return [(f(X), state.best[:]) for state.best[0] in (0.0, 2.0, 3.0)], large
+
+
+def deques_of_different_limits(jit):
+    def step(recent, x):
+        recent.append(x.sum())
+        return np.mean(recent)
+
+    f = jit(step)
+    return [f(deque([1.0, 2.0], limit), X) for limit in (2, 3, 2)]
+
+
+def attributes_that_the_step_does_not_name(jit):
+    class Layer:
+        def __str__(self):
+            return self.label
+
+        def scaled(self):
+            return self.a
+
+    get, call, layer = operator.attrgetter("b"), operator.methodcaller("scaled"), Layer()
+    f = jit(lambda x: x * call(layer) + get(layer) + len(str(layer)))
+    return [f(X) for layer.a, layer.b, layer.label in [(1, 1, "a"), (2, 1, "a"), (2, 2, "a"), (2, 2, "ab")]]
+
+
+def attributes_that_appear_later(jit):
+    class Layer:
+        pass
+
+    layer, module = Layer(), _module("")
+    f = jit(lambda x: x * getattr(layer, "scale", 1) + hasattr(module, "shift"))
+    return f(X), [f(X) for Layer.scale in (2, 3)], [f(X) for module.shift in (1,)]
+
+
+def attributes_of_an_enums_member(jit):
+    member = enum.Enum("Mode", "TRAIN", module=__name__).TRAIN
+    f = jit(lambda x: x * member.rate)
+    return [f(X) for member.rate in (1.0, 2.0, 3.0)]
+
+
+def module_found_by_its_name(jit):
+    module = sys.modules[__name__]
+    f = jit(lambda x: x * importlib.import_module(__name__).FOUND_LATE)
+    g = jit(lambda x: x * sys.modules[__name__].FOUND_LATE)
+    return [(f(X), g(X)) for module.FOUND_LATE in (1.0, 2.0, 3.0)]
+
+
+def object_that_changes_its_class(jit):
+    class Warm:
+        def step(self, x):
+            self.__class__ = Cold
+            return x
+
+    class Cold:
+        def step(self, x):
+            self.__class__ = Warm
+            return -x
+
+    f, phase = jit(lambda x: phase.step(x)), Warm()
+    return [f(X) for _ in range(4)]
+
+
+def type_as_a_value(jit):
+    f = jit(lambda x, t, kind: x * (list(map(type, [t])) == [int]) + (type(kind) is type))
+    return [f(X, t, float) for t in range(3)]
+
+
+def collections_that_the_step_makes(jit):
+    f = jit(lambda x: (UserDict(doubled=x * 2), UserList([1])))
+    results = [f(X + i) for i in range(3)]
+    results[0][1].append(2)
+    return [(dict(table), list(row)) for table, row in results]
+
+
+def seeds_spawned_in_the_step(jit):
+    seeds = np.random.SeedSequence(0)
+    f = jit(lambda x: x + np.random.default_rng(seeds.spawn(1)[0]).random())
+    return [f(X) for _ in range(3)]

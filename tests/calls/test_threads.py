@@ -52,6 +52,7 @@ def test_functions_that_share_state_are_traced_in_turn():
     assert results == [3 * k for k in range(24)] and type(w) is np.ndarray
 
 
+@pytest.mark.filterwarnings("ignore:next")
 def test_what_another_thread_sees_and_does_during_a_trace():
     state, params = SimpleNamespace(w=X.copy(), ticks=0), {"b": X.copy()}
     seen = []
@@ -98,7 +99,7 @@ def test_work_that_the_step_hands_to_another_thread_is_refused():
         rt.jit(lambda x: in_another_thread(lambda: x * 2) + 1)(X)
 
 
-@pytest.mark.parametrize("moment", ["_bind", "_redirecting_imports", "step", "close", "_restore", "build"])
+@pytest.mark.parametrize("moment", ["_bind", "_install", "_remove", "step", "close", "_restore", "build"])
 def test_ctrl_c_leaves_no_stand_in_behind(moment):
     def step(x):
         state.w += len(x)
@@ -117,3 +118,16 @@ def test_ctrl_c_leaves_no_stand_in_behind(moment):
     assert type(state.w) is np.ndarray and type(np) is type(sys)
     f(X)
     assert state.w.tolist() == [3]
+
+
+@pytest.mark.parametrize("moment", ["Tape.__exit__", "Watching.__exit__", "watch_modules"])
+def test_ctrl_c_ends_an_eager_gradient_wholly(moment):
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_qualname == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        rt.grad(np.sum)(X)
+    assert type(np) is type(sys) and type(rt.grad(np.sum)(X)) is np.ndarray

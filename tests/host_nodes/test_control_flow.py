@@ -1,3 +1,5 @@
+import argparse
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -261,3 +263,46 @@ def test_an_index_fault_in_a_branch_writes_nothing(device):
     assert_same(x, np.ones(3))
     jitted(x, to_device(np.array(1), device))
     assert_same(x, np.full(3, 2.0))
+
+
+def _counting_routes(counts):
+    class Counter:
+        def __init__(self):
+            counts["n"] += 1
+
+    class Tools:
+        @staticmethod
+        def count():
+            counts["n"] += 1
+
+    def by_default(counts=counts):
+        counts["n"] += 1
+
+    def by_attribute():
+        by_attribute.n += 1
+
+    by_attribute.n, options, table = 0, argparse.Namespace(n=0), UserDict(n=0)
+    return {
+        "constructor": lambda: Counter() and None,
+        "static method": lambda: Tools.count(),
+        "default": by_default,
+        "function attribute": by_attribute,
+        "argparse": lambda: setattr(options, "n", 1),
+        "UserDict": lambda: table.update(n=1),
+    }
+
+
+@pytest.mark.parametrize("route", _counting_routes({}))
+def test_a_branch_may_rebind_by_no_route(route):
+    count = _counting_routes({"n": 0})[route]
+    with pytest.raises(rt.TraceError, match="would not follow the condition"):
+        rt.jit(lambda x: rt.cond(x[0] > 0, count, lambda: None))(floats(3))
+
+
+def test_a_body_may_not_take_from_the_steps_iterator():
+    def step(x):
+        sizes = iter(range(9))
+        return rt.while_loop(lambda y: y.sum() < 9, lambda y: y + next(sizes), x)
+
+    with pytest.raises(rt.TraceError, match="uses the iterator sizes"):
+        rt.jit(step)(floats(3))

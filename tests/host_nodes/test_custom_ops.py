@@ -1,6 +1,7 @@
 import ctypes
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,3 +162,39 @@ def test_the_example(device):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "custom_op.py"))
     losses = example["train"](device)
     assert losses[-1] < losses[0] / 10
+
+
+def _same(x):
+    return x.shape, x.dtype
+
+
+def test_state_that_an_ops_functions_read_is_live():
+    class Settings:
+        def gradient(self, cotangent, out, x):
+            return cotangent * self.slope
+
+    settings = Settings()
+    op = rt.define_op("scaled", _same, cpu=lambda x: x * settings.scale, gradient=settings.gradient)
+    f = rt.jit(rt.value_and_grad(lambda x: op(x).sum()))
+    for settings.scale, settings.slope in [(1.0, 1.0), (2.0, 1.0), (3.0, 5.0), (4.0, 6.0)]:
+        assert_same(f(np.ones(1)), (np.float64(settings.scale), np.full(1, settings.slope)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: setattr(state, "t", state.t + 1),
+        lambda state: np.add(state.w, 1, out=state.w),
+        lambda state: state.table.update(k=2),
+    ],
+)
+def test_a_python_kernel_may_not_read_what_the_step_has_changed(change):
+    state = SimpleNamespace(t=1, w=np.ones(3), table={"k": 1})
+    op = rt.define_op("scaled", _same, cpu=lambda x: x * state.t * state.w * state.table["k"])
+    with pytest.raises(rt.TraceError, match=r"kernel of scaled reads state\.\w+, which the step"):
+        rt.jit(lambda x: (change(state), op(x)))(np.ones(3))
+
+
+def test_a_python_kernel_may_close_over_a_scalar():
+    f = rt.jit(lambda x, t: rt.define_op("scaled", _same, cpu=lambda x: x * t)(x))
+    assert [f(np.ones(1), t)[0] for t in (1.0, 2.0, 3.0)] == [1, 2, 3]

@@ -38,7 +38,11 @@ class Tape(Entries):
         entries = self.entries if once else self.entries.copy()
         if isinstance(state.context, Recorder):  # eagerly, the proof would cost more than it saves
             entries = without_idle_maxima(entries, {output.serial for output, _ in seeds})
-        return run_backward(entries, seeds, watched, zeros)
+        outer_tapes = state.tapes
+        try:
+            return run_backward(entries, seeds, watched, zeros)
+        finally:
+            state.tapes = outer_tapes  # Ctrl-C may have kept a rule from removing a tape of its own
 
 
 def hidden_from(tape: Any) -> using:

@@ -88,13 +88,18 @@ class _Forward:
 
     def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """The function's result. `outputs` gets the value of each of its differentiable leaves."""
+        outer_tapes, intercepting = state.tapes, handlers.intercepting(self.function)
         try:
-            with self.tape, handlers.intercepting(self.function):
+            with self.tape, intercepting:
                 result = self.function(*arguments, **keywords)
                 if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError(f"has_aux=True needs a pair (output, aux), not a {result.__class__.__name__}")
                 found = trees.leaves_by_path(result[0] if self.has_aux else result)
                 self.outputs = {path: outline(read(as_tensor(x))) for path, x in found.items() if _is_numeric(x)}
+        except KeyboardInterrupt:  # it may have cut short the entering or the leaving
+            state.tapes = outer_tapes
+            intercepting.__exit__(None, None, None)
+            raise
         finally:
             for source in self.sources:
                 source.finish()

@@ -32,9 +32,17 @@ def _attribute(owner: Any, name: str) -> Any:
         return ABSENT
 
 
+def value_in_context(variable: Any, _: Any = None) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
+
+
 ITEM = Access(lambda mapping, key: dict.get(mapping, key, ABSENT), operator.setitem, operator.delitem)
 ATTRIBUTE = Access(_attribute, object.__setattr__, object.__delattr__)
 CLASS_ATTRIBUTE = Access(lambda kind, name: vars(kind).get(name, ABSENT), type.__setattr__, type.__delattr__)
+CONTEXT = Access(value_in_context, lambda variable, _, value: variable.set(value), lambda *_: None)  # none can be unset
 
 
 def dict_of(owner: Any) -> Any:
@@ -50,6 +58,11 @@ class Binding:
     real: Any
     shown: Any  # what the step was given in place of `real`
     is_stored: bool = False  # it is a closure cell that the step's code may rebind
+
+    @property
+    def variable(self) -> Any:
+        """Its name in the user's code."""
+        return self.owner.name.rpartition(" ")[2] if self.key == "cell_contents" else self.key
 
     def current(self) -> Any:
         return self.access.get(self.owner.value, self.key)

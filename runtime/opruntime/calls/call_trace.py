@@ -15,6 +15,7 @@ from opruntime._allocations import Allocations
 from opruntime._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, ReadTensor, Rule
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array
+from opruntime.calls.clock import Clock
 from opruntime.calls.history import History
 from opruntime.calls.overlaps import Setting, TraceAgain, cover, offset_in, region_of
 from opruntime.calls.pinning import Pins
@@ -28,6 +29,7 @@ from opruntime.ir.symbolic import Expr, Size, expressions_in
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.ops.host.draws_streams import state_of, stream_for
 from opruntime.pipeline import run_constants
+from opruntime.primitives.dispatch import Context
 from opruntime.primitives.views import STRIDED
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager, memory_of
@@ -58,12 +60,14 @@ class CallTrace(Trace):
         super().__init__(setting.device or get_device("cpu" if device in (None, "cuda") else device))
         self.recipe = recipe
         self.symbols = Symbols(recipe, history, static)
+        self.clock = Clock(self.symbols)
         self.library_shapes_vary = history.library_shapes_vary
         self.setting = setting
         self.allocations = Allocations()
         self.sources: dict[Value, Source] = {}
         self.places: dict[int, Place] = {}  # the walk's
         self.real_state: Callable[[], AbstractContextManager[None]] = nullcontext  # the walk's
+        self.check_kernel: Callable[[str, Any], None] = lambda name, kernel: None  # the walk's
         self.pins = Pins(recipe)
         self.read_at: dict[Expr, Line | None] = {}  # where the graph came to be kept for one value of each
         self.takes_tensors = False
@@ -93,11 +97,16 @@ class CallTrace(Trace):
         for table in (self.arrays, self.sources, self._tensors, self._adopted, self._flat, self.places, self.recorded):
             table.clear()
         del self.recipe, self.symbols, self.setting, self.pins, self.real_state, self.call_region
+        del self.clock, self.check_kernel
 
     def number(self, place: Place) -> Any:
         number = self.symbols.number(place, self.recipe.guard)
         self.has_symbols |= isinstance(number, Expr)
         return wrapped(number)
+
+    def clock_reading(self, name: str, number: float) -> Any:
+        self.has_symbols = True
+        return self.clock.reading(name, number)
 
     def numpy_scalar(self, place: Place) -> Any:
         try:
@@ -200,6 +209,8 @@ class CallTrace(Trace):
         return self._kept_constants[storage]
 
     def decide(self, expression: Expr) -> Any:
+        if self.clock.readings and not expression.late and self.clock.is_only_shown(expression):
+            return Context().decide(expression)
         if expression.kind is not bool and expression not in self.read_at:
             self.read_at[expression] = user_line()
         return super().decide(expression)

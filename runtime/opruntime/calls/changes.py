@@ -9,7 +9,7 @@ from opruntime._guard import ABSENT
 from opruntime.calls import builtin_overrides
 from opruntime.calls.bindings import ITEM, Access, Binding, Claims
 from opruntime.calls.code import Mentions
-from opruntime.calls.containers import Container, is_same, refill
+from opruntime.calls.containers import Container, refill
 from opruntime.calls.interception import original_of
 from opruntime.calls.recipe import Place
 from opruntime.calls.variables import Scope, Variables
@@ -71,6 +71,8 @@ def _restore(walk: Walk) -> None:
 def _logged(item: Any) -> Any:
     if type(item) in (tuple, list):
         return type(item)(map(_logged, item))
+    if type(item) is dict:
+        return {key: _logged(part) for key, part in item.items()}
     return Context().decide(item.expr) if type(item) is Symbolic and not item.expr.late else original_of(item)
 
 
@@ -107,13 +109,12 @@ def _put(access: Access, owner: Place, key: Any, value: Any, replaces: Any) -> C
 
 def _edits(container: Container) -> Iterator[Change]:
     given, place = container.given, container.place
-    if given is None and container.appended and not container.is_log:
+    if not container.is_changed():
+        return
+    if given is None:
         yield Change(container.base.extend, place, (tuple(container.appended),))
-    if given is None or container.base is tuple:
         return
     now = container.items_of(container.shown)
-    if is_same(given, now):
-        return
     if container.base is not dict and len(now) == len(given):
         for index, (old, new) in enumerate(zip(given, now, strict=True)):
             if new is not old:

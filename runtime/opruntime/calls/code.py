@@ -12,8 +12,20 @@ from weakref import WeakKeyDictionary
 _ARRAY_LIBRARIES = frozenset({"numpy", "scipy", "cupy", "cupyx", "torch", "jax", "pandas", "matplotlib"})
 # These parts of opruntime keep state in plain objects, as a user's own layers and optimisers do.
 _BUILT_ON_JIT = ("opruntime.optim", "opruntime.random", "opruntime.train", "opruntime.onnx.model")
-_REFLECTIVE_NAMES = frozenset({"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller"})
-_REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {"getattr", "setattr", "delattr", "vars", "copy", "replace", "eval", "exec"}
+_REFLECTIVE_NAMES = frozenset(
+    {"__dict__", "__setattr__", "__getattribute__", "deepcopy", "attrgetter", "methodcaller", "getmembers"}
+)
+_REFLECTIVE_GLOBALS = _REFLECTIVE_NAMES | {
+    "getattr",
+    "setattr",
+    "delattr",
+    "vars",
+    "copy",
+    "replace",
+    "pickle",
+    "eval",
+    "exec",
+}
 
 _EXTENDED_ARG, _LOAD_GLOBAL = dis.opmap["EXTENDED_ARG"], dis.opmap["LOAD_GLOBAL"]
 _IMPORT_NAME, _IS_OP = dis.opmap["IMPORT_NAME"], dis.opmap["IS_OP"]
@@ -34,6 +46,7 @@ class Mentions:
     called: set[str] = field(default_factory=set)  # the globals that it calls
     attributes: set[str] = field(default_factory=set)  # with any text that could be given to `getattr`
     stored: set[str] = field(default_factory=set)  # the globals and attributes that it assigns or deletes
+    probed: set[str] = field(default_factory=set)  # the text in code that calls `getattr` or `hasattr`
     imports: set[str] = field(default_factory=set)
     stores_cells: bool = False
     compares_identities: bool = False  # with `is`, and not just to None
@@ -44,6 +57,7 @@ class Mentions:
         self.globals |= other.globals
         self.attributes |= other.attributes
         self.stored |= other.stored
+        self.probed |= other.probed
         self.compares_identities |= other.compares_identities
         return reach != (len(self.attributes), self.is_reflective, self.may_construct)
 
@@ -97,6 +111,10 @@ def _scan(code: CodeType, found: Mentions) -> None:
         for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
             if isinstance(text, str) and text.isidentifier():
                 found.attributes.add(text)
+                if "getattr" in code.co_names or "hasattr" in code.co_names:
+                    found.probed.add(text)
+    if "str" in found.called or "repr" in found.called:
+        found.attributes |= {"__str__", "__repr__"}
 
 
 class UserCode:

@@ -45,7 +45,7 @@ class Container:
         self.before = self.items_of(self.real)
         self.given: Any = None  # the items that the step was given, once it is open
         self.items_read: dict[Any, Any] = {}
-        self._is_length_guarded = False
+        self._was_bypassed = self._is_length_guarded = False
         self._thread = threading.get_ident()
         if watched:
             limit = (self.real.maxlen,) if self.base is deque else ()
@@ -63,9 +63,22 @@ class Container:
     def is_watching(self) -> bool:
         return self.walker.is_open and threading.get_ident() == self._thread
 
+    def is_changed(self) -> bool:
+        """Whether the step has changed it so far, other than as a log."""
+        if self.given is None:
+            return bool(self.appended) and not self.is_log
+        return self.base is not tuple and not is_same(self.given, self.items_of(self.shown))
+
+    def is_bypassed(self) -> bool:
+        """Whether compiled code, such as `heapq`'s, has changed it without a call of any of its methods."""
+        if self.given is not None or self.base is not list or not is_watched(self.shown):
+            return self._was_bypassed
+        return not is_same(self.before, self.items_of(self.shown))
+
     def open(self) -> None:
         if self.given is not None:
             return
+        self._was_bypassed = self.is_bypassed()
         places = unpack(self.walker.recipe, self.place, self.before)
         shown = [self.walker.enter(place) for place in places]
         self.walker.enter_keys(self.before if self.base is dict else ())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from opruntime._dispatcher import Entry
 from opruntime._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
 from opruntime.backends.base import Array
+from opruntime.calls import clock
 from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace, Source
 from opruntime.calls.changes import Change, close
@@ -56,6 +57,7 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
         while attempts < _MOST_ATTEMPTS:
             attempts += 1
             trace = kind(Recipe(job.arguments, job.keywords), job.history, job.device, setting, static | suspects)
+            trace.clock.is_followed = clock.KEY not in static | suspects | job.history.settled
             try:
                 entry, registers = _attempt(job, trace, interrupts)
                 job.history.settled |= suspects
@@ -72,7 +74,7 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
                     raise undecided_view() from None
                 static |= keys
             except Exception:  # being dynamic must never be what fails
-                if not (keys := trace.symbols.likeliest_culprits()):
+                if not (keys := trace.symbols.keys_of(trace.clock.readings) or trace.symbols.likeliest_culprits()):
                     raise
                 suspects |= keys
             finally:
@@ -111,7 +113,7 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
         graph = trace.finish(list(results.outputs.values()))
         _choose_inputs(trace, graph, keep_arguments=job.keeps_unused_arguments)
         _keep_writes_apart(trace, graph)
-    walk.variables.guard_inheritance()
+    walk.variables.guard_absences()
     _keep_objects_distinct(walk)
     executor = interrupts.allowing(job.build, graph, trace.device)
     entry.rewind = rewinder(trace)

@@ -3,108 +3,60 @@
 While any thread traces or differentiates, each watched module has a subclass of its class, with a descriptor for
 each of its functions. The descriptor hands a stand-in to user code on such a thread, and the function itself to
 everyone else. No module's contents change, and the classes are put back when the last of them ends.
-
-For as long as a trace runs, `import` statements pass through here too, so that a module that the step is the first
-to import is loaded outside the trace, and then watched like the others.
 """
 
-import builtins
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 from opruntime.calls import stand_ins
 from opruntime.calls.interception_sites import package_of, studied_codes, study
+from opruntime.calls.library_objects import WatchedSource
 from opruntime.ops.host.draws import TracedGenerator
-from opruntime.ops.host.draws_streams import watching_draws
-from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.protocols import handlers
-from opruntime.tracing.trace import Trace
-
-Importer = Callable[[Callable[[], ModuleType], bool], ModuleType]  # of what imports it, and whether it is loaded
 
 _lock = threading.RLock()
-_plain_import = builtins.__import__
-_redirections = 0  # traces in progress, on all threads
-_watchers = 0  # traces and gradients in progress, on all threads
+_watchers: set["Watching"] = set()  # the traces and gradients in progress, on all threads
 _own_classes: dict[ModuleType, type] = {}  # of the modules that are being watched
 
 
 class _Thread(threading.local):
     package: str | None = None  # of the step that this thread is tracing
-    importer: Importer | None = None
 
 
 _thread = _Thread()
 
 
-@contextmanager
-def intercepted(trace: Trace, function: Any, importer: Importer) -> Iterator[None]:
-    """Surrounds the traced call of `function`, whose package counts as user code even if it is installed."""
-    with _Watching(function), _redirecting_imports(importer), watching_draws(trace):
-        yield
+class Watching:
+    """Surrounds a call of `function`, whose package counts as user code even if it is installed."""
 
-
-@contextmanager
-def _redirecting_imports(importer: Importer) -> Iterator[None]:
-    global _plain_import, _redirections
-    outer = _thread.importer
-    with _lock:
-        if not _redirections and builtins.__import__ is not _import:
-            _plain_import, builtins.__import__ = builtins.__import__, _import
-        _redirections += 1
-    try:
-        _thread.importer = importer
-        yield
-    finally:
-        _thread.importer = outer
-        with _lock:
-            _redirections -= 1
-            if not _redirections and builtins.__import__ is _import:
-                builtins.__import__ = _plain_import
-
-
-def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
-    load, importer = partial(_plain_import, name, globals, locals, fromlist, level), _thread.importer
-    if importer is None or not is_tracing():
-        return load()
-    is_loaded = not level and name in sys.modules and vars(sys.modules[name]).keys() >= set(fromlist or ())
-    module = importer(load, is_loaded)
-    if not is_loaded:
-        with _lock:
-            _watch_modules()
-    return module
-
-
-class _Watching:
     def __init__(self, function: Any) -> None:
         self._package = package_of(getattr(function, "__module__", None))
+        self._outer = _thread.package
 
     def __enter__(self) -> None:
-        global _watchers
         if "numpy.random" not in sys.modules:  # if the step were the first to import it, its draws would go unseen
             importlib.import_module("numpy.random")
         with _lock:
-            _watchers += 1
-            _watch_modules()
-        self._outer, _thread.package = _thread.package, _thread.package or self._package
+            _watchers.add(self)
+            watch_modules()
+        _thread.package = self._outer or self._package
 
     def __exit__(self, *error: object) -> None:
-        global _watchers
+        """It may be called again, and after any part of `__enter__`."""
         _thread.package = self._outer
         with _lock:
-            _watchers -= 1
-            while _own_classes and not _watchers:
-                module, own_class = _own_classes.popitem()
-                module.__class__ = own_class
+            _watchers.discard(self)
+            if not _watchers:
+                for module, own_class in _own_classes.items():
+                    module.__class__ = own_class
+                _own_classes.clear()
 
 
-handlers.intercepting = _Watching
+handlers.intercepting = Watching
 
 
 def replacement_for(item: Any) -> Any:
@@ -114,15 +66,19 @@ def replacement_for(item: Any) -> Any:
 
 
 def original_of(item: Any) -> Any:
-    """The function or generator that `item` stands in for, or else `item`."""
+    """The function, generator or source that `item` stands in for, or else `item`."""
+    if issubclass(type(item), WatchedSource):
+        return item._source
     return item.original if type(item) in (stand_ins.StandIn, TracedGenerator) else item
 
 
-def _watch_modules() -> None:
-    for module in map(sys.modules.get, stand_ins.WATCHED_MODULES):
-        if module is not None and module not in _own_classes and _is_imported(module):
-            _own_classes[module] = type(module)
-            module.__class__ = _watching_class(module)
+def watch_modules() -> None:
+    """Those that have been imported, and are not watched yet."""
+    with _lock:
+        for module in map(sys.modules.get, stand_ins.WATCHED_MODULES):
+            if module is not None and module not in _own_classes and _is_imported(module):
+                _own_classes[module] = type(module)
+                module.__class__ = _watching_class(module)
 
 
 def _is_imported(module: ModuleType) -> bool:

@@ -1,24 +1,37 @@
-"""Refuses a branch or a loop's body that rebinds outer state. Python would do that once, whatever the condition."""
+"""Refusals for the functions that do not run as Python at their place in each call: branches, bodies and kernels."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from io import IOBase
+from types import FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from opruntime._guard import ABSENT, is_equal
 from opruntime.calls.bindings import ATTRIBUTE, dict_of
+from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.code import mentions
 from opruntime.calls.containers import is_watched
-from opruntime.calls.variables import Variables, slots_of
+from opruntime.calls.library_objects import WatchedSource
+from opruntime.calls.variables import RECORD_MODULES, Variables, slots_of
+from opruntime.calls.walk import Walk
 from opruntime.errors import trace_error
+from opruntime.tracing.eager import array_of, is_eager
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import is_tensor
 
 Reader = Callable[[], dict[Any, Any]]  # what some variables, attributes or items hold at the moment
 
 
 def call_without_rebinding(variables: Variables, function: Any, arguments: tuple[Any, ...], outer: Any) -> Any:
-    """`function(*arguments)`, which may rebind nothing that it or `outer` leads to."""
+    """`function(*arguments)`, which may rebind nothing that it or `outer` leads to.
+
+    Python would do that once, whatever the condition.
+    """
     reach = _Reach(variables, [("", function), ("an operand", outer)])
+    for name in reach.iterators:
+        problem = f"A branch or a loop's body uses the iterator {name}, which would not follow the condition"
+        raise trace_error(problem, "Take its items beforehand.")
     result = function(*arguments)
     stand_ins = {(id(binding.real), id(binding.shown)) for binding in variables.bindings}  # some are put in late
     for spell, read, before in reach.snapshots:
@@ -32,11 +45,28 @@ def call_without_rebinding(variables: Variables, function: Any, arguments: tuple
     return result
 
 
+def refuse_stale_reads(trace: CallTrace, walk: Walk, name: str, kernel: Any) -> None:
+    """A Python kernel runs on the real state, in which nothing that the step has done so far can be seen."""
+    variables = walk.variables
+    changed = {id(source.place.value) for source in trace.sources.values() if source.is_written}
+    changed |= {id(container.real) for container in walk.containers if container.is_changed()}
+    rebound = {(b.variable, id(b.current())) for b in variables.bindings if b.current() is not b.shown}
+    with variables.real_values():
+        reach = _Reach(variables, [("", kernel)])
+    for spell, _, found in reach.snapshots:
+        for key, item in found.items():
+            item = array_of(item) if is_tensor(item) and is_eager(item) else item
+            if is_tensor(item) or type(item) is Symbolic or id(item) in changed or (key, id(item)) in rebound:
+                problem = f"The cpu kernel of {name} reads {spell(key)}, which the step computes or has changed"
+                raise trace_error(problem, "Pass that to the op as an input.")
+
+
 class _Reach:
     """Snapshots of what the user's code can get at from `roots`, the step's own local variables included."""
 
     def __init__(self, variables: Variables, roots: Iterable[tuple[str, Any]]) -> None:
         self.snapshots: list[tuple[Callable[[Any], str], Reader, dict[Any, Any]]] = []
+        self.iterators: list[str] = []  # the closure variables that hold one which the step made
         self._variables = variables
         self._pending = deque(roots)
         seen: dict[int, Any] = {}
@@ -67,8 +97,12 @@ class _Reach:
             self._pending += [(name, item.__func__), ("self", item.__self__)]
         elif kind is partial:
             self._pending += [(name, item.func), (name, item.args), (name, item.keywords)]
+        elif kind in (staticmethod, classmethod):
+            self._pending.append((name, item.__func__))
+        elif kind is property:
+            self._pending += [(name, item.fget), (name, item.fset)]
         elif (
-            kind is SimpleNamespace
+            kind.__module__ in RECORD_MODULES
             or (item.__name__ if kind is ModuleType else _class_of(item).__module__) in user_code
         ):
             self._note(lambda key: f"{name}.{key}", partial(self._attributes, item))
@@ -101,16 +135,30 @@ class _Reach:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         names = mentions(function.__code__).globals - function.__builtins__.keys()
         self._note(str, lambda: {name: ATTRIBUTE.get(cell, "cell_contents") for name, cell in cells.items()})
+        self._note(lambda key: f"{function.__name__}.{key}", lambda: dict(vars(function)))
+        self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
+        self.iterators += [
+            name for name, cell in cells.items() if _is_own_iterator(ATTRIBUTE.get(cell, "cell_contents"))
+        ]
         self._note(str, lambda: {name: function.__globals__.get(name, ABSENT) for name in names})
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         variables = vars(owner) if isinstance(owner, type) else dict_of(owner)
         found = slots_of(owner) | ({} if variables is ABSENT else dict(variables))
         mentioned = self._variables.mentioned
-        is_whole = mentioned.is_reflective and not isinstance(owner, type | ModuleType)
+        is_whole = not isinstance(owner, type | ModuleType) and (
+            mentioned.is_reflective or type(owner).__module__ == "collections"
+        )
         return {
-            name: item for name, item in found.items() if is_whole or name in mentioned.attributes or name == "__call__"
+            name: item
+            for name, item in found.items()
+            if is_whole or name in mentioned.attributes or (name.startswith("__") and type(item) is FunctionType)
         }
+
+
+def _is_own_iterator(item: Any) -> bool:
+    is_watched_or_file = issubclass(type(item), WatchedSource | IOBase)
+    return not is_watched_or_file and type(getattr(type(item), "__next__", None)) is WrapperDescriptorType
 
 
 def _class_of(item: Any) -> type:

@@ -57,6 +57,7 @@ class Results:
     def number(self, size: Any) -> int:
         if not isinstance(size, Expr):
             return self._recipe.constant(size).register
+        self._trace.clock.note_use(size)
         if size.late:
             found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
             return self.call(operator.methodcaller("item"), [found])
@@ -167,10 +168,10 @@ class Results:
     def _is_record(self, item: Any) -> bool:
         if isinstance(item, type | enum.Enum | int | float | str | bytes) or type(item).__flags__ & _IMMUTABLE_TYPE:
             return type(item).__name__ == "SimpleNamespace"
-        parts = _attributes(item).values()
-        return type(item).__module__ in self._walk.variables.user_code or any(
-            is_tensor(p) or type(p) is Symbolic for p in parts
-        )
+        module = type(item).__module__
+        if module in self._walk.variables.user_code or module in ("collections", "argparse"):
+            return True
+        return any(is_tensor(part) or type(part) is Symbolic for part in _attributes(item).values())
 
     def _with_attributes(self, item: Any, register: int, tensors: bool) -> int:
         for name, part in _attributes(item).items():

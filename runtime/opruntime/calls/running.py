@@ -7,10 +7,13 @@ from types import ModuleType
 from typing import Any
 
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.interception import intercepted
-from opruntime.calls.rebinding import call_without_rebinding
+from opruntime.calls.interception import Watching, watch_modules
+from opruntime.calls.rebinding import call_without_rebinding, refuse_stale_reads
+from opruntime.calls.redirections import redirected_to
+from opruntime.calls.surroundings import Surroundings
 from opruntime.calls.walk import Walk
 from opruntime.errors import TraceError, at_line, is_library_frame, unsteady
+from opruntime.ops.host.draws_streams import watching_draws
 from opruntime.tracing.eager import untraced
 
 
@@ -19,21 +22,35 @@ def running(trace: CallTrace, walk: Walk, function: Any) -> Iterator[None]:
     """Call the step inside this, once `walk` has entered it and its arguments."""
     trace.places, trace.real_state = walk.places, walk.variables.real_values
     trace.call_region = partial(call_without_rebinding, walk.variables)
+    trace.check_kernel = partial(refuse_stale_reads, trace, walk)
     trace.start()
-    with trace.allocations, intercepted(trace, function, partial(_import_for, trace, walk)), _refusing_handled_errors():
+    with (
+        trace.allocations,
+        Watching(function),
+        redirected_to(_Listener(trace, walk)),
+        watching_draws(trace),
+        _refusing_handled_errors(),
+    ):
         yield
+    walk.open_bypassed_containers()
 
 
-def _import_for(trace: CallTrace, walk: Walk, load: Callable[[], ModuleType], is_loaded: bool) -> ModuleType:
-    """A module outlives the trace, so it must get no stand-ins, and its arrays are state like any other."""
-    if is_loaded:
-        module = load()
-    else:
-        with untraced(), trace.real_state(), trace.allocations.paused():
+class _Listener(Surroundings):
+    def __init__(self, trace: CallTrace, walk: Walk) -> None:
+        super().__init__(trace.recipe, walk.variables.user_code)
+        self._trace, self._walk = trace, walk
+
+    def imports(self, load: Callable[[], ModuleType], is_loaded: bool) -> ModuleType:
+        """A module outlives the trace, so it must get no stand-ins, and its arrays are state like any other."""
+        if is_loaded:
             module = load()
-    if getattr(module, "__name__", "builtins") in walk.variables.user_code:
-        walk.enter(trace.recipe.constant(module, module.__name__))
-    return module
+        else:
+            with untraced(), self._trace.real_state(), self._trace.allocations.paused():
+                module = load()
+            watch_modules()
+        if getattr(module, "__name__", "builtins") in self._user_code:
+            self._walk.enter(self._recipe.constant(module, module.__name__))
+        return module
 
 
 @contextmanager

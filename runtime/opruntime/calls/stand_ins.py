@@ -1,6 +1,7 @@
-"""What a traced step gets in place of the functions of NumPy, CuPy, SciPy, `math` and `random`."""
+"""What a traced step gets in place of the functions of NumPy, CuPy, SciPy, `math`, `random` and `time`."""
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ _SCIPY_MODULES = (".special", ".linalg", ".fft", ".signal", ".ndimage", ".stats"
 WATCHED_MODULES = (
     *(package + name for package in ("numpy", "cupy") for name in _ARRAY_MODULES),
     *(package + name for package in ("scipy", "cupyx.scipy") for name in _SCIPY_MODULES),
-    *("cupyx", "math", "random"),
+    *("cupyx", "math", "random", "time"),
 )
 
 _DISPATCHER = type(np.concatenate)
@@ -39,6 +40,7 @@ _INDEXERS = ("r_", "c_", "mgrid", "ogrid")
 _SCALAR_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
 _CUPY_KERNELS = ("RawKernel", "ReductionKernel", "Fusion")
 _UFUNC_METHODS = ("at", "reduce", "accumulate", "outer", "reduceat")
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime")
 _MATH_RESULTS: dict[str, type | None] = {
     **dict.fromkeys(("comb", "factorial", "gcd", "isqrt", "lcm", "perm"), int),
     **dict.fromkeys(("isclose", "isfinite", "isinf", "isnan"), bool),
@@ -142,6 +144,8 @@ def _new_stand_in(item: Any, module: str, name: str) -> StandIn | None:
     if module.endswith("random"):
         traced = draws.traced_function(item, module, name)
         return traced and StandIn(item, traced, only_when_called=isinstance(item, type))
+    if module == "time":
+        return StandIn(item, partial(_clock, item, name)) if name.removesuffix("_ns") in _CLOCKS else None
     if item is np.vectorize:
         return StandIn(
             item, lambda *arguments, **keywords: stand_in_for(item(*arguments, **keywords)), only_when_called=True
@@ -170,6 +174,8 @@ def _is_traced(item: Any) -> bool:
 def _numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if type(function) is _DISPATCHER and arguments and type(arguments[0]) is Tensor:
         return handlers.function(function, arguments, keywords)
+    if arguments and isinstance(arguments[0], deque):  # as in the mean of the last few losses
+        arguments = (list(arguments[0]), *arguments[1:])
     given = nested_leaves((arguments, keywords))
     if type(function) is _DISPATCHER:
         if any(map(_is_traced, given)):
@@ -228,6 +234,11 @@ def _math(function: Callable[..., Any], kind: type, /, *arguments: Any, **keywor
         return function(*arguments, **keywords)
     result = attempted(function, *map(unwrapped, arguments), kind=kind)
     return decide(result) if kind is bool else wrapped(result)
+
+
+def _clock(function: Callable[..., float], name: str, /, *arguments: Any) -> Any:
+    reading = getattr(state.context, "clock_reading", None)  # an eager gradient has none
+    return function(*arguments) if reading is None else reading(f"time.{name}()", function(*arguments))
 
 
 def _indexed(name: str, key: Any) -> Any:

@@ -31,6 +31,10 @@ class Symbols:
         self._keys[symbol] = [key]
         return symbol
 
+    def fixed(self, key: Hashable, name: str, number: float) -> Symbol:
+        """A symbol that has this value on every call."""
+        return self._new(key, name, number, self._recipe.constant(number).register, size=False)
+
     def keys_of(self, symbols: Iterable[Symbol]) -> set[Hashable]:
         return {key for symbol in symbols for key in self._keys.get(symbol, ())}
 

@@ -4,17 +4,28 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from opruntime._guard import ABSENT, Is, ReadCell
 from opruntime.calls import builtin_overrides
-from opruntime.calls.bindings import ATTRIBUTE, CLASS_ATTRIBUTE, ITEM, Access, Binding, Claims, dict_of
+from opruntime.calls.bindings import (
+    ATTRIBUTE,
+    CLASS_ATTRIBUTE,
+    CONTEXT,
+    ITEM,
+    Access,
+    Binding,
+    Claims,
+    dict_of,
+    value_in_context,
+)
 from opruntime.calls.code import Mentions, UserCode, mentions
 from opruntime.calls.containers import Walker, unpack
 from opruntime.calls.recipe import Place
 
-COLLECTION_MODULES = ("collections", "weakref", "_weakrefset")  # their classes keep items in attributes
+_COLLECTION_MODULES = ("collections", "weakref", "_weakrefset")  # their classes keep items in attributes
+RECORD_MODULES = ("types", "argparse", "_thread", *_COLLECTION_MODULES)  # of namespaces, `local` and UserDict
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _ONLY_IF_NAMED = _CONSTRUCTORS | {"__repr__", "__str__", "__del__", "__init_subclass__", "__annotate_func__"}
 
@@ -31,6 +42,7 @@ class Scope:
         self.waiting = set(self.before)  # not bound yet
         self.bound: list[str] = []
         self.is_users = False  # reflection may reach all of it
+        self.is_followed = False  # the step may reach it by attribute
         self.has_guarded_names = False
 
 
@@ -74,8 +86,9 @@ class Variables:
         for name in sorted(names.globals - scope.before.keys() - names.stored - function.__builtins__.keys()):
             self.guard_absent(scope, name)
         if overrides:
-            self.overrides += builtin_overrides.install(function.__globals__, names.called)
-        for name in sorted(names.imports):
+            self.overrides += builtin_overrides.install(function.__globals__, names)
+        finds_own_module = "sys" in names.globals and "modules" in names.attributes
+        for name in sorted(names.imports | ({function.__module__} if finds_own_module else set())):
             if name in sys.modules and name in self.user_code:
                 self._walker.enter(self._recipe.constant(sys.modules[name], name))
         for name in ("__defaults__", "__kwdefaults__"):
@@ -142,8 +155,11 @@ class Variables:
             for binding in swapped:
                 binding.put(binding.shown)
 
-    def guard_inheritance(self) -> None:
-        """What a class inherits, it must go on lacking itself."""
+    def guard_absences(self) -> None:
+        """A class must go on lacking what it inherits, and any owner what `hasattr` or `getattr` may not have found."""
+        for scope in [scope for scope in self.scopes.values() if scope.is_followed and not scope.has_guarded_names]:
+            for name in sorted(self.mentioned.probed - self.mentioned.stored - scope.before.keys()):
+                self.guard_absent(scope, name)
         classes = [scope for scope in self.scopes.values() if scope.access is CLASS_ATTRIBUTE]
         for scope in classes:
             bases = [self.scopes[id(base)] for base in scope.owner.value.__mro__[1:] if id(base) in self.scopes]
@@ -159,7 +175,7 @@ class Variables:
         kind, variables = type(place.value), dict_of(place.value)
         is_dataclass = is_users and hasattr(kind, "__dataclass_fields__")
         # Code that is not looked into reads all the attributes of these.
-        is_whole = is_dataclass or (is_users and any(base.__module__ in COLLECTION_MODULES for base in kind.__mro__))
+        is_whole = is_dataclass or (is_users and any(base.__module__ in _COLLECTION_MODULES for base in kind.__mro__))
         scopes = []
         if type(variables) is dict and id(variables) not in self.scopes:
             owner = self._recipe.attribute(place, "__dict__", f"vars({place.name})")
@@ -175,11 +191,20 @@ class Variables:
         for scope in scopes:
             scope.is_users = is_users
             for name, item in scope.before.items():
-                if is_whole or name == "__wrapped__" or (not is_users and type(item) in (FunctionType, partial)):
+                if is_whole or name == "__wrapped__" or (not is_users and self._may_run_user_code(item)):
                     self._bind_variable(scope, name)
                 elif not is_users and str(name).startswith("_"):
                     scope.waiting.discard(name)
             self._follow(scope)
+
+    def _may_run_user_code(self, item: Any) -> bool:
+        if type(item) is MethodType:
+            return getattr(item, "__module__", "builtins") in self.user_code
+        return type(item) in (FunctionType, partial) or (callable(item) and type(item).__module__ in self.user_code)
+
+    def of_context_variable(self, place: Place) -> None:
+        contents = partial(self._recipe.derived, place, value_in_context, f"{place.name}.get()")
+        self._bind(place, "value", CONTEXT, contents).is_stored = True
 
     def _unpacked(self, places: dict[str, Place], variables: dict[str, Any], name: str) -> Place:
         """With what the attribute holds now, since another thread's stand-in may have left it meanwhile."""
@@ -196,6 +221,7 @@ class Variables:
             self._walker.later(self._catch_up)
 
     def _follow(self, scope: Scope) -> None:
+        scope.is_followed = True
         self._by_attribute.append(scope)
         self._bind_mentioned(scope)
 

@@ -9,24 +9,28 @@ import copy
 import enum
 import gc
 import operator
+import re
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, Protocol
 from weakref import ProxyTypes, ReferenceType
 
 import numpy as np
 
 from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
-from opruntime.calls.bindings import Claims, dict_of
+from opruntime.calls.bindings import ATTRIBUTE, Binding, Claims, dict_of
 from opruntime.calls.code import Mentions
 from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, unpack
 from opruntime.calls.interception import replacement_for
+from opruntime.calls.library_objects import is_source, state_reader, watched_source
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.sealed import Seal, SealBroken
-from opruntime.calls.variables import COLLECTION_MODULES, Variables
+from opruntime.calls.variables import RECORD_MODULES, Variables
+from opruntime.errors import trace_error
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
@@ -37,7 +41,7 @@ _LARGEST_UNSEALED = 1024
 _LONGEST_ATTRIBUTE = 200
 _SEALED_TYPES = (*COPIED_WHOLE, OrderedDict, defaultdict, Counter)
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
-_RECORD_MODULES = ("types", "argparse", "_thread", *COLLECTION_MODULES)  # of namespaces, `local` and UserDict
+_LIBRARY_VALUES = {"fractions": ("Fraction",), "pathlib": ("PosixPath",), "datetime": ("timedelta", "date")}
 DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
 
 
@@ -119,6 +123,8 @@ class Walk:
             return self._shown_at(place, self._leaves.numpy_scalar(place))
         if kind.__module__ != "builtins" and issubclass(kind, (enum.Enum, *_COMPARED_BY_VALUE)):
             self.later(self._class, kind)
+            if kind.__module__ in self.variables.user_code and _has_public_attributes(value):
+                self.later(self.variables.of_object, place, is_users=False)
         if value is None or value is ABSENT or issubclass(kind, enum.Enum):
             guard.check(Is(place.register, value), place)
             return value
@@ -167,6 +173,9 @@ class Walk:
             return seal
         if issubclass(kind, dict | list | deque):
             return self._container(place)
+        if is_source(kind) and not self._has_users_methods(kind):
+            self._instance(place)
+            return watched_source(value, place.name, self._is_tracing)
         if is_generator(value) and kind.__module__ not in self.variables.user_code:
             return self._leaves.generator(place)
         if kind in DICT_VIEWS:
@@ -184,13 +193,19 @@ class Walk:
             guard.check(HasCode(place.register, value), place)
             self.by_likeness += [place] * (value.__closure__ is not None)
             self.later(self.variables.of_function, place)
-        elif kind is MethodType or (kind is BuiltinMethodType and _is_data(value.__self__)):
+        elif kind is MethodType or (kind in (BuiltinMethodType, MethodWrapperType) and _is_data(value.__self__)):
             return self._method(place)
         elif issubclass(kind, partial):
             return self._partial(place)
         elif kind is MappingProxyType:
             guard.check(HasType(place.register, kind), place)
             return MappingProxyType(self._enter(self.recipe.derived(place, as_dict)))
+        elif kind is ContextVar:
+            guard.check(Is(place.register, value), place)
+            self.later(self.variables.of_context_variable, place)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            guard.check(Is(place.register, value), place)
+            self.variables.mention(Mentions(attributes=set(re.findall(r"\w+", repr(value)))))
         elif kind in ProxyTypes:
             guard.check(Is(place.register, value), place)
             self._enter(self.recipe.derived(place, _referent))
@@ -201,12 +216,20 @@ class Walk:
             self._instance(place)
         return value
 
+    def _is_tracing(self) -> bool:
+        return self.is_open and threading.get_ident() == self._thread
+
+    def _has_users_methods(self, kind: type) -> bool:
+        """Whether the user's own code, which is traced, hands out the items of such a source."""
+        method = getattr(kind, "__next__", None) or getattr(kind, "get", None)
+        return type(method) is FunctionType and method.__module__ in self.variables.user_code
+
     def _seal(self, place: Place) -> Seal | None:
         if self._unsealed is None or place.key in self._unsealed:
             return None
 
         def use() -> Any:
-            if self.is_open and threading.get_ident() == self._thread:
+            if self._is_tracing():
                 self.break_seals([place.key])
             return place.value
 
@@ -219,6 +242,14 @@ class Walk:
         """Start the trace again without these seals, or without any."""
         if self._sealed and self._unsealed is not None:
             self._unsealed.update(keys or self._sealed)
+            raise SealBroken
+
+    def open_bypassed_containers(self) -> None:
+        """Once the step has run: start the trace again if some list cannot be watched."""
+        for container in filter(Container.is_bypassed, self.containers):
+            if self._unsealed is None:
+                raise trace_error(f"The function changes the list {container.place.name}", "Give it a copy.")
+            self._unsealed.add(container.place.key)
             raise SealBroken
 
     def _tuple(self, place: Place) -> Any:
@@ -241,13 +272,17 @@ class Walk:
         is_plain = type(value) in (dict, list, deque, tuple)
         is_beyond_budget = not place.is_argument and self._hidden_items > _MOST_HIDDEN_ITEMS_OPENED
         is_large = len(value) > _MOST_ITEMS_OPENED or is_beyond_budget
-        watched = is_plain and (is_large or may_grow or place.key in self._unsteady)
+        can_be_watched = is_plain and place.key not in (self._unsealed or ())
+        watched = can_be_watched and (is_large or may_grow or place.key in self._unsteady)
         container = Container(self, place, watched=watched, is_log=self._owners.isdisjoint(place.route()))
         self.containers.append(container)
         self.by_likeness += [place] * (not isinstance(value, tuple))
         if not watched:
             self._hidden_items += 0 if place.is_argument else len(value)
             self.later(container.open)
+        if isinstance(value, deque):
+            limit = self.recipe.attribute(place, "maxlen")
+            self.recipe.guard.check(Equals(limit.register, limit.value), limit)
         if isinstance(value, defaultdict):
             self._enter(self.recipe.attribute(place, "default_factory"))
         if not is_plain:
@@ -260,7 +295,8 @@ class Walk:
     def _method(self, place: Place) -> Any:
         method = place.value
         self.recipe.guard.check(HasType(place.register, type(method)), place)
-        if type(method) is BuiltinMethodType:
+        owner_kind = type(method.__self__)
+        if type(method) is not MethodType or (is_source(owner_kind) and not self._has_users_methods(owner_kind)):
             name = self._enter(self.recipe.attribute(place, "__name__"))
             return getattr(self._enter(self.recipe.attribute(place, "__self__")), name)
         function = self._enter(self.recipe.attribute(place, "__func__", place.name))
@@ -303,10 +339,15 @@ class Walk:
         if type(attributes) is dict and any(map(is_array, attributes.values())):
             user_code.admit(kind.__module__)
         has_state = type(attributes) is dict or hasattr(kind, "__slots__")
-        is_users = has_state and (kind.__module__ in user_code or kind.__module__ in _RECORD_MODULES)
-        step = HasType(place.register, kind) if is_users else Is(place.register, value)
+        is_users = has_state and (kind.__module__ in user_code or kind.__module__ in RECORD_MODULES)
+        is_value = kind.__name__ in _LIBRARY_VALUES.get(str(kind.__module__).partition(".")[0], ())
+        step = HasType(place.register, kind) if is_users else (Equals if is_value else Is)(place.register, value)
         self.recipe.guard.check(step, place, place.parent)
+        if (reader := state_reader(kind)) is not None:
+            inside = self.recipe.derived(place, reader)
+            self.recipe.guard.check(Equals(inside.register, inside.value), inside)
         if is_users:
+            self.variables.bindings.append(Binding(place, "__class__", ATTRIBUTE, kind, kind))
             self.by_likeness.append(place)
             self._owners.add(place.register)
         self.later(self.variables.of_class, kind)
@@ -324,5 +365,10 @@ def _referent(proxy: Any) -> Any:
         return None
 
 
+def _has_public_attributes(item: Any) -> bool:
+    attributes = dict_of(item)
+    return type(attributes) is dict and any(not str(name).startswith("_") for name in attributes)
+
+
 def _is_data(item: Any) -> bool:
-    return is_array(item) or issubclass(type(item), dict | list | deque)
+    return is_array(item) or issubclass(type(item), dict | list | deque) or is_source(type(item))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.calls.call_trace import CallTrace
 from opruntime.custom_ops.kernels import c_address, cuda_source
 from opruntime.custom_ops.shapes import ShapeRule
 from opruntime.errors import DeviceError, at_line, user_line
@@ -80,6 +81,7 @@ class _Op:
     def __init__(self, kernels: CustomKernels, rule: ShapeRule, python_kernel: Any, gradient: Any) -> None:
         self.__name__ = kernels.name
         self._kernels, self._rule, self._python_kernel, self._gradient = kernels, rule, python_kernel, gradient
+        self._shape, self._workspace = rule.shape, rule.workspace  # here a trace finds them, and guards what they read
         self._primitive = _Custom(self._vjp)
 
     def __repr__(self) -> str:
@@ -94,6 +96,8 @@ class _Op:
             raise DeviceError(at_line(f"{name} was defined without a {missing} kernel", user_line()))
         types, workspace, is_list = self._rule.infer(inputs, operands)
         if on_cpu and self._python_kernel:
+            if isinstance(state.context, CallTrace):
+                state.context.check_kernel(name, self._python_kernel)
             sizes = [size for shape, _ in types for size in shape]
             run = self._python_runner(len(operands), types)
             outputs = HostCall(name, run, types, effect=True, rehearsal=run, vjp=self._vjp)(operands, sizes)
