@@ -13,9 +13,9 @@ from opruntime.errors import TraceError, trace_error
 from opruntime.ops.host import draws
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.ops.host.library import call_library, constant_tensors, name_of
+from opruntime.ops.host.library_arguments import map_nested, nested_leaves
 from opruntime.ops.host.library_cupy import apply_ufunc, numpy_ufunc_for
 from opruntime.ops.host.library_scipy import rule_for
-from opruntime.ops.library_arguments import map_nested, nested_leaves
 from opruntime.ops.registry import NoNativeRule, rule_of
 from opruntime.primitives.dispatch import decide, is_tracing, state
 from opruntime.tracing.protocols import handlers

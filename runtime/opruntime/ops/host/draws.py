@@ -14,7 +14,7 @@ from opruntime.errors import trace_error
 from opruntime.ir.symbolic import Shape, Symbol, expressions_in, hint
 from opruntime.ops.host.draws_streams import Stream, global_generators, restore, state_of, stream_for
 from opruntime.ops.host.draws_streams import rewinder as rewinder
-from opruntime.ops.library_arguments import Arguments
+from opruntime.ops.host.library_arguments import Arguments
 from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.scalars import Symbolic, as_shape, wrapped

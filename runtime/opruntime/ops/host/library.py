@@ -15,8 +15,8 @@ from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
+from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves, opened
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
-from opruntime.ops.library_arguments import Arguments, Signature, map_nested, nested_leaves, opened
 from opruntime.primitives.dispatch import is_tracing, note, shown, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.eager import untraced

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Node, Value
-from opruntime.ops.library_arguments import Signature
+from opruntime.ops.host.library_arguments import Signature
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.reductions import sum_to
 from opruntime.primitives.views import iota

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opruntime.ir.symbolic import Expr
-from opruntime.ops.library_callbacks import Callback, may_call_back
+from opruntime.ops.host.library_callbacks import Callback, may_call_back
 from opruntime.primitives.dispatch import Context, state
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
