@@ -555,3 +555,32 @@ def seeds_spawned_in_the_step(jit):
     seeds = np.random.SeedSequence(0)
     f = jit(lambda x: x + np.random.default_rng(seeds.spawn(1)[0]).random())
     return [f(X) for _ in range(3)]
+
+
+def schedule_that_extends_itself(jit):
+    def step(x):
+        rate = rates[-1] * 0.9
+        rates.append(rate)
+        return x * rate
+
+    f, rates = jit(step), [1.0]
+    return [f(X) for _ in TIMES], rates
+
+
+def end_of_a_growing_list(jit):
+    def step(x):
+        was_empty = not history
+        history.append(x.sum())
+        return was_empty, len(history), history[-3:], history[-4:-1], history[-2:-3], history[-2:0] if was_empty else 0
+
+    f, history = jit(step), []
+    return [f(X + i) for i in range(7)], history
+
+
+def history_that_has_a_plain_name_too(jit):
+    def step(x):
+        assert history is model.history
+        model.history.append(x.sum())
+
+    f, model = jit(step), types.SimpleNamespace(history=(history := []))
+    return [f(X + i) for i in TIMES], history

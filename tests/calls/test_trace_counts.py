@@ -3,6 +3,8 @@
 import json
 import math
 from collections import Counter, OrderedDict
+from fractions import Fraction
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -213,3 +215,21 @@ def test_the_line_that_needs_a_changing_number_is_named():
     for t in range(3):
         f(X, t)
     assert f.explain().endswith(f"Python needs the number itself (at {__file__}, line {step.__code__.co_firstlineno})")
+
+
+def test_the_end_of_a_growing_history_needs_no_more_traces():
+    losses = []
+
+    @rt.jit
+    def step(x):
+        losses.append(x.sum())
+        return np.mean(losses[-3:]) - losses[-2] if len(losses) > 1 else 0.0
+
+    assert [step(np.full(1, i, float)) for i in range(30)][2:] == [0] * 28
+    assert len(losses) == 30 and step.cache_info().traces <= 4
+
+
+def test_equal_values_of_the_standard_library_share_a_trace():
+    f = rt.jit(lambda x, share, path: x * float(share) * len(path.name))
+    assert [f(np.ones(1), Fraction(1, n), Path("ab"))[0] for n in (2, 2, 4, 4)] == [1, 1, 0.5, 0.5]
+    assert f.cache_info().traces == 2

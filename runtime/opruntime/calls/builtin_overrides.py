@@ -17,6 +17,8 @@ from opruntime.tracing.tensor import is_tensor
 
 def _len(item: Any, /) -> Any:
     """The built-in must return an int, which would cost a trace for each length."""
+    if is_watched(item):
+        return item._size()
     return item.shape[0] if is_tensor(item) and item.ndim else len(item)
 
 

@@ -11,9 +11,10 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from typing import Any, Protocol
 
-from opruntime._guard import ABSENT, Equals, UnpackDict, UnpackSequence
+from opruntime._guard import ABSENT, UnpackDict, UnpackSequence
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.scalars import unwrapped
@@ -33,7 +34,8 @@ class Walker(Protocol):
 class Container:
     """`shown` is what the step gets: a copy, or for a subclass the real thing with its items swapped.
 
-    If the step only appends to it, a log grows while tracing, and any other list on each call.
+    If the step only appends to it, a log grows while tracing, and any other list on each call. One that the step
+    reads is no log.
     """
 
     def __init__(self, walker: Walker, place: Place, *, watched: bool, is_log: bool) -> None:
@@ -45,7 +47,8 @@ class Container:
         self.before = self.items_of(self.real)
         self.given: Any = None  # the items that the step was given, once it is open
         self.items_read: dict[Any, Any] = {}
-        self._was_bypassed = self._is_length_guarded = False
+        self._length: Any = None
+        self._was_bypassed = False
         self._thread = threading.get_ident()
         if watched:
             limit = (self.real.maxlen,) if self.base is deque else ()
@@ -99,6 +102,7 @@ class Container:
 
     def read(self, key: Any) -> Any:
         """One item, or ABSENT, with no guard on the others."""
+        self.is_log = False
         if key not in self.items_read:
             try:
                 item = self.before[key]
@@ -108,12 +112,17 @@ class Container:
             self.items_read[key] = self.walker.enter(self.walker.recipe.item(self.place, key, item))
         return self.items_read[key]
 
-    def length(self) -> int:
-        if not self._is_length_guarded:
-            self._is_length_guarded = True
-            place = self.walker.recipe.derived(self.place, len, f"len({self.place.name})")
-            self.walker.recipe.guard.check(Equals(place.register, len(self.before)), place)
-        return len(self.before)
+    def length(self) -> Any:
+        """With what the step has appended. Like any number, it becomes a run-time value once it is seen to change."""
+        self.is_log = False
+        if self._length is None:
+            self._length = self.walker.enter(self.walker.recipe.derived(self.place, len, f"len({self.place.name})"))
+        return self._length + len(self.appended)
+
+    def from_end(self, index: int) -> Any:
+        """The item of a list at a negative index, or ABSENT, with no guard on the length."""
+        self.is_log = False
+        return self.appended[index] if -index <= len(self.appended) else self.read(index + len(self.appended))
 
 
 def unpack(recipe: Recipe, place: Place, items: Any, names: Callable[[Any], str] | None = None) -> list[Place]:
@@ -162,6 +171,11 @@ class _Watched:
         container = self._container
         return container.given is None and not container.appended and container.is_watching()
 
+    def _is_growing(self) -> bool:
+        """Whether it is a list that the step has at most appended to, so that its end can be read without the rest."""
+        container = self._container
+        return container.given is None and container.base is list and container.is_watching()
+
     def _whole(self) -> Any:
         """The object whose own items are right to use: for other threads, and afterwards, the real one."""
         container = self._container
@@ -180,7 +194,14 @@ class _Watched:
         return self._container.base.__getitem__(self._whole(), key)
 
     def __len__(self) -> int:
-        return self._container.length() if self._is_closed() else self._container.base.__len__(self._whole())
+        return operator.index(self._size())
+
+    def __bool__(self) -> bool:
+        return bool(self._size())
+
+    def _size(self) -> Any:
+        container = self._container
+        return container.length() if self._is_closed() or self._is_growing() else container.base.__len__(self._whole())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._container.base, (self._container.items_of(self._whole()),)
@@ -204,10 +225,13 @@ class _WatchedSequence(_Watched):
 
 class _WatchedLog(_WatchedSequence):
     def __getitem__(self, key: Any) -> Any:
-        container = self._container
-        is_growing = container.given is None and container.base is list and not container.is_log
-        if is_growing and container.is_watching() and type(key) is int and -len(container.appended) <= key < 0:
-            return container.appended[key]  # as in `losses[-1]`, which needs no guard on the length
+        if self._is_growing() and type(key) is int and key < 0:
+            if (item := self._container.from_end(key)) is ABSENT:
+                raise IndexError("list index out of range")
+            return item
+        if self._is_growing() and _is_tail(key):  # as in `losses[-10:]`
+            backwards = map(self._container.from_end, range((key.stop or 0) - 1, key.start - 1, -1))
+            return list(takewhile(lambda item: item is not ABSENT, backwards))[::-1]
         return super().__getitem__(key)
 
     def extend(self, items: Any) -> None:
@@ -223,6 +247,12 @@ class _WatchedLog(_WatchedSequence):
     def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
+
+
+def _is_tail(key: Any) -> bool:
+    if type(key) is not slice or key.step is not None:
+        return False
+    return all(type(end) is int and end < 0 for end in (key.start, -1 if key.stop is None else key.stop))
 
 
 def is_watched(item: Any) -> bool:

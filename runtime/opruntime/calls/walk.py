@@ -24,7 +24,7 @@ import numpy as np
 from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
 from opruntime.calls.bindings import ATTRIBUTE, Binding, Claims, dict_of
 from opruntime.calls.code import Mentions
-from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, unpack
+from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, is_watched, unpack
 from opruntime.calls.interception import replacement_for
 from opruntime.calls.library_objects import is_source, state_reader, watched_source
 from opruntime.calls.recipe import Place, Recipe
@@ -160,6 +160,8 @@ class Walk:
         if place.is_argument and isinstance(first.value, dict | list) and first.register in place.route():
             raise ValueError(f"the argument {first.name} contains itself")
         self.recipe.same(place, first)
+        if is_watched(shown) and not self._owners.isdisjoint(place.route()):
+            shown._container.is_log = False
         return shown
 
     def _object(self, place: Place) -> Any:
