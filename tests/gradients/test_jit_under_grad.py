@@ -132,3 +132,45 @@ def test_the_pullback_of_a_jitted_cond_says_that_it_has_no_gradient():
     _, pullback = rt.vjp(rt.jit(lambda x: rt.cond(x.sum() > 0, np.sin, np.cos, x)), np.ones(2))
     with pytest.raises(NotImplementedError, match=r"pullback of a jitted rt\.cond"):
         rt.grad(lambda cotangent: pullback(cotangent)[0].sum())(np.ones(2))
+
+
+def _with_rule(backward):
+    function = rt.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    return function
+
+
+def _as_op(backward):
+    return rt.define_op("same", lambda x: (x.shape, x.dtype), cpu=np.copy, gradient=lambda g, out, x: backward(g))
+
+
+@pytest.mark.parametrize("define", [_with_rule, _as_op])
+@pytest.mark.parametrize("rule", ["scalar", "array", "draw", "count"])
+def test_a_rule_sees_the_state_of_each_call(define, rule):
+    def history(jit):
+        def count(g):
+            nonlocal calls
+            calls += 1
+            return g * calls
+
+        rules = {
+            "scalar": lambda g: g * strength,
+            "array": lambda g: g * (weights + 1),
+            "draw": lambda g: g * np.random.rand(),
+            "count": count,
+        }
+        np.random.seed(0)
+        f, weights, calls, found = jit(define(rules[rule])), np.ones(1), 0, []
+        for strength in (1.0, 2.0, 3.0, 4.0):
+            weights[0] = strength
+            found.append(rt.grad(lambda x: f(x).sum())(np.ones(1))[0])
+        return found
+
+    assert history(rt.jit) == history(lambda function: function)
+
+
+def test_a_rule_that_reads_only_constants_is_compiled():
+    limit = 0.5
+    f = rt.jit(_with_rule(lambda g: np.clip(g, -limit, limit)))
+    assert [rt.grad(lambda x: f(x).sum())(np.ones(1))[0] for _ in range(3)] == [0.5] * 3
+    assert f.cache_info().hits == 2

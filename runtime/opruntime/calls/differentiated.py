@@ -11,8 +11,10 @@ import numpy as np
 from opruntime.autodiff.compiled import Backward, CompiledCall
 from opruntime.autodiff.tape import Tape
 from opruntime.calls.call_trace import CallTrace
+from opruntime.calls.rebinding import reaches_state
 from opruntime.calls.recipe import Place
 from opruntime.calls.results import Results
+from opruntime.calls.walk import Walk
 from opruntime.errors import TraceError
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import note, shown, state
@@ -35,6 +37,7 @@ class DifferentiatedTrace(CallTrace):
         super().__enter__()
         self.takes_tensors = True
         self._tape = Tape()
+        self._closed_walk: Walk | None = None  # while the backward pass is traced
         self._live: dict[Storage, int] = {}  # for each watched input, the register of the caller's Tensor
         state.tapes = (self._tape,)
         return self
@@ -61,7 +64,16 @@ class DifferentiatedTrace(CallTrace):
             self._live[stand_in] = place.register
             self._tape.watch(stand_in.origin)
 
-    def add_backward(self, results: Results) -> None:
+    def before_rule(self, *rule_and_arguments: Any) -> None:
+        """The backward graph is traced without stand-ins, so it would freeze the state that a user's rule reads."""
+        if self._closed_walk is not None and reaches_state(self, self._closed_walk, rule_and_arguments):
+            raise NotOneEntry
+
+    def close(self) -> None:
+        super().close()
+        self._closed_walk = None
+
+    def add_backward(self, results: Results, walk: Walk) -> None:
         """Once the function's results are known: trace its backward pass, and end each call with `_note_call`."""
         tracked = self._tape.tracked
         if any(s.value.serial in tracked and s not in self._live for s in self._input_storages):
@@ -72,7 +84,7 @@ class DifferentiatedTrace(CallTrace):
         inputs = list(self._live)
         written = [place for place, storage in enumerate(inputs) if storage.value is not storage.origin]
         outputs = [read(tensor) for tensor, _ in made] + [inputs[place].value for place in written]
-        state.tapes = ()
+        state.tapes, self._closed_walk = (), walk
         backward = self._trace_backward(outputs, [storage.origin for storage in inputs if storage.origin])
         if len(self._live) > len(inputs) or any(symbol.is_late for symbol in backward.symbols):
             raise NotOneEntry

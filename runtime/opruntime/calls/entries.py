@@ -14,7 +14,7 @@ from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace, Source
 from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import unpack
-from opruntime.calls.differentiated import DifferentiatedTrace
+from opruntime.calls.differentiated import DifferentiatedTrace, NotOneEntry
 from opruntime.calls.history import History
 from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.overlaps import Setting, TraceAgain, bounds, clusters, cover
@@ -73,6 +73,8 @@ def trace_call(job: Job) -> tuple[Entry, list[Any]]:
                 if not (keys := trace.symbols.keys_of(signal.args[0].symbols)):
                     raise undecided_view() from None
                 static |= keys
+            except NotOneEntry:
+                raise
             except Exception:  # being dynamic must never be what fails
                 if not (keys := trace.symbols.keys_of(trace.clock.readings) or trace.symbols.likeliest_culprits()):
                     raise
@@ -107,7 +109,7 @@ def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[En
         _write_back(changes, results, trace.takes_tensors)
         entry.result = results.register_for(returned, tensors=trace.takes_tensors)
         if isinstance(trace, DifferentiatedTrace):
-            trace.add_backward(results)
+            trace.add_backward(results, walk)
         entry.finish = Program(results.finish())
         entry.outputs = tuple(results.outputs)
         graph = trace.finish(list(results.outputs.values()))

@@ -1,10 +1,10 @@
-"""Refusals for the functions that do not run as Python at their place in each call: branches, bodies and kernels."""
+"""Checks on the functions that do not run at their place in each call: branches, bodies, kernels and gradient rules."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from io import IOBase
-from types import FunctionType, MethodType, ModuleType, WrapperDescriptorType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from opruntime._guard import ABSENT, is_equal
@@ -16,6 +16,7 @@ from opruntime.calls.library_objects import WatchedSource
 from opruntime.calls.variables import RECORD_MODULES, Variables, slots_of
 from opruntime.calls.walk import Walk
 from opruntime.errors import trace_error
+from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.eager import array_of, is_eager
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor
@@ -61,6 +62,26 @@ def refuse_stale_reads(trace: CallTrace, walk: Walk, name: str, kernel: Any) -> 
                 raise trace_error(problem, "Pass that to the op as an input.")
 
 
+def reaches_state(trace: CallTrace, walk: Walk, roots: Any) -> bool:
+    """Whether `roots` lead to anything that could differ between calls. It is asked once the stand-ins are gone."""
+    variables = walk.variables
+    reach = _Reach(variables, [("", roots)])
+    state = [place.value for place in walk.places.values() if not isinstance(place.value, Callable | ModuleType)]
+    state += [trace.recipe.examples[register] for register in trace.symbols.registers.values()]
+    stored = {b.variable for b in variables.bindings if b.is_stored or b.key in variables.mentioned.stored}
+    return (
+        not reach.seen.keys().isdisjoint(map(id, state))
+        or any(is_watched(item) or _may_draw(item) for item in reach.seen.values())
+        or any(not stored.isdisjoint(found) for _, _, found in reach.snapshots)
+    )
+
+
+def _may_draw(item: Any) -> bool:
+    if type(item) is FunctionType:
+        return "random" in mentions(item.__code__).attributes | mentions(item.__code__).globals
+    return type(item) in (MethodType, BuiltinMethodType) and is_generator(item.__self__)
+
+
 class _Reach:
     """Snapshots of what the user's code can get at from `roots`, the step's own local variables included."""
 
@@ -69,11 +90,11 @@ class _Reach:
         self.iterators: list[str] = []  # the closure variables that hold one which the step made
         self._variables = variables
         self._pending = deque(roots)
-        seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         while self._pending:
             name, item = self._pending.popleft()
-            if id(item) not in seen:
-                seen[id(item)] = item
+            if id(item) not in self.seen:
+                self.seen[id(item)] = item
                 self._visit(name, item)
 
     def _note(self, spell: Callable[[Any], str], read: Reader) -> None:
