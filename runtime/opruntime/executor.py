@@ -11,7 +11,7 @@ from opruntime._runtime_info import cache_graph_op_runtime_info, slot_of
 from opruntime.backends.base import Array, Fault, Stream
 from opruntime.errors import AssumptionFailed, at_line
 from opruntime.ir.kernel import Home
-from opruntime.ir.symbolic import Expr, Symbol
+from opruntime.ir.symbolic import Expr, Symbol, evaluate
 from opruntime.kernels.graph import KernelGraph
 from opruntime.kernels.host_step import HostStep
 from opruntime.kernels.nodes import KernelNode
@@ -166,9 +166,19 @@ class Executor:
     def _found_sizes(self, node: KernelNode, values: Sequence[Any]) -> None:
         stage = self._plan.stage_after[node]
         self._plan.sizes.known.update(zip(node._spec.attributes[0].defines, values, strict=True))
-        self._plan.resize(stage)
-        if stage.results:
-            self._place_results(stage)
+        try:
+            self._plan.resize(stage)
+            if stage.results:
+                self._place_results(stage)
+        except (ArithmeticError, MemoryError, ValueError):
+            self._check_assumptions(stage)  # a size such as `n - 3` may make sense only where they hold
+            raise
+
+    def _check_assumptions(self, stage: Stage) -> None:
+        """Run, ahead of their turn, the checks of what the trace assumed about the sizes of this stage."""
+        for call, sizes in (node._spec.attributes for node in self.graph._nodes if node.is_host):
+            if call.meaning[:1] == ("assume",) and self._plan.stage_of(*sizes) is stage:
+                call.function(*evaluate(sizes, self._plan.sizes.known.get))
 
     def _run_segment(self, segment: Segment) -> Step | None:
         """Replay the segment, capturing it first if that is due, or else walk it. Returns what replays it."""

@@ -235,3 +235,21 @@ def test_a_write_that_follows_an_error_does_not_happen(risk, error):
     with pytest.raises(error):
         step(x, np.ones(2), np.array([9]))
     assert x.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda x, n: np.ones(n - 3).cumsum() if n > 3 else x,
+        lambda x, n: np.ones(12 // n).cumsum()[::-1] if n else x,
+        lambda x, n: np.ones(n - 3) if n > 3 else x,
+    ],
+)
+def test_a_size_that_makes_sense_only_in_the_traced_branch(guarded):
+    def step(x):
+        return guarded(x, x[x > 0].shape[0])
+
+    jitted = rt.jit(step)
+    for count in (5, 6, 0, 2, 5):
+        x = np.arange(6.0) - 5 + count
+        np.testing.assert_array_equal(jitted(x), step(x), strict=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import Symbol, hint, product, symbols_of
+from opruntime.ir.symbolic import hint, product, symbols_of
 from opruntime.passes.statements import Statement, are_disjoint, memory_order
 
 _FEWEST_STACKED = 4
@@ -39,9 +39,8 @@ def _fills_buffer(ref: Ref) -> bool:
     return ref.offset == 0 and product(ref.shape) == ref.buffer.count and ref.layout.is_dense()
 
 
-def _late_symbols(ref: Ref) -> set[Symbol]:
-    sizes = (ref.buffer.count, *ref.shape, *ref.strides, ref.offset)
-    return {symbol for symbol in symbols_of(sizes) if symbol.is_late}
+def _has_late_sizes(ref: Ref) -> bool:
+    return any(symbol.is_late for symbol in symbols_of((ref.buffer.count, *ref.shape, *ref.strides, ref.offset)))
 
 
 def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: dict[int, list[Statement]]) -> None:
@@ -62,8 +61,8 @@ def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: di
         written = [ref for s in between for ref in (s.outputs if s.shape is None else [s.write])]
         if not all(ref.buffer is not target.buffer or are_disjoint(ref, target) for ref in written):
             continue
-        if _late_symbols(target) - _late_symbols(source):  # where the target lies is not known yet
-            continue
+        if _has_late_sizes(target) and any(s.op == "host" for s in statements[writers[0] : position]):
+            continue  # where the target lies may not be known yet
         result = producer.outputs[0]
         order = memory_order(result) + [axis for axis, size in enumerate(result.shape) if size == 1]
         layout = target.layout.transposed(memory_order(source)).reshaped(tuple([result.shape[a] for a in order]))
@@ -110,7 +109,7 @@ class _Stacker:
         inner, largest = hint(shapes[1][0]), max(hint(product(shape)) for shape in shapes)
         if len(shapes[0]) != 2 or inner > _LONGEST_STACKED_INNER or largest * len(products) > _LARGEST_STACK:
             return []
-        if any(symbol.is_late for symbol in symbols_of(shapes[0] + shapes[1])):
+        if any(map(_has_late_sizes, last.inputs[:2])):
             return []
         chain: list[int] = []
         for position in sorted({*writers, *self.uses.reads[buffer]}, reverse=True):
