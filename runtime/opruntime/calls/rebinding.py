@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from inspect import ismodule
 from io import IOBase
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
@@ -66,7 +67,7 @@ def reaches_state(trace: CallTrace, walk: Walk, roots: Any) -> bool:
     """Whether `roots` lead to anything that could differ between calls. It is asked once the stand-ins are gone."""
     variables = walk.variables
     reach = _Reach(variables, [("", roots)])
-    state = [place.value for place in walk.places.values() if not isinstance(place.value, Callable | ModuleType)]
+    state = [place.value for place in walk.places.values() if not (callable(place.value) or ismodule(place.value))]
     state += [trace.recipe.examples[register] for register in trace.symbols.registers.values()]
     stored = {b.variable for b in variables.bindings if b.is_stored or b.key in variables.mentioned.stored}
     return (
