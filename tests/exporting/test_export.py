@@ -182,6 +182,24 @@ def test_every_cause_of_a_refusal_is_listed_and_nothing_changes(path):
     np.testing.assert_equal((x, state["total"], np.random.get_state()[1:3]), (1, 0, draws))
 
 
+def test_a_change_through_another_view_is_refused(path):
+    memory = np.zeros(4)
+    written, shifted = memory[:3], memory[1:]
+
+    def through_memory(x):
+        written[:] = x
+        return shifted * 2
+
+    with pytest.raises(rt.TraceError, match="reads and changes shifted"):
+        rt.onnx.export(through_memory, (np.ones(3),), path)
+
+
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a regular file"):
+        rt.onnx.export(np.negative, (np.ones(3),), path)
+
+
 def test_a_counter_is_reported(path):
     class Counting:
         t = 0

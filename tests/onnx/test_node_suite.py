@@ -35,7 +35,10 @@ def cases():
 
 def is_plain_numeric(case):
     arrays = [array for inputs, outputs in case.data_sets for array in (*inputs, *outputs)]
-    return all(isinstance(array, np.ndarray | np.generic) and array.dtype.isbuiltin == 1 for array in arrays)
+    return all(
+        isinstance(array, np.ndarray | np.generic) and array.dtype.isbuiltin == 1 and array.dtype.kind != "O"
+        for array in arrays
+    )
 
 
 def check(case, prepared, tolerances=None):
@@ -66,6 +69,11 @@ def test_each_case_passes_or_is_refused_at_load_or_is_a_known_failure(cases):
         for name in filter(re.compile(pattern).fullmatch, list(faults)):
             check(cases[name], backend.prepare(cases[name].model), tolerances)
             del faults[name]
+    for name in [name for name in faults if name.startswith("bernoulli")]:  # they expect one generator's draws
+        ((inputs, (wanted,)),) = cases[name].data_sets
+        (found,) = backend.prepare(cases[name].model).run(inputs)
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype) and set(found) <= {0, 1}
+        del faults[name]
     assert list(faults) == [AS_IN_ONNX_RUNTIME], faults
     assert sum(map(is_plain_numeric, passed)) >= LEAST_PASSED
 

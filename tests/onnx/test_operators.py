@@ -54,3 +54,11 @@ def test_a_mean_in_float16_does_not_overflow():
 def test_mean_variance_normalization_keeps_its_dtype_and_its_digits(name, dtype):
     model = rt.onnx.load(one_node("MeanVarianceNormalization<axes = [0]>(x)", dtype=name, rank=1))
     np.testing.assert_array_equal(model(dtype([9992, 10008]))[0], dtype([-1, 1]), strict=True)
+
+
+def test_a_real_signal_may_lack_its_last_axis():
+    graph = "(float[1, 16] x) => (float[1, 4, 4, 2] y) { y = STFT(x, step, window) }"
+    model = parsed(graph, step=np.array(3), window=floats(6))
+    assert_agrees(rt.onnx.load(model), reference(model), floats(1, 16))
+    with pytest.raises(ValueError, match="real and imaginary"):
+        rt.onnx.load(one_node("DFT(x)"))(floats(1, 4, 3))

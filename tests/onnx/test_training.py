@@ -118,16 +118,17 @@ def test_dropout_drops_only_in_training_and_afresh(seed):
     np.testing.assert_array_equal(pullback(x)[0], y)
 
 
-def test_random_ops_draw_in_training():
+@pytest.mark.parametrize("training", [False, True])
+def test_random_ops_draw_afresh(training):
     graph = """(float[n] p) => (float[n] a, float[n] b, float[n] c) {
         a = Bernoulli(p)
         b = RandomNormalLike<mean = 3.0, scale = 2.0>(p)
         c = RandomUniformLike<low = 1.0, high = 2.0>(p)
     }"""
-    a, b, c = rt.onnx.load(parsed(graph), training=True)(np.full(20000, 0.2, np.float32))
+    model, chances = rt.onnx.load(parsed(graph), training=training), np.full(20000, 0.2, np.float32)
+    a, b, c = model(chances)
     np.testing.assert_allclose([a.mean(), b.mean(), b.std(), c.min(), c.max()], [0.2, 3, 2, 1, 2], atol=0.08)
-    with pytest.raises(NotImplementedError, match="Bernoulli without training=True"):
-        rt.onnx.load(parsed(graph))
+    assert (model(chances)[1] != b).any()
 
 
 def test_loading_overrides_the_mode_that_a_file_was_saved_in():

@@ -37,26 +37,26 @@ def dropout_in_training(x: Array, ratio: Any = None, training_mode: Array = True
     return dropout(x, ratio, training_mode, seed=seed)
 
 
-@register("RandomUniform", training=True)
+@register("RandomUniform")
 def uniform(*, shape: Any, dtype: DType, low: float, high: float, seed: Seed = None) -> Array:
     return (low + (high - low) * _draw("uniform", shape, seed)).astype(dtype)
 
 
-@register("RandomNormal", training=True)
+@register("RandomNormal")
 def normal(*, shape: Any, dtype: DType, mean: float, scale: float, seed: Seed = None) -> Array:
     return (mean + scale * _draw("normal", shape, seed)).astype(dtype)
 
 
-@register("RandomUniformLike", training=True)
+@register("RandomUniformLike")
 def uniform_like(x: Array, *, dtype: DType | None = None, **attributes: Any) -> Array:
     return uniform(shape=x.shape, dtype=x.dtype if dtype is None else dtype, **attributes)
 
 
-@register("RandomNormalLike", training=True)
+@register("RandomNormalLike")
 def normal_like(x: Array, *, dtype: DType | None = None, **attributes: Any) -> Array:
     return normal(shape=x.shape, dtype=x.dtype if dtype is None else dtype, **attributes)
 
 
-@register("Bernoulli", training=True)
+@register("Bernoulli")
 def bernoulli(chances: Array, *, dtype: DType | None = None, seed: Seed = None) -> Array:
     return (_draw("uniform", chances.shape, seed) < chances).astype(chances.dtype if dtype is None else dtype)

@@ -11,6 +11,8 @@ from opruntime.onnx.sizes import fixed
 
 @register("DFT")
 def dft(x: Array, length: Array = None, axis: Any = -2, *, inverse: int, onesided: int) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise ValueError(f"a signal's last axis holds its real and imaginary parts, so it cannot have {x.shape[-1]}")
     axis, count = axis_in(axis, x.ndim), None if length is None else fixed(length)[0]
     signal = x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
     if inverse and onesided:
@@ -23,6 +25,8 @@ def dft(x: Array, length: Array = None, axis: Any = -2, *, inverse: int, oneside
 
 @register("STFT")
 def short_time_dft(x: Array, step: Array, window: Array = None, length: Array = None, *, onesided: int) -> Array:
+    """PyTorch writes a real signal without its last axis."""
+    x = x[..., None] if x.ndim == 2 else x
     width = fixed(length)[0] if length is not None else x.shape[1] if window is None else window.shape[0]
     frames = np.lib.stride_tricks.sliding_window_view(x, width, axis=1)[:, :: fixed(step)[0]]
     return dft((frames if window is None else frames * window).swapaxes(-1, -2), inverse=0, onesided=onesided)

@@ -16,11 +16,13 @@ from opruntime.calls.changes import Change, close
 from opruntime.calls.containers import refill
 from opruntime.calls.entries import parameter_names, undecided_view
 from opruntime.calls.history import History
+from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.jit import Jitted
-from opruntime.calls.overlaps import Setting, TraceAgain
+from opruntime.calls.overlaps import Setting, TraceAgain, clusters
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.running import running
 from opruntime.calls.walk import Walk
+from opruntime.collector import collector_paused
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
@@ -51,7 +53,6 @@ class Traced:
 
 
 def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
-    """Trace until the inputs' shapes say all that shapes can of the guards. Each retrace has fewer free axes."""
     if state.context is not eager or state.tapes:
         raise trace_error("export was called in a traced or differentiated function", "Call it outside.")
     call = _Call(function, args)
@@ -59,14 +60,24 @@ def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
     jitted = getattr(function, "func", getattr(function, "__func__", function))
     if isinstance(jitted, Jitted) and jitted._dynamic is False:
         dimensions.fix(dimensions.free())
+    with HeldInterrupts() as interrupts, collector_paused():
+        traced = _narrowest_trace(call, dimensions, interrupts)
+    if traced.counters:
+        message = f"{traced.name} changes a Python number on each call; the model keeps {traced.counters[0]!r}"
+        warnings.warn(message, stacklevel=3)
+    return traced
+
+
+def _narrowest_trace(call: "_Call", dimensions: Dimensions, interrupts: HeldInterrupts) -> Traced:
+    """Trace until the inputs' shapes say all that shapes can of the guards. Each retrace has fewer free axes."""
     devices = (device_of(array) for array in call.arrays.values())
     setting = Setting(device=next((device for device in devices if device.name != "cpu"), None))
     while True:
         trace = CallTrace(Recipe((), {}), History(dynamic=False), None, setting, set())
         try:
-            traced = _attempt(call, dimensions, trace)
+            traced = _attempt(call, dimensions, trace, interrupts)
         except Busy as busy:
-            busy.finished.wait()
+            interrupts.allowing(busy.finished.wait)
         except TraceAgain as again:
             setting = again.setting
         except SizeMustBeStatic as signal:
@@ -78,13 +89,9 @@ def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
         else:
             unwritable = symbols_of(filter(beyond_onnx, [*traced.graph.guards, *traced.scalars.values()]))
             if not (dimensions.narrow(traced.graph.guards) or dimensions.fix(unwritable)):
-                break
+                return traced
         finally:
             trace.close()
-    if traced.counters:
-        message = f"{traced.name} changes a Python number on each call; the model keeps {traced.counters[0]!r}"
-        warnings.warn(message, stacklevel=3)
-    return traced
 
 
 def _joined(stem: str, path: tuple[Any, ...]) -> str:
@@ -129,7 +136,7 @@ class _Call:
         return arguments
 
 
-def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
+def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace, interrupts: HeldInterrupts) -> Traced:
     recipe, walk = trace.recipe, Walk(trace, set())
     trace.has_symbols = bool(dimensions.free())
     with trace:
@@ -141,8 +148,9 @@ def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace) -> Traced:
         try:
             function = walk.enter_step(call.function)
             given = {name: walk.enter(recipe.constant(x, name)) for name, x in call.with_inputs(tensors).items()}
+            arguments, keywords = ((), given) if call.is_by_keyword else (given.values(), {})
             with running(trace, walk, call.function):
-                returned = function(**given) if call.is_by_keyword else function(*given.values())
+                returned = interrupts.allowing(function, *arguments, **keywords)
             outputs, refusals = _outputs(returned)
         finally:
             changes = close(walk)
@@ -175,12 +183,23 @@ def _outputs(returned: Any) -> tuple[list[tuple[str, Value]], list[str]]:
 def _add_weights(traced: Traced, trace: CallTrace, replaced: set[int]) -> None:
     """State that the results do not depend on may change, as when a layer keeps its input for the backward pass."""
     used = {*traced.graph.outputs, *(operand for node in traced.graph.nodes for operand in node.operands)}
+    changed = _changed_memory(trace)
     for value, source in trace.sources.items():
         if value in used:
             array, name = trace.arrays[value], source.place.name
             traced.weights[value] = _weight_name(source.place), np.asarray(device_of(array).download(array))
-            if source.is_written or any(id(place.value) in replaced for place in _route(source.place)):
+            if value in changed or any(id(place.value) in replaced for place in _route(source.place)):
                 traced.refusals.append(f"it reads and changes {name}; pass that in and return the new value instead")
+
+
+def _changed_memory(trace: CallTrace) -> set[Value]:
+    """The hidden arrays that are written, and those that share memory with one, whose readers would miss the write."""
+    values = list(trace.sources)
+    changed = {value for value in values if trace.sources[value].is_written}
+    for group in clusters([trace.arrays[value] for value in values]):
+        if not changed.isdisjoint(members := [values[position] for position in group]):
+            changed.update(members)
+    return changed
 
 
 def _weight_name(place: Place) -> str:
