@@ -6,10 +6,11 @@ import enum
 import heapq
 import importlib
 import operator
+import random
 import sys
 import types
 import weakref
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, wraps
 
@@ -584,3 +585,52 @@ def history_that_has_a_plain_name_too(jit):
 
     f, model = jit(step), types.SimpleNamespace(history=(history := []))
     return [f(X + i) for i in TIMES], history
+
+
+def buffers_kept_by_shape(jit):
+    def step(x):
+        if (x.shape, x.dtype) not in totals:
+            totals[x.shape, x.dtype] = np.zeros(x.shape)
+        totals[x.shape, x.dtype] += x
+
+    f, totals = jit(step), {}
+    return [f(np.ones(n)) for n in (2, 3, 2, 3, 4, 2, 4)], [shape for shape, _ in totals], list(totals.values())
+
+
+def memo_that_outlives_a_trace(jit):
+    scale = lru_cache(lambda n: 1 / n)
+    f, g = jit(lambda x: x * scale(len(x))), jit(lambda x: x + scale(len(x)))
+    return [step(np.ones(n)) for step in (f, g) for n in (2, 3, 4, 3)]
+
+
+def memoised_singletons(jit):
+    def step(x):
+        settings().steps += 1
+        options()["total"] += x
+        return x * settings().rate * options()["k"]
+
+    settings = lru_cache(lambda: types.SimpleNamespace(steps=0, rate=1.0))
+    options = lru_cache(lambda: {"k": 1, "total": np.zeros(3)})
+    f = jit(step)
+    first = f(X)
+    return first, [f(X) for settings().rate, options()["k"] in [(2.0, 1), (2.0, 3), (4.0, 4)]], settings(), options()
+
+
+def numbers_inside_opaque_results(jit):
+    f = jit(lambda t: (frozenset([t]), ValueError(t), operator.itemgetter(t)))
+    g = jit(lambda t: defaultdict(lambda: t))
+    return [(list(members), error.args, get("abcde"), g(t)[0]) for t in TIMES for members, error, get in [f(t)]]
+
+
+def subclasses_of_partial_and_of_a_generator(jit):
+    class Negated(partial):
+        def __call__(self, x):
+            return -super().__call__(x) * self.k
+
+    class Dice(random.Random):
+        pass
+
+    add, dice = Negated(np.add, X), Dice(0)
+    add.k = 2
+    f = jit(lambda x: add(x) * dice.random())
+    return [f(X) for _ in range(3)]

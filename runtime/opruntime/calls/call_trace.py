@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -32,7 +32,7 @@ from opruntime.pipeline import run_constants
 from opruntime.primitives.dispatch import Context
 from opruntime.primitives.views import STRIDED
 from opruntime.tracing import random_state
-from opruntime.tracing.eager import array_of, is_eager, memory_of
+from opruntime.tracing.eager import array_of, is_eager, memory_of, untraced
 from opruntime.tracing.eager_values import laid_out
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Storage, Tensor, check_dtype, handle
@@ -98,6 +98,12 @@ class CallTrace(Trace):
             table.clear()
         del self.recipe, self.symbols, self.setting, self.pins, self.real_state, self.call_region
         del self.clock, self.check_kernel
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """For code whose work outlives the trace: it gets no stand-ins, and its arrays are state like any other."""
+        with untraced(), self.real_state(), self.allocations.paused():
+            yield
 
     def number(self, place: Place) -> Any:
         number = self.symbols.number(place, self.recipe.guard)

@@ -185,7 +185,7 @@ class _Watched:
         return tuple(container.given) if container.base is tuple else self
 
     def __getitem__(self, key: Any) -> Any:
-        key = decide(unwrapped(key))
+        key = _decided(key)
         if self._is_closed() and (isinstance(self, dict) or type(key) is int):
             item = self._container.read(key)
             if item is ABSENT:
@@ -247,6 +247,10 @@ class _WatchedLog(_WatchedSequence):
     def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
+
+
+def _decided(key: Any) -> Any:
+    return tuple(map(_decided, key)) if type(key) is tuple else decide(unwrapped(key))
 
 
 def _is_tail(key: Any) -> bool:

@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 from weakref import ProxyTypes
 
+from opruntime.ops.host.draws_streams import state_of
+
 
 def _is_set(event: Any) -> Any:
     return event.is_set()
@@ -22,7 +24,15 @@ def _children(seeds: Any) -> Any:
     return seeds.n_children_spawned
 
 
+def _position(generator: Any) -> str:
+    """Of a user's subclass, whose draws are not recorded. Each one then costs a trace."""
+    return repr(state_of(generator))
+
+
 _READERS = {
+    **dict.fromkeys(
+        ("random.Random", "numpy.random.mtrand.RandomState", "numpy.random._generator.Generator"), _position
+    ),
     "threading.Event": _is_set,
     "multiprocessing.synchronize.Event": _is_set,
     "multiprocessing.sharedctypes.Synchronized": _value,

@@ -1,13 +1,16 @@
 """The steps that build, on each call, the objects that the traced call returned or stored."""
 
 import array
+import builtins
 import copy
 import enum
+import gc
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from itertools import islice
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -61,6 +64,8 @@ class Results:
         if size.late:
             found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
             return self.call(operator.methodcaller("item"), [found])
+        for symbol in size.symbols - self._trace.symbols.registers.keys():  # a memo has kept it from an earlier trace
+            self._trace.symbols.registers[symbol] = self._recipe.constant(symbol.example).register
         if size in self._trace.symbols.registers:
             return self._trace.symbols.registers[size]
         if size not in self.numbers:
@@ -106,6 +111,8 @@ class Results:
             return self.call(
                 operator.methodcaller(DICT_VIEWS[kind]), [self.register_for(viewed_dict(item), tensors=tensors)]
             )
+        if kind is frozenset:
+            return self.call(kind, [self.register_for(tuple(item), tensors=tensors)])
         if kind is slice:
             return self.call(slice, [self.register_for(p, tensors=tensors) for p in (item.start, item.stop, item.step)])
         if kind is MethodType:
@@ -125,7 +132,14 @@ class Results:
         if issubclass(kind, Iterator):
             problem = f"The step returns or stores a {kind.__name__}, which could be gone through only once"
             raise trace_error(problem, "Make a list of it.")
+        self._refuse_held_numbers(item)
         return self._recipe.constant(item).register
+
+    def _refuse_held_numbers(self, item: Any) -> None:
+        """For an object that later calls get as it is."""
+        if any(not number.expr.symbols.isdisjoint(self._trace.symbols.registers) for number in _numbers_held(item)):
+            problem = f"The step returns or stores a {type(item).__name__} that holds a number which changes"
+            raise trace_error(problem, "Make it outside the step.")  # the next attempt keeps that number static
 
     def tuple_of(self, registers: list[int]) -> int:
         self.steps.append(Gather(registers, target := self._recipe.register()))
@@ -154,6 +168,8 @@ class Results:
         """It is made empty and then filled, so that it can hold itself."""
         empty = copy.copy(item)
         empty.clear()
+        if isinstance(empty, defaultdict):
+            self._refuse_held_numbers(empty.default_factory)
         is_plain = type(item) in (dict, list)
         register = self._built[id(item)] = self.call(type(item) if is_plain else partial(copy.copy, empty), [])
         if isinstance(item, dict):
@@ -245,7 +261,19 @@ class Results:
             self.steps.append(ToScalar(target, None, target))
 
 
+_MOST_OBJECTS_SEARCHED = 200
 _IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`: functions, modules and most other objects written in C
+
+
+def _numbers_held(root: Any) -> Iterator[Symbolic]:
+    """The run-time numbers among the nearest objects that `root` refers to, other than by way of a module."""
+    found, seen = [root], {id(root), id(vars(builtins))}
+    for item in islice(found, _MOST_OBJECTS_SEARCHED):
+        if type(item) is Symbolic:
+            yield item
+        elif not (issubclass(type(item), ModuleType | Tensor) or (type(item) is dict and "__builtins__" in item)):
+            found += (parts := [part for part in gc.get_referents(item) if id(part) not in seen])
+            seen.update(map(id, parts))
 
 
 def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, *, writeable: bool) -> Array:

@@ -14,7 +14,6 @@ from opruntime.calls.surroundings import Surroundings
 from opruntime.calls.walk import Walk
 from opruntime.errors import TraceError, at_line, is_library_frame, unsteady
 from opruntime.ops.host.draws_streams import watching_draws
-from opruntime.tracing.eager import untraced
 
 
 @contextmanager
@@ -41,11 +40,10 @@ class _Listener(Surroundings):
         self._trace, self._walk = trace, walk
 
     def imports(self, load: Callable[[], ModuleType], is_loaded: bool) -> ModuleType:
-        """A module outlives the trace, so it must get no stand-ins, and its arrays are state like any other."""
         if is_loaded:
             module = load()
         else:
-            with untraced(), self._trace.real_state(), self._trace.allocations.paused():
+            with self._trace.outside():
                 module = load()
             watch_modules()
         if getattr(module, "__name__", "builtins") in self._user_code:

@@ -14,7 +14,8 @@ import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
+from inspect import signature
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, Protocol
 from weakref import ProxyTypes, ReferenceType
@@ -29,9 +30,11 @@ from opruntime.calls.interception import replacement_for
 from opruntime.calls.library_objects import is_source, state_reader, watched_source
 from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.sealed import Seal, SealBroken
+from opruntime.calls.stand_ins import StandIn
 from opruntime.calls.variables import RECORD_MODULES, Variables
 from opruntime.errors import trace_error
 from opruntime.ops.host.draws_streams import is_generator
+from opruntime.primitives.dispatch import state
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 
@@ -41,6 +44,7 @@ _LARGEST_UNSEALED = 1024
 _LONGEST_ATTRIBUTE = 200
 _SEALED_TYPES = (*COPIED_WHOLE, OrderedDict, defaultdict, Counter)
 _COMPARED_BY_VALUE = (str, bytes, int, float, complex, range, frozenset, np.dtype, np.generic)
+_MEMOISED = type(cache(abs))
 _LIBRARY_VALUES = {"fractions": ("Fraction",), "pathlib": ("PosixPath",), "datetime": ("timedelta", "date")}
 DICT_VIEWS = {type(getattr(d, name)()): name for d in ({}, OrderedDict()) for name in ("keys", "values", "items")}  # type: ignore[var-annotated]
 
@@ -197,6 +201,8 @@ class Walk:
             self.later(self.variables.of_function, place)
         elif kind is MethodType or (kind in (BuiltinMethodType, MethodWrapperType) and _is_data(value.__self__)):
             return self._method(place)
+        elif kind is _MEMOISED and _takes_nothing(value.__wrapped__):
+            return self._singleton(place)
         elif issubclass(kind, partial):
             return self._partial(place)
         elif kind is MappingProxyType:
@@ -310,9 +316,25 @@ class Walk:
         self.recipe.guard.check(HasType(place.register, type(real)), place)
         function, arguments = (self._enter(self.recipe.attribute(place, part)) for part in ("func", "args"))
         keywords = list(map(self._enter, unpack(self.recipe, self.recipe.attribute(place, "keywords"), real.keywords)))
+        self.later(self.variables.of_class, type(real))
         if all(map(operator.is_, [function, arguments, *keywords], [real.func, real.args, *real.keywords.values()])):
             return real
-        return partial(function, *arguments, **dict(zip(real.keywords, keywords, strict=True)))
+        shown = partial.__new__(type(real), function, *arguments, **dict(zip(real.keywords, keywords, strict=True)))
+        vars(shown).update(vars(real))
+        return shown
+
+    def _singleton(self, place: Place) -> Any:
+        """What a memoised function without parameters gives, such as `settings()`, is state like a global."""
+
+        def call() -> Any:
+            if not self._is_tracing():
+                return place.value()
+            with state.context.outside():
+                result = self.recipe.derived(place, operator.call, f"{place.name}()")
+            return self.enter(result._replace(is_argument=False))
+
+        self.recipe.guard.check(Is(place.register, place.value), place)
+        return StandIn(place.value, call)
 
     def _definition(self, place: Place) -> None:
         value = place.value
@@ -365,6 +387,10 @@ def _referent(proxy: Any) -> Any:
         return getattr(proxy.__getattribute__, "__self__", None)
     except ReferenceError:
         return None
+
+
+def _takes_nothing(function: Any) -> bool:
+    return type(function) is FunctionType and not signature(function).parameters
 
 
 def _has_public_attributes(item: Any) -> bool:
