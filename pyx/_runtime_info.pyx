@@ -168,6 +168,6 @@ def cache_graph_op_runtime_info(graph):
     sizes = graph._select_kernels()
     if sizes is None:
         return
-    for node in graph.inputs + graph._nodes:
+    for node in (*graph.inputs, *graph._nodes):
         node.runtime_info = describe(node.op, node._reads, node._writes, node._workspaces, sizes)
     graph._place_buffers()

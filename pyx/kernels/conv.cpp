@@ -29,7 +29,7 @@ public:
         const Images& images = arguments_.images;
         const int64_t windows = images.windows();
         if (windows == 0 || panels_.count() == 0) return kDone;
-        if (!list_runs()) return kOutOfMemory;
+        if (images.is_beyond_memory() || !list_runs()) return kOutOfMemory;
 
         // Threads share out the larger operand, and each reads all of the smaller.
         const int64_t threads = panels_.threads_for(windows);

@@ -27,6 +27,7 @@ public:
         const Images& images = arguments_.images;
         const int64_t windows = images.windows(), size = panels_.packed_size();
         if (size == 0) return kDone;
+        if (images.is_beyond_memory()) return kOutOfMemory;
         const int64_t threads = panels_.threads_for(windows);
         const bool shares_weights = 4 * size > windows * images.channels;
         const int64_t parts = shares_weights ? std::min(panels_.count(), threads) : 1;

@@ -28,6 +28,15 @@ struct Images {
 
     int64_t windows() const { return count * axes[0].windows * axes[1].windows * axes[2].windows; }
     int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+
+    // Whether padding makes what the windows cover so large that counting its bytes could overflow.
+    bool is_beyond_memory() const {
+        double elements = (count + 1.0) * (channels + 1.0);
+        for (const Axis& axis : axes) {
+            elements *= (axis.windows - 1.0) * axis.step + (axis.taps - 1.0) * axis.spacing + 1;
+        }
+        return elements > 0x1p56;
+    }
 };
 
 // An image's number and a place along each axis, or a size or a stride for each of those.

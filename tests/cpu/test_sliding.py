@@ -60,3 +60,14 @@ def test_pooling(dtype):
         lambda x: windows_of(x, 3, 2, 1, -np.inf).max((4, 5)) + windows_of(x, 3, 2, 1).mean((4, 5)),
         normal((3, 35, 20, 21), dtype=dtype),
     )
+
+
+@pytest.mark.parametrize("size", [2**30, 2**31, 2**32, 2**61])
+def test_windows_whose_bytes_cannot_be_counted_are_refused(size):
+    x, w = normal((1, 8, 4, 4), (2, 8, 2, 2))
+    with pytest.raises(MemoryError):
+        rt.nn.max_pool2d(x, size, size, size // 2)
+    with pytest.raises(MemoryError):
+        rt.nn.conv2d(x, w, stride=size, padding=size)
+    with pytest.raises(MemoryError):
+        rt.jit(rt.grad(lambda w, x: rt.nn.conv2d(x, w, stride=size, padding=size).sum()))(w, x)
