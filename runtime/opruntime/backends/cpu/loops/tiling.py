@@ -1,4 +1,4 @@
-"""Chooses the two axes of a loop's tiles. Everything here steers speed, and nothing results."""
+"""Chooses the two axes of a loop's tiles. Everything here steers speed, and results only by rounding."""
 
 from itertools import permutations
 from math import prod
