@@ -8,7 +8,7 @@ with _collector_paused():
     from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
     from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
     from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
-    from opruntime.calls import interception as _interception  # noqa: F401 - gradients use it too
+    from opruntime.calls.interception import modules as _interception  # noqa: F401 - gradients use it too
     from opruntime.calls.jit import jit
     from opruntime.errors import DeviceError, TraceError
     from opruntime.executor import Executor

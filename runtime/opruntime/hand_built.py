@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.backends import device_of
 from opruntime.backends.base import Array, Device
-from opruntime.calls.stand_ins import stand_in_for
+from opruntime.calls.interception.stand_ins import stand_in_for
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Shape, Size, Symbol

@@ -15,13 +15,13 @@ from opruntime._allocations import Allocations
 from opruntime._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, ReadTensor, Rule
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array
-from opruntime.calls.clock import Clock
-from opruntime.calls.history import History
-from opruntime.calls.overlaps import Setting, TraceAgain, cover, offset_in, region_of
-from opruntime.calls.pinning import Pins
-from opruntime.calls.recipe import Place, Recipe
-from opruntime.calls.symbols import Symbols
-from opruntime.calls.untraceable import check_addressable, untraceable
+from opruntime.calls.guards.clock import Clock
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.overlaps import Setting, TraceAgain, cover, offset_in, region_of
+from opruntime.calls.guards.pinning import Pins
+from opruntime.calls.guards.recipe import Place, Recipe
+from opruntime.calls.guards.symbols import Symbols
+from opruntime.calls.guards.untraceable import check_addressable, untraceable
 from opruntime.errors import DeviceError, Line, TraceError, note_unsteady, trace_error, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout

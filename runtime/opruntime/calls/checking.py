@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
-from opruntime.calls.bindings import Busy
-from opruntime.calls.changes import close
-from opruntime.calls.containers import refill
 from opruntime.calls.entries import enter_call
-from opruntime.calls.recipe import Place, Recipe
-from opruntime.calls.walk import Walk
+from opruntime.calls.guards.recipe import Place, Recipe
+from opruntime.calls.state.bindings import Busy
+from opruntime.calls.state.changes import close
+from opruntime.calls.state.containers import refill
+from opruntime.calls.state.walk import Walk
 from opruntime.errors import at_line, user_line
 from opruntime.ops.host import draws_streams
 from opruntime.tracing import random_state

@@ -11,10 +11,10 @@ import numpy as np
 from opruntime.autodiff.compiled import Backward, CompiledCall
 from opruntime.autodiff.tape import Tape
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.rebinding import reaches_state
-from opruntime.calls.recipe import Place
+from opruntime.calls.deferred import reaches_state
+from opruntime.calls.guards.recipe import Place
 from opruntime.calls.results import Results
-from opruntime.calls.walk import Walk
+from opruntime.calls.state.walk import Walk
 from opruntime.errors import TraceError
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import note, shown, state

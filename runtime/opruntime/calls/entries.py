@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 from opruntime._dispatcher import Entry
 from opruntime._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
 from opruntime.backends.base import Array
-from opruntime.calls import clock
-from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace, Source
-from opruntime.calls.changes import Change, close
-from opruntime.calls.containers import unpack
 from opruntime.calls.differentiated import DifferentiatedTrace, NotOneEntry
-from opruntime.calls.history import History
+from opruntime.calls.guards import clock
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.overlaps import Setting, TraceAgain, bounds, clusters, cover
+from opruntime.calls.guards.recipe import Note, Recipe, describe
 from opruntime.calls.interrupts import HeldInterrupts
-from opruntime.calls.overlaps import Setting, TraceAgain, bounds, clusters, cover
-from opruntime.calls.recipe import Note, Recipe, describe
 from opruntime.calls.results import Results
 from opruntime.calls.running import running
-from opruntime.calls.sealed import SealBroken
-from opruntime.calls.walk import Walk
+from opruntime.calls.state.bindings import Busy
+from opruntime.calls.state.changes import Change, close
+from opruntime.calls.state.containers import unpack
+from opruntime.calls.state.sealed import SealBroken
+from opruntime.calls.state.walk import Walk
 from opruntime.collector import collector_paused
 from opruntime.errors import TraceError, trace_error
 from opruntime.executor import Executor

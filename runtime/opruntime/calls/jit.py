@@ -13,9 +13,9 @@ from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
 from opruntime.calls.differentiated import NotOneEntry
 from opruntime.calls.entries import Job, trace_call
-from opruntime.calls.history import History
-from opruntime.calls.overlaps import copy_with_strides
-from opruntime.calls.reasons import library_nodes, reason_for_miss
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.overlaps import copy_with_strides
+from opruntime.calls.guards.reasons import library_nodes, reason_for_miss
 from opruntime.errors import AssumptionFailed, trace_error, user_line
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph

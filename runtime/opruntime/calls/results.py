@@ -18,12 +18,12 @@ import numpy as np
 from opruntime._guard import ABSENT, Call, Gather, Step, ToScalar
 from opruntime.backends import device_of
 from opruntime.backends.base import Array
-from opruntime.calls.bindings import ATTRIBUTE
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.containers import refill
-from opruntime.calls.interception import original_of
-from opruntime.calls.variables import slots_of
-from opruntime.calls.walk import DICT_VIEWS, Walk, viewed_dict
+from opruntime.calls.interception.modules import original_of
+from opruntime.calls.state.bindings import ATTRIBUTE
+from opruntime.calls.state.containers import refill
+from opruntime.calls.state.variables import slots_of
+from opruntime.calls.state.walk import DICT_VIEWS, Walk, viewed_dict
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation

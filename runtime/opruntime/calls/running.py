@@ -7,11 +7,11 @@ from types import ModuleType
 from typing import Any
 
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.interception import Watching, watch_modules
-from opruntime.calls.rebinding import call_without_rebinding, refuse_stale_reads
-from opruntime.calls.redirections import redirected_to
-from opruntime.calls.surroundings import Surroundings
-from opruntime.calls.walk import Walk
+from opruntime.calls.deferred import call_without_rebinding, refuse_stale_reads
+from opruntime.calls.guards.surroundings import Surroundings
+from opruntime.calls.interception.modules import Watching, watch_modules
+from opruntime.calls.interception.redirections import redirected_to
+from opruntime.calls.state.walk import Walk
 from opruntime.errors import TraceError, at_line, is_library_frame, unsteady
 from opruntime.ops.host.draws_streams import watching_draws
 

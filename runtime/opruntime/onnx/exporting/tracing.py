@@ -10,18 +10,18 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.backends import device_of
-from opruntime.calls.bindings import Busy
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.changes import Change, close
-from opruntime.calls.containers import refill
 from opruntime.calls.entries import parameter_names, undecided_view
-from opruntime.calls.history import History
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.overlaps import Setting, TraceAgain, clusters
+from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.jit import Jitted
-from opruntime.calls.overlaps import Setting, TraceAgain, clusters
-from opruntime.calls.recipe import Place, Recipe
 from opruntime.calls.running import running
-from opruntime.calls.walk import Walk
+from opruntime.calls.state.bindings import Busy
+from opruntime.calls.state.changes import Change, close
+from opruntime.calls.state.containers import refill
+from opruntime.calls.state.walk import Walk
 from opruntime.collector import collector_paused
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Value

@@ -15,7 +15,7 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from opruntime._guard import ABSENT, UnpackDict, UnpackSequence
-from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.scalars import unwrapped
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from opruntime._guard import Equals, Extent, HasType, IsDeviceArray, IsHostArray, Rule
 from opruntime.backends import is_cuda_array
-from opruntime.calls.history import History
-from opruntime.calls.recipe import Place, Recipe, Stage
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.recipe import Place, Recipe, Stage
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Size, Symbol, hint
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from opruntime._guard import Equals, Is
 from opruntime.backends import is_cuda_array
-from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.errors import TraceError, trace_error
 from opruntime.tracing.tensor import check_array, is_tensor
 

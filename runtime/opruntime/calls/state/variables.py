@@ -8,8 +8,9 @@ from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from opruntime._guard import ABSENT, Is, ReadCell
-from opruntime.calls import builtin_overrides
-from opruntime.calls.bindings import (
+from opruntime.calls.guards.recipe import Place
+from opruntime.calls.state import builtin_overrides
+from opruntime.calls.state.bindings import (
     ATTRIBUTE,
     CLASS_ATTRIBUTE,
     CONTEXT,
@@ -20,9 +21,8 @@ from opruntime.calls.bindings import (
     dict_of,
     value_in_context,
 )
-from opruntime.calls.code import Mentions, UserCode, mentions
-from opruntime.calls.containers import Walker, unpack
-from opruntime.calls.recipe import Place
+from opruntime.calls.state.code import Mentions, UserCode, mentions
+from opruntime.calls.state.containers import Walker, unpack
 
 _COLLECTION_MODULES = ("collections", "weakref", "_weakrefset")  # their classes keep items in attributes
 RECORD_MODULES = ("types", "argparse", "_thread", *_COLLECTION_MODULES)  # of namespaces, `local` and UserDict

@@ -7,7 +7,7 @@ from opcode import opname
 from types import FrameType
 from typing import Any
 
-from opruntime.calls.symbols import Symbols
+from opruntime.calls.guards.symbols import Symbols
 from opruntime.errors import Line, user_line
 from opruntime.ir.symbolic import Call, Expr, Symbol
 from opruntime.tracing.scalars import Symbolic

@@ -23,15 +23,15 @@ from weakref import ProxyTypes, ReferenceType
 import numpy as np
 
 from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
-from opruntime.calls.bindings import ATTRIBUTE, Binding, Claims, dict_of
-from opruntime.calls.code import Mentions
-from opruntime.calls.containers import COPIED_WHOLE, Container, as_dict, is_watched, unpack
-from opruntime.calls.interception import replacement_for
-from opruntime.calls.library_objects import is_source, state_reader, watched_source
-from opruntime.calls.recipe import Place, Recipe
-from opruntime.calls.sealed import Seal, SealBroken
-from opruntime.calls.stand_ins import StandIn
-from opruntime.calls.variables import RECORD_MODULES, Variables
+from opruntime.calls.guards.recipe import Place, Recipe
+from opruntime.calls.interception.modules import replacement_for
+from opruntime.calls.interception.stand_ins import StandIn
+from opruntime.calls.state.bindings import ATTRIBUTE, Binding, Claims, dict_of
+from opruntime.calls.state.code import Mentions
+from opruntime.calls.state.containers import COPIED_WHOLE, Container, as_dict, is_watched, unpack
+from opruntime.calls.state.library_objects import is_source, state_reader, watched_source
+from opruntime.calls.state.sealed import Seal, SealBroken
+from opruntime.calls.state.variables import RECORD_MODULES, Variables
 from opruntime.errors import trace_error
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.primitives.dispatch import state

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.calls.distributions import TracedDistribution, is_distribution
+from opruntime.calls.interception.distributions import TracedDistribution, is_distribution
 from opruntime.errors import TraceError, trace_error
 from opruntime.ops.host import draws
 from opruntime.ops.host.draws_streams import is_generator

@@ -12,9 +12,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from opruntime.calls import stand_ins
-from opruntime.calls.interception_sites import package_of, studied_codes, study
-from opruntime.calls.library_objects import WatchedSource
+from opruntime.calls.interception import stand_ins
+from opruntime.calls.interception.sites import package_of, studied_codes, study
+from opruntime.calls.state.library_objects import WatchedSource
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.tracing.protocols import handlers
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from opruntime._guard import ABSENT
-from opruntime.calls import builtin_overrides
-from opruntime.calls.bindings import ITEM, Access, Binding, Claims
-from opruntime.calls.code import Mentions
-from opruntime.calls.containers import Container, refill
-from opruntime.calls.interception import original_of
-from opruntime.calls.recipe import Place
-from opruntime.calls.variables import Scope, Variables
-from opruntime.calls.walk import Walk
+from opruntime.calls.guards.recipe import Place
+from opruntime.calls.interception.modules import original_of
+from opruntime.calls.state import builtin_overrides
+from opruntime.calls.state.bindings import ITEM, Access, Binding, Claims
+from opruntime.calls.state.code import Mentions
+from opruntime.calls.state.containers import Container, refill
+from opruntime.calls.state.variables import Scope, Variables
+from opruntime.calls.state.walk import Walk
 from opruntime.primitives.dispatch import Context
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor

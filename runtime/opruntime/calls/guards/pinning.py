@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opruntime._guard import Equals
-from opruntime.calls.recipe import Place, Recipe
+from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, expressions_in

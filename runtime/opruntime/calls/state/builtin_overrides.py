@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from opruntime.calls.code import Mentions
-from opruntime.calls.containers import is_watched
-from opruntime.calls.sealed import Seal
+from opruntime.calls.state.code import Mentions
+from opruntime.calls.state.containers import is_watched
+from opruntime.calls.state.sealed import Seal
 from opruntime.primitives.dispatch import state
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor

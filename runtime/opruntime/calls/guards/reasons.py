@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opruntime._dispatcher import Entry
-from opruntime.calls.history import History
-from opruntime.calls.recipe import Note, describe
+from opruntime.calls.guards.history import History
+from opruntime.calls.guards.recipe import Note, describe
 from opruntime.errors import at_line
 
 

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from opruntime._guard import Equals
-from opruntime.calls.recipe import Recipe
+from opruntime.calls.guards.recipe import Recipe
 
 _LARGEST_FILE_COMPARED = 4096  # bytes. A rewrite within one tick of the kernel's clock leaves the times as they were.
 # These read on their caller's behalf. What any other library reads is its own affair.

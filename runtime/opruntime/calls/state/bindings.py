@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opruntime._guard import ABSENT
-from opruntime.calls.recipe import Place
+from opruntime.calls.guards.recipe import Place
 
 
 class Access(NamedTuple):
