@@ -253,3 +253,15 @@ def test_a_size_that_makes_sense_only_in_the_traced_branch(guarded):
     for count in (5, 6, 0, 2, 5):
         x = np.arange(6.0) - 5 + count
         np.testing.assert_array_equal(jitted(x), step(x), strict=True)
+
+
+@pytest.mark.parametrize(
+    "rewritten",
+    [lambda x: np.maximum(rt.nn.conv2d(x, x[:, :, :3, :3]), 0), lambda x: (y := x + 1) * np.cumsum(x, -1) + y * x],
+)
+def test_tracing_can_read_a_size_past_a_rewriting_pass(rewritten):
+    def step(x):
+        y = rewritten(x)
+        return y.sum() if len(y[y > 0]) > 1 else y.max()
+
+    ops(step, floats(2, 2, 16, 16))

@@ -1,6 +1,5 @@
 """ONNX's own cases for single ops, through the standard back end interface."""
 
-import re
 import warnings
 
 import numpy as np
@@ -11,12 +10,9 @@ from support.onnx_models import assert_agrees, floats, ints, onnx, parsed, refer
 
 backend = pytest.importorskip("opruntime.onnx.backend")
 
-LEAST_PASSED = 1870  # of the 1,954 plain numeric cases in onnx 1.24.0
-# These fail, for the reasons in docs/onnx.md. The first two kinds differ in rounding, and have their (rtol, atol).
-ROUNDED_OTHERWISE = {
-    "attention_4d_causal_fp16(_expanded)?": (2**-9, 0),
-    "logsoftmax_small_log_probability_.*_expanded.*": (1e-3, 2**-11),
-}
+LEAST_PASSED = 1890  # of the 1,954 plain numeric cases in onnx 1.24.0
+# These differ from what the suite expects, for the reasons in docs/onnx.md.
+ROUNDED_OTHERWISE = ["attention_4d_causal_fp16", "attention_4d_causal_fp16_expanded"]
 AS_IN_ONNX_RUNTIME = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # The simulated GPU compiles each kernel, which takes too long for more than a case of each family.
 ON_THE_GPU = """
@@ -65,10 +61,9 @@ def test_each_case_passes_or_is_refused_at_load_or_is_a_known_failure(cases):
             passed.append(case)
         except Exception as error:
             faults[name] = error
-    for pattern, tolerances in ROUNDED_OTHERWISE.items():
-        for name in filter(re.compile(pattern).fullmatch, list(faults)):
-            check(cases[name], backend.prepare(cases[name].model), tolerances)
-            del faults[name]
+    for name in ROUNDED_OTHERWISE:
+        check(cases[name], backend.prepare(cases[name].model), (2**-9, 0))
+        del faults[name]
     for name in [name for name in faults if name.startswith("bernoulli")]:  # they expect one generator's draws
         ((inputs, (wanted,)),) = cases[name].data_sets
         (found,) = backend.prepare(cases[name].model).run(inputs)

@@ -1,6 +1,5 @@
 """Moves a bias, a residual, a rectifier or a constant scale of each channel into the convolution before it."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,14 @@ from opruntime.ir.graph import Graph, Node, Value, concrete
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import expressions_in
 from opruntime.passes.rewriting import is_plus_zero, node_for, use_counts
-from opruntime.passes.simplify import drop_dead_work
+from opruntime.passes.simplify import with_live_nodes
 from opruntime.primitives.convolution import CONV, CONV_TRANSPOSE
 from opruntime.primitives.elementwise import Ufunc, add, multiply
 from opruntime.primitives.views import RESHAPE, View
 
 
 def fuse_into_convolutions(graph: Graph) -> Graph:
-    return drop_dead_work(replace(graph, nodes=_Fuser(graph).run()))
+    return with_live_nodes(graph, _Fuser(graph).run())
 
 
 class _Fuser:

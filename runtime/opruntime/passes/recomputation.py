@@ -3,12 +3,10 @@
 An addition costs a tenth of storing its result and loading it again.
 """
 
-from dataclasses import replace
-
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.symbolic import hint, product
 from opruntime.passes.rewriting import node_for
-from opruntime.passes.simplify import drop_dead_work, with_operands
+from opruntime.passes.simplify import with_live_nodes, with_operands
 from opruntime.primitives.elementwise import Elementwise
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import BARRIER, COMMIT, UPDATE, View
@@ -76,7 +74,7 @@ class _Recomputer:
                 operands = [cloned(x, stretch) if x in late and stretch > self.made_in[x] else x for x in node.operands]
                 node = with_operands(node, tuple(operands))
             nodes.append(node)
-        return drop_dead_work(replace(self.graph, nodes=nodes))
+        return with_live_nodes(self.graph, nodes)
 
     def _pays(self, x: Value) -> bool:
         if x in self.in_memory or hint(product(x.shape)) < _FEWEST_ELEMENTS:

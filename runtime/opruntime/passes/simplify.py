@@ -27,9 +27,13 @@ def needed_nodes(
     return needed[::-1]
 
 
+def with_live_nodes(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    """The graph with those of `nodes` that it needs. One that only finds a size stays, since tracing may want it."""
+    return replace(graph, nodes=needed_nodes(nodes, [*graph.outputs, *graph.writes.values()], has_effect))
+
+
 def drop_dead_work(graph: Graph) -> Graph:
-    roots = [*graph.outputs, *graph.writes.values()]
-    nodes = needed_nodes(graph.nodes, roots, has_effect)
+    nodes = with_live_nodes(graph, graph.nodes).nodes
     if any(map(_only_finds_sizes, nodes)):
         used = symbols_of(size for node in nodes for size in _sizes_used(node))
         kept = [node for node in nodes if not _only_finds_sizes(node) or _defines_any(node, used)]

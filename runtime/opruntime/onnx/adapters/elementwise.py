@@ -7,16 +7,19 @@ from typing import Any, Literal
 import numpy as np
 
 from opruntime import nn
-from opruntime.onnx.adapters.common import Array, DType, wide
+from opruntime.ir.graph import Node, Value
+from opruntime.onnx.adapters.common import Array, DType, log_of_sum, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.reductions import REDUCTIONS
 from opruntime.tracing.tensor import read, wrap
 
 _UNARY = {
     "Abs": np.abs, "Acos": np.arccos, "Acosh": np.arccosh, "Asin": np.arcsin, "Asinh": np.arcsinh,
     "Atan": np.arctan, "Atanh": np.arctanh, "BitwiseNot": np.invert, "Ceil": np.ceil, "Cos": np.cos,
-    "Cosh": np.cosh, "Exp": np.exp, "Expm1": np.expm1, "Floor": np.floor, "IsNaN": np.isnan, "Log": np.log,
+    "Cosh": np.cosh, "Exp": np.exp, "Expm1": np.expm1, "Floor": np.floor, "IsNaN": np.isnan,
     "Log1p": np.log1p, "Neg": np.negative, "Not": np.logical_not, "Reciprocal": np.reciprocal, "Round": np.rint,
     "Sign": np.sign, "Sin": np.sin, "Sinh": np.sinh, "Sqrt": np.sqrt, "Tan": np.tan, "Tanh": np.tanh,
 }  # fmt: skip
@@ -63,6 +66,25 @@ def power(x: Array, exponent: Array) -> Array:
             return x * x if times == 2 else (wide(x) * x * x).astype(x.dtype)
     base = wide(x)
     return np.power(base, exponent if x.dtype.kind in "iu" else exponent.astype(base.dtype)).astype(x.dtype)
+
+
+@register("Log")
+def log(x: Array) -> Array:
+    """A log-softmax that is written out op by op, as ONNX's own definition is, stays as exact as the op itself."""
+    total = _before_casts(read(x))
+    if total is not None and total.primitive is REDUCTIONS["add"]:
+        (terms,), (axes,) = total.operands, total.attributes
+        if (source := _before_casts(terms)) is not None and source.primitive is ew.exp:
+            return log_of_sum(wrap(terms), axes).astype(x.dtype)
+    return np.log(x)
+
+
+def _before_casts(value: Value) -> Node | None:
+    """The node that made a value, looking through conversions from one float to another."""
+    node = value.node
+    while node is not None and node.primitive is ew.CAST and ew.is_differentiable(node.outputs[0].dtype):
+        node = node.operands[0].node
+    return node
 
 
 @register("Mean")
