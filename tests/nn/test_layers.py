@@ -194,6 +194,7 @@ def test_an_index_out_of_range_is_refused(bad, message):
         (lambda x: nn.embedding(LABELS, x, 6), ValueError, "padding_idx=6"),
         (lambda x: nn.cross_entropy(x, LABELS[:4]), ValueError, r"indices of shape \(6,\).*not int64 of shape \(4,\)"),
         (lambda x: nn.cross_entropy(x, x[:, 0]), ValueError, r"not float64 of shape \(6,\)"),
+        (lambda x: nn.cross_entropy(x, x, ignore_index=1), ValueError, "ignore_index needs class indices"),
         (lambda x: nn.cross_entropy(x, x, reduction="max"), ValueError, "reduction must be"),
         (lambda x: nn.scaled_dot_product_attention(x, x.T, x), ValueError, r"not \(6, 5\), \(5, 6\) and \(6, 5\)"),
         (lambda x: nn.scaled_dot_product_attention(x, x, x, x), ValueError, r"does not broadcast to \(6, 6\)"),

@@ -48,6 +48,8 @@ def cross_entropy(
         raise shape_error(f"{_NAME}: the target for an input of shape {shown(classes.shape)} is {wanted}, not {given}")
     if has_indices:
         losses, total_weight = classes.against_indices(ew.cast(read(targets), INDEX), ignore_index)
+    elif ignore_index >= 0:
+        raise shape_error(f"{_NAME}: ignore_index needs class indices, but the target holds probabilities")
     else:
         losses, total_weight = classes.against_probabilities(working(targets, dtype))
     if reduction == "none":
