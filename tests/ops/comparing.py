@@ -58,9 +58,15 @@ def assert_same(got, want, tolerance=1, *, scalars=True, where="result"):
         np.testing.assert_array_equal(got, want, err_msg=where)
 
 
+def _axis_order(array):
+    axes = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
+    return sorted(axes, key=lambda axis: -abs(array.strides[axis]))
+
+
 def _layouts(outcome):
     return [
         {
+            "axes, outermost first": _axis_order(result),
             "row-major": result.flags.c_contiguous,
             "column-major": result.flags.f_contiguous,
             "writeable": result.flags.writeable,

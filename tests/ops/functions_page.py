@@ -76,14 +76,17 @@ differentiated.
   of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
 - A view from `as_strided` or `sliding_window_view` can be written where its elements do not overlap, and
   anywhere through integer arrays or `np.add.at`.
-- Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. Those of
-  `delete`, `median`, `kron` and a few others may not, so copy them before writing through such a reshape.
+- Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. The index arrays
+  of `nonzero` and `unravel_index` are contiguous, though. And where a size is known only in the run, as in `x[mask]` or
+  `x[:n]` with a traced `n`, the order may differ and a reshape may copy, so do not write through one.
+- Arrays that `broadcast_arrays` or `meshgrid(copy=False)` stretch are read-only.
 - `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
 
 ## Dtypes and gradients
 
 - Bool, all integers, float16, float32 and float64 work on both devices, and complex numbers on the CPU.
   Complex numbers have no gradients.
+- `allclose`, `array_equal` and `array_equiv` give NumPy bools, not Python ones.
 - Sums and products of float16 accumulate in float32. Each op on bfloat16 computes in float32 and rounds once.
 - `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only copies and not views.
   Assigning to `z.real` or `z.imag` works.

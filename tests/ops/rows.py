@@ -34,6 +34,11 @@ STRIDES = {
 }
 
 
+def _rotated(array):
+    """With its last axis outermost, which from three axes on is neither row-major nor column-major."""
+    return np.moveaxis(np.moveaxis(array, -1, 0).copy(), 0, -1)
+
+
 def _size(size, sizes):
     return size(*sizes) if callable(size) else size
 
@@ -89,7 +94,8 @@ class Row:
     raises       the arguments are invalid, and this is NumPy's exception
     zero_d       also try it with every array 0-d
     specialises  a new size may need a new trace, even with `dynamic=True`
-    layout       results have NumPy's memory order, writeability and sharing with the arguments
+    layout       results have NumPy's memory order, writeability and sharing with the arguments. It is off only for
+                 the exceptions that are listed in docs/functions.md
     cuda         it runs on the GPU too
     tolerance    a multiple of the usual rounding tolerance
     covers       NumPy's functions that it tests, beside those that `function` names as `np.*`
@@ -135,7 +141,7 @@ class Row:
             array = argument.build(rng, dtype or self.dtypes[0], sizes)
             if zero_d:
                 return np.array(array.flat[0])
-            return STRIDES[strides](array) if array.ndim else array
+            return (_rotated if strides == "rotated" else STRIDES[strides])(array) if array.ndim else array
 
         return built(self.arguments)
 

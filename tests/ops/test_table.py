@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from ops.comparing import Outcome, assert_same_outcome, outcome_of
+from ops.comparing import Outcome, arrays_in, assert_same_outcome, outcome_of
 from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, STRIDES, UNIT_SIZES, Array, N, Row
 from ops.table import all_rows, families
 from support import simulated
@@ -40,6 +40,8 @@ def static_variants(row):
     """Each dtype and each kind of strides at least once, then the corner cases."""
     dtypes, strides = cycle(row.dtypes), cycle(STRIDES)
     variants = [{"dtype": next(dtypes), "strides": next(strides)} for _ in range(max(len(row.dtypes), len(STRIDES)))]
+    if any(array.ndim > 2 for array in arrays_in(row.sample())):
+        variants.append({"strides": "rotated"})
     return [*variants, {"sizes": EMPTY_SIZES}, *[{"zero_d": True}] * row.zero_d]
 
 

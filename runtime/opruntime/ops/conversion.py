@@ -82,6 +82,7 @@ def array(
     order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
+    ndmax: int = 0,
     like: Any = None,
 ) -> Tensor:
     dtype = None if dtype is None else new_dtype(dtype)
@@ -90,6 +91,7 @@ def array(
         dtype = result._dtype if dtype is None else dtype
         is_copied = copy or result._is_scalar or dtype != result._dtype or not _has_order(result, order)
         if is_copied:
+            order = "K" if order in ("A", "a") and dtype != result._dtype else order  # NumPy's cast ignores "A"
             result = wrap(cast(read(result), dtype), order=memory_order(order or "K", result.ndim, result._layout))
     else:
         if isinstance(object, list | tuple):
@@ -99,6 +101,8 @@ def array(
         result, is_copied = wrap(value, order=memory_order("F", value.ndim) if order in ("F", "f") else None), True
     if is_copied and copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
+    if 0 < ndmax < result.ndim:
+        raise shape_error(f"array: {result.ndim} dimensions are more than ndmax={ndmax}")
     missing = ndmin - result.ndim
     return view(result, RESHAPE, (1,) * missing + result._layout.shape) if missing > 0 else result
 
@@ -125,9 +129,10 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     wanted = {name[0].upper() for name in requirements or ()}
     if wanted >= {"C", "F"}:
         raise ValueError('Cannot specify both "C" and "F" order')
-    result = asarray(a, dtype, next(iter(wanted & {"C", "F"}), None))
+    order = next(iter(wanted & {"C", "F"}), "A")
+    result = asarray(a, dtype, order)
     is_enough = ("W" not in wanted or result._writeable) and ("O" not in wanted or not result._path)
-    return result if is_enough else array(result)
+    return result if is_enough else array(result, order=order)
 
 
 @implements(np.fromiter)

@@ -74,10 +74,12 @@ def order_letter(order: Any, layout: Layout | None = None) -> str:
 
 def memory_order(order: Any, ndim: int, like: Layout | None = None) -> Sequence[int] | None:
     """The axes, outermost first, of a new array in that `order`. None is row-major."""
+    if like is not None and len(like.shape) != ndim and order in ("K", "k"):
+        return None
     letter = order_letter(order, like)
     if letter == "F":
         return range(ndim)[::-1]
-    return like.axis_order() if like is not None and letter == "K" and len(like.shape) == ndim else None
+    return like.axis_order() if like is not None and letter == "K" else None
 
 
 def known_contents(value: Value) -> np.ndarray[Any, Any] | None:

@@ -24,7 +24,7 @@ ROWS = [
         dtypes=FLOATS,
         **CALLED_BACK,
     ),
-    Row(lambda x: np.apply_over_axes(np.sum, x, [0, -1]), CUBE, grad=True, layout=False),
+    Row(lambda x: np.apply_over_axes(np.sum, x, [0, -1]), CUBE, grad=True),
     Row(lambda x: np.apply_over_axes(lambda a, axis: a.sum(), x, 0), CUBE, raises=ValueError),
     Row(overlaps, Array(3, 4)),
 ]

@@ -15,16 +15,16 @@ def uneven_gradients(x, gaps):
 
 ROWS = [
     Row(lambda x: (np.diff(x), np.diff(x, 2, axis=0)), X, dtypes=EVERY_DTYPE, grad=True),
-    Row(lambda x, y: np.diff(x, axis=0, prepend=0, append=y[None]), X, LINE, grad=True, layout=False),
+    Row(lambda x, y: np.diff(x, axis=0, prepend=0, append=y[None]), X, LINE, grad=True),
     Row(lambda x: np.diff(x, -1), X, raises=ValueError),
     Row(lambda x: (np.ediff1d(x), np.ediff1d(x, to_begin=1, to_end=[2, 3])), X, grad=True),
-    Row(lambda x, h: (np.gradient(x), np.gradient(x, h, axis=1)), X, 0.5, grad=True, layout=False),
-    Row(lambda x: np.gradient(x, 0.5, 2, edge_order=2), X, grad=True, layout=False),
-    Row(uneven_gradients, Array(N, 5), GAPS, grad=True, layout=False),
+    Row(lambda x, h: (np.gradient(x), np.gradient(x, h, axis=1)), X, 0.5, grad=True),
+    Row(lambda x: np.gradient(x, 0.5, 2, edge_order=2), X, grad=True),
+    Row(uneven_gradients, Array(N, 5), GAPS, grad=True),
     Row(np.gradient, Array(1), raises=ValueError),
     Row(lambda x, t: (np.trapezoid(x), np.trapezoid(x, t, axis=0), np.trapezoid(t, dx=0.1)), X, KNOTS, grad=True),
     Row(np.trapezoid, X, X, grad=True),
-    Row(np.interp, X, KNOTS, Array(N), grad=True, layout=False),
+    Row(np.interp, X, KNOTS, Array(N), grad=True),
     Row(lambda x, t, y: (np.interp(x, t, y, -7, 7), np.interp(0.25, t, y)), LINE, KNOTS, Array(N), grad=True),
     Row(
         np.interp,

@@ -26,7 +26,7 @@ ROWS = [
     Row(lambda x, step: (np.arange(0, 1, 0.3), np.arange(0.5, x.shape[0], step)), X, 0.75),
     Row(lambda n: (np.arange(n), np.zeros(abs(n)), np.arange(n / 2)), Array(), dtypes=["int64"]),
     Row(lambda x: (np.linspace(0, 1, 5), np.linspace(0, 3, x.shape[0], endpoint=False, retstep=True)), X),
-    Row(lambda x, y: np.linspace(x, y, 4, axis=-1), LINE, Array(), grad=True, zero_d=True, layout=False),
+    Row(lambda x, y: np.linspace(x, y, 4, axis=-1), LINE, Array(), grad=True, zero_d=True),
     Row(lambda x: (np.eye(*x.shape, 1), np.eye(3, dtype=x.dtype), np.identity(x.shape[0]), np.tri(*x.shape, -1)), X),
     Row(lambda x: (np.indices(x.shape), np.indices(x.shape, sparse=True)), X),
     Row(lambda x: (np.array(x), np.asarray(x), np.asanyarray(x, "f8"), np.array(x, ndmin=3)), X, zero_d=True),

@@ -92,7 +92,7 @@ ROWS = [
     Row(lambda x, k: (x[k], x[:k], x[-k:], x[k : k + 2, -k], x[::k], x[: x.shape[0] // 2]), X, 2, grad=True),
     Row(lambda x, i: x[i[0] : i[1]] * 2, X, indices(N, 2), specialises=True, layout=False),
     Row(lambda x: [row * 2 for row in x], X, specialises=True, grad=True),
-    reading(lambda i: i, X, indices(N, 2, 3), dtypes=EVERY_DTYPE, layout=False),
+    reading(lambda i: i, X, indices(N, 2, 3), dtypes=EVERY_DTYPE),
     reading(lambda i: i, LINE, indices(N, 7, negative=False, dtype="uint8")),
     reading(lambda i: i, X, indices(N, dtype="int32")),
     reading(lambda i: S[:, i], CUBE, indices(3, 5)),

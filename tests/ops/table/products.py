@@ -29,7 +29,7 @@ ROWS = [
     Row(np.matmul, STACK, Array(3, M, 2), raises=ValueError),
     Row(lambda x, v: (np.vecdot(x, v), np.linalg.vecdot(x, x, axis=0)), X, LINE, dtypes=WITH_COMPLEX, grad=True),
     *[
-        Row(getattr(np, name), *operands, dtypes=WITH_COMPLEX, grad=True, layout=False)
+        Row(getattr(np, name), *operands, dtypes=WITH_COMPLEX, grad=True)
         for name, operands in (("matvec", (STACK, Array(2, M))), ("vecmat", (LINE, OTHER_STACK)))
         if hasattr(np, name)
     ],
@@ -40,9 +40,9 @@ ROWS = [
     Row(lambda x, s, v: (np.inner(x, s), np.inner(v, v), np.inner(x, v)), X, STACK, LINE, grad=True),
     Row(np.vdot, X, X, dtypes=WITH_COMPLEX, grad=True, zero_d=True),
     Row(lambda x, v: (np.outer(x, v), np.linalg.outer(v, v)), X, LINE, dtypes=EVERY_DTYPE, grad=True),
-    Row(lambda x, y, v: (np.kron(x, y), np.kron(v, x)), X, Array(2, 3), LINE, grad=True, layout=False),
-    Row(lambda x, v: (np.cross(x, v), np.linalg.cross(v, v * v)), Array(N, 3), Array(3), grad=True, layout=False),
-    Row(lambda x, y: np.cross(x, y, axis=0), Array(3, N), Array(3, N), layout=False),
+    Row(lambda x, y, v: (np.kron(x, y), np.kron(v, x)), X, Array(2, 3), LINE, grad=True),
+    Row(lambda x, v: (np.cross(x, v), np.linalg.cross(v, v * v)), Array(N, 3), Array(3), grad=True),
+    Row(lambda x, y: np.cross(x, y, axis=0), Array(3, N), Array(3, N)),
     Row(np.cross, Array(4), Array(4), raises=ValueError),
     Row(lambda s, x: (np.tensordot(s, x), np.tensordot(x, x, 0), np.tensordot(x, x)), STACK, X, grad=True),
     Row(
@@ -79,8 +79,8 @@ ROWS = [
     Row(lambda x, s: (np.trace(x), x.trace(1), np.linalg.trace(s)), X, STACK, grad=True),
     Row(lambda u, x, s, y: np.linalg.multi_dot([u, x, s, y]), COLUMN, X, SQUARE, Y, grad=True, tolerance=10),
     Row(lambda x, s, v: np.linalg.multi_dot((x, s, v)), X, SQUARE, LINE, grad=True),
-    Row(lambda x: [np.linalg.matrix_power(x, n) for n in (0, 1, 2, 5)], SQUARE, grad=True, tolerance=50, layout=False),
-    Row(lambda x: np.linalg.matrix_power(x, -2), DOMINANT, layout=False),
+    Row(lambda x: [np.linalg.matrix_power(x, n) for n in (0, 1, 2, 5)], SQUARE, grad=True, tolerance=50),
+    Row(lambda x: np.linalg.matrix_power(x, -2), DOMINANT),
     Row(lambda x: np.linalg.matrix_power(x, 2), X, raises=np.linalg.LinAlgError),
-    Row(lambda a: np.einsum("ij,kj", a, a, optimize=np.einsum_path("ij,kj", a, a)[0]), Array(3, 4), layout=False),
+    Row(lambda a: np.einsum("ij,kj", a, a, optimize=np.einsum_path("ij,kj", a, a)[0]), Array(3, 4)),
 ]

@@ -44,9 +44,7 @@ ROWS = [
     Row(lambda x: (np.expand_dims(x, 0), np.expand_dims(x, (-1, 0))), X, grad=True, zero_d=True),
     Row(lambda x: (np.atleast_1d(x), np.atleast_2d(x, x), np.atleast_3d(x)), LINE, grad=True, zero_d=True),
     Row(lambda x: np.broadcast_to(x, (2, x.shape[0], 3)), Array(N, 1), grad=True),
-    Row(
-        lambda x, y: [part + 0 for part in np.broadcast_arrays(x, y, 2)], Array(N, 1), Array(M), layout=False, grad=True
-    ),
+    Row(lambda x, y: [part + 0 for part in np.broadcast_arrays(x, y, 2)], Array(N, 1), Array(M), grad=True),
     Row(lambda x: (np.flip(x), np.flip(x, (0, -1)), np.flipud(x), np.fliplr(x)), CUBE, grad=True),
     Row(lambda x: [np.rot90(x, turns, (2, 0)) for turns in range(-1, 3)], CUBE, grad=True),
     Row(lambda x: (np.ascontiguousarray(x), np.asfortranarray(x)), X, grad=True, zero_d=True),

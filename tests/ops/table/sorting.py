@@ -22,13 +22,13 @@ ROWS = [
         dtypes=FLOATS[:2],
         grad=True,
     ),
-    Row(lambda x, y: (np.lexsort((x, y)), np.lexsort((x, y), 0)), REPEATS, REPEATS, layout=False),
+    Row(lambda x, y: (np.lexsort((x, y)), np.lexsort((x, y), 0)), REPEATS, REPEATS),
     Row(lambda a, v: (np.searchsorted(a, v), a.searchsorted(a, "right"), a.searchsorted(0.5)), ASCENDING, X),
     Row(lambda a, v: np.searchsorted(a, v, sorter=a.argsort()), LINE, Array(3)),
     Row(lambda a, v: (np.digitize(v, a), np.digitize(a, a[::-1], True), np.digitize(v, [0, 1])), ASCENDING, X),
     Row(lambda x, y: (np.isin(x, y), np.isin(x, [1, 2], invert=True)), REPEATS, Array(3, then=np.floor)),
     Row(lambda x: (np.nonzero(x > 0), np.flatnonzero(x), np.where(x < 0)), Array(N, 2, M), dtypes=REALS, layout=False),
-    Row(lambda x: np.argwhere(x > 0), X, zero_d=True, layout=False),
+    Row(lambda x: np.argwhere(x > 0), X, zero_d=True),
     Row(lambda x: np.unique(x, True, True, True), REPEATS, dtypes=REALS, zero_d=True),
     Row(lambda x: np.unique(x[x > 0]) * 2, X, grad=True),
     Row(lambda x: (np.unique_all(x), np.unique_counts(x), np.unique_inverse(x), np.sort(np.unique_values(x))), REPEATS),
@@ -60,6 +60,5 @@ ROWS = [
     Row(
         lambda x: (np.partition(x, (2, -1), 0)[[2, -1]], np.sort(x.take(np.argpartition(x, -3, None)[-3:]))),
         Array(300, M),
-        layout=False,
     ),
 ]

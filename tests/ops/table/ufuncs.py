@@ -93,7 +93,7 @@ ROWS = [
     Row(lambda x, y: np.add(x, 1, out=y), X, LINE, raises=ValueError),
     Row(lambda x: np.add(x, 1, out=x, where=x), X, raises=TypeError),
     Row(lambda x: np.add(x, 1, out=x.sum()), Array(), raises=TypeError),
-    Row(lambda x, y: (np.subtract.outer(x, y), np.maximum.outer(y, 0.5)), X, LINE, grad=True, layout=False),
+    Row(lambda x, y: (np.subtract.outer(x, y), np.maximum.outer(y, 0.5)), X, LINE, grad=True),
     *[
         Row(at(ufunc), X, indices(N, 9), Array(9, M), dtypes=REALS, grad=ufunc is not np.multiply, name=ufunc.__name__)
         for ufunc in (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
@@ -102,7 +102,7 @@ ROWS = [
     Row(at(np.add), LINE, indices(M, 9), -0.5, dtypes=["int64"]),
     Row(at(np.negative), LINE, indices(M, 9)),
     Row(lambda x: np.add.at(x, [99], 1), X, raises=IndexError),
-    Row(lambda x, i: np.add.reduceat(x, i), X, indices(N, 3, negative=False), grad=True, layout=False),
-    Row(lambda x: np.maximum.reduceat(x, [0, 1, 3], axis=1), X, grad=True, layout=False),
+    Row(lambda x, i: np.add.reduceat(x, i), X, indices(N, 3, negative=False), grad=True),
+    Row(lambda x: np.maximum.reduceat(x, [0, 1, 3], axis=1), X, grad=True),
     Row(lambda x: np.add.reduceat(x, [0, 99]), X, raises=IndexError),
 ]

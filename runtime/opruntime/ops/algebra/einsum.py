@@ -4,18 +4,18 @@ import math
 import operator
 import string
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.ir.graph import Value
-from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Size, hint
 from opruntime.ops.algebra.contraction import contract, regrouped, sum_of_products, total_along
 from opruntime.ops.arrangement.shaping import permuted
-from opruntime.ops.operands import Order, as_target, deliver, promoted, value_as, widened
+from opruntime.ops.miniatures import numpys_order
+from opruntime.ops.operands import as_target, deliver, promoted, value_as, widened
 from opruntime.ops.registry import implements
 from opruntime.ops.shape_arguments import check_cast, fixed_int
 from opruntime.primitives import elementwise as ew
@@ -166,19 +166,6 @@ def _contracted(terms: list[_Term], output: str, sizes: dict[str, Size]) -> _Ter
     return _summed(terms[0], output)
 
 
-def _miniature(x: Tensor) -> np.ndarray[Any, Any]:
-    """An array of at most two elements along each axis, whose strides compare as the tensor's do."""
-    shape, order = [min(hint(size), 2) for size in x._layout.shape], x._layout.axis_order()
-    stored = np.zeros([min(shape[axis], 1) if x._layout.strides[axis] == 0 else shape[axis] for axis in order])
-    return np.broadcast_to(stored.transpose(inverse_permutation(order)), shape)
-
-
-def _numpys_order(subscripts: str, tensors: Sequence[Tensor], order: Any, optimize: Any) -> Order:
-    """The result's memory order depends on how NumPy contracts, so NumPy is asked."""
-    example = np.einsum(subscripts, *map(_miniature, tensors), order=order, optimize=optimize)
-    return None if example.flags.c_contiguous else Layout(example.shape, example.strides).axis_order()
-
-
 @implements(np.einsum)
 def einsum(
     *operands: Any, out: Any = None, dtype: Any = None, order: Any = "K", casting: Any = "safe", optimize: Any = False
@@ -198,4 +185,5 @@ def einsum(
         check_cast(dtype, target._dtype, casting)
     terms, sizes = _unstretched([_Term(value_as(tensor, dtype), labels) for tensor, labels in labelled])
     result = _contracted(terms, output, sizes).arranged(output)
-    return deliver(result, out, _numpys_order(subscripts, tensors, order, optimize) if result.ndim > 1 else None)
+    in_numpy = partial(np.einsum, subscripts, order=order, optimize=optimize)
+    return deliver(result, out, numpys_order(result.ndim, in_numpy, *tensors))

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from opruntime.ir.symbolic import hint
 from opruntime.ops.algebra.products import cross, dot, outer
 from opruntime.ops.arrangement.creation import diagonal_mask
 from opruntime.ops.elementwise.composites import power
+from opruntime.ops.miniatures import numpys_order
 from opruntime.ops.operands import axes_of, inexact, real_dtype, require_elements, size_along, value_as, widened
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import fixed_int
+from opruntime.ops.shape_arguments import fixed_int, memory_order
 from opruntime.ops.statistics.moments import squared_magnitude
 from opruntime.ops.statistics.reductions import Axes, reduced
 from opruntime.primitives import elementwise as ew
@@ -23,7 +24,7 @@ from opruntime.primitives.dispatch import decide, holds, literal, shape_error, s
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import broadcast_to
 from opruntime.tracing.scalars import unwrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
 def _extreme(magnitudes: Value, axes: Axes, order: float) -> Value:
@@ -79,7 +80,10 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Te
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Tensor:
     x = as_tensor(x)
-    return _norm(x, axes_of(axis, x.ndim), ord, keepdims, of_matrices=False)
+    axes = axes_of(axis, x.ndim)
+    result = _norm(x, axes, ord, keepdims, of_matrices=False)
+    order = numpys_order(result.ndim, partial(np.linalg.vector_norm, axis=axes, keepdims=keepdims), x)
+    return wrap(read(result), scalar=True, order=order)
 
 
 @implements(np.linalg.matrix_norm)
@@ -148,7 +152,8 @@ def matrix_power(a: Any, n: Any) -> Any:
     if len(shape) < 2 or not holds(shape[-1], operator.eq, shape[-2]):
         raise np.linalg.LinAlgError(f"matrix_power: the last 2 dimensions of {shown(shape)} must be square")
     if exponent == 0:
-        return wrap(broadcast_to(ew.cast(diagonal_mask(ew.equal, shape[-2], shape[-1], 0), x._dtype), shape))
+        identity = ew.cast(diagonal_mask(ew.equal, shape[-2], shape[-1], 0), x._dtype)
+        return wrap(broadcast_to(identity, shape), order=memory_order("K", x.ndim, x._layout))
     result = x = np.linalg.inv(x) if exponent < 0 else x
     for bit in f"{abs(exponent):b}"[1:]:
         result = result @ result @ x if bit == "1" else result @ result

@@ -16,7 +16,8 @@ from opruntime.ops.algebra.contraction import (
     sum_of_products,
 )
 from opruntime.ops.elementwise.ufuncs import call
-from opruntime.ops.operands import Order, as_target, axes_of, deliver, order_like, promoted, value_as
+from opruntime.ops.miniatures import numpys_order
+from opruntime.ops.operands import Order, as_target, axes_of, deliver, delivered, order_like, promoted, value_as
 from opruntime.ops.registry import NoNativeRule, implements, in_numpy
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.shape_arguments import fixed_int, is_sequence, one_axis
@@ -55,7 +56,9 @@ def _generalised(name: str, ranks: tuple[int, int], compute: Callable[..., Value
             shapes = f"{shown(a.shape)} and {shown(b.shape)}"
             raise shape_error(f"{name}: needs at least {ranks[0]} and {ranks[1]} dimensions, not shapes {shapes}")
         result = compute(a, b, **options)
-        return deliver(result, out, _stack_order(result, x1, x2) if name == "matmul" else None)
+        if name == "matmul":
+            return deliver(result, out, _stack_order(result, x1, x2))
+        return deliver(result, out, numpys_order(result.ndim, partial(getattr(np, name), **options), x1, x2))
 
     return rule
 
@@ -122,17 +125,23 @@ def _over_one_axis(name: str, a: Any, b: Any, b_axis: int) -> Value:
     return contract(x, y, [x.ndim - 1], [b_axis])
 
 
+def _scaled_order(function: Callable[..., Any], a: Any, b: Any) -> Order:
+    """Only a product with a scalar may follow its operand's order."""
+    x, y = as_tensor(a), as_tensor(b)
+    return None if x.ndim and y.ndim else numpys_order(x.ndim + y.ndim, function, x, y)
+
+
 @implements(np.dot, method="dot")
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     result = _over_one_axis("dot", a, b, -2)
     if out is not None and as_target(out)._dtype != result.dtype:
         raise shape_error(f"dot: out has dtype {as_target(out)._dtype}, but the result has {result.dtype}")
-    return deliver(result, out)
+    return deliver(result, out, _scaled_order(np.dot, a, b))
 
 
 @implements(np.inner)
 def inner(a: Any, b: Any, /) -> Tensor:
-    return deliver(_over_one_axis("inner", a, b, -1))
+    return deliver(_over_one_axis("inner", a, b, -1), order=_scaled_order(np.inner, a, b))
 
 
 @implements(np.vdot)
@@ -144,7 +153,7 @@ def vdot(a: Any, b: Any, /) -> Tensor:
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = map(flat, promoted_pair(a, b))
-    return deliver(sum_of_products(regrouped(x, (*x.shape, 1)), y, []), out)
+    return delivered(wrap(sum_of_products(regrouped(x, (*x.shape, 1)), y, [])), out)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -169,7 +178,8 @@ def kron(a: Any, b: Any) -> Tensor:
     left = regrouped(x, tuple([size for each in outer_sizes for size in (each, 1)]))
     right = regrouped(y, tuple([size for each in inner_sizes for size in (1, each)]))
     shape = tuple([m * n for m, n in zip(outer_sizes, inner_sizes, strict=True)])
-    return deliver(regrouped(sum_of_products(left, right, []), shape))
+    order = numpys_order(rank, np.kron, as_tensor(a), as_tensor(b))
+    return deliver(regrouped(sum_of_products(left, right, []), shape), order=order)
 
 
 @implements(np.cross)
@@ -184,7 +194,12 @@ def cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axi
         raise shape_error(f"cross: vectors must have 2 or 3 components, not {len(u)} and {len(v)}")
     if len(u) == len(v) == 2:
         return wrap(read(call(np.subtract, u[0] * v[1], u[1] * v[0])))
-    left: list[Any] = [*u, 0]
-    right: list[Any] = [*v, 0]
-    parts = [left[i] * right[j] - left[j] * right[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return np.moveaxis(np.stack(parts, -1), -1, axisc)
+
+    def component(i: int, j: int) -> Any:
+        """A missing third component is left out, since 0 times an infinity would be NaN."""
+        if i >= len(u) or j >= len(v):
+            return -(u[j] * v[i])
+        return u[i] * v[j] - u[j] * v[i] if j < len(u) and i < len(v) else u[i] * v[j]
+
+    parts = [component(1, 2), component(2, 0), component(0, 1)]
+    return np.moveaxis(np.stack(parts, -1).copy(), -1, axisc)

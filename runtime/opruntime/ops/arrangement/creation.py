@@ -11,7 +11,9 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size
 from opruntime.ops.arrangement.shaping import moveaxis
 from opruntime.ops.conversion import array, asarray, converted, new_dtype
+from opruntime.ops.operands import as_operand, result_order
 from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.selection.indexing import with_rank
 from opruntime.ops.selection.keys import open_grid, progression, range_length
 from opruntime.ops.shape_arguments import is_sequence, memory_order, sizes_of
 from opruntime.primitives import elementwise as ew
@@ -28,7 +30,7 @@ def full(
 ) -> Tensor:
     sizes = sizes_of(shape)
     value = read(as_tensor(fill_value)) if dtype is None else converted(fill_value, new_dtype(dtype))
-    return wrap(views.broadcast_to(value, sizes), order=memory_order(order, len(sizes)))
+    return wrap(views.broadcast_to(with_rank(value, len(sizes)), sizes), order=memory_order(order, len(sizes)))
 
 
 @implements(np.full_like)
@@ -45,7 +47,8 @@ def full_like(
     model = as_tensor(a)
     sizes = model._layout.shape if shape is None else sizes_of(shape)
     value = converted(fill_value, model._dtype if dtype is None else new_dtype(dtype))
-    return wrap(views.broadcast_to(value, sizes), order=memory_order(order or "K", len(sizes), model._layout))
+    axes = memory_order(order or "K", len(sizes), model._layout)
+    return wrap(views.broadcast_to(with_rank(value, len(sizes)), sizes), order=axes)
 
 
 @implements(np.zeros, np.empty)
@@ -138,8 +141,9 @@ def linspace(
     if dtype is not None:
         is_floored = new_dtype(dtype).kind in "iu"
         points = ew.cast(ew.primitive_for(np.floor)(points) if is_floored else points, np.dtype(dtype))
-    result = moveaxis(wrap(points), 0, axis)
-    return (result, wrap(step, scalar=True) if holds(gaps, operator.gt, 0) else math.nan) if retstep else result
+    steps = wrap(step, scalar=True, order=result_order(step.shape, map(as_operand, (start, stop))))
+    result = moveaxis(wrap(points, order=result_order(points.shape, [steps])), 0, axis)
+    return (result, steps if holds(gaps, operator.gt, 0) else math.nan) if retstep else result
 
 
 def diagonal_mask(relation: ew.Ufunc, rows: Size, columns: Size, offset: Any) -> Value:

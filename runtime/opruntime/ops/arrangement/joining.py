@@ -7,19 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.layout import Layout, common_axis_order
-from opruntime.ir.symbolic import Size, hint
+from opruntime.ir.layout import Layout
+from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.shaping import at_least, expand_dims, flatten, moveaxis, transpose
 from opruntime.ops.conversion import array, asarray, converted, new_dtype
-from opruntime.ops.operands import WEAK, delivered
+from opruntime.ops.miniatures import numpys_order
+from opruntime.ops.operands import WEAK, Order, delivered
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import getitem
 from opruntime.ops.selection.keys import smaller
-from opruntime.ops.shape_arguments import check_cast, is_sequence, one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, is_column_major, is_sequence, memory_order, one_axis, replaced
 from opruntime.primitives import views
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.tracing.scalars import wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+
+_MOST_THAT_BLOCK_CONCATENATES = 2 * 512 * 512  # above it NumPy fills a new array, which may lie in another order
 
 
 def along(tensor: Tensor, axis: int, start: Any, stop: Any, step: Any = None) -> Tensor:
@@ -27,12 +30,15 @@ def along(tensor: Tensor, axis: int, start: Any, stop: Any, step: Any = None) ->
     return getitem(tensor, (*[slice(None)] * axis, slice(wrapped(start), wrapped(stop), step)))
 
 
-def _joined_order(layouts: list[Layout]) -> list[int] | None:
-    """As for an elementwise op, except that a broadcast axis has a vote too, as the innermost."""
-    if all(layout.is_row_major() for layout in layouts):
+def _joined_order(parts: list[Tensor], axis: int) -> Order:
+    if all(_strides_descend(part._layout) for part in parts):
         return None
-    ranked = [Layout(shape, tuple([abs(hint(stride)) + 1 for stride in strides])) for shape, strides, _ in layouts]
-    return common_axis_order([layout.broadcast(layout.shape) for layout in ranked])
+    return numpys_order(parts[0].ndim, lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+def _strides_descend(layout: Layout) -> bool:
+    strides = [abs(hint(stride)) for size, stride in zip(layout.shape, layout.strides, strict=True) if size != 1]
+    return strides == sorted(strides, reverse=True)
 
 
 @implements(np.concatenate)
@@ -48,11 +54,11 @@ def concatenate(
     if dtype is None and out is None:
         is_weak = [type(item) in WEAK for item in items]
         kinds = [item.__class__() if weak else p._dtype for item, p, weak in zip(items, parts, is_weak, strict=True)]
-        dtype = np.result_type(*kinds)
+        dtype, checked = np.result_type(*kinds), [] if casting == "same_kind" else parts
     else:
-        dtype = new_dtype(dtype) if out is None else out.dtype
-        for part in parts:
-            check_cast(part._dtype, dtype, casting)
+        dtype, checked = new_dtype(dtype) if out is None else out.dtype, parts
+    for part in checked:
+        check_cast(part._dtype, dtype, casting)
     if axis is None:
         parts, axis = [flatten(part) for part in parts], 0
     shape = parts[0]._layout.shape
@@ -65,7 +71,7 @@ def concatenate(
         if len(own) != len(shape) or not same_shape(replaced(own, axis), replaced(shape, axis)):
             raise shape_error(f"concatenate: shapes {shown(shape)} and {shown(own)} must match but for axis {axis}")
         values.append(views.reshape(converted(part, dtype), replaced(shape, axis, own[axis])))
-    order = _joined_order([part._layout for part in parts])
+    order = _joined_order(parts, axis)
     return delivered(wrap(views.concatenate(values, axis) if values[1:] else values[0], order=order), out)
 
 
@@ -108,11 +114,14 @@ def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
 
 @implements(np.block)
 def block(arrays: Any) -> Tensor:
+    blocks: list[Tensor] = []
+
     def depth_and_rank(item: Any) -> tuple[int, int]:
         if isinstance(item, tuple):
             raise TypeError("block: only lists can be used to arrange blocks, not tuples")
         if not isinstance(item, list):
-            return 0, as_tensor(item).ndim
+            blocks.append(as_tensor(item))
+            return 0, blocks[-1].ndim
         found = [depth_and_rank(part) for part in item]
         if len({depth for depth, _ in found}) != 1:
             raise ValueError("block: lists cannot be empty, and their depths must match")
@@ -123,7 +132,13 @@ def block(arrays: Any) -> Tensor:
 
     levels, rank = depth_and_rank(arrays)
     ndim = max(levels, rank)
-    return joined(arrays, levels)
+    result = joined(arrays, levels)
+    if result._layout.is_row_major():
+        return result
+    if levels and holds(levels * product(result._layout.shape), operator.le, _MOST_THAT_BLOCK_CONCATENATES):
+        return result
+    is_by_columns = levels and all(is_column_major(part._layout) for part in blocks)
+    return wrap(read(result), order=memory_order("F" if is_by_columns else "C", ndim))
 
 
 def _split(ary: Any, indices_or_sections: Any, axis: Any, *, evenly: bool) -> list[Tensor]:

@@ -37,7 +37,7 @@ def _with_constants(x: Value, widths: list[tuple[Size, ...]], constants: Any) ->
     if not is_sequence(constants):
         shape = tuple([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
         inside = (tuple([before for before, _ in widths]), (1,) * x.ndim, x.shape)
-        return update(broadcast_to(converted(constants, x.dtype), shape), ((SLICE, inside),), x)
+        return update(broadcast_to(converted(as_tensor(constants), x.dtype), shape), ((SLICE, inside),), x)
     for axis, (pair, fills) in enumerate(zip(widths, _pairs(constants, x.ndim), strict=True)):
         sides = zip(pair, fills, strict=True)
         x = _with_sides(x, axis, *[broadcast_to(converted(v, x.dtype), replaced(x.shape, axis, n)) for n, v in sides])

@@ -16,7 +16,7 @@ from opruntime.ops.selection.indexing import getitem, setitem
 from opruntime.ops.selection.keys import checked, index_tensor, is_counter
 from opruntime.ops.selection.masks import flat, true_positions
 from opruntime.ops.selection.taking import cycled, in_range, integers, is_within, taken, with_axis
-from opruntime.ops.shape_arguments import is_sequence, listed, memory_order, one_axis, replaced, sizes_of
+from opruntime.ops.shape_arguments import is_late, is_sequence, listed, memory_order, one_axis, replaced, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown, state
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
@@ -110,6 +110,11 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return tuple([wrap(read(grid)) for grid in grids]) if copy else grids
 
 
+def _is_single(indices: Tensor) -> bool:
+    count = product(indices._layout.shape)
+    return not is_late(count) and holds(count, operator.eq, 1)
+
+
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     x, axis = with_axis(arr, axis)
@@ -124,6 +129,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     else:
         keeps = wrap(full((size,), True, np.dtype(bool)))
         setitem(keeps, key, False)
+        if x.ndim > 1 and is_tensor(key) and (is_mask or not _is_single(key)):
+            return getitem(as_tensor(arr), (*[slice(None)] * axis, keeps))  # as NumPy does, so in its memory order
         kept = true_positions(read(keeps))
     return wrap(taken(x, kept, axis), order=order_kept_by(as_tensor(arr), x.ndim))
 

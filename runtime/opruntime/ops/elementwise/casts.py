@@ -27,7 +27,7 @@ def astype(
     check_dtype(dtype)
     if casting != "unsafe":
         check_cast(x._dtype, dtype, casting)
-    layout = x._layout
+    layout, order = x._layout, order or "K"
     axes = memory_order(order, x.ndim, layout)
     is_in_order = order == "K" or (layout if axes is None else layout.transposed(axes)).is_row_major()
     if not copy and dtype == x._dtype and is_in_order:
@@ -72,7 +72,11 @@ def real(val: Any) -> Tensor:
 def imag(val: Any) -> Tensor:
     x = as_tensor(val)
     if x._dtype.kind != "c":
-        return _part(x, full(x._layout.shape, 0, x._dtype))
+        zeros = wrap(
+            full(x._layout.shape, 0, x._dtype), scalar=x._is_scalar, order=memory_order("A", x.ndim, x._layout)
+        )
+        zeros._writeable = False
+        return zeros
     # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
     return _part(x, HostCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])([read(x)])[0])
 

@@ -16,6 +16,7 @@ from opruntime.ops.operands import (
     as_operand,
     as_target,
     deliver,
+    delivered,
     elementwise_result,
     inexact,
     kind_of,
@@ -78,6 +79,8 @@ def clip(
 ) -> Tensor:
     if options:
         raise NoNativeRule
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError("clip: pass the bounds as `a_min` and `a_max` or as `min` and `max`, not in both ways")
     x = as_tensor(a)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if x._dtype.kind in "iu":  # a Python int beyond the dtype's range bounds nothing
@@ -103,13 +106,16 @@ def round_to(a: Any, decimals: Any = 0, out: Any = None) -> Tensor:
     x, places = as_tensor(a), fixed_int(decimals)
     if x._dtype.kind in "bc":
         raise NoNativeRule
-    value = read(x)
-    if x._dtype.kind not in "iu" or places < 0:
-        value = ew.cast(value, widened(x._dtype) if x._dtype.kind == "V" else inexact(x._dtype))
-        scale = 10.0 ** abs(places) if abs(places) < 309 else math.inf
-        grow, shrink = (ew.multiply, ew.divide) if places > 0 else (ew.divide, ew.multiply)
-        value = ew.cast(shrink(ew.rint(grow(value, scale)), scale) if places else ew.rint(value), x._dtype)
-    return deliver(value, out, result_order(value.shape, [x]))
+    if x._dtype.kind in "iu" and places >= 0:
+        if out is None and np.round(probe := np.zeros(1, int)) is probe:  # older releases of NumPy do not copy
+            return x
+        return deliver(read(x), out, memory_order("K", x.ndim, x._layout))
+    value = value_as(x, widened(x._dtype) if x._dtype.kind == "V" else inexact(x._dtype))
+    scale = 10.0 ** abs(places) if abs(places) < 309 else math.inf
+    grow, shrink = (ew.multiply, ew.divide) if places > 0 else (ew.divide, ew.multiply)
+    value = ew.cast(shrink(ew.rint(grow(value, scale)), scale) if places else ew.rint(value), x._dtype)
+    order = memory_order("A", x.ndim, x._layout) if places else result_order(value.shape, [x])
+    return delivered(wrap(value, scalar=True, order=order), out)
 
 
 @implements(method="__round__")

@@ -6,6 +6,7 @@ import numpy as np
 
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ops.elementwise.ufuncs import call_with_keywords, plan_for
+from opruntime.ops.miniatures import numpys_order
 from opruntime.ops.operands import as_operand, deliver, kind_of, refuse, value_as, widened
 from opruntime.ops.registry import NoNativeRule, ufunc_method
 from opruntime.ops.selection.indexing import combine_at
@@ -31,6 +32,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     if b is None:
         raise ValueError("second operand needed for ufunc")
     target, operand = as_tensor(a), as_operand(b)
+    if target._dtype.kind in "iu" and target.itemsize < 8 and ufunc in (np.add, np.subtract, np.multiply):
+        operand = as_tensor(operand)  # here a Python int that does not fit wraps around
     (computed_in,) = plan_for(ufunc, target._dtype, kind_of(operand)).outputs
     both_wrap_around = {computed_in.kind, target._dtype.kind} <= {"i", "u"} and ufunc not in (np.maximum, np.minimum)
     if not (computed_in == target._dtype or target._dtype.kind == computed_in.kind == "f" or both_wrap_around):
@@ -63,4 +66,5 @@ def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: An
     blank = full((*starts._layout.shape, *rows.shape[1:]), start, rows.dtype)
     terms = gather(rows, [ew.check_index(read(places), rows.shape[0], "index {index} is out of bounds in reduceat")])
     totals = scatter(blank, [read(stretch)], terms, combine)
-    return deliver(ew.cast(transpose(totals, inverse_permutation(axis_first)), dtype), out)
+    order = numpys_order(x.ndim, lambda miniature: ufunc.reduceat(miniature, [0, 0], along), x)
+    return deliver(ew.cast(transpose(totals, inverse_permutation(axis_first)), dtype), out, order)

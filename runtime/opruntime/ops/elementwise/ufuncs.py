@@ -139,7 +139,8 @@ def call_with_keywords(
     for value, target in zip(computed if ufunc.nout > 1 else (computed,), targets, strict=True):
         if target is None:
             value = value if mask is None else ew.where(mask, value, 0)
-            results.append(wrap(value, scalar=True, order=chosen_order(order, value.shape, operands)))
+            voters = operands if mask is None else [*operands, as_tensor(where)]
+            results.append(wrap(value, scalar=True, order=chosen_order(order, value.shape, voters)))
         else:
             write(target, value if mask is None else ew.where(mask, ew.cast(value, target._dtype), read(target)))
             results.append(target)

@@ -15,10 +15,11 @@ from opruntime.ir.symbolic import Shape, Symbol, expressions_in, hint
 from opruntime.ops.host.draws_streams import Stream, global_generators, restore, state_of, stream_for
 from opruntime.ops.host.draws_streams import rewinder as rewinder
 from opruntime.ops.host.library_arguments import Arguments
+from opruntime.ops.shape_arguments import memory_order, one_axis
 from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.scalars import Symbolic, as_shape, wrapped
-from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, on_host, wrap
+from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, on_host, read, wrap
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _CUPY_BIT_GENERATORS = ("XORWOW", "MRG32k3a", "Philox4x3210")
@@ -87,7 +88,11 @@ def _method(generator: Any, name: str, /, *arguments: Any, **keywords: Any) -> A
         return _reordered(stream, name, *arguments, **keywords)
     out = keywords.pop("out", None)
     if out is None:
-        return _draw(stream, name, arguments, keywords)
+        drawn = _draw(stream, name, arguments, keywords)
+        if name != "permuted":
+            return drawn
+        source = as_tensor(arguments[0] if arguments else keywords["x"])
+        return wrap(read(drawn), order=memory_order("K", source.ndim, source._layout))
     out = as_tensor(out)
     if name != "permuted":
         if not out._layout.is_row_major():
@@ -104,7 +109,8 @@ def _reordered(stream: Stream, name: str, x: Any, axis: int = 0) -> Any:
     if name == "shuffle" and not (is_tensor(x) or is_array(x)):
         raise trace_error(f"A {type(x).__name__} would be shuffled only once, while tracing", "Shuffle an array.")
     x = as_tensor(x)
-    shuffled = np.take(x, _reordered(stream, "permutation", x.shape[axis]), axis=axis)
+    axis = one_axis(axis, x.ndim)
+    shuffled = x[(*[slice(None)] * axis, _reordered(stream, "permutation", x.shape[axis]))]
     if name == "permutation":
         return shuffled
     x[...] = shuffled

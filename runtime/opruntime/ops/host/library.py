@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime._handles import dense_layout
 from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
@@ -17,6 +18,7 @@ from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves, opened
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
+from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
 from opruntime.primitives.dispatch import is_tracing, note, shown, state
 from opruntime.primitives.host import HostCall
 from opruntime.tracing.eager import untraced
@@ -89,7 +91,7 @@ def constant_tensors(result: Any, arguments: Sequence[Any]) -> Any:
             return item
         if any(item is source or np.may_share_memory(item, source) for source in sources):
             return item
-        return wrap(concrete(_as_constant(item)), order=_axis_order(item))
+        return wrap(concrete(_as_constant(item)), order=axis_order(item))
 
     return map_nested(converted, result) if isinstance(result, list | tuple) else converted(result)
 
@@ -109,11 +111,13 @@ def _as_constant(array: np.ndarray[Any, Any]) -> Any:
     return array.copy(order="K") if array.ndim else array[()]
 
 
-def _axis_order(array: Any) -> tuple[int, ...] | None:
-    return None if array.flags.c_contiguous else Layout(array.shape, array.strides).axis_order()
-
-
-def _copy_in(order: Sequence[int], array: Any) -> Any:
+def _copy_in(layout: Layout, array: Any) -> Any:
+    """A copy that lies as the argument would in NumPy, since a result's memory order may follow from that."""
+    if array.ndim > 1 and isinstance(array, np.ndarray) and not layout.is_dense():
+        copy = empty_lying_as(layout, array.shape, array.dtype)
+        copy[...] = array
+        return copy
+    order = layout.axis_order()
     return array.transpose(order).copy().transpose(inverse_permutation(order))
 
 
@@ -130,7 +134,9 @@ class _Call:
         self.name = name_of(function)
         self.signature: Signature = given.signature
         self.scalars = [index for index, tensor in enumerate(given.tensors) if tensor._is_scalar]
-        self.orders = [tensor._layout.axis_order() for tensor in given.tensors]  # which a result's may follow
+        self.layouts = [hinted(tensor._layout) for tensor in given.tensors]
+        if function in GRADIENTS:  # it may get placeholders, whose rows must not repeat
+            self.layouts = [dense_layout(layout.shape, layout.axis_order()) for layout in self.layouts]
         self.vjp = vjp_for(function, given.signature)
         self.takes_device_arrays = str(getattr(function, "__module__", type(function).__module__)).startswith("cupy")
         self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
@@ -167,7 +173,7 @@ class _Call:
         named = self.written
         for extra in [[], *([index] for index in range(len(originals)) if index not in named)]:
             self.written = named + extra
-            copies = list(map(_copy_in, self.orders, originals))
+            copies = list(map(_copy_in, self.layouts, originals))
             for index, copy in enumerate(copies):
                 if isinstance(copy, np.ndarray) and index not in self.written:
                     copy.flags.writeable = False
@@ -271,7 +277,7 @@ class _Call:
             place = next(places)
             if place not in values:
                 return tensors[self.aliases[place]] if place in self.aliases else leaf
-            return wrap(values[place], order=_axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
+            return wrap(values[place], order=axis_order(leaf)) if is_array(leaf) else wrap(values[place], scalar=True)
 
         tensors_made = map_nested(tensor_for, result)
         if self.viewed:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.ops.operands import result_order
 from opruntime.ops.registry import NoNativeRule
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.views import STOP_GRADIENT
@@ -16,7 +17,8 @@ def _shifted(x: Any, axis: Any, *, finite_only: bool) -> tuple[Any, Any]:
     x = as_tensor(x)
     if x.dtype.kind != "f" or not x.ndim or 0 in read(x).shape:
         raise NoNativeRule
-    top = np.max(wrap(apply(STOP_GRADIENT, (read(x),))), axis=axis, keepdims=True)
+    fixed = wrap(apply(STOP_GRADIENT, (read(x),)), order=result_order(x._layout.shape, [x]))
+    top = np.max(fixed, axis=axis, keepdims=True)
     if finite_only:
         top = np.where(np.isfinite(top), top, 0)
     return x - top, top

@@ -10,6 +10,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Shape, product
 from opruntime.ops.conversion import converted
+from opruntime.ops.operands import result_order
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.keys import Selection, index_error, open_grid, select
 from opruntime.ops.selection.masks import compressed, overwritten, true_indices, unravelled
@@ -71,7 +72,7 @@ def _placement(ndim: int, picked: int, place: int) -> list[int]:
 
 @implements(method="__getitem__")
 def getitem(tensor: Tensor, key: Any) -> Tensor:
-    target, picks, place, is_element, is_view = select(tensor, key)
+    target, picks, place, is_element, is_view, index_arrays = select(tensor, key)
     if not picks:
         return wrap(read(target), scalar=True) if is_element else target
     if is_view and not is_element:
@@ -82,12 +83,14 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         indices = _integer_indices(picks)
         result, used = gather(read(target), indices), len(indices)
     rest = Layout(target._layout.shape[used:], target._layout.strides[used:])
-    if not place and (len(rest.shape) < 2 or rest.is_row_major()):
-        return wrap(result, scalar=is_element)
-    # In memory, NumPy puts the picked axes outermost and keeps the order of the others.
+    # In memory, NumPy puts the picked axes outermost and keeps the order of the others. If each pick is one
+    # element, the picked axes lie as those of the index arrays do.
     picked = result.ndim - len(rest.shape)
+    picked_order = result_order(result.shape[:picked], index_arrays) if product(rest.shape) == 1 else None
+    if not (place or picked_order) and (len(rest.shape) < 2 or rest.is_row_major()):
+        return wrap(result, scalar=is_element)
     axes = _placement(result.ndim, picked, place)
-    in_memory = [*range(picked), *[picked + axis for axis in rest.axis_order()]]
+    in_memory = [*(picked_order or range(picked)), *[picked + axis for axis in rest.axis_order()]]
     return wrap(transpose(result, axes), order=[axes.index(axis) for axis in in_memory])
 
 

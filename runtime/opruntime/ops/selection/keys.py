@@ -41,6 +41,7 @@ class Selection(NamedTuple):
     place: int  # where the picks' axes go among the remaining ones
     is_element: bool  # NumPy gives a scalar
     is_view: bool  # NumPy gives a view, since every pick stands for one integer
+    index_arrays: Sequence[Tensor] = ()  # those of integers, whose memory order the result may follow
 
 
 def index_error(message: str) -> IndexError:
@@ -108,7 +109,7 @@ def _sliced(key: slice, size: Size) -> tuple[Size, Size, Size]:
     else:
         raise ValueError("slice step cannot be zero")
     count = range_length(first, end, step)
-    return (0, 1, 0) if count == 0 else (first, step, count)
+    return (0, 1, 0) if count == 0 else (first, 1 if count == 1 else step, count)  # a vast step would overflow
 
 
 def _position(index: Size, size: Size, axis: int) -> Size:
@@ -258,7 +259,9 @@ def select(tensor: Tensor, key: Any) -> Selection:
     if picked != list(range(len(picked))):
         target = view(target, TRANSPOSE, (*picked, *[axis for axis in range(len(shape)) if axis not in picked]))
     is_element = len(picked) == len(shape) and not ellipses and not any(pick.shape for pick in picks)
-    return Selection(target, picks, place if advanced[-1] - advanced[0] < len(advanced) else 0, is_element, is_view)
+    place = place if advanced[-1] - advanced[0] < len(advanced) else 0
+    index_arrays = [item for item in items if is_tensor(item) and item._dtype.kind != "b"]
+    return Selection(target, picks, place, is_element, is_view, index_arrays)
 
 
 def _has_other_empty_index(items: Sequence[Any], own: Tensor) -> bool:

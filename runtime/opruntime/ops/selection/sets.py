@@ -73,6 +73,8 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
 ) -> Tensor:
     x, members = in_common_dtype(element, test_elements)
+    if x.dtype.kind == "f" and {as_tensor(item)._dtype.kind for item in (element, test_elements)} == {"i", "u"}:
+        raise NoNativeRule  # as floats, large integers that differ would be equal
     members = gather(flat(members), [argsort(flat(members))])
     found = ew.less(searchsorted(members, x, right=False), searchsorted(members, x, right=True))
     if x.dtype.kind == "f":

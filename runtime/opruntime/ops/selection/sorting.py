@@ -94,7 +94,8 @@ def _sort_in_place(tensor: Tensor, axis: Any = -1, kind: Any = None, order: Any 
     write(tensor, read(as_tensor(np.sort(tensor, one_axis(axis, tensor.ndim), kind, order, stable=stable))))
 
 
-def _check_kth(a: Any, kth: Any, axis: Any) -> None:
+def _check_partition(a: Any, kth: Any, axis: Any, kind: Any) -> None:
+    np.empty(1).partition(0, kind=kind)
     x, axis = with_axis(a, axis)
     for position in map(as_size, listed(kth)):
         is_outside = holds(position, operator.ge, x.shape[axis]) or holds(position, operator.lt, -x.shape[axis])
@@ -124,7 +125,7 @@ def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
 
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
-    _check_kth(a, kth, axis)
+    _check_partition(a, kth, axis, kind)
     tensor = as_tensor(a)
     if order is not None or tensor._is_tracked() or not _is_worth_selecting(tensor, axis):
         return sort(a, axis, order=order)
@@ -139,7 +140,7 @@ def _partition_in_place(tensor: Tensor, kth: Any, axis: Any = -1, kind: Any = "i
 
 @implements(np.argpartition, method="argpartition")
 def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
-    _check_kth(a, kth, axis)
+    _check_partition(a, kth, axis, kind)
     if order is not None or not _is_worth_selecting(a, axis):
         return argsort(a, axis, order=order)
     return wrap(_selected(np.argpartition, a, kth, axis))

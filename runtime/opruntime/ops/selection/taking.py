@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size, product
+from opruntime.ir.symbolic import Shape, Size, product
 from opruntime.ops.arrangement.joining import along
-from opruntime.ops.arrangement.shaping import at_least, flatten, ravel
+from opruntime.ops.arrangement.shaping import at_least, flatten, ravel, reshaped
 from opruntime.ops.conversion import asarray, converted
-from opruntime.ops.operands import WEAK, delivered, require
+from opruntime.ops.operands import WEAK, as_mask, delivered, require
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.indexing import getitem, setitem, with_rank
 from opruntime.ops.selection.keys import checked, index_error, index_tensor, open_grid, progression, smaller
@@ -98,6 +98,14 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     tensor = ravel(arr) if axis is None else as_tensor(arr)
     setitem(tensor, _key_along(tensor, indices, axis or 0), values)
+    if axis is None:
+        _write_back(tensor, as_tensor(arr))
+
+
+def _write_back(line: Tensor, source: Tensor) -> None:
+    """Carry a write to `ravel(source)` over to the source, if that was a copy."""
+    if line._storage is not source._storage:
+        write(source, reshape(read(line), source._layout.shape))
 
 
 @implements(np.put)
@@ -118,10 +126,17 @@ def _mask_for(target: Tensor, mask: Any) -> Value:
     return reshape(truth(mask), target._layout.shape)
 
 
+def _values_for(target: Tensor, values: Any) -> Value:
+    """An array must be safe to cast, unlike a scalar or a list."""
+    if is_array(values) or (is_tensor(values) and not values._is_scalar):
+        check_cast(values.dtype, target._dtype, "safe")
+    return converted(values, target._dtype)
+
+
 @implements(np.putmask)
 def putmask(a: Any, mask: Any, values: Any) -> None:
     target = _destination(a, "putmask")
-    x, chosen, source = read(target), _mask_for(target, mask), converted(values, target._dtype)
+    x, chosen, source = read(target), _mask_for(target, mask), _values_for(target, values)
     if holds(product(source.shape), operator.gt, 0):
         write(target, ew.where(chosen, reshape(cycled(source, product(x.shape)), x.shape), x))
 
@@ -129,7 +144,7 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 @implements(np.place)
 def place(arr: Any, mask: Any, vals: Any) -> None:
     target = _destination(arr, "place")
-    chosen, source = _mask_for(target, mask), flat(converted(vals, target._dtype))
+    chosen, source = _mask_for(target, mask), flat(_values_for(target, vals))
     if holds(source.shape[0], operator.eq, 0):
         require(ew.logical_not(chosen), "Cannot insert from an empty array!")
         return
@@ -146,8 +161,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     )
     values = with_rank(converted(src, target._dtype), target.ndim)
     if where is not True:
-        check_cast(as_tensor(where)._dtype, np.dtype(bool), "safe")
-        values = ew.where(truth(where), values, read(target))
+        values = ew.where(as_mask(where), values, read(target))
     write(target, values)
 
 
@@ -207,8 +221,9 @@ def ix(*sequences: Any) -> tuple[Tensor, ...]:
     lines = [index_tensor(sequence) for sequence in sequences]
     if any(line.ndim != 1 for line in lines):
         raise shape_error("Cross index must be 1 dimensional")
-    values = [true_positions(read(line)) if line._dtype.kind == "b" else read(line) for line in lines]
-    return tuple([wrap(reshape(x, replaced((1,) * len(values), axis, *x.shape))) for axis, x in enumerate(values)])
+    lines = [wrap(true_positions(read(line))) if line._dtype.kind == "b" else line for line in lines]
+    ones: Shape = (1,) * len(lines)
+    return tuple([reshaped(line, replaced(ones, axis, *line._layout.shape)) for axis, line in enumerate(lines)])
 
 
 @implements(np.trim_zeros)
@@ -253,8 +268,7 @@ class Flat(Overrides):
             shape = getitem(line, key)._layout.shape
             values = reshape(cycled(values, product(shape)), shape)
         setitem(line, key, wrap(values))
-        if line._storage is not self.base._storage:
-            write(self.base, reshape(read(line), self.base._layout.shape))
+        _write_back(line, self.base)
 
 
 Tensor.flat = property(Flat, lambda tensor, value: Flat(tensor).__setitem__(..., value))  # type: ignore[attr-defined]

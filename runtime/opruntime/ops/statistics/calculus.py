@@ -7,12 +7,12 @@ import numpy as np
 
 from opruntime.ops.arrangement.joining import along
 from opruntime.ops.elementwise.ufuncs import call
-from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact
+from opruntime.ops.operands import BOOL, FLOAT64, WEAK, as_operand, axes_of, inexact, value_as
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.shape_arguments import check_cast, fixed_int, one_axis, replaced, sizes_of
+from opruntime.ops.shape_arguments import check_cast, fixed_int, memory_order, one_axis, replaced, sizes_of
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.primitives.indexing import searchsorted
-from opruntime.primitives.views import broadcast_to, iota
+from opruntime.primitives.views import broadcast_to, concatenate, iota
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -88,7 +88,8 @@ def _derivative(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
     else:
         first = _parabola_slope(points(*head), gaps(*head[:2]), 0)
         last = _parabola_slope(points(*tail), gaps(*tail[1:]), 2)
-    return np.concatenate([part.astype(f._dtype) for part in (first, middle, last)], axis)
+    slopes = concatenate([value_as(part, f._dtype) for part in (first, middle, last)], axis)
+    return wrap(slopes, order=memory_order("K", f.ndim, f._layout))
 
 
 @implements(np.gradient)
@@ -122,7 +123,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     if period is not None or as_tensor(fp)._dtype.kind == "c":
         raise NoNativeRule
-    at, knots, heights = (as_tensor(item).astype(FLOAT64) for item in (x, xp, fp))
+    at, knots, heights = (as_tensor(item).astype(FLOAT64, casting="safe") for item in (x, xp, fp))
     if knots.ndim != 1 or not same_shape(knots._layout.shape, heights._layout.shape):
         raise shape_error(f"interp: xp and fp need one length, not shapes {knots.shape} and {heights.shape}")
     if holds(knots._layout.shape[0], operator.eq, 0):

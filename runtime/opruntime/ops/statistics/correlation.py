@@ -77,7 +77,7 @@ def _slid(signal: Value, taps: Value, mode: Any) -> Value:
     """The dot product of `taps` with each window of the signal, padded as `mode` says."""
     (width,) = taps.shape
     if mode not in ("valid", "same", "full"):
-        raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
+        raise NoNativeRule  # NumPy takes the modes' numbers too
     if mode != "valid":
         margins = (width - 1, width - 1) if mode == "full" else (width // 2, width - 1 - width // 2)
         before, after = (full((margin,), 0, signal.dtype) for margin in margins)

@@ -10,8 +10,9 @@ from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
-from opruntime.ops.operands import require
+from opruntime.ops.operands import elementwise_result, require
 from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.selection.keys import index_tensor
 from opruntime.ops.selection.masks import flat, unravelled
 from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors
 from opruntime.ops.selection.taking import in_range, integers, is_within
@@ -113,14 +114,15 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Tensor, .
     require(is_within(positions, product(sizes)), "unravel_index: an index is out of bounds for the shape")
     direction = -1 if order_letter(order) == "F" else 1
     found = unravelled(positions, sizes[::direction])[::direction] if sizes else []
-    return tuple([wrap(index, scalar=True) for index in found])
+    return tuple([elementwise_result(index, index_tensor(indices)) for index in found])
 
 
 @implements(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Tensor:
     sizes, modes = sizes_of(dims), listed(mode)
     modes = modes if is_sequence(mode) else modes * len(sizes)
-    axes = list(zip(map(integers, multi_index), sizes, modes, strict=True))
+    coordinates = [index_tensor(item) for item in multi_index]
+    axes = list(zip(map(integers, coordinates), sizes, modes, strict=True))
     position = size_value(0)
     for index, size, own_mode in axes[::-1] if order_letter(order) == "F" else axes:
         if own_mode == "raise":
@@ -128,4 +130,4 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
         else:
             index = in_range(index, size, own_mode)
         position = ew.add(ew.multiply(position, size_value(size)), index)
-    return wrap(position, scalar=True)
+    return elementwise_result(position, *coordinates)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Value
+from opruntime.ops.miniatures import numpys_order
 from opruntime.ops.operands import (
     DType,
     as_mask,
@@ -21,13 +22,13 @@ from opruntime.ops.operands import (
     value_of,
     widened,
 )
-from opruntime.ops.registry import implements
+from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.statistics.reductions import Axes, reduced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import same_shape, shape_error, shown
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, broadcast_to, reshape, transpose
-from opruntime.tracing.tensor import Tensor, as_tensor
+from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
 class _Sample:
@@ -39,7 +40,10 @@ class _Sample:
         self.dtype: DType = inexact(self.source._dtype) if dtype is None else np.dtype(dtype)
         self.value = value_as(self.source, widened(self.dtype))
         self.mask = None if where is True else broadcast_to(as_mask(where), self.value.shape)
-        if skip_nan and self.value.dtype.kind in "fc":
+        if skip_nan and self.source._dtype.kind in "fc":
+            if self.dtype.kind not in "fc":
+                raise TypeError("If a is inexact, then dtype must be inexact")
+            self.source = self.source.copy("K")  # as NumPy does, whose result lies as that copy does
             present = ew.logical_not(ew.isnan(self.value))
             self.mask = present if self.mask is None else ew.logical_and(self.mask, present)
 
@@ -67,7 +71,7 @@ def mean_of(
     skip_nan: bool = False,
 ) -> Tensor:
     sample = _Sample(a, axis, dtype, where, skip_nan)
-    return reduced(sample.source, ew.cast(sample.mean(), sample.dtype), sample.axes, keepdims, out)
+    return reduced(sample.source, ew.cast(sample.mean(), sample.dtype), sample.axes, keepdims, out, where)
 
 
 def squared_magnitude(x: Value) -> Value:
@@ -93,6 +97,9 @@ def _spread(
             raise ValueError("ddof and correction can't be provided simultaneously.")
         ddof = correction
     sample = _Sample(a, axis, dtype, where, skip_nan)
+    drops_imaginary = sample.source._dtype.kind == "c" and sample.dtype.kind != "c"
+    if sample.dtype.kind in "biu" or drops_imaginary:
+        raise NoNativeRule  # NumPy casts the mean to such a dtype, but not the elements
     centre = sample.mean() if mean is None else ew.cast(value_of(mean), inexact(sample.value.dtype))
     deviations = sample.masked(ew.subtract(ew.cast(sample.value, centre.dtype), centre))
     squares = reduce("add", squared_magnitude(deviations), sample.axes)
@@ -103,7 +110,7 @@ def _spread(
             freedom = ew.where(ew.equal(freedom, 0), math.nan, freedom)
     variance = ew.divide(squares, freedom)
     result = ew.cast(ew.root_of_squares(variance) if root else variance, real_dtype(sample.dtype))
-    return reduced(sample.source, result, sample.axes, keepdims, out)
+    return reduced(sample.source, result, sample.axes, keepdims, out, where)
 
 
 implements(np.mean, method="mean")(mean_of)
@@ -129,10 +136,17 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         scale = reduce("add", spread, axes)
         refuse(ew.equal(scale, 0), "Weights sum to zero, can't be normalized", ZeroDivisionError)
         mean = ew.divide(reduce("add", ew.multiply(value, spread), axes), scale)
-    result = reduced(x, ew.cast(mean, dtype), axes, keepdims)
-    if not returned:
-        return result
-    return result, reduced(x, broadcast_to(ew.cast(scale, dtype), mean.shape), axes, keepdims)
+    parts = [mean, broadcast_to(scale, mean.shape)] if returned else [mean]
+    results = [reduced(x, ew.cast(part, dtype), axes, keepdims) for part in parts]
+    if results[0].ndim > 1 and (returned or weights is not None):
+        operands = [x] if weights is None else [x, as_tensor(weights)]
+
+        def in_numpy(place: int, a: Any, weights: Any = None) -> Any:
+            return np.average(a, axes, weights, returned=True, keepdims=keepdims)[place]
+
+        orders = [numpys_order(results[0].ndim, partial(in_numpy, place), *operands) for place in range(len(parts))]
+        results = [wrap(read(result), order=order) for result, order in zip(results, orders, strict=True)]
+    return tuple(results) if returned else results[0]
 
 
 def _spread_weights(weights: Value, x: Value, axes: Axes | None) -> Value:

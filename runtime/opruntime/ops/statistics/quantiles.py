@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.ir.graph import Value
 from opruntime.ops.algebra.contraction import regrouped
+from opruntime.ops.miniatures import numpys_order
 from opruntime.ops.operands import (
     FLOAT64,
     WEAK,
@@ -17,6 +19,7 @@ from opruntime.ops.operands import (
     axes_of,
     deliver,
     inexact,
+    kind_of,
     refuse,
     size_along,
     value_as,
@@ -40,6 +43,7 @@ _PLOTTING_POSITIONS = {
     "normal_unbiased": (3 / 8, 3 / 8),
 }
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+_LEAST_THAT_NANMEDIAN_LOOPS_OVER = 600  # NumPy then takes one row at a time, and its result is row-major
 
 
 class _SortedRows:
@@ -68,12 +72,12 @@ class _SortedRows:
         index: Any = np.maximum(np.minimum(position.astype(INDEX), self.count - 1), 0)
         return self.ordered[..., index] if index.ndim == 1 else np.take_along_axis(self.ordered, index, -1)
 
-    def result(self, found: Any, leading: tuple[Any, ...], dtype: DType, keepdims: Any, out: Any) -> Tensor:
+    def result(self, found: Any, leading: tuple[Any, ...], dtype: DType, keepdims: Any) -> Value:
         if self.spoilt is not None:
             found = np.where(self.spoilt, math.nan, found)
         value = transpose(value_as(found, dtype), (len(self.kept), *range(len(self.kept))))
         ones = tuple([1 if axis in self.axes else size for axis, size in enumerate(self.shape)])
-        return deliver(regrouped(value, leading + (ones if keepdims else self.kept)), out)
+        return regrouped(value, leading + (ones if keepdims else self.kept))
 
 
 def _real_tensor(a: Any) -> Tensor:
@@ -90,7 +94,13 @@ def _median(
     rows = _SortedRows(x, axis, widened(inexact(x._dtype)), skip_nan)
     count = rows.count if rows.count.ndim else rows.count[None]
     low, high = rows.at((count - 1) // 2), rows.at(count // 2)
-    return rows.result(np.where(count % 2 == 1, low, (low + high) / 2), (), inexact(x._dtype), keepdims, out)
+    result = rows.result(np.where(count % 2 == 1, low, (low + high) / 2), (), inexact(x._dtype), keepdims)
+    order = numpys_order(
+        result.ndim, partial(np.nanmedian if skip_nan else np.median, axis=rows.axes, keepdims=keepdims), x
+    )
+    if order and skip_nan and holds(size_along(rows.shape, rows.axes), operator.ge, _LEAST_THAT_NANMEDIAN_LOOPS_OVER):
+        order = None
+    return deliver(result, out, order)
 
 
 def _interpolated(rows: _SortedRows, fraction: Any, method: str) -> Any:
@@ -127,6 +137,8 @@ def _quantile_rule(function: Callable[..., Any], whole: int, skip_nan: bool) -> 
             raise NoNativeRule
         like_q = q.__class__() if type(q) in WEAK else np.zeros((1,) * q.ndim, q._dtype)
         dtype = function(np.zeros(1, x._dtype), like_q, method=method).dtype  # the rule differs between releases
+        if method == "linear" and whole == 1 and np.dtype(kind_of(q)).kind in "biu":
+            method = "lower"  # the least or the greatest element, which must not pass through floats
         asked = value_as(q, FLOAT64)
         fraction = wrap(flat(asked)) / whole
         noun = "Quantiles" if whole == 1 else "Percentiles"
@@ -134,7 +146,9 @@ def _quantile_rule(function: Callable[..., Any], whole: int, skip_nan: bool) -> 
         rows = _SortedRows(x, axis, x._dtype if method in _ROUNDINGS else widened(inexact(dtype)), skip_nan)
         if not skip_nan:
             refuse(read(rows.count == 0), f"{function.__name__}: there are no elements along the axis", IndexError)
-        return rows.result(_interpolated(rows, fraction, method), asked.shape, dtype, keepdims, out)
+        result = rows.result(_interpolated(rows, fraction, method), asked.shape, dtype, keepdims)
+        in_numpy = partial(function, axis=None if axis is None else rows.axes, keepdims=keepdims)
+        return deliver(result, out, numpys_order(result.ndim, in_numpy, x, wrap(asked)))
 
     return rule
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
-from opruntime.ops.host.library import call_library
 from opruntime.ops.operands import (
     BOOL,
     DType,
@@ -54,13 +53,18 @@ _BOOL_COMBINES: dict[np.ufunc, str] = {
 }
 
 
-def reduced(source: Tensor, value: Value, axes: Axes, keepdims: Any = False, out: Any = None) -> Tensor:
+def reduced(
+    source: Tensor, value: Value, axes: Axes, keepdims: Any = False, out: Any = None, where: Any = True
+) -> Tensor:
     """The result of a reduction of `source`, from a value that still has `axes` with size 1."""
     kept = [axis for axis in range(value.ndim) if keepdims or axis not in axes]
     shape = tuple([value.shape[axis] for axis in kept])
     order = None
     if len(kept) > 1 + (len(axes) if keepdims else 0):
-        order = order_like(shape, Layout(shape, tuple([source._layout.strides[axis] for axis in kept])))
+        layouts = [source._layout]
+        if where is not True:
+            layouts.append(as_tensor(where)._layout.broadcast(source._layout.shape))
+        order = order_like(shape, *[Layout(shape, tuple([x.strides[axis] for axis in kept])) for x in layouts])
     return deliver(value if shape == value.shape else apply(RESHAPE, (value,), shape), out, order)
 
 
@@ -139,13 +143,7 @@ def reduce_by(
     x = as_tensor(array)
     axes = reduction_axes(x, axis)
     dtype = total_dtype(ufunc, x, dtype, out)
-    try:
-        reducer, ignored = _reducer(ufunc, widened(dtype))
-    except NoNativeRule:
-        if out is not None or initial is not None or where is not True or not x.ndim:
-            raise
-        # A library node sees a row-major copy, so NumPy could not give its result the operand's memory order.
-        return reduced(x, read(call_library(ufunc.reduce, (x, axes, dtype), {"keepdims": True})), axes, keepdims)
+    reducer, ignored = _reducer(ufunc, widened(dtype))
     value = ew.cast(value_as(x, dtype), widened(dtype))
     if ufunc.identity is None and initial is None:
         name = ufunc.__name__
@@ -158,7 +156,7 @@ def reduce_by(
     total = reducer(value, axes)
     if initial is not None:
         total = ew.primitive_for(ufunc)(total, ew.cast(value_as(as_operand(initial), dtype), total.dtype))
-    return reduced(x, ew.cast(total, dtype), axes, keepdims, out)
+    return reduced(x, ew.cast(total, dtype), axes, keepdims, out, where)
 
 
 def _total(ufunc: np.ufunc) -> Callable[..., Tensor]:
@@ -169,12 +167,19 @@ def _in_own_dtype(ufunc: np.ufunc) -> Callable[..., Tensor]:
     return lambda a, axis=None, *arguments, **keywords: reduce_by(ufunc, a, axis, None, *arguments, **keywords)
 
 
+def _logical(ufunc: np.ufunc) -> Callable[..., Tensor]:
+    def rule(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True) -> Tensor:
+        return reduce_by(ufunc, a, axis, None, out, keepdims, None, where)
+
+    return rule
+
+
 sum_of = implements(np.sum, method="sum")(_total(np.add))
 product_of = implements(np.prod, method="prod")(_total(np.multiply))
 max_of = implements(np.max, np.amax, method="max")(_in_own_dtype(np.maximum))
 min_of = implements(np.min, np.amin, method="min")(_in_own_dtype(np.minimum))
-implements(np.any, method="any")(_in_own_dtype(np.logical_or))
-implements(np.all, method="all")(_in_own_dtype(np.logical_and))
+implements(np.any, method="any")(_logical(np.logical_or))
+implements(np.all, method="all")(_logical(np.logical_and))
 implements(np.nanmax)(_in_own_dtype(np.fmax))
 implements(np.nanmin)(_in_own_dtype(np.fmin))
 
@@ -186,9 +191,9 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any
 
 @implements(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = as_tensor(a)
+    x = as_tensor(a).astype(BOOL, copy=False)
     axes = reduction_axes(x, axis)
-    return reduced(x, reduce("add", ew.cast(value_as(x, BOOL), INDEX), axes), axes, keepdims)
+    return reduced(x, reduce("add", value_as(x, INDEX), axes), axes, keepdims)
 
 
 def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Tensor:

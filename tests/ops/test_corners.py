@@ -1,0 +1,54 @@
+"""Rare options and awkward values, on the CPU. Each call must return, write or raise what NumPy's does."""
+
+import numpy as np
+import pytest
+
+import opruntime as rt
+from ops.comparing import assert_same_outcome, outcome_of
+from ops.rows import Array, Row
+
+X, BYTES = Array(3, 4), Array(4, dtype="uint8")
+LARGE = np.array([2**53 + 1, -(2**62) - 1, 2**63 - 1])
+
+ROWS = [
+    Row(lambda x: (np.quantile(x, 1), np.quantile(x, [0, 1])), LARGE),
+    Row(lambda x, y: (np.isin(x, y), np.setdiff1d(x, y)), np.uint64([2**63 + 5, 2**53 + 1, 2**53]), LARGE),
+    Row(lambda x, y: (np.cross(x, y), np.cross(y, x)), np.array([np.inf, 2]), np.array([1.0, 2, 3])),
+    Row(lambda x: np.var(x, dtype=int), Array(5, low=0, high=9)),
+    Row(lambda x: np.var(x, dtype=float), Array(5, dtype="complex128")),
+    Row(lambda x: (np.add.at(x, [0, 0], -1), np.multiply.at(x, [1], 300)), BYTES),
+    Row(lambda x: np.pad(x, 1, constant_values=-1), BYTES),
+    Row(lambda x: np.copyto(x, 1, where=[1, 0, 1, 0]), X),
+    Row(lambda x: (np.full(4, x[:1]), np.full_like(x[0], x[:1])), X),
+    Row(lambda x: np.correlate(x[0], x[1], 2), X),
+    Row(lambda x: x[1 :: 2**70] + 1, X),
+    Row(lambda x: np.nanmean(x, dtype=int), X, raises=TypeError),
+    Row(lambda x: np.concatenate([x, x.astype(float)], casting="no"), X, raises=TypeError),
+    Row(lambda x: np.clip(x, 0, 1, min=0), X, raises=ValueError),
+    Row(lambda x: np.outer(x[0], x[0], np.zeros((4, 4), int)), X, raises=TypeError),
+    Row(lambda x: np.round(x, 0, np.zeros((3, 4), int)), X, raises=TypeError),
+    Row(lambda x, values: np.putmask(x, x > 0, values), BYTES, Array(2), raises=TypeError),
+    Row(lambda x, values: np.place(x, x > 0, values), BYTES, Array(2), raises=TypeError),
+    Row(lambda x: np.interp(x * 1j, [0, 1], [0, 1]), X, raises=TypeError),
+    Row(lambda x: np.partition(x, 0, kind="stable"), X, raises=ValueError),
+]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=repr)
+def test_corner_matches_numpy(row):
+    want = outcome_of(row.function, row.sample())
+    assert isinstance(want.error, row.raises or type(None))
+    assert_same_outcome(outcome_of(rt.jit(row.function), row.sample()), want, row)
+
+
+def test_put_along_no_axis_writes_to_an_array_that_is_not_contiguous():
+    x = np.zeros((2, 3))
+    rt.jit(lambda x: np.put_along_axis(x.T, np.array([1, 2]), 7, None))(x)
+    assert x.tolist() == [[0, 7, 0], [7, 0, 0]]
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="ndmax is new in NumPy 2.4")
+def test_ndmax_limits_the_axes():
+    assert rt.jit(lambda x: np.array([x], ndmax=2))(np.ones(3)).shape == (1, 3)
+    with pytest.raises(ValueError, match="ndmax"):
+        rt.jit(lambda x: np.array([x], ndmax=1))(np.ones(3))
