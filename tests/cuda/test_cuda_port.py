@@ -1,5 +1,6 @@
 """Staging, capture, streams and faults, on hand-built kernels."""
 
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -138,6 +139,27 @@ def test_a_functions_own_memory_does_not_come_from_the_users_allocator(cuda, mon
 
 def test_an_empty_array_has_views_at_any_offset():
     assert np.roll(rt.asarray(np.zeros((0, 3)), "cuda"), 1, axis=1).shape == (0, 3)
+
+
+def test_a_dropped_functions_constants_outlast_its_run_on_another_stream(cuda):
+    table, x, stream = np.arange(100.0) % 7, cuda.zeros(100), cuda.cuda.Stream(non_blocking=True)
+    function = rt.jit(lambda x: x + np.array([*range(7)] * 15, float)[:100])
+    function(x).get()
+    with stream:
+        result = function(x)
+    del function
+    gc.collect()
+    _successors = [cuda.full(size, -1.0) for size in (100, 105) * 2]
+    stream.synchronize()
+    np.testing.assert_array_equal(result.get(), table)
+
+
+def test_a_size_that_only_an_empty_loop_uses(cuda):
+    def step(a, b):
+        b[b < 0] = 2
+        return np.roll(a, -2, axis=1)
+
+    assert rt.jit(step, dynamic=True)(cuda.ones((0, 19)), cuda.ones(())).shape == (0, 19)
 
 
 def test_a_stream_chosen_with_use_stays_current(cuda):

@@ -34,3 +34,17 @@ def is_cuda_array(item: Any) -> bool:
 
 def device_of(array: Any) -> Device:
     return get_device(f"cuda:{array.device.id}") if is_cuda_array(array) else _cpu()
+
+
+def may_share_memory(a: Any, b: Any) -> bool:
+    """By addresses. CuPy's own function misses two imports of the same memory."""
+    if device_of(a) is not device_of(b) or not (a.size and b.size):
+        return False
+    (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
+    return a_low < b_high and b_low < a_high
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    start = device_of(array).address(array)
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return start + sum([min(span, 0) for span in spans]), start + sum([max(span, 0) for span in spans]) + array.itemsize

@@ -144,6 +144,10 @@ class Device(ABC):
     def upload(self, array: Array) -> Array:
         """`array` on this device: itself if it is here already."""
 
+    def constant(self, array: Array) -> Array:
+        """`upload`, for an array that a graph keeps and may use on any stream."""
+        return self.upload(array)
+
     @abstractmethod
     def download(self, array: Array) -> np.ndarray[Any, Any]:
         """A NumPy array with the values of this device's `array`: itself on the CPU."""

@@ -63,7 +63,7 @@ class Plan:
             stage.prepare(self)
         described = expressions_in((*inputs, *results))
         for node in nodes:
-            if sizes.expressions or node.is_host:
+            if sizes.expressions or described or node.is_host:
                 described += node._expressions()
         self.parameters = [a for a in self.atoms(sizes.expressions + described) if a not in self._symbol_stages]
 
@@ -77,7 +77,7 @@ class Plan:
             if buffer.home is Home.ARENA:
                 stage.lifetimes.append((buffer, first, last))
             elif buffer.home is Home.CONSTANT:
-                contents = device.upload(buffer.contents)
+                contents = device.constant(buffer.contents)
                 point_at(slot_of(buffer), device.address(contents), contents)
             elif isinstance(buffer.count, Expr):
                 stage.outside_arena.append(buffer)

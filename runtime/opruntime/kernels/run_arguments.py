@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import device_of, is_cuda_array
+from opruntime.backends import device_of, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array
 from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Expr, Symbol, evaluate
@@ -70,7 +70,7 @@ def _check_writes(graph: KernelGraph, arrays: list[Array]) -> None:
         if written and not getattr(array.flags, "writeable", True):
             raise ValueError(f"the graph writes to {node.name}, which is read-only")
     for (node, written, a), (other, other_written, b) in combinations(described, 2) if any(graph._written) else ():
-        if (written or other_written) and type(a) is type(b) and device_of(a).xp.may_share_memory(a, b):
+        if (written or other_written) and may_share_memory(a, b):
             raise ValueError(f"{node.name} and {other.name} may share memory, and the graph writes to one of them")
 
 

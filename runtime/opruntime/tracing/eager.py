@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from opruntime._eager import HostDispatch, layout_of
-from opruntime.backends import device_of, get_device, is_cuda_array
+from opruntime.backends import device_of, get_device, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
@@ -35,7 +35,6 @@ from opruntime.tracing.eager_values import (
     has_kernel,
     held,
     laid_out,
-    may_overlap,
     store,
     view_at,
 )
@@ -172,7 +171,7 @@ def _memory_to_write(name: str, storage: Storage, operands: Sequence[Value]) -> 
 
 def _apart(value: Value, memory: Array) -> Array:
     array = array_in(value)
-    return copied(array) if value.borrowed and may_overlap(array, memory) else array
+    return copied(array) if value.borrowed and may_share_memory(array, memory) else array
 
 
 def note_write(storage: Storage, path: Path, part: Value) -> None:

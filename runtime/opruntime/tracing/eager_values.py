@@ -75,16 +75,6 @@ def laid_out(array: Array, order: Sequence[int], device: Device | None = None) -
     return copied(array.transpose(order), device).transpose(inverse_permutation(order))
 
 
-def may_overlap(a: Array, b: Array) -> bool:
-    device = device_of(a)
-    if device is not device_of(b) or not (a.size and b.size):
-        return False
-    (a_low, a_high), (b_low, b_high) = (
-        [device.address(x) + position * x.itemsize for position in layout_of(x).reach()] for x in (a, b)
-    )
-    return bool(a_low < b_high and b_low < a_high)
-
-
 def has_kernel(primitive: Primitive) -> bool:
     """Whether `execute` gives primitives of this type, unless they are views, straight to the cache."""
     return not isinstance(primitive, (HostCall, type(EMPTY), type(UPDATE)))

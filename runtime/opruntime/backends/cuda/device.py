@@ -92,6 +92,16 @@ class CudaDevice(Device):
         return seam.view(self.index, owner, address, dtype, shape, strides)
 
     def upload(self, array: Array) -> Array:
+        return self._upload(array, seam.empty)
+
+    def constant(self, array: Array) -> Array:
+        def empty(shape: Any, dtype: np.dtype[Any], size: int, strides: Any) -> Array:
+            memory = self._gpu.allocate(size)
+            return self.view(memory, memory.data.ptr, dtype, shape, strides)
+
+        return self._upload(array, empty)
+
+    def _upload(self, array: Array, empty: Callable[..., Array]) -> Array:
         if isinstance(array, seam.xp.ndarray):
             if array.data.device_id == self.index:
                 return array
@@ -101,7 +111,7 @@ class CudaDevice(Device):
             raise TypeError(f"an array of dtype {array.dtype} cannot be put on the GPU")
         dense = array[...].astype(array.dtype.newbyteorder("="), order="K")
         with seam.on_device(self.index):
-            result = seam.empty(dense.shape, dense.dtype, dense.nbytes, dense.strides if dense.size else None)
+            result = empty(dense.shape, dense.dtype, dense.nbytes, dense.strides if dense.size else None)
             if dense.size:
                 stream = seam.current_stream(self.index)
                 seam.copy(result.data.ptr, dense.ctypes.data, dense.nbytes, stream)
