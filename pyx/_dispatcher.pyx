@@ -92,13 +92,13 @@ cdef class Dispatcher:
     def __cinit__(self):
         self._entries, self.turns = [], Turns()
 
-    cdef inline int acquire(self) except -1:
-        if not take(self.turns):
-            raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
+    cdef int refuse_reentry(self) except -1:
+        raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
 
     def _exclusively(self, function, *arguments):
-        """Call `function` while no call runs. In Python, Ctrl-C could come between `acquire` and `try`."""
-        self.acquire()
+        """Call `function` while no call runs. In Python, Ctrl-C could come between `take` and `try`."""
+        if not take(self.turns):
+            self.refuse_reentry()
         try:
             return function(*arguments)
         finally:
@@ -117,7 +117,8 @@ cdef class Dispatcher:
         cdef Py_ssize_t index
         cdef Entry entry
         cdef object failure = None
-        self.acquire()
+        if not take(self.turns):
+            self.refuse_reentry()
         try:
             for index in range(len(self._entries)):
                 entry = <Entry?>self._entries[index]

@@ -69,7 +69,7 @@ cdef class SizeTable:
     def assign(self, list positions, tuple values):
         cdef Py_ssize_t index
         for index in range(len(positions)):
-            self.values[positions[index]] = values[index]
+            self.values[<Py_ssize_t>positions[index]] = values[index]
 
     cpdef object at(self, Py_ssize_t position):
         return self.values[position]

@@ -2,6 +2,10 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 
+cdef extern from "Python.h":
+    Py_ssize_t PyDict_GET_SIZE(dict items)  # `len` would be a call
+
+
 @cython.final
 cdef class Turns:
     cdef unsigned long holder  # a thread's id, or 0
@@ -14,7 +18,7 @@ cdef class Turns:
 
 cdef inline bint take(Turns turns) except -1:
     """False, with nothing taken, if this thread has its turn already."""
-    if (turns.holder or len(turns.waiters)) and not turns.wait():
+    if (turns.holder or PyDict_GET_SIZE(turns.waiters)) and not turns.wait():
         return False
     turns.holder = PyThread_get_thread_ident()
     return True
@@ -22,4 +26,4 @@ cdef inline bint take(Turns turns) except -1:
 
 cdef inline int give_back(Turns turns) except -1:
     turns.holder = 0
-    return turns.wake_first() if len(turns.waiters) else 0
+    return turns.wake_first() if PyDict_GET_SIZE(turns.waiters) else 0
