@@ -47,6 +47,11 @@ def test_put_along_no_axis_writes_to_an_array_that_is_not_contiguous():
     assert x.tolist() == [[0, 7, 0], [7, 0, 0]]
 
 
+def test_requiring_an_argument_to_own_its_data_is_refused():
+    with pytest.raises(rt.TraceError, match="owns its data"):
+        rt.jit(lambda x: np.require(x, requirements="O"))(np.ones(4)[1:])
+
+
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="ndmax is new in NumPy 2.4")
 def test_ndmax_limits_the_axes():
     assert rt.jit(lambda x: np.array([x], ndmax=2))(np.ones(3)).shape == (1, 3)

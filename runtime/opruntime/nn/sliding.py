@@ -123,12 +123,16 @@ def _rounded_up(slide: Slide) -> Slide:
     return slide._replace(after=minimum(slide.after + slide.stride - 1, slide.reach - 1))
 
 
+def _pooling_slides(name: str, x: Value, slides: list[Slide], ceil_mode: bool) -> Slides:
+    return _fitting(name, x, [*map(_rounded_up, slides)] if ceil_mode else slides)
+
+
 def _maxima(primitive: Any, name: str, x: Value, slides: list[Slide], ceil_mode: bool) -> Value:
     if x.dtype.kind == "c" or x.dtype == np.uint64:
         raise dtype_error(name, f"has no kernel for {x.dtype}")
     exact = x.dtype if x.dtype.kind == "f" else INDEX
     images = ew.cast(x, FLOAT32 if x.dtype.itemsize <= 2 else exact)
-    return apply(primitive, (images,), _fitting(name, x, [*map(_rounded_up, slides)] if ceil_mode else slides))
+    return apply(primitive, (images,), _pooling_slides(name, x, slides, ceil_mode))
 
 
 def max_pool(
@@ -177,7 +181,7 @@ def average_pool(
     dtype = float_dtype(name, x)
     images = working(x, dtype)
     slides = _slides(name, images, window, strides, pads, dilations)
-    attribute = _fitting(name, images, [*map(_rounded_up, slides)] if ceil_mode else slides)
+    attribute = _pooling_slides(name, images, slides, ceil_mode)
     sums = apply(SUM_POOL, (images,), attribute)
     if divisor is not None:
         return wrap(ew.cast(ew.divide(sums, working(divisor, dtype)), dtype))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
 from opruntime.ops.operands import WEAK
@@ -131,6 +132,8 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
         raise ValueError('Cannot specify both "C" and "F" order')
     order = next(iter(wanted & {"C", "F"}), "A")
     result = asarray(a, dtype, order)
+    if "O" in wanted and result._storage.origin is not None and not result._path:
+        raise trace_error("Whether an argument owns its data can differ from call to call", "Use x.copy().")
     is_enough = ("W" not in wanted or result._writeable) and ("O" not in wanted or not result._path)
     return result if is_enough else array(result, order=order)
 

@@ -13,7 +13,6 @@ import numpy as np
 from opruntime.errors import trace_error
 from opruntime.ir.symbolic import Shape, Symbol, expressions_in, hint
 from opruntime.ops.host.draws_streams import Stream, global_generators, restore, state_of, stream_for
-from opruntime.ops.host.draws_streams import rewinder as rewinder
 from opruntime.ops.host.library_arguments import Arguments
 from opruntime.ops.shape_arguments import memory_order, one_axis
 from opruntime.primitives.dispatch import is_tracing, state

@@ -95,9 +95,10 @@ def _median(
     count = rows.count if rows.count.ndim else rows.count[None]
     low, high = rows.at((count - 1) // 2), rows.at(count // 2)
     result = rows.result(np.where(count % 2 == 1, low, (low + high) / 2), (), inexact(x._dtype), keepdims)
-    order = numpys_order(
-        result.ndim, partial(np.nanmedian if skip_nan else np.median, axis=rows.axes, keepdims=keepdims), x
-    )
+    if x._layout.is_row_major():  # asking NumPy would import numpy.ma, which is slow
+        return deliver(result, out)
+    in_numpy = partial(np.nanmedian if skip_nan else np.median, axis=rows.axes, keepdims=keepdims)
+    order = numpys_order(result.ndim, in_numpy, x)
     if order and skip_nan and holds(size_along(rows.shape, rows.axes), operator.ge, _LEAST_THAT_NANMEDIAN_LOOPS_OVER):
         order = None
     return deliver(result, out, order)
