@@ -541,7 +541,7 @@ def object_that_changes_its_class(jit):
 
 
 def type_as_a_value(jit):
-    f = jit(lambda x, t, kind: x * (list(map(type, [t])) == [int]) + (type(kind) is type))
+    f = jit(lambda x, t, kind: x * (list(map(type, [t])) == [int]) + (type(kind) is type) + len(str(type[kind])))
     return [f(X, t, float) for t in range(3)]
 
 

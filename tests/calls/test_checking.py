@@ -1,3 +1,4 @@
+import functools
 import itertools
 import random
 
@@ -36,6 +37,12 @@ def test_a_correct_step_passes_and_acts_once(device):
         return [step(model, x)["loss"] for _ in range(4)], model.params, model.steps, model.rng.random(), x
 
     assert_same(history(rt.jit(Model.step)), to_host(history(Model.step)))
+
+
+def test_a_memoised_singleton_is_put_back():
+    state = functools.cache(lambda: {"total": np.zeros(1)})
+    f = rt.jit(lambda x: np.add(state()["total"], x, out=state()["total"]))
+    assert [f(np.ones(1))[0] for _ in range(3)] == [1, 2, 3]
 
 
 def test_pythons_own_generator_is_put_back():

@@ -1,6 +1,8 @@
 """OPRUNTIME_CHECK=1: each call also runs the plain function, from the same state, and the two must agree."""
 
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -99,7 +101,10 @@ class _State:
         self._walk = walk = Walk(self, set())
         try:
             enter_call(walk, function, arguments, keywords)
-            for container in walk.containers:  # the list grows meanwhile
+            for memo in walk.singletons:  # these lists grow meanwhile
+                with suppress(Exception):  # the step may never call it
+                    walk.enter(self.recipe.derived(memo, operator.call, f"{memo.name}()"))
+            for container in walk.containers:
                 container.open()
         finally:
             close(walk)

@@ -5,6 +5,7 @@ For anything but a stand-in they do what the built-in does, so other threads see
 
 from collections import Counter
 from collections.abc import Iterable
+from types import GenericAlias
 from typing import Any
 
 from opruntime.calls.state.code import Mentions
@@ -33,6 +34,9 @@ class _LikeType(type):
         if len(arguments) == 1 and (kind in (Symbolic, Seal) or is_tensor(arguments[0]) or is_watched(arguments[0])):
             return arguments[0].__class__
         return cls if kind is type else kind  # for `type(item) is type`
+
+    def __getitem__(cls, parameter: Any) -> Any:
+        return GenericAlias(type, parameter)
 
     def __instancecheck__(cls, item: Any) -> bool:
         return isinstance(item, type)

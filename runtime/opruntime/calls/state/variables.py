@@ -88,7 +88,7 @@ class Variables:
         if overrides:
             self.overrides += builtin_overrides.install(function.__globals__, names)
         finds_own_module = "sys" in names.globals and "modules" in names.attributes
-        for name in sorted(names.imports | ({function.__module__} if finds_own_module else set())):
+        for name in sorted(names.imports | ({str(function.__module__)} if finds_own_module else set())):
             if name in sys.modules and name in self.user_code:
                 self._walker.enter(self._recipe.constant(sys.modules[name], name))
         for name in ("__defaults__", "__kwdefaults__"):

@@ -75,6 +75,7 @@ class Walk:
         self.snapshots: list[tuple[Place, Any]] = []  # each set or buffer, with a copy from before the step
         self.places: dict[int, Place] = {}  # by the id of what the step was shown
         self.by_likeness: list[Place] = []  # the mutable objects whose guards another object could pass too
+        self.singletons: list[Place] = []  # memoised functions, whose results are entered when the step calls them
         self._leaves = leaves
         self._unsteady, self._unsealed = unsteady, unsealed
         self._sealed: list[int] = []
@@ -334,6 +335,7 @@ class Walk:
             return self.enter(result._replace(is_argument=False))
 
         self.recipe.guard.check(Is(place.register, place.value), place)
+        self.singletons.append(place)
         return StandIn(place.value, call)
 
     def _definition(self, place: Place) -> None:
