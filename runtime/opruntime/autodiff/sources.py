@@ -9,12 +9,12 @@ import numpy as np
 
 from opruntime._handles import dense_layout
 from opruntime.autodiff.tape import Tape, hidden_from, outline
+from opruntime.backends import may_share_memory
 from opruntime.errors import trace_error, type_name
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
 from opruntime.tracing.eager import asarray, eager, place_with
-from opruntime.tracing.eager_values import may_overlap
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
 
 
@@ -80,7 +80,7 @@ class Argument(Source):
         if self.storage is other.storage:
             return True
         mine, theirs = self.storage.value, other.storage.value
-        return mine.borrowed and theirs.borrowed and may_overlap(mine.array, theirs.array)
+        return mine.borrowed and theirs.borrowed and may_share_memory(mine.array, theirs.array)
 
     def check(self) -> None:
         if self.storage.value.serial != self._expected:
