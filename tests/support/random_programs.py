@@ -13,8 +13,8 @@ _TRIES = 6  # to find operands that fit a line
 
 
 def _slice(rng):
-    bound = [None, None, None, 0, 1, 2, -1, -2]
-    return f"slice({rng.choice(bound)}, {rng.choice(bound[:3] + bound[4:])}, {rng.choice([1, 1, 1, 2, -1])})"
+    stops = [None, None, None, None, 1, 2, -1, -2, "t + 1", "t - 2", "v0.size // 2"]
+    return f"slice({rng.choice([*stops, None, 0, 't'])}, {rng.choice(stops)}, {rng.choice([1, 1, 1, 1, 2, -1, -2])})"
 
 
 def _key(rng, x, fancy):
@@ -98,6 +98,8 @@ _VIEWS = """
 {a}.T
 {a}.reshape({shape})
 {a}.ravel()
+np.flip({a}, {axes})
+np.array_split({a}, 2, axis={axis})[1]
 np.broadcast_to({a}, {b}.shape)
 np.diagonal({a})
 np.lib.stride_tricks.sliding_window_view({a}, 2, axis={axis})
@@ -118,6 +120,7 @@ _WITH_THE_HOST = """
 {a}[{a} > 0]
 {a}[{a}.sum(axis=tuple(range(1, {a}.ndim))) > 0]
 np.unique({a})
+{a}.ravel()[: len({b}[{b} > 0])]
 np.fft.fftshift({a})
 np.linalg.eigh(np.diag({a}[0].ravel()[:70]))[1]
 rt.cond({b}.sum() > 0, lambda: {a} + 1, lambda: {a} * 2)
@@ -138,7 +141,7 @@ _WRITES = """
 np.add.at({a}, index, 1)
 np.subtract({b}, {a}, out={a})
 np.add({b}, 1, out={a}, where={c} > 0)
-np.matmul({b}, {c}{turned}, out={a})
+np.matmul({b}, {c}{turned}, out={a}) if ({b} @ {c}{turned}).shape == {a}.shape else int("")
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
 _FAMILIES = [_ARITHMETIC, _ARITHMETIC, _REDUCTIONS, _PRODUCTS, _VIEWS, _VIEWS, _COPIES, _WITH_THE_HOST, *[_WRITES] * 3]
@@ -167,6 +170,7 @@ class Program:
         if rng.random() < 0.15:  # enough for several tiles and threads
             first |= {"m": rng.choice([6, 37, 64]), "n": rng.choice([37, 70, 130])}
         self.sizes = [first, first, *({**first, rng.choice("mnk"): rng.choice([0, 1, 2, 4, 6, 10])} for _ in range(3))]
+        self.sizes.append(first)
         self.lines, names, scope = [], _PARAMETERS[:3], self._scope(0)
         for line_seed in line_seeds:
             self._add_line(Random(f"{seed} {line_seed}"), names, scope)
@@ -180,13 +184,15 @@ class Program:
     def arguments(self, call):
         rng = np.random.default_rng([self.seed, call])
         arrays = []
-        for names, order in self.inputs:
+        is_last = call == len(self.sizes) - 1  # it has the first call's sizes, laid out and shared in another way
+        for position, (names, _) in enumerate(self.inputs):
+            order = self.inputs[position - is_last][1]
             shape = [self.sizes[call][name] for name in names]
             array = np.array(rng.integers(-4, 5, [n * (1 + (order == "G")) for n in shape]), self.dtype)
             steps = tuple(slice(None, None, {"R": -1, "G": 2}.get(order)) for _ in shape)
             arrays.append(np.array(array, order="F") if order == "F" else array[(*steps, ...)])
         if self.alias:
-            arrays[2] = eval(self.alias, {"v0": arrays[0]})
+            arrays[2] = eval(self.alias, {"v0": arrays[0].copy("K") if is_last else arrays[0]})
         return [*arrays, rng.integers(-2, 2, 2), call // 2]
 
     def states_before_the_error(self, call):

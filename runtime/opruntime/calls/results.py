@@ -6,7 +6,7 @@ import copy
 import enum
 import gc
 import operator
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -34,7 +34,7 @@ from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import transpose
 from opruntime.tracing.eager import is_eager, tensor_over, tensor_owning
 from opruntime.tracing.scalars import Symbolic, scalar_value
-from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of
+from opruntime.tracing.tensor import Storage, Tensor, as_tensor, confirm_copies, is_array, is_tensor, read, storage_of
 from opruntime.trees import MAX_DEPTH, rebuilt_tuple
 
 
@@ -50,6 +50,7 @@ class Results:
         self._recipe = trace.recipe
         self._built: dict[int, int] = {}  # a register by the id of an object
         self._arrays: dict[Storage, list[tuple[Tensor, int, bool]]] = {}
+        self._memories: dict[Storage, int] = {}
         self._depth = 0
 
     def call(self, function: Callable[..., Any], operands: list[int], target: int | None = None) -> int:
@@ -202,27 +203,33 @@ class Results:
     def finish(self) -> list[Step]:
         """All the steps. Those for arrays come first, now that it is known which of them share memory."""
         later, self.steps = self.steps, []
+        seen = {*self._arrays, *(source.storage for source in self._trace.sources.values())}
+        doubts = Counter(size for storage in seen for size in set(storage.unless_written) if not size.late)
+        confirm_copies(size for size, count in doubts.items() if count > 1)  # the caller could write to either
+        sharers = Counter(_table_of(storage) for storage, wanted in self._arrays.items() for _ in wanted)
         for storage, wanted in self._arrays.items():
-            base = self._callers_memory(storage)
-            if base is None and len(wanted) == 1:
+            table = _table_of(storage)
+            # To find a row of the caller's array on a GPU, the host would have to wait for its index.
+            is_callers = table.origin is not None and (table is storage or self._trace.device.name == "cpu")
+            if not is_callers and (sharers[table] == 1 or (table.origin is not None and len(wanted) == 1)):
                 self._separate_array(*wanted[0])
                 continue
-            if base is None:
-                base = self._in_memory_order(storage.value, storage.layout.axis_order(), wanted[0][2])
+            base = self._memory_of(storage, wanted[0][2])
             for tensor, register, tensors in wanted:
                 self._view(tensor, base, register, tensors)
         return self.steps + later
 
-    def _callers_memory(self, storage: Storage) -> int | None:
-        """The register of the caller's array that `storage` is, or on the CPU of its row at traced indices."""
+    def _memory_of(self, storage: Storage, tensors: bool) -> int:
+        """The register of an array that is laid out as `storage` is: the caller's, a new one, or a row of either."""
         if storage.origin is not None:
             return self._trace.sources[storage.origin].place.register
-        if type(storage) is not Row or self._trace.device.name != "cpu":
-            return None
-        if (base := self._callers_memory(storage_of(storage.table))) is None:
-            return None
-        self._view(storage.table, base, table := self._recipe.register(), tensors=False)
-        return self.call(_row_of, [table, *map(self._output, storage.indices)])
+        if type(storage) is Row:
+            base = self._memory_of(storage_of(storage.table), tensors)
+            self._view(storage.table, base, table := self._recipe.register(), tensors=False)
+            return self.call(_row_of, [table, *map(self._output, storage.indices)])
+        if storage not in self._memories:
+            self._memories[storage] = self._in_memory_order(storage.value, storage.layout.axis_order(), tensors)
+        return self._memories[storage]
 
     def _output(self, value: Value, register: int | None = None) -> int:
         register = self._recipe.register() if register is None else register
@@ -287,6 +294,11 @@ def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offs
 
 def _generator_after_run(stream: Stream) -> Any:
     return copy.deepcopy(stream.generator) if stream.is_readable else stream.generator
+
+
+def _table_of(storage: Storage) -> Storage:
+    """The storage whose memory this one lies in."""
+    return _table_of(storage_of(storage.table)) if type(storage) is Row else storage
 
 
 def _row_of(table: Array, *indices: Array) -> Array:

@@ -40,7 +40,8 @@ class _Context:
         if storage.owner is not self.enclosing:
             with using(self.enclosing, state.tapes):
                 storage = self.enclosing.adopt(storage)
-        self.touched.setdefault(storage, storage.value)
+        if type(storage) is Storage:  # any other kind reads and writes through one of these
+            self.touched.setdefault(storage, storage.value)
         return storage
 
     def capture(self, array: Any) -> Tensor:

@@ -66,6 +66,8 @@ class Layout(NamedTuple):
         if self.is_row_major() or 0 in shape:
             return row_major(shape, self.offset)
         runs = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        if len(runs) == 1:  # whatever its sizes are made of
+            return Layout(shape, tuple([runs[0][1] * stride for stride in row_major(shape).strides]), self.offset)
         left: Size = 1
         step: Size = 1
         strides = []

@@ -5,7 +5,7 @@ from the storage's current value; writing one gives the storage a new value.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from opruntime._handles import wrap as wrap
 from opruntime.backends import is_cuda_array
 from opruntime.errors import at_line, trace_error, user_line
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size, expressions_in, product
+from opruntime.ir.symbolic import Expr, Size, expressions_in, product
 from opruntime.primitives.dispatch import apply, decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import scatter
@@ -150,10 +150,15 @@ def _storage_to_write(tensor: Tensor) -> Storage:
     if not tensor._writeable:
         raise ValueError(at_line("assignment destination is read-only", user_line()))
     storage = storage_of(tensor)
-    for size in storage.unless_written:
+    confirm_copies(storage.unless_written)
+    return storage
+
+
+def confirm_copies(doubts: Iterable[Expr]) -> None:
+    """Guard that reshapes which were traced as copies are copies in NumPy too. See `Storage.unless_written`."""
+    for size in doubts:
         if holds(size, operator.eq, 1):
             state.context.needs_static(size)
-    return storage
 
 
 def write(tensor: Tensor, value: Value) -> None:
