@@ -25,6 +25,13 @@ cdef class Turns:
         self.waiters = {}
         everyone.add(self)
 
+    def __enter__(self):
+        if not take(self):
+            raise RuntimeError("a graph was run or changed from inside one of its own runs")
+
+    def __exit__(self, *error):
+        give_back(self)
+
     cdef bint wait(self) except -1:
         """False if this thread would wait for itself."""
         cdef unsigned long thread = PyThread_get_thread_ident()

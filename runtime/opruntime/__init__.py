@@ -1,5 +1,6 @@
 """Run a NumPy or CuPy training step at native speed, unedited."""
 
+import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from opruntime.collector import collector_paused as _collector_paused
@@ -74,7 +75,7 @@ __all__ = [
 
 
 def _submodule(name: str) -> object:
-    return __import__(f"opruntime.{name}", fromlist=["__name__"])  # unlike `import_module`, it steps out of a trace
+    return _importlib.import_module(f"opruntime.{name}")
 
 
 def __getattr__(name: str) -> object:

@@ -47,6 +47,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:waiting.get")
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("part", [..., slice(1, None, 2)], ids=["whole", "view"])
 def test_a_step_reaches_a_tensor(device, route, part):

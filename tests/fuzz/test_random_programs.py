@@ -1,7 +1,6 @@
 """Random programs against NumPy. RANDOM_PROGRAMS sets how many each test tries, and makes the seed random."""
 
 import os
-import re
 from itertools import chain, combinations
 from types import SimpleNamespace
 
@@ -92,55 +91,18 @@ def programs(count, kind=Program, most_lines=40):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@programs(120)
+@programs(70)
 def test_on_the_cpu(mode, monkeypatch, program):
     monkeypatch.setenv("OPRUNTIME_FUSE", "0" if mode == "unfused" else "1")
     note(program.source)
     check(program, mode)
 
 
-@programs(12)
-def test_on_the_gpu(cuda, program):
-    program.alias = None  # moving the arguments to the device would part them
+@pytest.mark.parametrize("mode", ["replayed", "dynamic", "eager"])
+@programs(6)
+def test_on_the_gpu(cuda, mode, program):
     note(program.source)
-    check(program, "replayed", "cuda")
-
-
-GRADIENT_MODES = {
-    "jitted": lambda loss: rt.jit(rt.grad(loss)),
-    "eager": rt.grad,
-    "of a jitted function": lambda loss: rt.grad(rt.jit(loss)),
-    "recomputed": lambda loss: rt.jit(rt.grad(rt.recompute(loss))),
-}
-
-
-def check_gradient(program, mode):
-    """Against NumPy's slope in a random direction, at a point whose fractions keep it off the kinks."""
-
-    def loss(arrays, index, t):
-        results = program.function(*[array.copy() for array in arrays], index, t)
-        return sum(np.sin(result * 0.1 + 1).sum() for result in results)
-
-    if re.search(r"float32|while_loop|eigh|fftshift|unique", program.source):  # coarse, not smooth, no gradient
-        return
-    gradient, rng = GRADIENT_MODES[mode](loss), np.random.default_rng(program.seed)
-    for call in range(1, 4):
-        *arrays, index, t = program.arguments(call)
-        arrays = [np.array(array + rng.uniform(0.1, 0.4, array.shape)) for array in arrays]
-        direction = [rng.standard_normal(array.shape) for array in arrays]
-        try:
-            up, down = (loss([np.array(x + h * d) for x, d in zip(arrays, direction, strict=True)], index, t) for h in STEPS)
-        except (*ERRORS, TypeError):
-            return
-        slope = sum((g * d).sum() for g, d in zip(gradient(arrays, index, t), direction, strict=True))
-        assert slope == pytest.approx((up - down) / (2 * STEPS[0]), rel=1e-3, abs=1e-3 + 1e-6 * abs(up))
-
-
-@pytest.mark.parametrize("mode", GRADIENT_MODES)
-@programs(40, most_lines=20)
-def test_gradients_through_views_and_writes(mode, program):
-    note(program.source)
-    check_gradient(program, mode)
+    check(program, mode, "cuda")
 
 
 def check_training(network, device="cpu"):

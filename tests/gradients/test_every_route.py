@@ -7,9 +7,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opruntime as rt
-from support.random_programs import Program
+from support.random_programs import ERRORS, Program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
+
+PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 5))
+WITHOUT_GRADIENTS = ("while_loop", "eigh", "fftshift")
 
 
 def loss_of(function):
@@ -41,9 +44,9 @@ def routes(function):
     }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 5))))
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_routes_agree(seed):
-    program = Program(seed, range(14))
+    program = Program(seed, range(14), WITHOUT_GRADIENTS)
     program.alias = None  # differentiated arguments may not overlap if one is written
 
     def arguments(call):
@@ -56,7 +59,7 @@ def test_routes_agree(seed):
         written, *rest = arguments(call)
         try:
             program.function(*written, *rest)
-        except (ValueError, IndexError, TypeError):
+        except (*ERRORS, TypeError):
             continue
         want = rt.grad(loss_of(program.function))(*arguments(call))
         for route, function in functions.items():
@@ -65,3 +68,23 @@ def test_routes_agree(seed):
                 assert_allclose(np.asarray(got), expected, rtol=1e-5, atol=1e-4, err_msg=f"{route}, call {call}")
             for got, expected in zip(given[0], written, strict=True):
                 assert_array_equal(got, expected, err_msg=f"{route}, call {call}")
+
+
+@pytest.mark.parametrize("seed", range(4 * PROGRAMS))
+def test_the_gradient_is_numpys_slope(seed):
+    program = Program(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
+    loss, rng, step = loss_of(program.function), np.random.default_rng(seed), 1e-8
+    *whole, index, count = program.arguments(0)
+    point = [x + rng.uniform(0.1, 0.4, x.shape) for x in whole]  # the fractions keep it off the kinks
+    direction = [rng.standard_normal(x.shape) for x in whole]
+
+    def moved(distance):
+        return [np.array(x + distance * d) for x, d in zip(point, direction, strict=True)], index, count
+
+    print(program.source)
+    try:
+        up, down = loss(*moved(step)), loss(*moved(-step))
+    except (*ERRORS, TypeError):
+        pytest.skip("the program needs whole numbers")
+    slope = sum((g * d).sum() for g, d in zip(rt.jit(rt.grad(loss))(*moved(0)), direction, strict=True))
+    assert slope == pytest.approx((up - down) / (2 * step), rel=1e-3, abs=1e-3 + 1e-6 * abs(up))

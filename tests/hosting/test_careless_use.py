@@ -83,3 +83,17 @@ have_run.wait()
 
 def test_exit_while_daemon_threads_with_small_stacks_are_in_kernels():
     subprocess.run([sys.executable, "-c", DAEMONS], check=True, timeout=120)
+
+
+def test_changing_the_list_of_nodes_leaves_the_graph_alone():
+    x, places = np.arange(3.0), np.array([2, 0])
+    graph = rt.jit(lambda x, places: x[places]).graph(x, places)
+    graph.execution_order.reverse()
+    assert rt.Executor(graph).run(x, places)[0].tolist() == [2, 0]
+
+
+def test_an_eager_write_reaches_an_unaligned_array():
+    field = np.zeros(3, [("flag", "u1"), ("value", "f8")])["value"]
+    field += rt.asarray(np.ones(3))
+    np.add.at(field, rt.asarray([0]), 1)
+    assert field.tolist() == [2, 1, 1]

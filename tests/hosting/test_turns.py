@@ -21,12 +21,15 @@ def op_that_calls(action):
     return rt.define_op("calling", lambda x: (x.shape, x.dtype), cpu=KERNEL(lambda arrays, sizes: action()))
 
 
-@pytest.fixture(params=["jitted", "eager"])
+@pytest.fixture(params=["jitted", "eager", "executor"])
 def runner(request):
     """Makes a function that calls `action` in the middle of a run."""
 
     def make(action):
         op, x = op_that_calls(action), rt.asarray(np.ones(3))
+        if request.param == "executor":
+            executor = rt.Executor(rt.jit(op, device="cpu").graph(np.ones(3)))
+            return lambda: executor.run(np.ones(3))[0]
         function = rt.jit(op, device="cpu") if request.param == "jitted" else op
         return lambda: function(x)
 
@@ -182,3 +185,16 @@ def test_eager_ops_in_finalisers():
     finally:
         gc.set_threshold(*thresholds)
     assert {float(x.sum()) for x in outer} == {10} and {float(x.sum()) for x in inner} == {0}
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_graph_refuses_to_be_run_or_changed_from_its_own_run(edits):
+    pending, graph = [], rt.KernelGraph()
+    op = rt.define_op("calling", lambda x: (x.shape, x.dtype), cpu=lambda x: pending.pop()() if pending else x)
+    x = graph.add_input((3,), np.float64)
+    graph.set_outputs(graph.add_node("add", [graph.add_node(op, [x]), x]))
+    executor = rt.Executor(graph)
+    pending.append(lambda: graph.add_node("exp", [x]) if edits else executor.run(np.zeros(3)))
+    with pytest.raises(RuntimeError, match="inside one of its own runs"):
+        executor.run(np.ones(3))
+    assert executor.run(np.ones(3))[0].tolist() == [2, 2, 2]

@@ -141,7 +141,7 @@ _WRITES = """
 np.add.at({a}, index, 1)
 np.subtract({b}, {a}, out={a})
 np.add({b}, 1, out={a}, where={c} > 0)
-np.matmul({b}, {c}{turned}, out={a}) if ({b} @ {c}{turned}).shape == {a}.shape else int("")
+np.matmul({b}, {c}{turned}, out={a})
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
 _FAMILIES = [_ARITHMETIC, _ARITHMETIC, _REDUCTIONS, _PRODUCTS, _VIEWS, _VIEWS, _COPIES, _WITH_THE_HOST, *[_WRITES] * 3]
@@ -155,11 +155,12 @@ def _is_large(x):
 class Program:
     """`function(*arguments(call))`, whose `source` was valid NumPy for call 0.
 
-    Each line has a seed of its own, so that Hypothesis shrinks a failing program by dropping lines.
+    Each line has a seed of its own, so that Hypothesis shrinks a failing program by dropping lines. No line
+    has a word of `without`.
     """
 
-    def __init__(self, seed, line_seeds):
-        self.seed, rng = seed, Random(seed)
+    def __init__(self, seed, line_seeds, without=()):
+        self.seed, self.without, rng = seed, without, Random(seed)
         self.dtype = rng.choice(DTYPES)
         self.inputs = [
             ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
@@ -215,6 +216,8 @@ class Program:
         for _ in range(_TRIES):
             a, b, c = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(3))
             x, text = scope[a], template.format_map(_Blanks(rng, a, b, c, scope[a]))
+            if any(word in text for word in self.without):
+                continue
             if x.size * scope[b].size > 10**7 or (family is _WRITES and not x.flags.writeable):
                 continue
             try:

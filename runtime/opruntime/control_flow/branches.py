@@ -11,6 +11,7 @@ from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
     is_numeric,
+    memory_order_of,
     mismatch,
     paired_leaves,
     truth_value,
@@ -21,7 +22,7 @@ from opruntime.ir.graph import Node, Value
 from opruntime.passes.simplify import needed_nodes
 from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.scalars import scalar_value
-from opruntime.tracing.tensor import as_tensor, handle, is_tensor, read, wrap, write
+from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_tensor, read, wrap, write
 
 _BOTH = "cond: the results of the two branches"
 
@@ -33,9 +34,10 @@ class _Leaf:
         self.item = item
         self.value: Value | None = None
         self.is_scalar = True
+        self.order: tuple[int, ...] | None = None
         if is_numeric(item) and type(item) not in PYTHON_NUMBERS:
             tensor = as_tensor(item)
-            self.value, self.is_scalar = read(tensor), tensor._is_scalar
+            self.value, self.is_scalar, self.order = read(tensor), tensor._is_scalar, memory_order_of(tensor)
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
@@ -67,13 +69,16 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         for side, region in enumerate(regions)
     ]
     found = iter(_choose(truth, regions, outputs))
-    leaves = [
-        wrap(next(found), scalar=all(leaf.is_scalar for leaf in pair)) if path in chosen else pair[0].item
-        for path, pair in pairs.items()
-    ]
+    leaves = [_result(next(found), *pair) if path in chosen else pair[0].item for path, pair in pairs.items()]
     for storage in written:
         write(handle(storage), next(found))
     return trees.with_leaves(results[0], leaves)
+
+
+def _result(value: Value, first: _Leaf, second: _Leaf) -> Tensor:
+    return wrap(
+        value, scalar=first.is_scalar and second.is_scalar, order=first.order if first.order == second.order else None
+    )
 
 
 def _are_one(first: _Leaf, second: _Leaf) -> bool:

@@ -11,6 +11,7 @@ from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
     is_numeric,
+    memory_order_of,
     mismatch,
     paired_leaves,
     truth_value,
@@ -107,6 +108,7 @@ class _Loop:
         self.init = init
         self.leaves = trees.leaves_by_path(init)
         self.carried: dict[Path, tuple[np.dtype[Any], bool]] = {}  # its dtype, and whether it is a scalar
+        self._orders: dict[Path, tuple[int, ...] | None] = {}
         self._storages: dict[Path, list[Storage]] = {}
         region = Region()
         region.run(lambda: self._compare(body_fn(trees.map_leaves(lambda leaf: leaf, init))))
@@ -139,6 +141,8 @@ class _Loop:
         numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
         dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
         self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)
+        orders = set(map(memory_order_of, tensors))
+        self._orders[path] = orders.pop() if len(orders) == 1 else None
         self._storages[path] = [storage_of(tensor) for tensor in tensors]
 
     def first_values(self) -> list[Value]:
@@ -147,7 +151,7 @@ class _Loop:
 
     def tree_of(self, values: Sequence[Value]) -> Any:
         tensors = {
-            path: wrap(value, scalar=is_scalar)
+            path: wrap(value, scalar=is_scalar, order=self._orders[path])
             for (path, (_, is_scalar)), value in zip(self.carried.items(), values, strict=False)
         }
         return trees.map_with_paths(tensors.get, self.init)

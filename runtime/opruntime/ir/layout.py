@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opruntime.ir.symbolic import Shape, Size, exact_quotient, hint, is_nonnegative, maximum, minimum
+from opruntime.ir.symbolic import Shape, Size, exact_quotient, is_nonnegative, maximum, minimum, stride_length
 
 
 class Layout(NamedTuple):
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
     def axis_order(self) -> tuple[int, ...]:
         """The axes from the longest stride to the shortest."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(hint(self.strides[axis]))))
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -stride_length(self.strides[axis])))
 
     def is_dense(self) -> bool:
         """Whether some transpose of it is row-major."""
@@ -108,7 +108,7 @@ def common_axis_order(layouts: Sequence[Layout]) -> list[int]:
     """The memory order that NumPy gives the result of an elementwise op on layouts of one shape."""
 
     def goes_inside(axis: int, other: int) -> bool | None:
-        pairs = [(abs(hint(layout.strides[axis])), abs(hint(layout.strides[other]))) for layout in layouts]
+        pairs = [(stride_length(layout.strides[axis]), stride_length(layout.strides[other])) for layout in layouts]
         votes = [own < others for own, others in pairs if own and others]
         return all(votes) if votes else None
 

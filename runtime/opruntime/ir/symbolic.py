@@ -346,6 +346,15 @@ def hint(size: Size) -> int:
         return _TYPICAL_SIZE
 
 
+def stride_length(stride: Size) -> int:
+    """For putting strides in order. A late size counts as large, since it may be 0 or 1 in the traced call alone."""
+    if isinstance(stride, int):
+        return abs(stride)
+    if stride.late:
+        stride = evaluate(stride, lambda e: _TYPICAL_SIZE if e.late and type(e) is not Polynomial else e.example)
+    return abs(hint(stride))
+
+
 def compile_expressions(
     parameters: Sequence[Expr], results: Sequence[Any], also: Iterable[Expr] = ()
 ) -> Callable[..., tuple[Any, ...]]:

@@ -1,9 +1,9 @@
 """The memory that the graphs of one function share."""
 
-import threading
 from typing import Protocol
 from weakref import WeakSet
 
+from opruntime._turns import Turns
 from opruntime.backends.base import Array, Device
 
 
@@ -20,7 +20,7 @@ class Arena:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock = Turns()
         self.users: WeakSet[ArenaUser] = WeakSet()
         self._blocks: dict[int, Array] = {}
 

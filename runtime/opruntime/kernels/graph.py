@@ -32,11 +32,11 @@ class KernelGraph:
     def _of(cls, graph: Graph, arena: Arena) -> "KernelGraph":
         self = cls.__new__(cls)
         self._start(arena, graph)
-        self.inputs = [KernelNode("input", name) for _, _, name in graph.inputs]
+        self._inputs = [KernelNode("input", name) for _, _, name in graph.inputs]
         return self
 
     def _start(self, arena: Arena, graph: Graph | None) -> None:
-        self.inputs: list[KernelNode] = []
+        self._inputs: list[KernelNode] = []
         self.outputs: list[NodeOutput] = []
         self._arena = arena
         self._device = arena.device
@@ -46,10 +46,14 @@ class KernelGraph:
         self._plan: Plan | None = None
 
     @property
+    def inputs(self) -> list[KernelNode]:
+        return self._inputs[:]
+
+    @property
     def execution_order(self) -> list[KernelNode]:
         """The nodes that launch."""
         cache_graph_op_runtime_info(self)
-        return self._nodes
+        return self._nodes[:]
 
     @property
     def arena_size(self) -> int:
@@ -70,9 +74,9 @@ class KernelGraph:
         Kernels see the input as `device_dtype`, which by default is `dtype`.
         """
         declared = self._edit()
-        node = KernelNode("input", f"input{len(self.inputs)}" if name is None else str(name), user_line())
+        node = KernelNode("input", f"input{len(self._inputs)}" if name is None else str(name), user_line())
         declared.inputs[node] = DeclaredInput.checked(shape, dtype, device_dtype)
-        self.inputs.append(node)
+        self._inputs.append(node)
         return node
 
     def add_node(
@@ -103,12 +107,13 @@ class KernelGraph:
         cache_graph_op_runtime_info(self)
         if self._plan is None:
             raise ValueError("to_dot: the graph's kernels depend on its inputs; run it once first")
-        return draw(self.inputs, self._nodes, self._results, self._declared)
+        return draw(self._inputs, self._nodes, self._results, self._declared)
 
     def _edit(self) -> Declarations:
         if self._declared is None:
             raise TypeError("a traced KernelGraph cannot be changed; start a new one with KernelGraph()")
-        self._plan = None
+        with self._arena.lock:
+            self._plan = None
         return self._declared
 
     @property
@@ -135,7 +140,7 @@ class KernelGraph:
         self._results = program.results
         self._written = [given.value in graph.writes for given in graph.inputs]
         self._sizes = SizeTable()
-        for node, ref in zip(self.inputs, program.inputs, strict=True):
+        for node, ref in zip(self._inputs, program.inputs, strict=True):
             node._writes = [ref]
         kernels = iter(device.kernels([spec for spec in specs if spec.op != "host"]))
         own_nodes = declared.nodes_of(specs) if declared else {}
@@ -152,7 +157,7 @@ class KernelGraph:
         return self._sizes
 
     def _place_buffers(self) -> None:
-        inputs = [node._writes[0] for node in self.inputs]
+        inputs = [node._writes[0] for node in self._inputs]
         plan = Plan(inputs, self._nodes, self._results, self._sizes, self._arena)
         self._examples = traced_value(tuple(plan.parameters))
         if self._declared is None or not plan.parameters:

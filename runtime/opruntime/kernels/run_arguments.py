@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime._runtime_info import cache_graph_op_runtime_info
 from opruntime.backends import device_of, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array
 from opruntime.ir.kernel import Ref
@@ -15,18 +16,19 @@ from opruntime.kernels.graph import KernelGraph
 
 def prepare(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tuple[Any, ...]]:
     """The arrays in the layouts that the kernels read, copied where they differ, and the graph's parameters."""
-    if len(given) != len(graph.inputs):
-        raise TypeError(f"the graph has {len(graph.inputs)} inputs, but run was given {len(given)} arrays")
+    if len(given) != len(graph._inputs):
+        raise TypeError(f"the graph has {len(graph._inputs)} inputs, but run was given {len(given)} arrays")
     arrays = [_checked(graph, index, item) for index, item in enumerate(given)]
-    symbols = _solve(graph, arrays) if graph.execution_order is not None and graph._plan else None
+    cache_graph_op_runtime_info(graph)
+    symbols = _solve(graph, arrays) if graph._plan else None
     if symbols is None and graph._declared is not None:
         graph._retrace(arrays)
         symbols = _solve(graph, arrays)
     if symbols is None:
-        expected = ", ".join(f"{node.name} {node._writes[0].shape}" for node in graph.inputs)
+        expected = ", ".join(f"{node.name} {node._writes[0].shape}" for node in graph._inputs)
         raise ValueError(f"the shapes {[a.shape for a in arrays]} do not fit the graph, which was made for {expected}")
     _check_writes(graph, arrays)
-    refs = [node._writes[0] for node in graph.inputs]
+    refs = [node._writes[0] for node in graph._inputs]
     laid_out = [_laid_out(array, _value(ref.strides, symbols)) for array, ref in zip(arrays, refs, strict=True)]
     return laid_out, _value(tuple(graph._parameters), symbols)
 
@@ -37,7 +39,7 @@ def _value(item: Any, symbols: dict[Expr, int]) -> Any:
 
 
 def _checked(graph: KernelGraph, index: int, item: Any) -> Array:
-    node = graph.inputs[index]
+    node = graph._inputs[index]
     array = np.asarray(item) if isinstance(item, np.generic) else item
     if type(array) not in (np.ndarray, np.memmap) and not is_cuda_array(array):
         raise TypeError(f"{node.name} must be a NumPy or CuPy array, not {type(item).__name__}")
@@ -53,7 +55,7 @@ def _checked(graph: KernelGraph, index: int, item: Any) -> Array:
 def _solve(graph: KernelGraph, arrays: list[Array]) -> dict[Expr, int] | None:
     """The value of each symbol, or None if the shapes do not fit."""
     symbols: dict[Expr, int] = {}
-    refs: list[Ref] = [node._writes[0] for node in graph.inputs]
+    refs: list[Ref] = [node._writes[0] for node in graph._inputs]
     for ref, array in zip(refs, arrays, strict=True):
         symbols |= {size: n for size, n in zip(ref.shape, array.shape, strict=False) if isinstance(size, Symbol)}
     if any(_value(ref.shape, symbols) != array.shape for ref, array in zip(refs, arrays, strict=True)):
@@ -65,7 +67,7 @@ def _solve(graph: KernelGraph, arrays: list[Array]) -> dict[Expr, int] | None:
 
 
 def _check_writes(graph: KernelGraph, arrays: list[Array]) -> None:
-    described = list(zip(graph.inputs, graph._written, arrays, strict=True))
+    described = list(zip(graph._inputs, graph._written, arrays, strict=True))
     for node, written, array in described:
         if written and not getattr(array.flags, "writeable", True):
             raise ValueError(f"the graph writes to {node.name}, which is read-only")

@@ -1,5 +1,6 @@
 """The table from NumPy's functions to our rules for them, which loads the rarer rules when one is missed."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -60,7 +61,7 @@ def load_every_rule() -> None:
     import pkgutil
 
     for module in pkgutil.walk_packages(sys.modules[__package__].__path__, f"{__package__}."):
-        __import__(module.name)  # unlike `import_module`, it steps out of a trace
+        importlib.import_module(module.name)
     _is_complete = True
 
 

@@ -59,8 +59,12 @@ class Eager(HostDispatch, TensorContext):
         return tensor_over(storage.owner.escaped(storage))._storage
 
     def capture(self, array: Array) -> Tensor:
-        array = array if _is_addressable(array) else array.copy()
-        return self.tensor_of(array, exposed=True, plain=True)
+        if _is_addressable(array):
+            return self.tensor_of(array, exposed=True, plain=True)
+        tensor = self.tensor_of(copy := array.copy(), exposed=True, plain=True)
+        tensor._writeable = getattr(array.flags, "writeable", True)
+        tensor._storage.on_write = lambda storage: array.__setitem__(..., copy)
+        return tensor
 
     def contents(self, value: Value) -> np.ndarray[Any, Any]:
         array = array_in(value)

@@ -221,7 +221,7 @@ def as_tensor(item: Any) -> Tensor:
         check_dtype(item.dtype)
         return wrap(literal(item, item.dtype), scalar=True)
     if issubclass(kind, list | tuple) and holds_traced(item):
-        return np.stack([as_tensor(part) for part in item])  # type: ignore[return-value]
+        return wrap(read(np.stack([as_tensor(part) for part in item])))  # type: ignore[arg-type]  # row-major
     if issubclass(kind, Overrides) and hasattr(kind, "_as_tensor"):  # `x.flat`
         return as_tensor(item._as_tensor())
     array = item if is_array(item) else np.asarray(item)

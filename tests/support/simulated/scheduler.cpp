@@ -80,7 +80,7 @@ void run_warp(Thread* lanes, int count) {
       shuffling += running->state == AT_SHUFFLE;
     }
     if (!shuffling) return;
-    if (shuffling != count) error = "a shuffle was not reached by every lane of its warp";
+    if (!error && shuffling != count) error = "a shuffle was not reached by every lane of its warp";
     for (int lane = 0; lane < count; ++lane) {
       lanes[lane].received = lanes[lanes[lane].source_lane].offered;
       lanes[lane].state = READY;
@@ -114,7 +114,7 @@ void run_block() {
         ++waiting;
       }
     }
-    if (waiting && waiting != count) error = "a barrier was not reached by every thread of its block";
+    if (!error && waiting && waiting != count) error = "a barrier was not reached by every thread of its block";
   }
 }
 

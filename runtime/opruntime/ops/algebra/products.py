@@ -23,7 +23,7 @@ from opruntime.ops.selection.masks import flat
 from opruntime.ops.shape_arguments import fixed_int, is_sequence, one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import shape_error, shown
-from opruntime.primitives.views import transpose
+from opruntime.primitives.views import broadcast_to, transpose
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -56,6 +56,8 @@ def _generalised(name: str, ranks: tuple[int, int], compute: Callable[..., Value
             shapes = f"{shown(a.shape)} and {shown(b.shape)}"
             raise shape_error(f"{name}: needs at least {ranks[0]} and {ranks[1]} dimensions, not shapes {shapes}")
         result = compute(a, b, **options)
+        if out is not None and as_target(out).ndim > result.ndim:  # its extra axes are a stack, as in any ufunc
+            result = broadcast_to(result, (*as_target(out)._layout.shape[: -result.ndim or None], *result.shape))
         if name == "matmul":
             return deliver(result, out, _stack_order(result, x1, x2))
         return deliver(result, out, numpys_order(result.ndim, partial(getattr(np, name), **options), x1, x2))
