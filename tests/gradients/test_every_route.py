@@ -46,7 +46,7 @@ def routes(function):
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_routes_agree(seed):
-    program = Program(seed, range(14), WITHOUT_GRADIENTS)
+    program = Program(seed, range(14), (*WITHOUT_GRADIENTS, "fill"))  # a branch may not write an argument
     program.alias = None  # differentiated arguments may not overlap if one is written
 
     def arguments(call):
@@ -73,7 +73,8 @@ def test_routes_agree(seed):
 @pytest.mark.parametrize("seed", range(4 * PROGRAMS))
 def test_the_gradient_is_numpys_slope(seed):
     program = Program(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
-    loss, rng, step = loss_of(program.function), np.random.default_rng(seed), 1e-8
+    loss = loss_of(lambda *given: program.function(*map(np.copy, given[:3]), *given[3:]))
+    rng, step = np.random.default_rng(seed), 1e-8
     *whole, index, count = program.arguments(0)
     point = [x + rng.uniform(0.1, 0.4, x.shape) for x in whole]  # the fractions keep it off the kinks
     direction = [rng.standard_normal(x.shape) for x in whole]

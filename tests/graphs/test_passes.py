@@ -265,3 +265,13 @@ def test_tracing_can_read_a_size_past_a_rewriting_pass(rewritten):
         return y.sum() if len(y[y > 0]) > 1 else y.max()
 
     ops(step, floats(2, 2, 16, 16))
+
+
+def test_a_late_size_that_only_describes_an_operand():
+    def step(x, y):
+        sums = x.cumsum()
+        sums[...] = sums[: len(x[x > 0])] - sums
+        return y[y > 0], np.linalg.inv(np.diag(sums + 9))
+
+    x, y = np.arange(1.0, 5), np.arange(-2.0, 3)
+    np.testing.assert_equal(rt.jit(step)(x, y), step(x, y))

@@ -77,9 +77,9 @@ differentiated.
 - A view from `as_strided` or `sliding_window_view` can be written where its elements do not overlap, and
   anywhere through integer arrays or `np.add.at`.
 - Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. The index arrays
-  of `nonzero` and `unravel_index` are contiguous, though. A reshape such as `x[:, :n].ravel()` with a traced `n` is a view
-  in NumPy for some `n` only. Here it is a copy: writing to it raises `TraceError` for those `n`, and it never shows a
-  later write to `x`.
+  of `nonzero` and `unravel_index` are contiguous, though. A reshape such as `x[:, :n].ravel()` with a traced `n` is
+  a view in NumPy for some `n` only. Here it is a copy: writing to it raises `TraceError` for those `n`, and it never
+  shows a later write to `x`.
 - Arrays that `broadcast_arrays` or `meshgrid(copy=False)` stretch are read-only.
 - `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
 

@@ -62,9 +62,8 @@ class Plan:
         for stage in self.stages:
             stage.prepare(self)
         described = expressions_in((*inputs, *results))
-        for node in nodes:
-            if sizes.expressions or described or node.is_host:
-                described += node._expressions()
+        if sizes.expressions or described or any(node.is_host for node in nodes):
+            described += [size for node in nodes for size in node._expressions()]
         self.parameters = [a for a in self.atoms(sizes.expressions + described) if a not in self._symbol_stages]
 
     def _sort_buffers(self, lifetimes: dict[Buffer, list[int]]) -> None:
