@@ -269,9 +269,9 @@ def test_tracing_can_read_a_size_past_a_rewriting_pass(rewritten):
 
 def test_a_late_size_that_only_describes_an_operand():
     def step(x, y):
-        sums = x.cumsum()
-        sums[...] = sums[: len(x[x > 0])] - sums
-        return y[y > 0], np.linalg.inv(np.diag(sums + 9))
+        sums = x.cumsum(axis=0)
+        np.subtract(sums.ravel()[: len(x[x > 0])], sums, out=sums)
+        return y[y > 0], np.linalg.eigh(np.diag(sums[0]))[1]
 
-    x, y = np.arange(1.0, 5), np.arange(-2.0, 3)
+    x, y = np.array([[1.0, -2], [3, -4]]), np.arange(-2.0, 3)
     np.testing.assert_equal(rt.jit(step)(x, y), step(x, y))

@@ -141,7 +141,7 @@ _WRITES = """
 np.add.at({a}, index, 1)
 np.subtract({b}, {a}, out={a})
 np.add({b}, 1, out={a}, where={c} > 0)
-np.matmul({b}, {c}{turned}, out={a}) if ({b} @ {c}{turned}).shape == {a}.shape else None
+{a}[{view}] = {b} @ {c}{turned}
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
 _FAMILIES = [_ARITHMETIC, _ARITHMETIC, _REDUCTIONS, _PRODUCTS, _VIEWS, _VIEWS, _COPIES, _WITH_THE_HOST, *[_WRITES] * 3]

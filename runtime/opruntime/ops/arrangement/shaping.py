@@ -59,7 +59,7 @@ def _copied_for_now(copy: Tensor, source: Tensor, is_view: Callable[..., int], s
     """Other sizes may make NumPy's result a view, as `x[:, :k]` is contiguous when k is the width. A write checks."""
     layout = source._layout
     verdict = symbolic.call(is_view, source.ndim, *layout.shape, *layout.strides, *shape, kind=int)
-    if isinstance(verdict, Expr):
+    if isinstance(verdict, Expr) and not source._is_scalar:
         copy._storage.unless_written += (verdict,)
         if not verdict.late:  # or updating `w` after a use of `w[:, :n].ravel()` would be refused for one `n`
             storage_of(source).unless_written += (verdict,)
