@@ -37,9 +37,9 @@ def _build_seconds(ops: int) -> float:
     return time.perf_counter() - start
 
 
-def _import_seconds() -> float:
-    program = "import numpy, time; start = time.perf_counter(); import opruntime; print(time.perf_counter() - start)"
-    return statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7))
+def _import_seconds(statement: str) -> float:
+    program = f"import numpy, time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(15))
 
 
 def measure() -> Iterator[Figure]:
@@ -61,4 +61,5 @@ def measure() -> Iterator[Figure]:
     small, large = (min(_build_seconds(ops) for _ in range(2)) for ops in (10_000, 100_000))
     yield Figure("building a graph of 100,000 ops", large, "s")
     yield Figure("that over a graph of 10,000 ops", large / small, "x", at_most=12)
-    yield Figure("import opruntime, after NumPy", _import_seconds() * 1e3, "ms", at_most=100)
+    yield Figure("import opruntime, after NumPy", _import_seconds("import opruntime") * 1e3, "ms", at_most=100)
+    yield Figure("that and the first use of rt.jit", _import_seconds("from opruntime import jit") * 1e3, "ms")

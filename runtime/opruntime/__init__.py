@@ -3,20 +3,16 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from opruntime.collector import collector_paused as _collector_paused
-
-with _collector_paused():
-    from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
-    from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
-    from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
-    from opruntime.calls.interception import modules as _interception  # noqa: F401 - gradients use it too
-    from opruntime.calls.jit import jit
-    from opruntime.errors import DeviceError, TraceError
-    from opruntime.executor import Executor
-    from opruntime.tracing.autocast import autocast
-    from opruntime.tracing.eager import asarray
-    from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
-    from opruntime.tracing.tensor import Tensor
+from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
+from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
+from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
+from opruntime.calls.interception import modules as _interception  # noqa: F401 - gradients use it too
+from opruntime.errors import DeviceError, TraceError
+from opruntime.executor import Executor
+from opruntime.tracing.autocast import autocast
+from opruntime.tracing.eager import asarray
+from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
+from opruntime.tracing.tensor import Tensor
 
 if _TYPE_CHECKING:
     from opruntime import distributed as distributed
@@ -26,6 +22,7 @@ if _TYPE_CHECKING:
     from opruntime import random as random
     from opruntime.autodiff.custom import custom_vjp
     from opruntime.autodiff.recomputation import recompute
+    from opruntime.calls.jit import jit
     from opruntime.control_flow import cond, while_loop
     from opruntime.custom_ops import define_op
     from opruntime.kernels.graph import KernelGraph
@@ -39,6 +36,7 @@ _HOMES = {
     "cond": "control_flow",
     "custom_vjp": "autodiff.custom",
     "define_op": "custom_ops",
+    "jit": "calls.jit",
     "load": "training",
     "recompute": "autodiff.recomputation",
     "save": "training",

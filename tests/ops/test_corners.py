@@ -13,7 +13,6 @@ LARGE = np.array([2**53 + 1, -(2**62) - 1, 2**63 - 1])
 ROWS = [
     Row(lambda x: (np.quantile(x, 1), np.quantile(x, [0, 1])), LARGE),
     Row(lambda x, y: (np.isin(x, y), np.setdiff1d(x, y)), np.uint64([2**63 + 5, 2**53 + 1, 2**53]), LARGE),
-    Row(lambda x, y: (np.cross(x, y), np.cross(y, x)), np.array([np.inf, 2]), np.array([1.0, 2, 3])),
     Row(lambda x: np.var(x, dtype=int), Array(5, low=0, high=9)),
     Row(lambda x: np.var(x, dtype=float), Array(5, dtype="complex128")),
     Row(lambda x: (np.add.at(x, [0, 0], -1), np.multiply.at(x, [1], 300)), BYTES),
@@ -32,6 +31,8 @@ ROWS = [
     Row(lambda x: np.interp(x * 1j, [0, 1], [0, 1]), X, raises=TypeError),
     Row(lambda x: np.partition(x, 0, kind="stable"), X, raises=ValueError),
 ]
+if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # later ones take no vectors of two components
+    ROWS.append(Row(lambda x, y: (np.cross(x, y), np.cross(y, x)), np.array([np.inf, 2]), np.array([1.0, 2, 3])))
 
 
 @pytest.mark.parametrize("row", ROWS, ids=repr)

@@ -12,7 +12,7 @@ import opruntime as rt
 
 PACKAGE = Path(rt.__file__).parent
 STAGES = [
-    {"collector", "errors", "trees", "launcher"},
+    {"errors", "trees", "launcher"},
     {"ir"},
     {"backends"},
     {"primitives"},

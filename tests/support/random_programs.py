@@ -126,6 +126,15 @@ np.linalg.eigh(np.diag({a}[0].ravel()[:70]))[1]
 rt.cond({b}.sum() > 0, lambda: {a} + 1, lambda: {a} * 2)
 rt.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + {a}), (0, {a} + 0))[1]
 """
+# Their reference is the same layer run op by op, so these test the passes and the image format, not the kernels.
+_IMAGES = """
+mixed({a})
+mixed({a}) + {b}
+np.maximum(mixed({a}) * 2 + {operand}, 0)
+np.concatenate([mixed({a}), mixed({b})], axis=1)
+rt.nn.conv2d(image({a}), image({b})[..., :2, :2], padding=1)
+rt.nn.max_pool2d(image({a}), 2)
+"""
 _WRITES = """
 {a} {sign}= {operand}
 {a} {sign}= {b}
@@ -144,8 +153,21 @@ np.add({b}, 1, out={a}, where={c} > 0)
 {a}[{view}] = {b} @ {c}{turned}
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
-_FAMILIES = [_ARITHMETIC, _ARITHMETIC, _REDUCTIONS, _PRODUCTS, _VIEWS, _VIEWS, _COPIES, _WITH_THE_HOST, *[_WRITES] * 3]
+_FAMILIES = [*[_ARITHMETIC, _VIEWS] * 2, _REDUCTIONS, _PRODUCTS, _COPIES, _WITH_THE_HOST, _IMAGES, *[_WRITES] * 3]
 _PARAMETERS = ["v0", "v1", "v2", "index", "t"]
+
+
+def _image(x):
+    return x[(None,) * (4 - x.ndim)]
+
+
+def _mixed(x):
+    """A convolution with constant weights that keeps the shape."""
+    channels = _image(x).shape[1]
+    return rt.nn.conv2d(_image(x), (np.arange(channels**2) % 3 - 1).astype(x.dtype).reshape(channels, channels, 1, 1))
+
+
+_GLOBALS = {"np": np, "rt": rt, "image": _image, "mixed": _mixed}
 
 
 def _is_large(x):
@@ -178,7 +200,7 @@ class Program:
         returned = [names[-1], *(name for name in names[:-1] if rng.random() < 0.2)]
         lines = [f"def step({', '.join(_PARAMETERS)}):", *self.lines, f"return [{', '.join(returned)}]"]
         self.source = "\n    ".join(lines)
-        scope = {"np": np, "rt": rt}
+        scope = dict(_GLOBALS)
         exec(compile(self.source, "<random program>", "exec"), scope)
         self.function = scope["step"]
 
@@ -208,7 +230,7 @@ class Program:
         return states
 
     def _scope(self, call):
-        return dict(zip(_PARAMETERS, self.arguments(call), strict=True), np=np, rt=rt)
+        return dict(zip(_PARAMETERS, self.arguments(call), strict=True), **_GLOBALS)
 
     def _add_line(self, rng, names, scope):
         family = rng.choice(_FAMILIES)

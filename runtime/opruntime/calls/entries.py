@@ -1,9 +1,10 @@
 """From one call of a step to the entry that replays it."""
 
+import gc
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from opruntime._dispatcher import Entry
@@ -23,7 +24,6 @@ from opruntime.calls.state.changes import Change, close
 from opruntime.calls.state.containers import unpack
 from opruntime.calls.state.sealed import SealBroken
 from opruntime.calls.state.walk import Walk
-from opruntime.collector import collector_paused
 from opruntime.errors import TraceError, trace_error
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
@@ -88,6 +88,18 @@ def undecided_view() -> TraceError:
     """For a size that has to be static, and cannot be made so."""
     problem = "Whether a reshape is a view depends on a size that is known only at run time"
     return trace_error(problem, "Copy the result of the reshape before writing to either.")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes many objects and frees few, so each collection would only scan them again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _attempt(job: Job, trace: CallTrace, interrupts: HeldInterrupts) -> tuple[Entry, list[Any]]:

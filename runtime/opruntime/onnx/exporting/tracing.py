@@ -11,7 +11,7 @@ import numpy as np
 from opruntime import trees
 from opruntime.backends import device_of
 from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.entries import parameter_names, undecided_view
+from opruntime.calls.entries import collector_paused, parameter_names, undecided_view
 from opruntime.calls.guards.history import History
 from opruntime.calls.guards.overlaps import Setting, TraceAgain, clusters
 from opruntime.calls.guards.recipe import Place, Recipe
@@ -22,7 +22,6 @@ from opruntime.calls.state.bindings import Busy
 from opruntime.calls.state.changes import Change, close
 from opruntime.calls.state.containers import refill
 from opruntime.calls.state.walk import Walk
-from opruntime.collector import collector_paused
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
