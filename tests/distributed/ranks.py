@@ -1,6 +1,8 @@
 """What each rank of a test's job runs: `ranks.py DEVICE SCENARIO...`."""
 
 import sys
+import threading
+import time
 import warnings
 from collections import Counter
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 
 import opruntime as rt
 from opruntime import launcher
+from opruntime.distributed.job import current_job
 from support import simulated
 
 dist = rt.distributed
@@ -128,6 +131,19 @@ def nccl_is_captured_on_own_gpu(xp):
         halves_match_whole_batches(xp)
     assert calls["graphs"] >= 7
     assert xp.zeros(1).device.id == dist.rank()
+
+
+def steps_stay_on_the_main_thread(xp):
+    threads, job = set(), current_job()
+    meet, job.meet = job.meet, lambda *given: (threads.add(threading.current_thread()), meet(*given))[1]
+
+    def slow_batches():
+        for _ in range(8):
+            time.sleep(0.005)
+            yield (xp.ones(2),)
+
+    rt.Trainer(lambda state, x: dist.mean(x).sum(), {"w": xp.ones(2)}).run(slow_batches())
+    assert threads == {threading.main_thread()}
 
 
 def _fail_midway(xp, fail):

@@ -42,6 +42,11 @@ def test_two_ranks(job, device):
     assert (status, output.count("finished")) == (0, 2), output
 
 
+def test_an_mpi_without_threads_is_called_from_the_main_thread_alone(job):
+    status, output = job("steps_stay_on_the_main_thread", MPI4PY_RC_THREAD_LEVEL="funneled")
+    assert status == 0, output
+
+
 def test_ranks_that_share_a_gpu_go_through_the_host(job, device):
     if device == "cpu":
         pytest.skip("needs a GPU")

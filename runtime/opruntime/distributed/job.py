@@ -64,6 +64,7 @@ class Job:
         self._communicator = mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
+        self.allows_threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self.meetings = 0
         self._said, self._heard = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
         self._pending: Any = None

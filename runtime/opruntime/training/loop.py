@@ -17,6 +17,7 @@ from typing import Any
 from opruntime import distributed, trees
 from opruntime.calls.jit import Jitted
 from opruntime.control_flow.subgraph import raise_any_fault
+from opruntime.distributed.job import current_job
 from opruntime.errors import DeviceError
 from opruntime.primitives.dispatch import state as thread_state
 from opruntime.tracing.autocast import autocast
@@ -53,7 +54,8 @@ class Loop:
 
     def _take_turns(self, steps: int, prefetch: bool) -> None:
         ready, done = self._feed.ready, self._losses.values
-        prefetch = self._start() and prefetch
+        job = current_job()
+        prefetch = self._start() and prefetch and (job is None or job.allows_threads)
         self._read_up_to(size := 1)
         while ready and len(done) < steps:
             start, count = time.perf_counter(), min(size, len(ready), steps - len(done))
