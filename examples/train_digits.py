@@ -59,7 +59,7 @@ def train(
     velocities = [[xp.zeros_like(parameter) for parameter in layer] for layer in layers]
     targets = np.eye(WIDTHS[-1], dtype=np.float32)[labels]
     times = []
-    with trange(epochs, desc=title, unit="epoch") as progress:
+    with trange(epochs, desc=title, unit="epoch", disable=None) as progress:
         for epoch in progress:
             order, rate, losses = rng.permutation(len(images)), RATE * (1 - epoch / epochs), []
             for chosen in order[: len(order) // BATCH * BATCH].reshape(-1, BATCH):
