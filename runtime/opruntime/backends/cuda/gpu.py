@@ -35,6 +35,11 @@ class Gpu:
     def blas(self) -> seam.Blas:
         return seam.Blas()
 
+    @cached_property
+    def spare(self) -> Array:
+        """Where empty inputs lie. CuPy gives them no memory and strides of 0, so a loop may load one as a scalar."""
+        return self.allocate(16)
+
     def capture(self, enqueue: Callable[[seam.Stream], None]) -> seam.Graph:
         with self._capture_lock:
             return seam.capture(self._capture_stream, lambda: enqueue(self._capture_stream))

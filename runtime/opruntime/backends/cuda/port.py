@@ -127,11 +127,11 @@ class CudaPort(Port):
             if address != held.own_address:
                 self._note_address(held, array, address)
             if not (is_on_host or (held.moves and self.is_fixed)):
-                point_at(held.slot, address, array)
+                point_at(held.slot, address or self._gpu.spare.data.ptr, array)
                 continue
             span = span_of(array)
             self._reserve(held.buffer, span)
-            point_at(held.slot, held.buffer.address, held.buffer.memory)
+            point_at(held.slot, held.buffer.address or self._gpu.spare.data.ptr, held.buffer.memory)
             if span.size:
                 staged = Staged(array, span, held.buffer.address - span.lead)
                 layout = (array.shape, array.dtype, array.strides)
