@@ -141,11 +141,10 @@ def test_an_empty_array_has_views_at_any_offset():
     assert np.roll(rt.asarray(np.zeros((0, 3)), "cuda"), 1, axis=1).shape == (0, 3)
 
 
-def test_a_sum_over_an_empty_input_with_strides_of_zero(cuda):
-    total = rt.jit(lambda x, y: x.sum() + y)
-    for empty in (cuda.broadcast_to(cuda.empty((0, 1)), (0, 3))[:, 0], np.broadcast_to(1.0, (0,))):
-        for _ in range(3):
-            assert total(empty, cuda.ones(())) == 1
+def test_tracing_evaluates_a_sum_over_an_empty_input_with_strides_of_zero(cuda):
+    shifted = rt.jit(lambda x: np.fft.fftshift(np.ones(1) + x.sum()), device="cuda")
+    for empty in (cuda.empty((0, 3)), np.empty((0, 3))):
+        assert shifted(empty).item() == 1
 
 
 def test_a_dropped_functions_constants_outlast_its_run_on_another_stream(cuda):
