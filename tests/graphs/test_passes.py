@@ -235,3 +235,8 @@ def test_a_write_that_follows_an_error_does_not_happen(risk, error):
     with pytest.raises(error):
         step(x, np.ones(2), np.array([9]))
     assert x.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("addend_shape", [(1,), (6, 1), (1, 4), (4,), (6, 4)])
+def test_an_addend_stretches_over_a_product_that_was_reshaped_and_back(addend_shape):
+    ops(lambda a, b, c: (a @ b).reshape(2, 3, 4).reshape(6, 4) + c, floats(6, 5), floats(5, 4), floats(*addend_shape))

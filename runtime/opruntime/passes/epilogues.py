@@ -72,7 +72,7 @@ class _Fuser:
             if not self.everything and other.shape != out.shape:
                 continue
             if primitive is add and self._takes_addend(chain[0], other, out.shape):
-                self._rebuild(chain, out, self._with_addend(chain[0], other, len(chain) > 1), False)
+                self._rebuild(chain, out, self._with_addend(chain[0], other, out.shape), False)
                 return True
             if primitive.ufunc is np.maximum and other is node.operands[1] and is_plus_zero(other):
                 self._rebuild(chain, out, chain[0].operands, True)
@@ -90,9 +90,9 @@ class _Fuser:
             return chain[0] if chain[0].outputs[0].shape == product.outputs[0].shape else None
         return None
 
-    def _with_addend(self, product: Node, addend: Value, reshaped: bool) -> tuple[Value, ...]:
+    def _with_addend(self, product: Node, addend: Value, sum_shape: Shape) -> tuple[Value, ...]:
         shape, dtype = product.outputs[0].shape, addend.dtype
-        if reshaped and addend.shape not in (shape, shape[-1:]):
+        if sum_shape != shape and addend.shape not in (shape, shape[-1:]):
             addend = self._emit(RESHAPE, (addend,), (shape,), product, Value(shape, dtype))
         if len(product.operands) == 3 and (inner := self._inner_product(product)) is not None:
             del self.nodes[inner]
