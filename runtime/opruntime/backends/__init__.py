@@ -40,11 +40,15 @@ def may_share_memory(a: Any, b: Any) -> bool:
     """By addresses. CuPy's own function misses two imports of the same memory."""
     if device_of(a) is not device_of(b) or not (a.size and b.size):
         return False
-    (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
     return a_low < b_high and b_low < a_high
 
 
-def _bounds(array: Any) -> tuple[int, int]:
-    start = device_of(array).address(array)
-    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return start + sum([min(span, 0) for span in spans]), start + sum([max(span, 0) for span in spans]) + array.itemsize
+def bounds(array: Any) -> tuple[int, int]:
+    """The address of its first byte, and of the one after its last."""
+    low = high = device_of(array).address(array)
+    if array.size == 0:
+        return 0, 0
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
+    return low, high + array.itemsize

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from opruntime._dispatcher import Entry
 from opruntime._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
+from opruntime.backends import bounds
 from opruntime.backends.base import Array
 from opruntime.calls.call_trace import CallTrace, Source
 from opruntime.calls.differentiated import DifferentiatedTrace, NotOneEntry
 from opruntime.calls.guards import clock
 from opruntime.calls.guards.history import History
-from opruntime.calls.guards.overlaps import Setting, TraceAgain, bounds, clusters, cover
+from opruntime.calls.guards.overlaps import Setting, TraceAgain, clusters, cover
 from opruntime.calls.guards.recipe import Note, Recipe, describe
 from opruntime.calls.interrupts import HeldInterrupts
 from opruntime.calls.results import Results

@@ -244,7 +244,7 @@ class Results:
     def _separate_array(self, tensor: Tensor, target: int, tensors: bool) -> None:
         layout, trace = tensor._layout, self._trace
         axes = tuple(range(tensor.ndim))
-        order = axes if layout.is_row_major() or 0 in layout.strides else layout.axis_order()
+        order = layout.order_of_copy() or axes
         conversions: list[Callable[[int, int], Step]] = []
         if not tensors and trace.xp is not trace.device.xp:
             conversions.append(lambda source, to: Call(trace.device.download, [source], to))

@@ -11,7 +11,6 @@ from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
     is_numeric,
-    memory_order_of,
     mismatch,
     paired_leaves,
     truth_value,
@@ -37,7 +36,7 @@ class _Leaf:
         self.order: tuple[int, ...] | None = None
         if is_numeric(item) and type(item) not in PYTHON_NUMBERS:
             tensor = as_tensor(item)
-            self.value, self.is_scalar, self.order = read(tensor), tensor._is_scalar, memory_order_of(tensor)
+            self.value, self.is_scalar, self.order = read(tensor), tensor._is_scalar, tensor._layout.order_of_copy()
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:

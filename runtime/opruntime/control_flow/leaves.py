@@ -14,19 +14,13 @@ from opruntime.primitives.dispatch import decide, same_shape, shown
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import reshape
 from opruntime.tracing.scalars import Symbolic
-from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
+from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read
 
 PYTHON_NUMBERS = (bool, int, float, complex, Symbolic)
 
 
 def is_numeric(leaf: Any) -> bool:
     return type(leaf) in PYTHON_NUMBERS or is_tensor(leaf) or is_array(leaf) or isinstance(leaf, np.generic)
-
-
-def memory_order_of(tensor: Tensor) -> tuple[int, ...] | None:
-    """The order of the axes of a new array like it, or None for row-major."""
-    layout = tensor._layout
-    return None if layout.is_row_major() or 0 in layout.strides else layout.axis_order()
 
 
 def mismatch(message: str) -> TypeError:

@@ -11,7 +11,6 @@ from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
     is_numeric,
-    memory_order_of,
     mismatch,
     paired_leaves,
     truth_value,
@@ -141,7 +140,7 @@ class _Loop:
         numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
         dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
         self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)
-        orders = set(map(memory_order_of, tensors))
+        orders = {tensor._layout.order_of_copy() for tensor in tensors}
         self._orders[path] = orders.pop() if len(orders) == 1 else None
         self._storages[path] = [storage_of(tensor) for tensor in tensors]
 

@@ -27,6 +27,10 @@ class Layout(NamedTuple):
         """The axes from the longest stride to the shortest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -stride_length(self.strides[axis])))
 
+    def order_of_copy(self) -> tuple[int, ...] | None:
+        """`axis_order` for a new array like it, or None for row-major, which a broadcast also gives."""
+        return None if self.is_row_major() or 0 in self.strides else self.axis_order()
+
     def is_dense(self) -> bool:
         """Whether some transpose of it is row-major."""
         return self.is_row_major() or self.transposed(self.axis_order()).is_row_major()

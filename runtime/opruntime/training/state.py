@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from opruntime import distributed, trees
-from opruntime.backends import device_of, get_device, is_cuda_array
+from opruntime.backends import bounds, device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
-from opruntime.calls.guards.overlaps import bounds, clusters
+from opruntime.calls.guards.overlaps import clusters
 from opruntime.calls.jit import Jitted, jit
 from opruntime.errors import DeviceError
 from opruntime.kernels.graph import KernelGraph

@@ -3,18 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from opruntime.backends import device_of
+from opruntime.backends import bounds, device_of
 from opruntime.backends.base import Array
-
-
-def bounds(array: Array) -> tuple[int, int]:
-    """The address of its first byte, and of the one after its last."""
-    low = high = device_of(array).address(array)
-    if array.size == 0:
-        return 0, 0
-    for size, stride in zip(array.shape, array.strides, strict=True):
-        low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
-    return low, high + array.itemsize
 
 
 def clusters(arrays: Sequence[Array]) -> list[list[int]]:
