@@ -1,4 +1,4 @@
-"""Builds the Cython modules in pyx/ and the CPU kernels in pyx/kernels/. The rest is in pyproject.toml.
+"""Builds the Cython modules in pyx/opruntime/ and the CPU kernels in pyx/kernels/. The rest is in pyproject.toml.
 
 The kernels become one shared library per instruction set. The linker thus cannot hand a function
 compiled for AVX-512 to a caller on a processor without it.
@@ -54,7 +54,7 @@ def kernel_library(name: str) -> Extension:
 
 def cython_module(source: Path) -> Extension:
     return Extension(
-        f"opruntime.{source.stem}",
+        ".".join(source.relative_to(SOURCES).with_suffix("").parts),
         [str(source)],
         include_dirs=[numpy.get_include(), str(SOURCES)],
         define_macros=[(name, "NPY_2_0_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")],
@@ -112,9 +112,9 @@ setup(
     ext_modules=[
         *map(kernel_library, chosen_instruction_sets()),
         *cythonize(
-            [cython_module(source) for source in sorted(SOURCES.glob("*.pyx"))],
+            [cython_module(source) for source in sorted(SOURCES.rglob("*.pyx"))],
             build_dir=f"build/cython-{numpy.__version__}",  # the C depends on NumPy's declarations
-            include_path=[str(SOURCES)],  # Cython looks for `opruntime._x`'s .pxd in opruntime/ there
+            include_path=[str(SOURCES)],
             compiler_directives={"language_level": 3},
         ),
     ],

@@ -25,7 +25,7 @@ def count(workload: str) -> tuple[Counter[str], Any, list[Any]]:
     import cupy
 
     import opruntime as rt
-    from opruntime.backends.cuda import compiler, seam
+    from opruntime.backends.cuda import compiler, driver
     from opruntime.profiling import _bytes
 
     work, counts, kernels = WORKLOADS[workload](), Counter[str](), {}
@@ -33,9 +33,9 @@ def count(workload: str) -> tuple[Counter[str], Any, list[Any]]:
     with (
         patch.object(compiler.Library, "load", lambda _, new: kernels.update(dict.fromkeys(new))),
         patch.object(compiler.Library, "function", lambda _, kernel: kernels.setdefault(kernel)),
-        patch.object(seam, "launch", lambda *_: counts.update(["launches"])),
-        patch.object(seam, "clear", lambda *_: counts.update(["launches"])),
-        patch.object(seam.Blas, "gemm", lambda *_: counts.update(["launches", "cuBLAS"])),
+        patch.object(driver, "launch", lambda *_: counts.update(["launches"])),
+        patch.object(driver, "clear", lambda *_: counts.update(["launches"])),
+        patch.object(driver.Blas, "gemm", lambda *_: counts.update(["launches", "cuBLAS"])),
     ):
         step = opruntime_step(work, cupy)
         step(*arguments)

@@ -4,11 +4,12 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
-from opruntime._runtime_info import DeviceAddress, OpRuntimeInfo, cache_graph_op_runtime_info
 from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
+from opruntime.backends._slots import DeviceAddress
 from opruntime.calls.interception import modules as _interception  # noqa: F401 - gradients use it too
 from opruntime.errors import DeviceError, TraceError
 from opruntime.executor import Executor
+from opruntime.kernels._runtime_info import OpRuntimeInfo, cache_graph_op_runtime_info
 from opruntime.tracing.autocast import autocast
 from opruntime.tracing.eager import asarray
 from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
@@ -27,6 +28,10 @@ if _TYPE_CHECKING:
     from opruntime.custom_ops import define_op
     from opruntime.kernels.graph import KernelGraph
     from opruntime.training import Trainer, load, save
+
+# `rt.jit` is the function. Its package takes that name only when it is first loaded.
+_importlib.import_module("opruntime.jit")
+del globals()["jit"]
 
 # These load at first use, since some need an extra and all would slow the import.
 _SUBMODULES = ("distributed", "nn", "onnx", "optim", "random")

@@ -7,11 +7,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from opruntime._runtime_info import cache_graph_op_runtime_info, slot_of
+from opruntime.backends._slots import slot_of
 from opruntime.backends.base import Array, Fault, Stream
 from opruntime.errors import AssumptionFailed, at_line
 from opruntime.ir.kernel import Home
 from opruntime.ir.symbolic import Expr, Symbol, evaluate
+from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.graph import KernelGraph
 from opruntime.kernels.host_step import HostStep
 from opruntime.kernels.nodes import KernelNode
@@ -102,7 +103,7 @@ class Executor:
         """`run` for a caller that has checked the arrays, and holds the arena's lock."""
         if self._plan is not self.graph._plan:
             self._attach()
-        plan, port = self._plan, self._port
+        plan, binding = self._plan, self._binding
         if parameters is None:
             parameters = self.graph._examples
         plan.sizes.known.update(zip(plan.parameters, parameters, strict=True))
@@ -111,14 +112,14 @@ class Executor:
             self._resizes += bool(self._seen)
             _remember(self._seen, plan.stages[0].current, None)
         try:
-            port.enter(arrays)
+            binding.enter(arrays)
             self._place_results(plan.stages[0])
             steps = [self._run_segment(segment) for segment in self._segments]
             if self.graph._faults and not self._defers_faults:
-                port.wait()
-            results = port.leave()
+                binding.wait()
+            results = binding.leave()
         except BaseException as error:
-            port.abandon()
+            binding.abandon()
             if isinstance(error, Fault):
                 raise self._error_for(error) from None
             raise
@@ -151,8 +152,8 @@ class Executor:
         assert plan is not None
         inputs = [slot_of(node._writes[0].buffer) for node in graph.inputs]
         results = [slot_of(ref.buffer) for ref in plan.results]
-        self._port = graph._device.port(inputs, graph._written, results, graph._arena)
-        self._generation = self._port.generation
+        self._binding = graph._device.binding(inputs, graph._written, results, graph._arena)
+        self._generation = self._binding.generation
         stretches = groupby(graph._nodes, lambda node: node.is_host and node)
         self._segments = [Segment(list(nodes), plan) for _, nodes in stretches]
         self._may_shortcut = self.replay and len(plan.stages) == 1 and all(p.kind is int for p in plan.parameters)
@@ -161,7 +162,7 @@ class Executor:
 
     def _place_results(self, stage: Stage) -> None:
         for index in stage.results:
-            self._port.place_result(index, self._plan.sizes.value(self._plan.results[index].shape))
+            self._binding.place_result(index, self._plan.sizes.value(self._plan.results[index].shape))
 
     def _found_sizes(self, node: KernelNode, values: Sequence[Any]) -> None:
         stage = self._plan.stage_after[node]
@@ -182,9 +183,9 @@ class Executor:
 
     def _run_segment(self, segment: Segment) -> Step | None:
         """Replay the segment, capturing it first if that is due, or else walk it. Returns what replays it."""
-        plan, port = self._plan, self._port
-        if port.generation != self._generation:
-            self._generation = port.generation
+        plan, binding = self._plan, self._binding
+        if binding.generation != self._generation:
+            self._generation = binding.generation
             self._drop_captures()
         key = segment.key(plan.sizes.known)
         step = segment.steps.pop(key, 0)
@@ -192,14 +193,14 @@ class Executor:
             segment.steps[key] = step  # it is now the most recent
         elif segment.is_host:
             found_sizes = self._found_sizes if segment.nodes[0] in plan.stage_after else None
-            step = HostStep(segment.nodes[0], plan.sizes, self.graph._device, port.wait, found_sizes)
+            step = HostStep(segment.nodes[0], plan.sizes, self.graph._device, binding.wait, found_sizes)
             _remember(segment.steps, key, step)
         elif self.replay and (segment.is_static or step >= self.graph._device.runs_before_capture):
-            step = port.capture(partial(self._walk, segment.nodes))
+            step = binding.capture(partial(self._walk, segment.nodes))
             _remember(segment.steps, key, step)
         else:
             _remember(segment.steps, key, step + 1)
-            self._walk(segment.nodes, port.stream)
+            self._walk(segment.nodes, binding.stream)
             return None
         step()
         return step
@@ -207,7 +208,7 @@ class Executor:
     def _offer_shortcut(self, parameters: tuple[Any, ...], steps: list[Step]) -> None:
         shapes = [self._plan.sizes.value(ref.shape) for ref in self._plan.results]
         otherwise = partial(Executor._call, weakref.proxy(self), parameters=parameters)
-        whole_run = self._port.whole_run(steps, shapes, otherwise)
+        whole_run = self._binding.whole_run(steps, shapes, otherwise)
         if whole_run is not None:
             _remember(self._ready, parameters, partial(self._checked, whole_run) if self.graph._faults else whole_run)
 

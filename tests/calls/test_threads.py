@@ -120,7 +120,7 @@ def test_ctrl_c_leaves_no_stand_in_behind(moment):
     assert state.w.tolist() == [3]
 
 
-@pytest.mark.parametrize("moment", ["Tape.__exit__", "Watching.__exit__", "watch_modules"])
+@pytest.mark.parametrize("moment", ["GradientTape.__exit__", "Watching.__exit__", "watch_modules"])
 def test_ctrl_c_ends_an_eager_gradient_wholly(moment):
     def interrupt(frame, event, argument):
         if event == "call" and frame.f_code.co_qualname == moment:

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from opruntime._runtime_info import point_at, slot_of
 from opruntime.backends import get_device
+from opruntime.backends._slots import point_at, slot_of
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.symbolic import Symbol
 from support.cpu_kernels import Guards, record, refer

@@ -8,7 +8,7 @@ from support import simulated
 @pytest.fixture
 def seam_calls(cuda, monkeypatch):
     """How often the back end has called each of these, on a real GPU as on the simulated one."""
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import driver
 
     calls = Counter()
 
@@ -17,10 +17,10 @@ def seam_calls(cuda, monkeypatch):
             calls[name] += 1
             return function(*args)
 
-        monkeypatch.setattr(seam, name, counted)
+        monkeypatch.setattr(driver, name, counted)
 
     for name in ("capture", "launch_graph", "launch", "wait_for", "compile_module"):
-        count(name, getattr(seam, name))
+        count(name, getattr(driver, name))
     return calls
 
 

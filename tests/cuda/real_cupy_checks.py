@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from opruntime.backends import get_device
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.compiler import Compiler, Library
 from opruntime.backends.cuda.staging import COPY_SPANS
 from opruntime.errors import DeviceError
@@ -28,7 +28,7 @@ without_driver = pytest.mark.skipif(cupy.cuda.is_available(), reason="these call
 
 def test_the_stand_in_invents_nothing():
     for name, stand_in in namespace.build_modules().items():
-        real = seam._nccl() if name == "cupy.cuda.nccl" else functools.reduce(getattr, name.split(".")[1:], cupy)
+        real = driver._nccl() if name == "cupy.cuda.nccl" else functools.reduce(getattr, name.split(".")[1:], cupy)
         if not getattr(real, "available", True):
             continue
         for member, item in vars(stand_in).items():
@@ -48,27 +48,27 @@ NULL = cupy.cuda.Stream.null
 EVENT = cupy.cuda.Event.__new__(cupy.cuda.Event)
 EVENT.ptr = 0
 REACHING_THE_DRIVER = [
-    (seam.current_device,),
-    (seam.use_device, 0),
-    (seam.compute_capability, 0),
-    (seam.is_untouched,),
-    (seam.gpu_identity, 0),
-    (seam.synchronize_device,),
-    (seam.empty, (2,), np.dtype(float), 16),
-    (seam.allocate_apart, 16, NULL),
-    (seam.allocate_pinned, 16),
-    (seam.copy, 0, 0, 8, NULL),
-    (seam.clear, 0, 8, NULL),
-    (seam.current_stream, 0),
-    (seam.new_stream,),
-    (seam.new_event,),
-    (seam.record, EVENT, NULL),
-    (seam.order_after, NULL, EVENT),
-    (seam.wait_for, NULL),
-    (seam.wait_for, EVENT),
-    (seam.capture, cupy.cuda.Stream.ptds, lambda: None),
-    (seam.launch_graph, cupy.cuda.Graph.__new__(cupy.cuda.Graph), NULL),
-    (seam.load_module, b"\0"),
+    (driver.current_device,),
+    (driver.use_device, 0),
+    (driver.compute_capability, 0),
+    (driver.is_untouched,),
+    (driver.gpu_identity, 0),
+    (driver.synchronize_device,),
+    (driver.empty, (2,), np.dtype(float), 16),
+    (driver.allocate_apart, 16, NULL),
+    (driver.allocate_pinned, 16),
+    (driver.copy, 0, 0, 8, NULL),
+    (driver.clear, 0, 8, NULL),
+    (driver.current_stream, 0),
+    (driver.new_stream,),
+    (driver.new_event,),
+    (driver.record, EVENT, NULL),
+    (driver.order_after, NULL, EVENT),
+    (driver.wait_for, NULL),
+    (driver.wait_for, EVENT),
+    (driver.capture, cupy.cuda.Stream.ptds, lambda: None),
+    (driver.launch_graph, cupy.cuda.Graph.__new__(cupy.cuda.Graph), NULL),
+    (driver.load_module, b"\0"),
 ]
 
 
@@ -82,12 +82,12 @@ def test_cupy_accepts_the_call_and_only_the_driver_is_missing(call):
 @without_driver
 def test_cupy_accepts_the_launch():
     with pytest.raises(RuntimeError, match=r"libcuda|nvcuda|CUDA_ERROR"):
-        seam.launch(SimpleNamespace(ptr=0), 1, 256, bytes(32), NULL)
+        driver.launch(SimpleNamespace(ptr=0), 1, 256, bytes(32), NULL)
 
 
 def test_views_have_the_address_strides_and_allocation_asked_for():
-    whole = seam.view(0, None, 4096, np.dtype(np.uint8), (512,), (1,))
-    view = seam.view(0, whole, 4096 + 64, np.dtype(np.float32), (3, 2), (-16, 4))
+    whole = driver.view(0, None, 4096, np.dtype(np.uint8), (512,), (1,))
+    view = driver.view(0, whole, 4096 + 64, np.dtype(np.float32), (3, 2), (-16, 4))
     assert (view.data.ptr, view.strides, view.data.device_id, view.flags.c_contiguous) == (4160, (-16, 4), 0, False)
     assert view.data.mem is whole.data.mem
 
@@ -96,7 +96,7 @@ def test_pinned_memory_becomes_an_array_that_keeps_it(monkeypatch):
     backing = np.zeros(64, np.uint8)
     block = SimpleNamespace(ptr=backing.ctypes.data, size=64)
     monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", lambda size: cupy.cuda.PinnedMemoryPointer(block, 0))
-    memory, address = seam.allocate_pinned(40)
+    memory, address = driver.allocate_pinned(40)
     memory[-1] = 7
     assert (address, backing[39], memory.base.mem) == (block.ptr, 7, block)
 
@@ -111,26 +111,26 @@ def test_nvrtc_gives_a_cubin_or_for_an_unknown_gpu_ptx(capability, start, tmp_pa
 
 def test_nvrtc_errors_carry_the_log():
     with pytest.raises(DeviceError, match='identifier "missing" is undefined'):
-        seam.compile_module("__global__ void f() { missing(); }", {}, ["-arch=sm_90"])
+        driver.compile_module("__global__ void f() { missing(); }", {}, ["-arch=sm_90"])
 
 
 def test_cublas_signatures_and_constants_match_its_header():
     try:
-        library = seam.open_blas_library()
+        library = driver.open_blas_library()
     except DeviceError:
         pytest.skip("cuBLAS is not installed")
     from cuda import pathfinder
 
     header = Path(pathfinder.find_nvidia_header_directory("cublas"), "cublas_api.h").read_text()
-    for name, signature in seam._BLAS_SIGNATURES.items():
+    for name, signature in driver._BLAS_SIGNATURES.items():
         assert hasattr(library, name)
         parameters = re.search(rf"CUBLASWINAPI {name}\((.*?)\);", header, re.DOTALL)[1].split(",")
         assert signature == [c_type_of(parameter) for parameter in parameters], name
     constants = {
-        "CUBLAS_COMPUTE_32F": seam._COMPUTE_32F,
-        "CUBLAS_COMPUTE_64F": seam._COMPUTE_64F,
-        "CUBLAS_GEMM_DEFAULT": seam._DEFAULT_ALGORITHM,
-        "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": seam._NO_REDUCED_PRECISION_SUMS,
+        "CUBLAS_COMPUTE_32F": driver._COMPUTE_32F,
+        "CUBLAS_COMPUTE_64F": driver._COMPUTE_64F,
+        "CUBLAS_GEMM_DEFAULT": driver._DEFAULT_ALGORITHM,
+        "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": driver._NO_REDUCED_PRECISION_SUMS,
         "CUBLAS_OP_T": 1,
     }
     assert all(f"{name} = {value}," in header for name, value in constants.items())
@@ -138,11 +138,11 @@ def test_cublas_signatures_and_constants_match_its_header():
 
 @without_driver
 def test_nccl_accepts_the_calls():
-    nccl = seam._nccl()
+    nccl = driver._nccl()
     if not nccl.available:
-        assert seam.nccl_identifier(0) is None
+        assert driver.nccl_identifier(0) is None
         pytest.skip("NCCL is not installed")
-    wrapper = seam.Nccl.__new__(seam.Nccl)
+    wrapper = driver.Nccl.__new__(driver.Nccl)
     wrapper._communicator = nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)
     for call in (lambda: wrapper.sum(0, 1, np.dtype(np.float32), NULL), lambda: wrapper.broadcast(0, 1, NULL)):
         with pytest.raises(DeviceError, match="INVALID_ARGUMENT"):  # the communicator is null
@@ -151,7 +151,7 @@ def test_nccl_accepts_the_calls():
 
 def test_data_type_codes_match_cupy():
     names = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
-    assert {name: getattr(cupy.cuda.runtime, f"CUDA_R_{code}") for name, code in names.items()} == seam._DATA_TYPES
+    assert {name: getattr(cupy.cuda.runtime, f"CUDA_R_{code}") for name, code in names.items()} == driver._DATA_TYPES
 
 
 def c_type_of(parameter):
@@ -175,12 +175,12 @@ def launches(monkeypatch):
     answers |= dict.fromkeys(["current_stream", "new_stream", "new_event", "capture"], NULL)
     answers |= dict.fromkeys(["record", "order_after", "wait_for", "copy", "clear"])
     for name, answer in answers.items():
-        monkeypatch.setattr(seam, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(driver, name, lambda *_, answer=answer: answer)
     for name in ("launch", "launch_graph"):
-        monkeypatch.setattr(seam, name, lambda *_, name=name: counts.update([name]))
-    monkeypatch.setattr(seam, "allocate_apart", lambda size, _: cupy.empty(size, np.uint8))
-    monkeypatch.setattr(seam, "allocate_pinned", allocate_pinned)
-    monkeypatch.setattr(seam, "Blas", lambda: SimpleNamespace(gemm=lambda *_: None))
+        monkeypatch.setattr(driver, name, lambda *_, name=name: counts.update([name]))
+    monkeypatch.setattr(driver, "allocate_apart", lambda size, _: cupy.empty(size, np.uint8))
+    monkeypatch.setattr(driver, "allocate_pinned", allocate_pinned)
+    monkeypatch.setattr(driver, "Blas", lambda: SimpleNamespace(gemm=lambda *_: None))
     monkeypatch.setattr(Library, "load", lambda *_: None)
     monkeypatch.setattr(Library, "function", lambda *_: None)
     monkeypatch.setattr("opruntime.backends.cuda._devices", {})

@@ -11,19 +11,19 @@ KERNELS = [define_kernel("mark", "common.cuh", 1, f"*pointer<i64>(words.at[0]) =
 @pytest.fixture
 def marks(cuda, tmp_path, monkeypatch):
     """Loads kernels as a new process would, and returns what each writes."""
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import driver
     from opruntime.backends.cuda.compiler import Library
 
     monkeypatch.setenv("OPRUNTIME_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("opruntime.backends.cuda.compiler._core_count", lambda: 1)
 
     def run(kernels):
-        with seam.on_device(0):
-            library, out = Library(seam.compute_capability(0)), cuda.full(len(kernels), -1)
+        with driver.on_device(0):
+            library, out = Library(driver.compute_capability(0)), cuda.full(len(kernels), -1)
             library.load(kernels)
             for index, kernel in enumerate(kernels):
                 parameter = kernel.pack((0, 0, 0), [out.data.ptr + 8 * index])
-                seam.launch(library.function(kernel), 1, 1, parameter, seam.current_stream(0))
+                driver.launch(library.function(kernel), 1, 1, parameter, driver.current_stream(0))
             return out.tolist()
 
     return run

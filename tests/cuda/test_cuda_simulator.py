@@ -18,21 +18,23 @@ extern "C" __global__ void no_barrier(float* x) { if (threadIdx.x % 32 == 0) x[0
 
 
 @pytest.fixture
-def seam(simulator):
-    from opruntime.backends.cuda import seam
+def driver(simulator):
+    from opruntime.backends.cuda import driver
 
-    with seam.on_device(0):
-        yield seam
+    with driver.on_device(0):
+        yield driver
 
 
 @pytest.fixture
-def launch(seam):
-    module = seam.load_module(seam.compile_module(MISTAKES, {}, []))
+def launch(driver):
+    module = driver.load_module(driver.compile_module(MISTAKES, {}, []))
     functions = []
 
     def launch(name, array, threads, blocks=1, stream=None):
-        functions.append(seam.find_function(module, name))
-        seam.launch(functions[-1], blocks, threads, struct.pack("q", array.data.ptr), stream or seam.current_stream(0))
+        functions.append(driver.find_function(module, name))
+        driver.launch(
+            functions[-1], blocks, threads, struct.pack("q", array.data.ptr), stream or driver.current_stream(0)
+        )
 
     return launch
 
@@ -68,41 +70,41 @@ ACCESSES = {
 }  # fmt: skip
 
 
-def test_races_and_stray_reads_show_when_asked_for(simulator, seam, monkeypatch):
+def test_races_and_stray_reads_show_when_asked_for(simulator, driver, monkeypatch):
     monkeypatch.setattr(toolchain, "CHECKS_ACCESSES", True)
     source = "".join(
         f'extern "C" __global__ void {name}(float* x) {{ int i = threadIdx.x; {body} }}\n'
         for name, (body, _) in ACCESSES.items()
     )
-    module, block = seam.load_module(seam.compile_module(source, {}, [])), machine.Block(1236 * 4)
+    module, block = driver.load_module(driver.compile_module(source, {}, [])), machine.Block(1236 * 4)
     for name, (_, message) in ACCESSES.items():
-        function = seam.find_function(module, name)
-        seam.launch(function, 2, 64, struct.pack("q", block.ptr), seam.current_stream(0))
+        function = driver.find_function(module, name)
+        driver.launch(function, 2, 64, struct.pack("q", block.ptr), driver.current_stream(0))
         with pytest.raises(AssertionError, match=message) if message else nullcontext():
-            seam.synchronize_device()
+            driver.synchronize_device()
     toolchain.scheduler().simulated_free(block.ptr, block.size)
 
 
-def test_work_on_another_stream_is_not_done_until_something_waits(simulator, seam, launch):
-    x, stream = simulator.zeros(2, np.float32), seam.new_stream()
+def test_work_on_another_stream_is_not_done_until_something_waits(simulator, driver, launch):
+    x, stream = simulator.zeros(2, np.float32), driver.new_stream()
     launch("fill", x, 2, stream=stream)
     assert x.tolist() == [0, 0]
-    seam.order_after(seam.current_stream(0), stream.record())
+    driver.order_after(driver.current_stream(0), stream.record())
     assert x.tolist() == [1, 1]
 
 
-def test_what_a_capture_refuses(seam):
-    stream = seam.new_stream()
-    for act in (seam.synchronize_device, lambda: seam.wait_for(stream)):
+def test_what_a_capture_refuses(driver):
+    stream = driver.new_stream()
+    for act in (driver.synchronize_device, lambda: driver.wait_for(stream)):
         with pytest.raises(DeviceError, match="CaptureUnsupported"):
-            seam.capture(stream, act)
+            driver.capture(stream, act)
     with pytest.raises(RuntimeError, match="legacy"):
-        seam.capture(seam.current_stream(0), lambda: None)
+        driver.capture(driver.current_stream(0), lambda: None)
 
 
-def test_what_cublas_refuses(simulator, seam):
-    blas, stream, x = seam.Blas(), seam.new_stream(), simulator.zeros(16, np.float32)
-    matrix = seam.Matrix(x.data.ptr, "float32", False, 4, 0)
+def test_what_cublas_refuses(simulator, driver):
+    blas, stream, x = driver.Blas(), driver.new_stream(), simulator.zeros(16, np.float32)
+    matrix = driver.Matrix(x.data.ptr, "float32", False, 4, 0)
     workspace = simulator.zeros(256, np.uint8)
     with pytest.raises(DeviceError, match="cublasGemmEx failed with cuBLAS status 7"):
         blas.gemm((1, 4, 4, 4), (matrix._replace(leading=3), matrix, matrix), False, stream, workspace)

@@ -103,7 +103,7 @@ def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkeypatch, dynamic):
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import driver
 
     data = batches([4] * 3)
     expected = train(rt.jit(step), new_params(), data)[1]
@@ -118,7 +118,7 @@ def test_a_call_that_runs_out_of_memory_writes_nothing_and_the_next_works(monkey
         function, params = rt.jit(step, dynamic=dynamic), to_device(new_params(), "cuda")
         with monkeypatch.context() as patch:
             for name in ("empty", "allocate_apart", "allocate_pinned"):
-                patch.setattr(seam, name, partial(scarce, getattr(seam, name)))
+                patch.setattr(driver, name, partial(scarce, getattr(driver, name)))
             for number, batch in enumerate(data):
                 try:
                     function(params, *batch, 0.5 * 0.99**number)

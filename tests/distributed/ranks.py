@@ -123,10 +123,10 @@ def different_trees_are_refused(xp):
 
 
 def nccl_is_captured_on_own_gpu(xp):
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import driver
 
-    calls, launch_graph = Counter(), seam.launch_graph
-    seam.launch_graph = lambda *arguments: (calls.update(["graphs"]), launch_graph(*arguments))
+    calls, launch_graph = Counter(), driver.launch_graph
+    driver.launch_graph = lambda *arguments: (calls.update(["graphs"]), launch_graph(*arguments))
     with warnings.catch_warnings(action="error"):
         halves_match_whole_batches(xp)
     assert calls["graphs"] >= 7

@@ -22,11 +22,11 @@ class Exported:
 
     @property
     def inputs(self):
-        return {port.name: port.shape for port in self.session.get_inputs()}
+        return {info.name: info.shape for info in self.session.get_inputs()}
 
     @property
     def outputs(self):
-        return {port.name: port.shape for port in self.session.get_outputs()}
+        return {info.name: info.shape for info in self.session.get_outputs()}
 
     @property
     def ops(self):

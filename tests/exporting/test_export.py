@@ -151,11 +151,13 @@ def test_branches_loops_and_sizes_that_depend_on_values(exported):
 
     def shrink(x):
         def halve(carry):
-            x, turns = carry
-            return rt.cond(turns % 2 == 0, lambda: x / 2, lambda: x * 0.9 + w[turns % 3] / len(x) / 99), turns + 1
+            x, iterations = carry
+            return rt.cond(
+                iterations % 2 == 0, lambda: x / 2, lambda: x * 0.9 + w[iterations % 3] / len(x) / 99
+            ), iterations + 1
 
-        x, turns = rt.while_loop(lambda carry: np.abs(carry[0]).max() > 1, halve, (x, 0))
-        return x[x > 0], turns
+        x, iterations = rt.while_loop(lambda carry: np.abs(carry[0]).max() > 1, halve, (x, 0))
+        return x[x > 0], iterations
 
     model = exported(shrink, sample(4, 3, dtype="float64"))
     assert "Loop" in model.ops

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import opruntime as rt
 from support.arrays import to_device, to_host
 from support.random_networks import Network
-from support.random_programs import ERRORS, Program
+from support.random_programs import ERRORS, RandomProgram
 
 # Before 2.3, NumPy only warns of a bad index where the result is empty.
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "error:Out of bound index found")
@@ -76,7 +76,7 @@ def check(program, mode, device="cpu"):
             assert overlaps([*results, *ours[:3]]) == overlaps([*wanted, *theirs[:3]])
 
 
-def programs(count, kind=Program, most_lines=40):
+def programs(count, kind=RandomProgram, most_lines=40):
     chosen = os.environ.get("RANDOM_PROGRAMS")
     options = settings(
         max_examples=int(chosen or count),

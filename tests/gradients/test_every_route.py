@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opruntime as rt
-from support.random_programs import ERRORS, Program
+from support.random_programs import ERRORS, RandomProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
 
@@ -46,7 +46,7 @@ def routes(function):
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_routes_agree(seed):
-    program = Program(seed, range(14), (*WITHOUT_GRADIENTS, "fill"))  # a branch may not write an argument
+    program = RandomProgram(seed, range(14), (*WITHOUT_GRADIENTS, "fill"))  # a branch may not write an argument
     program.alias = None  # differentiated arguments may not overlap if one is written
 
     def arguments(call):
@@ -72,7 +72,7 @@ def test_routes_agree(seed):
 
 @pytest.mark.parametrize("seed", range(4 * PROGRAMS))
 def test_the_gradient_is_numpys_slope(seed):
-    program = Program(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
+    program = RandomProgram(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
     loss = loss_of(lambda *given: program.function(*map(np.copy, given[:3]), *given[3:]))
     rng, step = np.random.default_rng(seed), 1e-8
     *whole, index, count = program.arguments(0)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime._planner import MemoryPlanner
-from opruntime._runtime_info import SizeTable, slot_of
+from opruntime.backends._slots import SizeTable, slot_of
 from opruntime.ir.kernel import Buffer, Home
+from opruntime.kernels._planner import MemoryPlanner
 from support.plans import assert_sound_plan, collisions, peak_live_bytes
 
 

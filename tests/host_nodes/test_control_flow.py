@@ -73,10 +73,10 @@ def test_same_as_python_in_one_trace(step, device):
 
 
 def test_a_swap_and_a_loop_of_no_turns():
-    def step(x, turns):
-        return rt.while_loop(lambda s: s[0] < turns, lambda s: (s[0] + 1, s[2], s[1] + s[2]), (0, x, x))
+    def step(x, iterations):
+        return rt.while_loop(lambda s: s[0] < iterations, lambda s: (s[0] + 1, s[2], s[1] + s[2]), (0, x, x))
 
-    check(step, *[(floats(2), np.array(turns)) for turns in (3, 0, 1, 6)])
+    check(step, *[(floats(2), np.array(iterations)) for iterations in (3, 0, 1, 6)])
 
 
 def test_python_numbers_do_not_promote():
@@ -242,12 +242,12 @@ def test_live_tensors_and_draws_in_a_loop():
     def history(jit):
         total, rng = rt.asarray(np.zeros(2)), np.random.default_rng(0)
 
-        def body(turn):
+        def body(iteration):
             total[...] += rng.random(2) * rng.random()
-            return turn + 1
+            return iteration + 1
 
-        step = jit(lambda turns: rt.while_loop(lambda turn: turn < turns, body, 0))
-        return [int(step(np.array(turns))) for turns in (2, 0, 3)], np.asarray(total), rng.random()
+        step = jit(lambda iterations: rt.while_loop(lambda iteration: iteration < iterations, body, 0))
+        return [int(step(np.array(iterations))) for iterations in (2, 0, 3)], np.asarray(total), rng.random()
 
     assert_same(history(rt.jit), history(lambda step: step))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime._arguments import PackedArguments
+from opruntime.backends._arguments import PackedArguments
 from opruntime.ir.kernel import Ref
 from support import poison
 

@@ -13,7 +13,9 @@ CONSTANTS = {
     "zero": np.array(0), "one": np.array(1), "far": np.array(2**38), "tiny": np.float32([1e-9]),
     "start": np.float32(0), "step": np.float32(1), "end": np.float32(1e30),
 }  # fmt: skip
-TURN = "turn (int64 i, bool c, float[k] v) => (bool go, float[j] w) { go = Identity(c) w = Concat<axis = 0>(v, v) }"
+ITERATION = (
+    "iteration (int64 i, bool c, float[k] v) => (bool go, float[j] w) { go = Identity(c) w = Concat<axis = 0>(v, v) }"
+)
 
 
 def model_of(nodes, functions="", **constants):
@@ -59,7 +61,7 @@ def test_a_terabyte_of_external_data_is_refused_before_its_file_is_read():
         ("shape = Expand(unit, many) y = Reshape(x, shape)", "numbers in a shape"),
         ("wide = Expand(x, many) parts = SplitToSequence(wide) y = SequenceAt(parts, zero)", "tensors in a sequence"),
         ('y = Resize<mode = "linear", antialias = 1>(x, , tiny)', "taps"),
-        (f"y = Loop(far, , x) <body = {TURN}>", "turns of a loop"),
+        (f"y = Loop(far, , x) <body = {ITERATION}>", "iterations of a loop"),
     ],
 )
 def test_what_a_model_computes_has_limits(nodes, message):

@@ -8,9 +8,9 @@ from support.arrays import to_device
 from support.onnx_models import assert_agrees, floats, from_torch, ints, onnx, parsed, reference
 
 SCALARS = {"zero": np.array(0), "one": np.array(1), "two": np.array(2), "first": ints(0), "rest": ints(-1)}
-HALVING = """(float[n] x, int64 most) => (float[n] last, float[turns, n] all) {
+HALVING = """(float[n] x, int64 most) => (float[n] last, float[iterations, n] all) {
     start = Constant<value = bool {1}>()
-    last, all = Loop(most, start, x) <body = turn (int64 i, bool c, float[n] v) => (bool go, float[n] h, float[n] row) {
+    last, all = Loop(most, start, x) <body = step (int64 i, bool c, float[n] v) => (bool go, float[n] h, float[n] row) {
         half = Constant<value = float {0.5}>()
         h = Mul(v, half)
         step = Cast<to = 1>(i)
@@ -106,13 +106,13 @@ def test_a_loop_is_exported_as_a_loop(tmp_path):
 def test_a_loop_has_a_gradient(wrapped):
     model = rt.onnx.load(parsed(HALVING))
     gradient = wrapped(rt.grad(lambda x: model(x, np.array(99))[0].sum()))
-    for peak, turns in [(4, 3), (16, 5), (4, 3)]:
-        assert gradient(np.float32([peak, 1])).tolist() == [0.5**turns] * 2
+    for peak, iterations in [(4, 3), (16, 5), (4, 3)]:
+        assert gradient(np.float32([peak, 1])).tolist() == [0.5**iterations] * 2
 
 
 def test_a_carried_value_may_grow():
     graph = """(float[1] x, int64 most) => (float[m] y) {
-        y = Loop(most, , x) <body = turn (int64 i, bool c, float[k] v) => (bool go, float[j] w) {
+        y = Loop(most, , x) <body = step (int64 i, bool c, float[k] v) => (bool go, float[j] w) {
             go = Identity(c) w = Concat<axis = 0>(v, v)
         }>
     }"""

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import opruntime as rt
-from opruntime.autodiff.tape import Tape
+from opruntime.autodiff.tape import GradientTape
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
 from opruntime.ops.host.library_gradients import GRADIENTS
 from opruntime.ops.registry import RULES, load_every_rule
@@ -130,7 +130,7 @@ def _depends_on(tape, result):
 
 def _passing_gradients(row):
     """Those of the row's functions whose result, or written first argument, the tape follows."""
-    found, tape = set(), Tape()
+    found, tape = set(), GradientTape()
 
     def note(function, arguments, result):
         if _depends_on(tape, arguments[:1] if result is None else result):

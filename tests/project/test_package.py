@@ -23,7 +23,7 @@ STAGES = [
     {"tracing"},
     {"autodiff"},
     {"ops"},
-    {"calls"},
+    {"calls", "jit"},
     {"control_flow", "custom_ops", "hand_built"},
     {"random", "distributed"},
     {"nn", "optim"},
@@ -91,9 +91,9 @@ def test_a_rare_rule_loads_when_a_step_first_needs_it(use, runner):
 
 
 def test_every_compiled_module_has_a_stub():
-    compiled = [path.name.partition(".")[0] for path in PACKAGE.glob("*.so")]
-    assert (PACKAGE / "py.typed").exists() and "_runtime_info" in compiled
-    assert [name for name in compiled if not (PACKAGE / f"{name}.pyi").exists()] == []
+    compiled = [path.with_name(path.name.partition(".")[0]) for path in PACKAGE.rglob("*.so")]
+    assert (PACKAGE / "py.typed").exists() and PACKAGE / "kernels" / "_runtime_info" in compiled
+    assert [path for path in compiled if not (path.with_suffix(".pyi").exists() or "_kernels_" in path.name)] == []
 
 
 def test_the_digits_example_learns(tmp_path):

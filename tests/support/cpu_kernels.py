@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import SizeTable, point_at, slot_of
 from opruntime.backends import get_device
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import SizeTable, point_at, slot_of
 from opruntime.ir.kernel import Buffer, Home, Ref
 
 GUARD_BYTES = 256
@@ -63,7 +63,7 @@ def record(module, guards=None):
         for launch in [*map(device.zero_fill, module.zeroed), *module.launches] if module.work != 0 else []:
             stream.launch(launch.function, PackedArguments(launch.words, SizeTable()))
 
-    return device.port([], [], [], None).capture(walk)
+    return device.binding([], [], [], None).capture(walk)
 
 
 def run_spec(spec, guards=None):

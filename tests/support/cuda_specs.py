@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import SizeTable, point_at, slot_of
 from opruntime.backends import get_device
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import SizeTable, point_at, slot_of
 from opruntime.ir.kernel import Buffer, Home, Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.layout import row_major
 from support.arrays import to_device, to_host
@@ -49,7 +49,7 @@ def fused(*builders, after_check=False):
     return KernelSpec("fused", [], [], loops, after_check=after_check)
 
 
-class Program:
+class SpecRunner:
     """Does what the executor does, for static sizes. Each arena buffer gets an allocation of its own."""
 
     def __init__(self, specs, inputs, written=(), results=()):
@@ -65,7 +65,7 @@ class Program:
                 memory = self.device.allocate(slot_of(buffer).size)
                 point_at(buffer.slot, self.device.address(memory), memory)
         self.packed = [PackedArguments(launch.words, SizeTable()) for launch in self.launches]
-        self.port = self.device.port(
+        self.binding = self.device.binding(
             [slot_of(ref.buffer) for ref in inputs],
             [ref in written for ref in inputs],
             [slot_of(ref.buffer) for ref in results],
@@ -78,15 +78,15 @@ class Program:
             stream.launch(launch.function, arguments)
 
     def __call__(self, *arrays):
-        self.port.enter(arrays)
+        self.binding.enter(arrays)
         try:
             for index, ref in enumerate(self.results):
-                self.port.place_result(index, ref.shape)
-            self._replay = self._replay or self.port.capture(self.walk)
+                self.binding.place_result(index, ref.shape)
+            self._replay = self._replay or self.binding.capture(self.walk)
             self._replay()
-            return self.port.leave()
+            return self.binding.leave()
         except BaseException:
-            self.port.abandon()
+            self.binding.abandon()
             raise
 
 
@@ -106,7 +106,7 @@ class Operands:
 
     def run(self, *specs):
         on_device = [to_device(array, "cuda") for array in self._arrays.values()]
-        Program(specs, list(self._arrays))(*on_device)
+        SpecRunner(specs, list(self._arrays))(*on_device)
         self._arrays = dict(zip(self._arrays, to_host(on_device), strict=True))
 
     def __getitem__(self, ref):

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import SizeTable, point_at, slot_of
 from opruntime.backends import get_device
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import SizeTable, point_at, slot_of
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import evaluate
@@ -132,5 +132,5 @@ def run_with_sizes(module, values):
         point_at(slot_of(buffer), memory.ctypes.data, memory)
     for function, words in module.launches:
         numbers = [word if isinstance(word, Ref) else evaluate(word, values.get) for word in words]
-        device.port([], [], [], None).stream.launch(function, PackedArguments(numbers, SizeTable()))
+        device.binding([], [], [], None).stream.launch(function, PackedArguments(numbers, SizeTable()))
     guards.check()

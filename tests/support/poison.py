@@ -7,11 +7,11 @@ Each buffer is an allocation of its own, so that AddressSanitizer sees what goes
 import numpy as np
 import pytest
 
-from opruntime._planner import MemoryPlanner
-from opruntime._runtime_info import point_at
 from opruntime.backends import get_device
+from opruntime.backends._slots import point_at
 from opruntime.executor import Executor
 from opruntime.kernels import plan
+from opruntime.kernels._planner import MemoryPlanner
 
 GUARD, POISON = 64, 0xFF
 CPU = get_device("cpu")

@@ -174,7 +174,7 @@ def _is_large(x):
     return np.abs(x, dtype=float).max(initial=0) > _LARGEST_VALUE
 
 
-class Program:
+class RandomProgram:
     """`function(*arguments(call))`, whose `source` was valid NumPy for call 0.
 
     Each line has a seed of its own, so that Hypothesis shrinks a failing program by dropping lines. No line

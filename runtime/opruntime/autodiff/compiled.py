@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opruntime._eager import layout_of
 from opruntime.backends.base import Device
 from opruntime.executor import Executor
 from opruntime.ir.graph import Input, Node, Primitive, Value
@@ -14,6 +13,7 @@ from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import Recorder, apply_many, state, using
 from opruntime.primitives.views import full
+from opruntime.tracing._eager import layout_of
 from opruntime.tracing.eager_values import array_in, copied, held
 
 MOST_GRAPHS = 16

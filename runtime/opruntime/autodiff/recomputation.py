@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.autodiff.tape import Tape, kept, outline
+from opruntime.autodiff.tape import GradientTape, kept, outline
 from opruntime.autodiff.transforms import require_function
 from opruntime.errors import user_line
 from opruntime.ir.graph import Node, Primitive, Value
@@ -26,7 +26,7 @@ def recompute(fun: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(fun, updated=())
     def recomputed(*arguments: Any, **keywords: Any) -> Any:
         tape = state.tapes[-1] if state.tapes else None
-        if not isinstance(tape, Tape) or tape.journal is not None:
+        if not isinstance(tape, GradientTape) or tape.journal is not None:
             return fun(*arguments, **keywords)
         start = len(tape.entries)
         tape.journal = journal = _Journal(tape.tracked)
@@ -79,7 +79,7 @@ class _Journal(Primitive):
             return value
         return held(kept(value).array, constant=value.constant)
 
-    def replace_entries(self, tape: Tape, start: int) -> None:
+    def replace_entries(self, tape: GradientTape, start: int) -> None:
         """Any value that the call made is an output, since it may have been stored anywhere."""
         operands, outputs = (
             tuple([value for serial, value in values.items() if serial in tape.tracked])
@@ -97,7 +97,7 @@ class _Journal(Primitive):
             for serial, value in self._inputs.items()
         }
         watched = [outline(again[node.operands[position].serial]) for position in positions]
-        with Tape() as tape:
+        with GradientTape() as tape:
             for value in watched:
                 tape.watch(value)
             for step in self._nodes:
@@ -110,7 +110,7 @@ class _Journal(Primitive):
         return tape.backward(seeds, watched, once=True, zeros=False)
 
 
-def _repeat(step: Node, operands: tuple[Value, ...], tape: Tape) -> tuple[Value, ...]:
+def _repeat(step: Node, operands: tuple[Value, ...], tape: GradientTape) -> tuple[Value, ...]:
     if step.primitive is COMMIT:
         return operands
     if _is_repeatable(step.primitive):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._recipes import Recipe
 from opruntime.errors import at_line
 from opruntime.ir.graph import Node, Value
 from opruntime.primitives.dispatch import using
 from opruntime.primitives.reductions import sum_to
 from opruntime.primitives.views import Fold, View
+from opruntime.tracing._recipes import Recipe
 from opruntime.tracing.recipes import Rehearsal
 
 _REMEDY = "Give it one with rt.custom_vjp, or put rt.stop_gradient around its input."

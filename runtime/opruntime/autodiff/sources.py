@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._handles import dense_layout
-from opruntime.autodiff.tape import Tape, hidden_from, outline
+from opruntime.autodiff.tape import GradientTape, hidden_from, outline
 from opruntime.backends import may_share_memory
 from opruntime.errors import trace_error, type_name
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, follow
+from opruntime.tracing._tensor import dense_layout
 from opruntime.tracing.eager import asarray, eager, place_with
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap, write
 
@@ -54,7 +54,7 @@ class Argument(Source):
     So the gradient flows through the argument alone, even if the function has another name for the array.
     """
 
-    def __init__(self, leaf: Any, name: Callable[[], str], tape: Tape, peers: Sequence["Argument"]) -> None:
+    def __init__(self, leaf: Any, name: Callable[[], str], tape: GradientTape, peers: Sequence["Argument"]) -> None:
         super().__init__(leaf, name)
         self._tape, self._peers = tape, peers
         value, layout = apply(IDENTITY, (read(self.original),)), self.original._layout
@@ -93,11 +93,11 @@ class Argument(Source):
 
 
 _renaming = threading.RLock()
-_sharing: set[Tape] = set()  # the eager tapes, on all threads, that are watching tensors
+_sharing: set[GradientTape] = set()  # the eager tapes, on all threads, that are watching tensors
 
 
 @contextmanager
-def sharing_tensors(tape: Tape) -> Iterator[None]:
+def sharing_tensors(tape: GradientTape) -> Iterator[None]:
     """Surrounds the life of a tape's `Reached` sources, which other threads may differentiate at the same time."""
     if state.context is eager:
         _sharing.add(tape)
@@ -111,7 +111,7 @@ def sharing_tensors(tape: Tape) -> Iterator[None]:
 class Reached(Source):
     """A tensor in `wrt`. Its whole storage is watched, so that its views and its base count too."""
 
-    def __init__(self, leaf: Any, name: Callable[[], str], tape: Tape, watching: dict[Storage, Value]) -> None:
+    def __init__(self, leaf: Any, name: Callable[[], str], tape: GradientTape, watching: dict[Storage, Value]) -> None:
         if not is_tensor(leaf):
             remedy = "Make each with rt.asarray and put several in a list or dict, or use argnums."
             raise TypeError(f"{name()} is a {type_name(leaf)}, and wrt takes Tensors. {remedy}")
@@ -121,7 +121,7 @@ class Reached(Source):
             watching[self.storage] = self._renamed(tape)
         self.watched = watching[self.storage]
 
-    def _renamed(self, tape: Tape) -> Value:
+    def _renamed(self, tape: GradientTape) -> Value:
         """Give the storage a value of its own, since another that holds the same one must not be watched."""
         with _renaming:
             self._before = self.storage.value

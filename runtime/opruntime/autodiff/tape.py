@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime._backward import Entries, kept, outline, run_backward
+from opruntime.autodiff._backward import Entries, kept, outline, run_backward
 from opruntime.autodiff.invariance import without_idle_maxima
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import Recorder, state, using
 
-__all__ = ["Tape", "hidden_from", "kept", "outline"]
+__all__ = ["GradientTape", "hidden_from", "kept", "outline"]
 
 
-class Tape(Entries):
+class GradientTape(Entries):
     """Records, while it is in `state.tapes`, the primitives that act on values derived from the watched ones."""
 
     depth = 1  # how many gradients it records for; a traced branch stands in for all that are being taken
@@ -21,7 +21,7 @@ class Tape(Entries):
     def watch(self, value: Value) -> None:
         self.tracked.add(value.serial)
 
-    def __enter__(self) -> "Tape":
+    def __enter__(self) -> "GradientTape":
         state.tapes = (*state.tapes, self)
         return self
 

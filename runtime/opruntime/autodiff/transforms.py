@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
-from opruntime._apply import confined
 from opruntime.autodiff.sources import Argument, Reached, Source, sharing_tensors
-from opruntime.autodiff.tape import Tape, kept, outline
+from opruntime.autodiff.tape import GradientTape, kept, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
+from opruntime.primitives._dispatch import confined
 from opruntime.primitives.dispatch import apply, literal, same_shape, shown, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import STOP_GRADIENT
@@ -35,7 +35,7 @@ class _Forward:
     def __init__(self, function: Function, has_aux: bool) -> None:
         self.function, self.has_aux = require_function(function), has_aux
         self.context = state.context
-        self.tape = Tape()
+        self.tape = GradientTape()
         self.sources: list[Source] = []
 
     def on_arguments(self, arguments: Sequence[Any], keywords: dict[str, Any], positions: Sequence[int]) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import DeviceAddress
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import DeviceAddress
 from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
 from opruntime.ir.symbolic import Size
 
@@ -55,7 +55,7 @@ class KernelMod:
         return Ref(buffer, (count,), (1,))
 
 
-class Port(ABC):
+class Binding(ABC):
     """Connects one graph's slots to the caller's arrays, and its launches to the device.
 
     A run is `enter`, then any number of `place_result`, launches on `stream`, replays and
@@ -87,7 +87,7 @@ class Port(ABC):
 
     @abstractmethod
     def abandon(self) -> None:
-        """End a failed run, leaving the port ready for the next one."""
+        """End a failed run, leaving the binding ready for the next one."""
 
     def whole_run(
         self,
@@ -121,10 +121,10 @@ class Device(ABC):
     def zero_fill(self, buffer: Buffer) -> Launch: ...
 
     @abstractmethod
-    def port(
+    def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
-    ) -> Port:
-        """`written` marks the inputs that kernels write. Ports of one `arena` must not run at the same time."""
+    ) -> Binding:
+        """`written` marks the inputs that kernels write. Bindings of one `arena` must not run at the same time."""
 
     @abstractmethod
     def allocate(self, size: int) -> Array:

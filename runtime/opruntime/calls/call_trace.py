@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._allocations import Allocations
-from opruntime._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, ReadTensor, Rule
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array
 from opruntime.calls.guards.clock import Clock
@@ -26,6 +24,8 @@ from opruntime.errors import DeviceError, Line, TraceError, note_unsteady, trace
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Size, expressions_in
+from opruntime.jit._allocations import Allocations
+from opruntime.jit._guard import Call, Equals, Extent, HasType, Is, IsDeviceArray, IsHostArray, ReadTensor, Rule
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.ops.host.draws_streams import state_of, stream_for
 from opruntime.pipeline import run_constants

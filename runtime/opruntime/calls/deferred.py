@@ -4,7 +4,6 @@ from inspect import ismodule
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from opruntime._guard import ABSENT, is_equal
 from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.state.code import mentions
 from opruntime.calls.state.containers import is_watched
@@ -12,6 +11,7 @@ from opruntime.calls.state.reach import Reach
 from opruntime.calls.state.variables import Variables
 from opruntime.calls.state.walk import Walk
 from opruntime.errors import trace_error
+from opruntime.jit._guard import ABSENT, is_equal
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.tracing.eager import array_of, is_eager
 from opruntime.tracing.scalars import Symbolic

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from opruntime.autodiff.compiled import Backward, CompiledCall
-from opruntime.autodiff.tape import Tape
+from opruntime.autodiff.tape import GradientTape
 from opruntime.calls.call_trace import CallTrace
 from opruntime.calls.deferred import reaches_state
 from opruntime.calls.guards.recipe import Place
@@ -36,7 +36,7 @@ class DifferentiatedTrace(CallTrace):
     def __enter__(self) -> Self:
         super().__enter__()
         self.takes_tensors = True
-        self._tape = Tape()
+        self._tape = GradientTape()
         self._closed_walk: Walk | None = None  # while the backward pass is traced
         self._live: dict[Storage, int] = {}  # for each watched input, the register of the caller's Tensor
         state.tapes = (self._tape,)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from opruntime._dispatcher import Entry
-from opruntime._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
 from opruntime.backends import bounds
 from opruntime.backends.base import Array
 from opruntime.calls.call_trace import CallTrace, Source
@@ -29,6 +27,8 @@ from opruntime.errors import TraceError, trace_error
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, compile_expressions
+from opruntime.jit._dispatcher import Entry
+from opruntime.jit._guard import Apart, Call, Equals, Extent, Gather, Is, Program, ReadItem, ToArray
 from opruntime.ops.host.draws_streams import rewinder
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.views import repeats_elements

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from opruntime._dispatcher import Dispatcher, Entry
 from opruntime.backends.base import Device
 from opruntime.calls.differentiated import NotOneEntry
 from opruntime.calls.entries import Job, trace_call
@@ -19,6 +18,7 @@ from opruntime.calls.guards.reasons import library_nodes, reason_for_miss
 from opruntime.errors import AssumptionFailed, trace_error, user_line
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
+from opruntime.jit._dispatcher import Dispatcher, Entry
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
 from opruntime.pipeline import build

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._guard import ABSENT, Call, Gather, Step, ToScalar
 from opruntime.backends import device_of
 from opruntime.backends.base import Array
 from opruntime.calls.call_trace import CallTrace
@@ -28,6 +27,7 @@ from opruntime.errors import TraceError, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import Expr
+from opruntime.jit._guard import ABSENT, Call, Gather, Step, ToScalar
 from opruntime.ops.host.draws import TracedGenerator
 from opruntime.ops.host.draws_streams import Stream, stream_for
 from opruntime.ops.selection.indexing import Row

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
-from opruntime.autodiff.tape import Tape
+from opruntime.autodiff.tape import GradientTape
 from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
@@ -126,7 +126,7 @@ def _backward(
     forward: Region, outputs: Sequence[Value], cotangents: Sequence[Value | None], watched: list[Value]
 ) -> tuple[Region, list[Value]]:
     """A region that repeats as much of the branch as its gradient needs, and then computes that gradient."""
-    tape = Tape()
+    tape = GradientTape()
     for value in watched:
         tape.watch(value)
     for application in forward.applications:

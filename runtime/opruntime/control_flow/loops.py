@@ -1,4 +1,4 @@
-"""`while_loop`. One graph holds the body and the next test, so each turn is one replay."""
+"""`while_loop`. One graph holds the body and the next test, so each iteration is one replay."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,7 +27,7 @@ from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_te
 Path = tuple[Any, ...]
 
 _BOTH = "while_loop: init and the result of body_fn"
-CARRIED = Alias("carried")  # in the body it stands for the value of any turn, so it is never a constant
+CARRIED = Alias("carried")  # in the body it stands for the value of any iteration, so it is never a constant
 CARRIED.foldable = False
 
 
@@ -46,14 +46,14 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     starts = [apply(CARRIED, (value,)) for value in loop.first_values()]
     first_test = truth_value("while_loop", cond_fn(loop.tree_of(starts)))
 
-    def turn() -> list[Value]:
+    def iteration() -> list[Value]:
         for storage, value in zip(loop.written, starts[len(loop.carried) :], strict=True):
             storage_of(handle(storage)).value = value
         values = loop.next_values(body_fn, starts)
         return [*values, truth_value("while_loop", cond_fn(loop.tree_of(values)))]
 
     region = Region()
-    outputs = region.run(turn)
+    outputs = region.run(iteration)
     body = Subgraph(region.nodes, outputs, given=starts)
     if not region.writes.keys() <= set(loop.written):
         raise trace_error("while_loop: cond_fn writes to an array", "Do that in body_fn.")
@@ -98,7 +98,7 @@ def _run_eagerly(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], i
 
 
 class _Loop:
-    """What changes from turn to turn, found by tracing the body once on `init` itself.
+    """What changes from iteration to iteration, found by tracing the body once on `init` itself.
 
     That is the `carried` leaves, which the body replaces, and the `written` storages, which it changes in place.
     """
@@ -130,7 +130,7 @@ class _Loop:
                 self._carry(path, before, after)
 
     def _is_repeated(self, tensor: Any) -> bool:
-        """Then a body that returns it may have taken it from another place, which holds something else next turn."""
+        """Then a body that returns it may have taken it from another place, which holds something else next time."""
         return sum(leaf is tensor for leaf in self.leaves.values()) > 1
 
     def _carry(self, path: Path, before: Any, after: Any) -> None:

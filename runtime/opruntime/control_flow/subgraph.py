@@ -83,7 +83,7 @@ class Runner:
 def raise_any_fault(executor: Executor) -> None:
     """A GPU reports a bad index late, and by then the step around this graph would have written its results."""
     try:
-        executor._port.wait()
+        executor._binding.wait()
     except Fault as fault:
         raise executor._error_for(fault) from None
 

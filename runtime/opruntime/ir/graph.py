@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._values import Node as Node
-from opruntime._values import Value as Value
+from opruntime.ir._values import Node as Node
+from opruntime.ir._values import Value as Value
 from opruntime.ir.symbolic import Expr, Shape
 
 ArrayType = tuple[Shape, np.dtype[Any]]

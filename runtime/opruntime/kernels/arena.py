@@ -3,8 +3,8 @@
 from typing import Protocol
 from weakref import WeakSet
 
-from opruntime._turns import Turns
 from opruntime.backends.base import Array, Device
+from opruntime.kernels._lock import FairLock
 
 
 class ArenaUser(Protocol):
@@ -20,7 +20,7 @@ class Arena:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = Turns()
+        self.lock = FairLock()
         self.users: WeakSet[ArenaUser] = WeakSet()
         self._blocks: dict[int, Array] = {}
 

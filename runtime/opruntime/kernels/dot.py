@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime._runtime_info import arena_offset
+from opruntime.backends._slots import arena_offset
 from opruntime.ir.kernel import Buffer, Ref
 from opruntime.kernels.declarations import Declarations
 from opruntime.kernels.nodes import KernelNode

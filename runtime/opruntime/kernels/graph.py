@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opruntime._runtime_info import SizeTable, cache_graph_op_runtime_info
 from opruntime.backends import get_device
+from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array, KernelMod
 from opruntime.errors import user_line
 from opruntime.ir.graph import Graph
 from opruntime.ir.symbolic import Expr, traced_value
+from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.convert import convert
 from opruntime.kernels.declarations import Declarations, DeclaredInput, DeclaredNode
@@ -135,12 +136,12 @@ class KernelGraph:
         graph = self._source or KernelGraph._trace_declarations(declared, device, None)
         if graph is None:
             return None
-        program, specs = convert(graph, device, (lambda a, b: a.line is b.line) if declared else None)
-        self._source, self._guards, self._faults = None, graph.guards, program.faults
-        self._results = program.results
+        lowered, specs = convert(graph, device, (lambda a, b: a.line is b.line) if declared else None)
+        self._source, self._guards, self._faults = None, graph.guards, lowered.faults
+        self._results = lowered.results
         self._written = [given.value in graph.writes for given in graph.inputs]
         self._sizes = SizeTable()
-        for node, ref in zip(self._inputs, program.inputs, strict=True):
+        for node, ref in zip(self._inputs, lowered.inputs, strict=True):
             node._writes = [ref]
         kernels = iter(device.kernels([spec for spec in specs if spec.op != "host"]))
         own_nodes = declared.nodes_of(specs) if declared else {}

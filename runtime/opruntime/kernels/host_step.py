@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opruntime._runtime_info import SizeTable, slot_of
 from opruntime.backends import device_of
+from opruntime.backends._slots import SizeTable, slot_of
 from opruntime.backends.base import Array, Device
 from opruntime.errors import AssumptionFailed, at_line
 from opruntime.ir.kernel import Home, Ref

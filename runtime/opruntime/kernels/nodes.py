@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from opruntime._arguments import PackedArguments
-from opruntime._runtime_info import OpRuntimeInfo, SizeTable
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Device, KernelMod
 from opruntime.errors import Line
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 from opruntime.ir.symbolic import Expr, expressions_in
+from opruntime.kernels._runtime_info import OpRuntimeInfo
 
 
 class KernelNode:

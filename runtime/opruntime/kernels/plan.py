@@ -7,10 +7,10 @@ in stages: stage 0 from the call's parameters, and one more after each node that
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opruntime._planner import MemoryPlanner
-from opruntime._runtime_info import SizeTable, point_at, set_size, slot_of
+from opruntime.backends._slots import SizeTable, point_at, set_size, slot_of
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.symbolic import Expr, Polynomial, Size, Symbol, compile_expressions, expressions_in, parts
+from opruntime.kernels._planner import MemoryPlanner
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.nodes import KernelNode
 

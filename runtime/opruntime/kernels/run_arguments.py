@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._runtime_info import cache_graph_op_runtime_info
 from opruntime.backends import device_of, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array
 from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Expr, Symbol, evaluate
+from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.graph import KernelGraph
 
 

@@ -11,7 +11,7 @@ import onnx
 from opruntime.backends import get_device
 from opruntime.calls.jit import CacheInfo, jit
 from opruntime.kernels.graph import KernelGraph
-from opruntime.onnx.program import FOR_TRAINING, Program
+from opruntime.onnx.loaded_graph import FOR_TRAINING, LoadedGraph
 from opruntime.profiling import Profile
 from opruntime.tracing.tensor import Tensor
 
@@ -19,23 +19,23 @@ from opruntime.tracing.tensor import Tensor
 class Model:
     """An ONNX model. Called with its inputs, by position or by name, it returns the list of its outputs."""
 
-    def __init__(self, program: Program, device: str | None, training: bool) -> None:
-        self._program, self._training = program, training
-        self._parameters, self._buffers = program.live_weights(device) if training else ({}, {})
+    def __init__(self, graph: LoadedGraph, device: str | None, training: bool) -> None:
+        self._graph, self._training = graph, training
+        self._parameters, self._buffers = graph.live_weights(device) if training else ({}, {})
         self._compiled = jit(Model._forward, device=device)
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return self._program.names()[0]
+        return self._graph.names()[0]
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return self._program.names()[1]
+        return self._graph.names()[1]
 
     @property
     def parameters(self) -> dict[str, Tensor]:
         """The weights by name. Unless the model was loaded for training, they are read-only."""
-        return self._parameters if self._training else self._program.frozen_parameters()
+        return self._parameters if self._training else self._graph.frozen_parameters()
 
     @parameters.setter
     def parameters(self, parameters: dict[str, Tensor]) -> None:
@@ -74,11 +74,11 @@ class Model:
         return f"<ONNX model from {list(self.input_names)} to {list(self.output_names)}>"
 
     def _bound(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> dict[str, Any]:
-        self._program.refuse_lost_gradients(self._parameters)
-        return self._program.bound(inputs, named_inputs)
+        self._graph.refuse_lost_gradients(self._parameters)
+        return self._graph.bound(inputs, named_inputs)
 
     def _forward(self, inputs: dict[str, Any], training: bool) -> list[Any]:
-        return self._program.run(inputs, self._parameters, self._buffers, training)
+        return self._graph.run(inputs, self._parameters, self._buffers, training)
 
 
 def load(path: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None, training: bool = False) -> Model:
@@ -89,4 +89,4 @@ def load(path: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None =
     """
     if device is not None:
         get_device(device)
-    return Model(Program(path, training), device, training)
+    return Model(LoadedGraph(path, training), device, training)

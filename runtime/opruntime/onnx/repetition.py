@@ -1,4 +1,4 @@
-"""The loop behind Loop, Scan and the recurrent layers: unrolled, or one graph that the host replays for each turn."""
+"""The loop behind Loop, Scan and the recurrent layers: unrolled, or one graph for every iteration."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -21,21 +21,21 @@ from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, is_tensor, read, wrap
 
 _MOST_UNROLLED = 128
-# A branch or a turn that is traced for all values may fail in these ways, and yet be right for the real ones.
+# A branch or an iteration that is traced for all values may fail in these ways, and yet be right for the real ones.
 NOT_GENERAL = (TraceError, TypeError, ValueError, IndexError, NotImplementedError)
 
 
-class Turn(NamedTuple):
+class Iteration(NamedTuple):
     carried: Sequence[Any]
     collected: Sequence[Any] = ()
     goes_on: Any = True
 
 
-Body = Callable[..., Turn]  # of the turn's index and the carried tensors
+Body = Callable[..., Iteration]  # of the iteration's index and the carried tensors
 
 
 def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) -> tuple[list[Any], list[Any]]:
-    """The carried tensors after the last turn, and the collected ones of all turns, stacked. `limit` may be None."""
+    """The carried tensors after the last iteration, and the collected ones, stacked. `limit` may be None."""
     is_short = type(limit) is int and limit <= _MOST_UNROLLED
     if is_tracing() and not state.tapes and all(map(is_tensor, carried)) and not (is_short and goes_on is True):
         loop = _Replayed(body, carried)
@@ -45,13 +45,13 @@ def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) 
 
 
 def _unrolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
-    """It has a gradient, and its shapes may change. The trace holds only for this number of turns."""
+    """It has a gradient, and its shapes may change. The trace holds only for this number of iterations."""
     rows = []
     is_counted = goes_on is True and limit is not None
     for index in itertools.count() if limit is None else range(limit):
         if not number(goes_on):
             break
-        check_count("turns of a loop that must be unrolled", limit if is_counted else index)
+        check_count("iterations of a loop that must be unrolled", limit if is_counted else index)
         carried, collected, goes_on = body(index, *carried)
         rows.append(collected)
     if rows:
@@ -73,13 +73,13 @@ def _scalar(item: Any) -> Value:
 
 
 class _Replayed:
-    """One turn, traced for any index and any carried values."""
+    """One iteration, traced for any index and any carried values."""
 
     def __init__(self, body: Body, carried: Sequence[Any]) -> None:
         self._starts = [read(_any_index()), *[apply(CARRIED, (read(x),)) for x in carried]]
         region = Region()
         try:
-            outputs = region.run(lambda: self._turn(body))
+            outputs = region.run(lambda: self._iterate(body))
         except NOT_GENERAL:
             self.is_general = False
             return
@@ -93,30 +93,33 @@ class _Replayed:
             and all(start.dtype == end.dtype and same_shape(start.shape, end.shape) for start, end in ends)
         )
 
-    def _turn(self, body: Body) -> list[Value]:
+    def _iterate(self, body: Body) -> list[Value]:
         index, *carried = map(wrap, self._starts)
-        turn = body(index, *carried)
-        self.never_breaks = known(turn.goes_on) == [True]
-        return [_scalar(turn.goes_on), *[read(as_tensor(x)) for x in (index + 1, *turn.carried, *turn.collected)]]
+        iteration = body(index, *carried)
+        self.never_breaks = known(iteration.goes_on) == [True]
+        return [
+            _scalar(iteration.goes_on),
+            *[read(as_tensor(x)) for x in (index + 1, *iteration.carried, *iteration.collected)],
+        ]
 
     def record(self, limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
         width, input_count, xp = len(self._starts), len(self._graph.inputs), state.context.device.xp
         rows = self._graph.outputs[1 + width :]
         is_counted = limit is not None and self.never_breaks and known(goes_on) == [True]
-        found = [] if is_counted or not rows else [Symbol("turns", None, late=True)]
+        found = [] if is_counted or not rows else [Symbol("iterations", None, late=True)]
         count = found[0] if found else symbolic.maximum(as_size(limit), 0) if is_counted else 0
 
         def control(runners: list[Runner], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
             going, most, *rest = arrays
             current, fixed = rest[:width], rest[width:input_count]
             columns = [[empty] for empty in rest[input_count:]]
-            turns, most = 0, int(most)
-            while turns < most and (is_counted or going):
+            iterations, most = 0, int(most)
+            while iterations < most and (is_counted or going):
                 going, *results = runners[0](current + fixed, numbers)
-                current, turns = results[:width], turns + 1
+                current, iterations = results[:width], iterations + 1
                 for column, row in zip(columns, results[width:], strict=True):
                     column.append(row.reshape(1, *row.shape))
-            return [*current[1:], *map(xp.concatenate, columns), *[turns] * len(found)]
+            return [*current[1:], *map(xp.concatenate, columns), *[iterations] * len(found)]
 
         most = np.iinfo(np.int64).max if limit is None else limit
         operands = [_scalar(goes_on), _scalar(most), *self._graph.inputs, *map(_no_rows, rows)]

@@ -30,7 +30,7 @@ _LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
 
 
 @dataclass(eq=False, repr=False)
-class Program:
+class LoweredGraph:
     """`faults[code - 1]` is the exception type, message and line of the check with that fault code."""
 
     inputs: list[Ref]
@@ -39,7 +39,7 @@ class Program:
     faults: list[tuple[type[Exception], str, Line | None]]
 
 
-def assign_buffers(graph: Graph, device: Device) -> Program:
+def assign_buffers(graph: Graph, device: Device) -> LoweredGraph:
     return _Assigner(graph, device).run()
 
 
@@ -89,7 +89,7 @@ class _Assigner:
     def __init__(self, graph: Graph, device: Device) -> None:
         self.graph = graph
         self.device = device
-        self.program = Program([], [], [], [])
+        self.lowered = LoweredGraph([], [], [], [])
         self.refs: dict[Value, Ref] = {}
         self.row_major_copies: dict[Value, Ref] = {}
         self.image_copies: dict[Value, Ref] = {}
@@ -100,7 +100,7 @@ class _Assigner:
         self.line: Line | None = None
         for value, strides, _ in graph.inputs:
             self._bind(value, Ref(Buffer(Home.INPUT, value.dtype, product(value.shape)), value.shape, strides))
-            self.program.inputs.append(self.refs[value])
+            self.lowered.inputs.append(self.refs[value])
         self.committed = self._committed_values()
 
     def _committed_values(self) -> dict[Value, Ref]:
@@ -130,7 +130,7 @@ class _Assigner:
                     committed.pop(awaited.pop(), None)
         return committed
 
-    def run(self) -> Program:
+    def run(self) -> LoweredGraph:
         for self.now, node in enumerate(self.graph.nodes):  # noqa: B020
             self.line = node.line
             primitive = node.primitive
@@ -155,7 +155,7 @@ class _Assigner:
             self._bind(node.outputs[0], ref)
         self.line = None
         self._deliver()
-        return self.program
+        return self.lowered
 
     def _bind(self, value: Value, ref: Ref) -> None:
         self.refs[value] = ref
@@ -195,7 +195,7 @@ class _Assigner:
             if not are_disjoint(source, target):
                 source = self._copy(source, _fresh_like(source.shape, source.dtype, [source]))
         statement = Statement("copy", "copy", [source], [whole or target], None, self.line)
-        self.program.statements.append(statement.loop_over([_stretched(source, target.shape)], target))
+        self.lowered.statements.append(statement.loop_over([_stretched(source, target.shape)], target))
         return target
 
     def _elementwise(self, node: Node, primitive: Elementwise) -> Ref:
@@ -207,10 +207,10 @@ class _Assigner:
         detail = None
         if primitive.op == "check_index":
             kind, message = node.attributes
-            self.program.faults.append((kind, message, node.line))
-            detail = len(self.program.faults)
+            self.lowered.faults.append((kind, message, node.line))
+            detail = len(self.lowered.faults)
         statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
-        self.program.statements.append(statement.loop_over(reads, result))
+        self.lowered.statements.append(statement.loop_over(reads, result))
         return result
 
     def _view(self, node: Node, primitive: View) -> Ref:
@@ -240,7 +240,7 @@ class _Assigner:
                 op, rows, along = "column_sum", along, rows
         statement = Statement(op, primitive.name, [source], [result], primitive.combine, node.line)
         statement.loop_over([source], _stretched(result, source.shape), rows + along).row_rank = len(rows)
-        self.program.statements.append(statement)
+        self.lowered.statements.append(statement)
         return result
 
     def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:
@@ -319,7 +319,7 @@ class _Assigner:
             if is_own and is_alone and self._is_free(addend.buffer) and addend.strides == result.strides:
                 result = addend
         attributes = node.attributes or (False,)
-        self.program.statements.append(Statement("matmul", "matmul", inputs, [result], attributes, node.line))
+        self.lowered.statements.append(Statement("matmul", "matmul", inputs, [result], attributes, node.line))
         return result
 
     def _kernel(self, node: Node) -> None:
@@ -337,7 +337,7 @@ class _Assigner:
         if primitive.overwrites_first:
             outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
-        self.program.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
+        self.lowered.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
         for out, ref in zip(node.outputs, outputs, strict=True):
             self._bind(out, ref)
 
@@ -349,7 +349,7 @@ class _Assigner:
             if not (ref.buffer.home is Home.ARENA and fills_buffer):
                 ref = self._copy(ref, _fresh(ref.shape, ref.dtype))
             ref.buffer.home = Home.RESULT
-            self.program.results.append(ref)
+            self.lowered.results.append(ref)
         moves = [(self._ref(value), self.refs[target]) for target, value in self.graph.writes.items()]
         moves = [(source, target) for source, target in moves if not same_elements(source, target)]
         overwritten = {target.buffer for _, target in moves}

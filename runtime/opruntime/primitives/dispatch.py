@@ -4,16 +4,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from opruntime._apply import apply as apply
-from opruntime._apply import apply_many as apply_many
-from opruntime._apply import literal as literal
-from opruntime._apply import note as note
-from opruntime._apply import record_node
-from opruntime._apply import set_default_context as set_default_context
-from opruntime._apply import state as state
 from opruntime.errors import at_line, note_unsteady, user_line
 from opruntime.ir.graph import Graph, Primitive, Value
 from opruntime.ir.symbolic import Expr, Shape, Size, compare, hint, traced_value
+from opruntime.primitives._dispatch import apply as apply
+from opruntime.primitives._dispatch import apply_many as apply_many
+from opruntime.primitives._dispatch import literal as literal
+from opruntime.primitives._dispatch import note as note
+from opruntime.primitives._dispatch import record_node
+from opruntime.primitives._dispatch import set_default_context as set_default_context
+from opruntime.primitives._dispatch import state as state
 
 
 class Context:

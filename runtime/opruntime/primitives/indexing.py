@@ -51,9 +51,9 @@ class _Scatter(Primitive):
 
 def _is_last_write(x: Value, indices: Sequence[Value]) -> Value:
     shape = indices[0].shape
-    turn = reshape(iota(product(shape)), shape)
-    last = scatter(full(x.shape[: len(indices)], 0, INDEX), indices, turn)
-    return reshape(ew.equal(gather(last, indices), turn), shape + (1,) * (x.ndim - len(indices)))
+    ordinal = reshape(iota(product(shape)), shape)
+    last = scatter(full(x.shape[: len(indices)], 0, INDEX), indices, ordinal)
+    return reshape(ew.equal(gather(last, indices), ordinal), shape + (1,) * (x.ndim - len(indices)))
 
 
 class _FindIndices(Primitive):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._handles import Handle, read, storage_of, wrap
 from opruntime.backends import get_device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import concrete
 from opruntime.primitives.dispatch import state
+from opruntime.tracing._tensor import Handle, read, storage_of, wrap
 
 
 class Contents(Handle):

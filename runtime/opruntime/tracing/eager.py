@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._eager import HostDispatch, layout_of
 from opruntime.backends import device_of, get_device, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
@@ -25,6 +24,7 @@ from opruntime.primitives.dispatch import note, set_default_context, state, usin
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import SCATTER
 from opruntime.primitives.views import UPDATE, Path, follow
+from opruntime.tracing._eager import HostDispatch, layout_of
 from opruntime.tracing.context import TensorContext
 from opruntime.tracing.eager_values import (
     array_in,

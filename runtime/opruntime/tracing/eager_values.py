@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._eager import HostView, layout_of
-from opruntime._eager import held as held
 from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
 from opruntime.errors import at_line, trace_error, user_line
@@ -22,6 +20,8 @@ from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import EMPTY, IDENTITY, IOTA, SIZE, UPDATE, Path, View
+from opruntime.tracing._eager import HostView, layout_of
+from opruntime.tracing._eager import held as held
 from opruntime.tracing.gpu_checks import launch_check, raise_failed_check
 from opruntime.tracing.op_cache import cache
 

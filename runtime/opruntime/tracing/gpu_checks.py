@@ -52,7 +52,7 @@ def _collect() -> None:
     with cache:
         for executor in checks:
             try:
-                executor._port.wait()
+                executor._binding.wait()
             except Fault as fault:
                 _pending.failure = _pending.failure or executor._error_for(fault)
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._eager import Launch, Launcher, layout_of
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Graph, Input, Primitive, Value
 from opruntime.ir.layout import Layout, row_major
@@ -19,6 +18,7 @@ from opruntime.kernels.arena import Arena
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import Recorder, using
 from opruntime.primitives.views import COMMIT
+from opruntime.tracing._eager import Launch, Launcher, layout_of
 
 MAX_GRAPHS = 1024
 STATIC_SHAPES = 3  # of one family, before it moves to a resizable graph

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._recipes import CallRecipe, Recipe, shortcut
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Symbol
 from opruntime.primitives.dispatch import Recorder, state, using
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import Path
+from opruntime.tracing._recipes import CallRecipe, Recipe, shortcut
 from opruntime.tracing.context import TensorContext
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, write

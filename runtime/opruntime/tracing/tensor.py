@@ -10,12 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opruntime._handles import Storage as Storage
-from opruntime._handles import handle as handle
-from opruntime._handles import read as read
-from opruntime._handles import set_tensor_type
-from opruntime._handles import storage_of as storage_of
-from opruntime._handles import wrap as wrap
 from opruntime.backends import is_cuda_array
 from opruntime.errors import at_line, trace_error, user_line
 from opruntime.ir.graph import Value
@@ -24,6 +18,12 @@ from opruntime.primitives.dispatch import apply, decide, holds, literal, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import scatter
 from opruntime.primitives.views import COMMIT, RESHAPE, View, broadcast_to, may_overlap, repeats_elements, update
+from opruntime.tracing._tensor import Storage as Storage
+from opruntime.tracing._tensor import handle as handle
+from opruntime.tracing._tensor import read as read
+from opruntime.tracing._tensor import set_tensor_type
+from opruntime.tracing._tensor import storage_of as storage_of
+from opruntime.tracing._tensor import wrap as wrap
 from opruntime.tracing.contents import Contents
 from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped

@@ -1,4 +1,4 @@
-"""A simulated GPU. It stands in for CuPy and cuBLAS below the back end's seam, so all of the back end runs as it is.
+"""A simulated GPU. It stands in for CuPy and cuBLAS below the back end's driver, so all of the back end runs as it is.
 
 It shows nothing about speed or the GPU's rounding. With SIMULATED_CHECK_ACCESSES set, it also finds races.
 """
@@ -18,10 +18,10 @@ def install():
     sys.modules.update(namespace.build_modules())
     os.environ.setdefault("OPRUNTIME_CACHE_DIR", str(toolchain.CACHE / "kernels"))
 
-    from opruntime.backends.cuda import compiler, seam
+    from opruntime.backends.cuda import compiler, driver
 
-    seam.open_blas_library = blas.open_library
-    seam.blas_workspace_size = lambda capability: 256
+    driver.open_blas_library = blas.open_library
+    driver.blas_workspace_size = lambda capability: 256
     compiler._core_count = lambda: 1  # each run of g++ has a high fixed cost, and tests run side by side already
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from opruntime._cpu import address
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import memory
+from opruntime.backends.cpu._binding import address
 from opruntime.backends.cpu.library import LIBRARY, VECTOR_BYTES, kernel, single_launch
 from opruntime.backends.cpu.sliding import RANK, Sweep, image_words, sweeps_of
 from opruntime.ir.kernel import Home, KernelSpec, Ref

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._cpu import HostSlots, WholeRun, address, view
-from opruntime._runtime_info import DeviceAddress
-from opruntime._tape import DirectStream, Tape
-from opruntime.backends.base import Array, Device, KernelMod, Launch, Port, Stream
+from opruntime.backends._slots import DeviceAddress
+from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch, Stream
 from opruntime.backends.cpu import indexing, library, memory
+from opruntime.backends.cpu._binding import HostSlots, WholeRun, address, view
+from opruntime.backends.cpu._tape import DirectStream, LaunchTape
 from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
@@ -35,7 +35,7 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
     return BUILDERS[op]
 
 
-class CpuPort(Port):
+class CpuBinding(Binding):
     """Kernels work on the caller's arrays where they lie, and have finished when a launch returns."""
 
     def __init__(self, inputs: Sequence[DeviceAddress], results: Sequence[DeviceAddress]) -> None:
@@ -48,8 +48,8 @@ class CpuPort(Port):
     def place_result(self, index: int, shape: tuple[int, ...]) -> None:
         self._slots.place_result(index, shape)
 
-    def capture(self, walk: Callable[[Stream], None]) -> Tape:
-        tape = Tape(library.kernel("work_alone"))
+    def capture(self, walk: Callable[[Stream], None]) -> LaunchTape:
+        tape = LaunchTape(library.kernel("work_alone"))
         walk(tape)
         return tape
 
@@ -80,10 +80,10 @@ class CpuDevice(Device):
         whole = Ref(buffer, (buffer.count,), (1,))
         return Launch(library.kernel("zero_fill"), [whole, buffer.count * buffer.dtype.itemsize])
 
-    def port(
+    def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
-    ) -> CpuPort:
-        return CpuPort(inputs, results)
+    ) -> CpuBinding:
+        return CpuBinding(inputs, results)
 
     def allocate(self, size: int) -> Array:
         return memory.allocate(size)

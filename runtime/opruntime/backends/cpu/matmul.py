@@ -4,9 +4,9 @@ import ctypes
 from typing import Any
 from weakref import WeakValueDictionary
 
-from opruntime._cpu import address
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu import memory
+from opruntime.backends.cpu._binding import address
 from opruntime.backends.cpu.library import LIBRARY, single_launch
 from opruntime.ir.kernel import Home, KernelSpec, Ref
 from opruntime.ir.symbolic import Size, product

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opruntime._cpu import address
+from opruntime.backends.cpu._binding import address
 
 ALIGNMENT = 64
 _SLAB_BYTES = 16 << 20

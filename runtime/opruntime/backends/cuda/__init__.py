@@ -21,14 +21,14 @@ def open_device(index: int | None) -> Device:
             f"the GPU needs CuPy, which could not be imported ({error}). Install it with `pip install "
             '"opruntime[cuda13]"`, or "opruntime[cuda12]" if `nvidia-smi` shows CUDA 12.'
         ) from error
-    from opruntime.backends.cuda import seam
+    from opruntime.backends.cuda import driver
     from opruntime.backends.cuda.device import CudaDevice
 
-    count = seam.device_count()
+    count = driver.device_count()
     if index is None:
-        if not _devices and launcher.local_rank() and seam.is_untouched():
-            seam.use_device(launcher.local_rank() % count)
-        index = seam.current_device()
+        if not _devices and launcher.local_rank() and driver.is_untouched():
+            driver.use_device(launcher.local_rank() % count)
+        index = driver.current_device()
     if index >= count:
         raise DeviceError(f"there is no cuda:{index}; this process sees {count} GPU(s), numbered from 0")
     with _opening:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.stream import CudaStream, Operation
 from opruntime.ir.collective import Collective, Ranks
 from opruntime.ir.kernel import KernelSpec
@@ -46,24 +46,26 @@ class Exchange(Operation):
     def _through_host(self, stream: CudaStream, address: int, count: int) -> None:
         size = count * self._dtype.itemsize
         memory, host_address = stream.gpu.allocate_pinned(size)
-        seam.copy(host_address, address, size, stream.current)
-        seam.wait_for(stream.current)
+        driver.copy(host_address, address, size, stream.current)
+        driver.wait_for(stream.current)
         vector = memory.view(self._dtype)
         vector[...] = self.ranks.exchange(self._kind, vector)
-        seam.copy(address, host_address, size, stream.current)
-        seam.wait_for(stream.current)
+        driver.copy(address, host_address, size, stream.current)
+        driver.wait_for(stream.current)
 
 
 @cache
-def _communicator(ranks: Ranks, index: int) -> seam.Nccl | None:
+def _communicator(ranks: Ranks, index: int) -> driver.Nccl | None:
     """All ranks get here together, in their first exchange on a GPU, and come to the same answer."""
-    gpus, identifiers = zip(*ranks.gather((seam.gpu_identity(index), seam.nccl_identifier(ranks.rank))), strict=True)
+    gpus, identifiers = zip(
+        *ranks.gather((driver.gpu_identity(index), driver.nccl_identifier(ranks.rank))), strict=True
+    )
     if len(set(gpus)) < len(gpus):
         problem = "ranks share a GPU, which NCCL refuses. For speed, give each rank a GPU of its own"
     elif None in identifiers:
         problem = "NCCL is missing. For speed, `pip install nvidia-nccl-cu13`, or nvidia-nccl-cu12 for CUDA 12"
     else:
-        return seam.Nccl(ranks.size, identifiers[0], ranks.rank)
+        return driver.Nccl(ranks.size, identifiers[0], ranks.rank)
     if ranks.rank == 0:
         warnings.warn(f"arrays travel between ranks through the host, as {problem}.", RuntimeWarning, stacklevel=1)
     return None

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.disk_cache import DiskCache, default_folder
 from opruntime.backends.cuda.kernel import Kernel
 from opruntime.errors import DeviceError
@@ -18,7 +18,7 @@ class Compiler:
     """Kernels are compiled in modules of several. The cache maps each kernel to its module, and that to its image."""
 
     def __init__(self, capability: int) -> None:
-        version, known = seam.compiler_version()
+        version, known = driver.compiler_version()
         # A value that two passes over a row compute must come out the same, as `x == x.max()` relies on it.
         self._options = (_architecture(capability, known), "--std=c++17", "--fmad=false")
         headers = sorted(Path(__file__).with_name("include").glob("*.cuh"))
@@ -44,7 +44,7 @@ class Compiler:
 
     def _compile(self, kernels: Sequence[Kernel]) -> bytes:
         source = "".join(kernel.source for kernel in kernels)
-        image = seam.compile_module(source, self._headers, self._options)
+        image = driver.compile_module(source, self._headers, self._options)
         module = f"module_{_digest(source)}"
         self._cache.write(module, image)
         for kernel in kernels:
@@ -67,9 +67,9 @@ class Library:
             for image, held in self._compiler.images(new.values()):
                 key = hashlib.sha256(image).digest()
                 if key not in self._modules:
-                    self._modules[key] = seam.load_module(image)
+                    self._modules[key] = driver.load_module(image)
                 for kernel in held:
-                    self._functions[kernel.name] = seam.find_function(self._modules[key], kernel.name)
+                    self._functions[kernel.name] = driver.find_function(self._modules[key], kernel.name)
 
     def function(self, kernel: Kernel) -> Any:
         if kernel.name not in self._functions:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.kernel import BLOCK, ceil_divide
 from opruntime.backends.cuda.stream import CudaStream, Operation
 from opruntime.backends.custom import custom_kernel_mod
@@ -32,7 +32,7 @@ class _CustomLaunch(Operation):
         grid, block, arguments, shared = self._geometry(tuple(words[len(self._forms) :]))
         if 0 not in grid + block:  # CuPy would take a 0 for a 1
             given = tuple([np.uint64(words[item]) if type(item) is _Address else item for item in arguments])
-            seam.launch_raw_kernel(self._function, grid, block, given, shared, stream.current)
+            driver.launch_raw_kernel(self._function, grid, block, given, shared, stream.current)
 
     def _ask_geometry(self, sizes: tuple[int, ...]) -> Geometry:
         remaining = iter(sizes)
@@ -68,7 +68,7 @@ def _compiled(kernels: CustomKernels) -> Any:
     """A `RawKernel`, loaded now since a capture must not."""
     kernel = kernels.cuda
     if isinstance(kernel, CudaSource):
-        kernel = seam.xp.RawKernel(kernel.code, kernel.entry)
+        kernel = driver.xp.RawKernel(kernel.code, kernel.entry)
     try:
         kernel.compile()
     except Exception as error:

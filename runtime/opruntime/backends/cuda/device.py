@@ -6,22 +6,22 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opruntime._runtime_info import DeviceAddress
-from opruntime.backends.base import Array, Device, KernelMod, Launch, Port
+from opruntime.backends._slots import DeviceAddress
+from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch
 from opruntime.backends.cuda import (
     collective,
     convolution,
     custom,
+    driver,
     indexing,
     loops,
     matmul,
     pooling,
     scan,
-    seam,
     sorting,
 )
+from opruntime.backends.cuda.binding import CudaBinding
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.port import CudaPort
 from opruntime.backends.cuda.staging import COPY_SPANS
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
 from opruntime.errors import DeviceError, at_line
@@ -43,7 +43,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 
 class CudaDevice(Device):
-    xp = seam.xp
+    xp = driver.xp
     has_epilogues = False
     has_costly_launches = True
     runs_before_capture = 1
@@ -53,13 +53,13 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self.index = index
-        with seam.on_device(index):
+        with driver.on_device(index):
             self._gpu = Gpu(index)
         self.half_matmul = self._gpu.capability >= 80  # older GPUs have no bfloat16
         self._timelines: WeakValueDictionary[int, Timeline] = WeakValueDictionary()
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
-        with seam.on_device(self.index):
+        with driver.on_device(self.index):
             mods = [_build(spec) for spec in specs]
             operations = [launch.function for mod in mods for launch in mod.launches]
             self._gpu.library.load([COPY_SPANS, *(operation.kernel for operation in operations if operation.kernel)])
@@ -70,17 +70,17 @@ class CudaDevice(Device):
     def zero_fill(self, buffer: Buffer) -> Launch:
         return Launch(ZeroFill(), [Ref(buffer, (buffer.count,), (1,)), buffer.count * buffer.dtype.itemsize])
 
-    def port(
+    def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
-    ) -> Port:
+    ) -> Binding:
         timeline = self._timelines.get(id(arena))
         if timeline is None:
-            with seam.on_device(self.index):
+            with driver.on_device(self.index):
                 timeline = self._timelines.setdefault(id(arena), Timeline(self._gpu, arena))
-        return CudaPort(self._gpu, timeline, inputs, written, results)
+        return CudaBinding(self._gpu, timeline, inputs, written, results)
 
     def allocate(self, size: int) -> Array:
-        with seam.on_device(self.index):
+        with driver.on_device(self.index):
             return self._gpu.allocate(size)
 
     def address(self, array: Array) -> int:
@@ -89,10 +89,10 @@ class CudaDevice(Device):
     def view(
         self, owner: Any, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Array:
-        return seam.view(self.index, owner, address, dtype, shape, strides)
+        return driver.view(self.index, owner, address, dtype, shape, strides)
 
     def upload(self, array: Array) -> Array:
-        return self._upload(array, seam.empty)
+        return self._upload(array, driver.empty)
 
     def constant(self, array: Array) -> Array:
         def empty(shape: Any, dtype: np.dtype[Any], size: int, strides: Any) -> Array:
@@ -102,28 +102,28 @@ class CudaDevice(Device):
         return self._upload(array, empty)
 
     def _upload(self, array: Array, empty: Callable[..., Array]) -> Array:
-        if isinstance(array, seam.xp.ndarray):
+        if isinstance(array, driver.xp.ndarray):
             if array.data.device_id == self.index:
                 return array
-            with seam.on_device(self.index):
-                return seam.copy_to_current_device(array)
+            with driver.on_device(self.index):
+                return driver.copy_to_current_device(array)
         if array.dtype.hasobject:
             raise TypeError(f"an array of dtype {array.dtype} cannot be put on the GPU")
         dense = array[...].astype(array.dtype.newbyteorder("="), order="K")
-        with seam.on_device(self.index):
+        with driver.on_device(self.index):
             result = empty(dense.shape, dense.dtype, dense.nbytes, dense.strides if dense.size else None)
             if dense.size:
-                stream = seam.current_stream(self.index)
-                seam.copy(result.data.ptr, dense.ctypes.data, dense.nbytes, stream)
-                seam.wait_for(stream)  # it may be used on another stream next
+                stream = driver.current_stream(self.index)
+                driver.copy(result.data.ptr, dense.ctypes.data, dense.nbytes, stream)
+                driver.wait_for(stream)  # it may be used on another stream next
         return result
 
     def download(self, array: Array) -> np.ndarray[Any, Any]:
-        with seam.on_device(self.index):
-            return seam.download(array)
+        with driver.on_device(self.index):
+            return driver.download(array)
 
     def synchronize(self) -> None:
-        with seam.on_device(self.index):
+        with driver.on_device(self.index):
             self._gpu.synchronize()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends.base import Array
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.compiler import Library
 
 _MOST_PINNED_IN_FLIGHT = 16  # how far the host may run ahead of the copies from its batches
@@ -20,33 +20,33 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.capability = seam.compute_capability(index)
-        self.blas_workspace_size = seam.blas_workspace_size(self.capability)
+        self.capability = driver.compute_capability(index)
+        self.blas_workspace_size = driver.blas_workspace_size(self.capability)
         self.library = Library(self.capability)
-        self._pool_stream = seam.new_stream()
-        self._capture_stream = seam.new_stream()
+        self._pool_stream = driver.new_stream()
+        self._capture_stream = driver.new_stream()
         self._capture_lock = threading.Lock()
         self._only_stream: object = None
         self._has_seen_several_streams = False
-        self._in_flight: deque[tuple[seam.Event, Any]] = deque()
+        self._in_flight: deque[tuple[driver.Event, Any]] = deque()
         self._pinned_lock = threading.Lock()
 
     @cached_property
-    def blas(self) -> seam.Blas:
-        return seam.Blas()
+    def blas(self) -> driver.Blas:
+        return driver.Blas()
 
     @cached_property
     def spare(self) -> Array:
         """Where empty inputs lie. CuPy gives them no memory and strides of 0, so a loop may load one as a scalar."""
         return self.allocate(16)
 
-    def capture(self, enqueue: Callable[[seam.Stream], None]) -> seam.Graph:
+    def capture(self, enqueue: Callable[[driver.Stream], None]) -> driver.Graph:
         with self._capture_lock:
-            return seam.capture(self._capture_stream, lambda: enqueue(self._capture_stream))
+            return driver.capture(self._capture_stream, lambda: enqueue(self._capture_stream))
 
     def synchronize(self) -> None:
         with self._capture_lock:  # waiting for the device would invalidate another thread's capture
-            seam.synchronize_device()
+            driver.synchronize_device()
 
     def allocate(self, size: int) -> Array:
         """Memory that may be used on any stream.
@@ -54,8 +54,8 @@ class Gpu:
         CuPy gives a freed block to the next request on the stream that it was allocated on, even while another
         stream still uses it. These blocks come from a stream of their own, so only this method reuses them.
         """
-        self.note_stream(seam.stream_identity(seam.current_stream(self.index)))
-        memory = seam.allocate_apart(size, self._pool_stream)
+        self.note_stream(driver.stream_identity(driver.current_stream(self.index)))
+        memory = driver.allocate_apart(size, self._pool_stream)
         if self._has_seen_several_streams:
             self.synchronize()
         return memory
@@ -74,18 +74,18 @@ class Gpu:
             while self._in_flight:
                 event = self._in_flight[0][0]
                 if len(self._in_flight) >= _MOST_PINNED_IN_FLIGHT:
-                    seam.wait_for(event)
-                elif not seam.has_happened(event):
+                    driver.wait_for(event)
+                elif not driver.has_happened(event):
                     break
                 self._in_flight.popleft()
-        return seam.allocate_pinned(size)
+        return driver.allocate_pinned(size)
 
-    def keep_while_in_use(self, memory: Any, stream: seam.Stream) -> None:
+    def keep_while_in_use(self, memory: Any, stream: driver.Stream) -> None:
         """Until the work that is now on `stream` has finished."""
-        event = seam.new_event()
-        seam.record(event, stream)
+        event = driver.new_event()
+        driver.record(event, stream)
         self.keep_until(event, memory)
 
-    def keep_until(self, event: seam.Event, memory: Any) -> None:
+    def keep_until(self, event: driver.Event, memory: Any) -> None:
         """It takes no lock, so that a finalizer may call it."""
         self._in_flight.append((event, memory))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.axes import merged_layout
 from opruntime.backends.cuda.expressions import c_type
 from opruntime.backends.cuda.loops import add_loops
@@ -38,7 +38,7 @@ class _Gemm(Operation):
         # cuBLAS is column-major, so for a result that lies by rows it computes the transpose: b' @ a'.
         flipped = self._forms[2][1]
         a, b, c = (
-            seam.Matrix(address, dtype_name, by_rows != flipped, leading, batch_stride)
+            driver.Matrix(address, dtype_name, by_rows != flipped, leading, batch_stride)
             for (dtype_name, by_rows), address, leading, batch_stride in zip(
                 self._forms, words[4::3], words[5::3], words[6::3], strict=True
             )

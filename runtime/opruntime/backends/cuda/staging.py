@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.backends.base import Array
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.kernel import blocks_for, ceil_divide, define_kernel
 from opruntime.backends.cuda.stream import CudaStream
@@ -124,7 +124,7 @@ def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) 
         for (array, span, start), (mirror, address) in zip(on_host, mirrors, strict=True):
             mirror[...] = array
             if span.size > LARGEST_READ_BY_KERNEL:
-                seam.copy(start, address, span.size, stream.current)
+                driver.copy(start, address, span.size, stream.current)
             else:
                 copies.add(start, address, span.size)
         copies.launch()
@@ -137,9 +137,9 @@ def fetch(stream: CudaStream, on_host: list[Staged]) -> list[np.ndarray[Any, Any
     _, mirrors = _pinned_mirrors(stream.gpu, on_host)
     try:
         for (_, span, start), (_, address) in zip(on_host, mirrors, strict=True):
-            seam.copy(address, start, span.size, stream.current)
+            driver.copy(address, start, span.size, stream.current)
     finally:
-        seam.wait_for(stream.current)
+        driver.wait_for(stream.current)
     return [mirror for mirror, _ in mirrors]
 
 

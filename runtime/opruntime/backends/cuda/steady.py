@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._runtime_info import DeviceAddress
+from opruntime.backends._slots import DeviceAddress
 from opruntime.backends.base import Array
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.staging import LARGEST_READ_BY_KERNEL, Copies, Span, room_for
 from opruntime.backends.cuda.stream import CudaStream, Timeline
 
@@ -40,7 +40,7 @@ class SteadyRun:
         self,
         stream: CudaStream,
         timeline: Timeline,
-        graph: seam.Graph,
+        graph: driver.Graph,
         inputs: Sequence[StagedInput],
         results: Sequence[tuple[DeviceAddress, tuple[int, ...]]],
         still_holds: Callable[[list[Array]], bool],
@@ -70,7 +70,7 @@ class SteadyRun:
         stream, index = self._stream, self._stream.gpu.index
         if stream.status is not None:
             stream.status.raise_reported()
-        callers_device = seam.use_device(index)
+        callers_device = driver.use_device(index)
         try:
             current = stream.current = self._timeline.begin_run()
             try:
@@ -79,7 +79,7 @@ class SteadyRun:
                 self._timeline.end_run(current)
         finally:
             if callers_device != index:
-                seam.use_device(callers_device)
+                driver.use_device(callers_device)
 
     def _takes(self, arrays: list[Array]) -> bool:
         """It also points the copies at the arrays that are on the device."""
@@ -94,10 +94,10 @@ class SteadyRun:
             self._copies_out.set_target(back, array.data.ptr - lead)
         return True
 
-    def _run(self, arrays: list[Array], current: seam.Stream) -> list[Array]:
+    def _run(self, arrays: list[Array], current: driver.Stream) -> list[Array]:
         results = []
         for shape, dtype, size, copy in self._results:
-            results.append(result := seam.empty(shape, dtype, size))
+            results.append(result := driver.empty(shape, dtype, size))
             self._copies_out.set_target(copy, result.data.ptr)
         if self._stream.status is not None:
             self._stream.status.lower_flag(current)
@@ -105,18 +105,18 @@ class SteadyRun:
             self._copy_in_with_host(arrays, current)
         else:
             self._copies_in.launch()
-        seam.launch_graph(self._graph, current)
+        driver.launch_graph(self._graph, current)
         self._copies_out.launch()
         return results
 
-    def _copy_in_with_host(self, arrays: list[Array], current: seam.Stream) -> None:
+    def _copy_in_with_host(self, arrays: list[Array], current: driver.Stream) -> None:
         gpu = self._stream.gpu
         memory, address = gpu.allocate_pinned(self._pinned_size)
         try:
             for (position, _, _, span, start, (shape, dtype, strides)), offset, copy in self._on_host:
                 np.ndarray(shape, dtype, memory, offset + span.lead, strides)[...] = arrays[position]
                 if copy is None:
-                    seam.copy(start, address + offset, span.size, current)
+                    driver.copy(start, address + offset, span.size, current)
                 self._copies_in.set_source(copy, address + offset)
             self._copies_in.launch()
         finally:

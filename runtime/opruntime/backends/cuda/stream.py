@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._arguments import PackedArguments
+from opruntime.backends._arguments import PackedArguments
 from opruntime.backends.base import Array, Fault
-from opruntime.backends.cuda import seam
+from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel, blocks_for
 
@@ -41,20 +41,20 @@ class Timeline:
         self._gpu = gpu
         self._arena = arena  # timelines are looked up by its id, which must not be reused
         self._last_stream: object = None
-        self.last_run_ended = seam.new_event()
+        self.last_run_ended = driver.new_event()
         self.blas_workspace: Array = None
 
-    def begin_run(self) -> seam.Stream:
-        stream = seam.current_stream(self._gpu.index)
-        identity = seam.stream_identity(stream)
+    def begin_run(self) -> driver.Stream:
+        stream = driver.current_stream(self._gpu.index)
+        identity = driver.stream_identity(stream)
         if identity is not self._last_stream:
             self._gpu.note_stream(identity)
-            seam.order_after(stream, self.last_run_ended)
+            driver.order_after(stream, self.last_run_ended)
             self._last_stream = identity
         return stream
 
-    def end_run(self, stream: seam.Stream) -> None:
-        seam.record(self.last_run_ended, stream)
+    def end_run(self, stream: driver.Stream) -> None:
+        driver.record(self.last_run_ended, stream)
 
 
 class Status:
@@ -68,8 +68,8 @@ class Status:
         self._report[0] = 0
         weakref.finalize(self, _retire_report, gpu, timeline.last_run_ended, self._report)
 
-    def lower_flag(self, stream: seam.Stream) -> None:
-        seam.clear(self.flag_address, 8, stream)
+    def lower_flag(self, stream: driver.Stream) -> None:
+        driver.clear(self.flag_address, 8, stream)
 
     def raise_reported(self) -> None:
         if self._report[0]:
@@ -78,7 +78,7 @@ class Status:
             raise fault
 
 
-def _retire_report(gpu: Gpu, last_run_ended: seam.Event, report: np.ndarray[Any, Any]) -> None:
+def _retire_report(gpu: Gpu, last_run_ended: driver.Event, report: np.ndarray[Any, Any]) -> None:
     gpu.keep_until(last_run_ended, report)
     if report[0]:
         problem = f"a check failed in the last call of a function on the GPU (index {report[2]}, size {report[3]})"
@@ -88,7 +88,7 @@ def _retire_report(gpu: Gpu, last_run_ended: seam.Event, report: np.ndarray[Any,
 class CudaStream:
     def __init__(self, gpu: Gpu, timeline: Timeline) -> None:
         self.gpu = gpu
-        self.current: seam.Stream = None  # CuPy's stream, during a run
+        self.current: driver.Stream = None  # CuPy's stream, during a run
         self.is_capturing = False
         self.status: Status | None = None  # made when a launch first needs it
         self._timeline = timeline
@@ -106,17 +106,20 @@ class CudaStream:
         status: Sequence[int] = _NO_STATUS
         if self.status is not None and (guarded or checks):
             status = (self.status.flag_address * guarded, self.status.flag_address, self.status.report_address)
-        seam.launch(self.gpu.library.function(kernel), blocks, BLOCK, kernel.pack(status, words), self.current)
+        driver.launch(self.gpu.library.function(kernel), blocks, BLOCK, kernel.pack(status, words), self.current)
 
     def gemm(
-        self, sizes: tuple[int, int, int, int], matrices: tuple[seam.Matrix, seam.Matrix, seam.Matrix], accumulate: bool
+        self,
+        sizes: tuple[int, int, int, int],
+        matrices: tuple[driver.Matrix, driver.Matrix, driver.Matrix],
+        accumulate: bool,
     ) -> None:
         self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._timeline.blas_workspace)
 
-    def capture(self, launches: Launches) -> seam.Graph:
+    def capture(self, launches: Launches) -> driver.Graph:
         """The launches as a CUDA graph, with the addresses and sizes that they have now."""
 
-        def enqueue(stream: seam.Stream) -> None:
+        def enqueue(stream: driver.Stream) -> None:
             capturing = copy.copy(self)
             capturing.current, capturing.is_capturing = stream, True
             for operation, arguments in launches:
@@ -150,4 +153,4 @@ class ZeroFill(Operation):
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
         address, size = words
         if size:
-            seam.clear(address, size, stream.current)
+            driver.clear(address, size, stream.current)

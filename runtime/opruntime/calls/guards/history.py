@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from opruntime._guard import is_equal
+from opruntime.jit._guard import is_equal
 
 _MOST_ROUTES = 100_000
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._guard import Equals
 from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.errors import TraceError, trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, expressions_in
+from opruntime.jit._guard import Equals
 from opruntime.primitives.dispatch import decide
 
 _LARGEST_SETTING = 1024  # elements

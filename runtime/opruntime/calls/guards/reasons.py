@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime._dispatcher import Entry
 from opruntime.calls.guards.history import History
 from opruntime.calls.guards.recipe import Note, describe
 from opruntime.errors import at_line
+from opruntime.jit._dispatcher import Entry
 
 
 def reason_for_miss(

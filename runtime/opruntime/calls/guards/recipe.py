@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._guard import ABSENT, Call, ReadAttribute, ReadItem, SameAs, Step
 from opruntime.errors import Line
+from opruntime.jit._guard import ABSENT, Call, ReadAttribute, ReadItem, SameAs, Step
 from opruntime.tracing.tensor import is_array, is_tensor
 
 _LONGEST_NAME = 120

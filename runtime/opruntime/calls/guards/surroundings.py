@@ -9,8 +9,8 @@ from stat import S_IFMT, S_ISREG
 from types import FrameType
 from typing import Any
 
-from opruntime._guard import Equals
 from opruntime.calls.guards.recipe import Recipe
+from opruntime.jit._guard import Equals
 
 _LARGEST_FILE_COMPARED = 4096  # bytes. A rewrite within one tick of the kernel's clock leaves the times as they were.
 # These read on their caller's behalf. What any other library reads is its own affair.

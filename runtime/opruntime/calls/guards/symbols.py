@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from opruntime._guard import Equals, Extent, HasType, IsDeviceArray, IsHostArray, Rule
 from opruntime.backends import is_cuda_array
 from opruntime.calls.guards.history import History
 from opruntime.calls.guards.recipe import Place, Recipe, Stage
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Size, Symbol, hint
+from opruntime.jit._guard import Equals, Extent, HasType, IsDeviceArray, IsHostArray, Rule
 
 
 class Symbols:

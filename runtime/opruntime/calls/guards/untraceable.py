@@ -4,10 +4,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opruntime._guard import Equals, Is
 from opruntime.backends import is_cuda_array
 from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.errors import TraceError, trace_error
+from opruntime.jit._guard import Equals, Is
 from opruntime.tracing.tensor import check_array, is_tensor
 
 _MOST_ITEMS_COMPARED = 1024

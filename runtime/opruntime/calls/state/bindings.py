@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opruntime._guard import ABSENT
 from opruntime.calls.guards.recipe import Place
+from opruntime.jit._guard import ABSENT
 
 
 class Access(NamedTuple):

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from opruntime._guard import ABSENT
 from opruntime.calls.guards.recipe import Place
 from opruntime.calls.interception.modules import original_of
 from opruntime.calls.state import builtin_overrides
@@ -14,6 +13,7 @@ from opruntime.calls.state.code import Mentions
 from opruntime.calls.state.containers import Container, refill
 from opruntime.calls.state.variables import Scope, Variables
 from opruntime.calls.state.walk import Walk
+from opruntime.jit._guard import ABSENT
 from opruntime.primitives.dispatch import Context
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import is_tensor

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any, Protocol
 
-from opruntime._guard import ABSENT, UnpackDict, UnpackSequence
 from opruntime.calls.guards.recipe import Place, Recipe
+from opruntime.jit._guard import ABSENT, UnpackDict, UnpackSequence
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.scalars import unwrapped
 

@@ -7,12 +7,12 @@ from io import IOBase
 from types import FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
-from opruntime._guard import ABSENT
 from opruntime.calls.state.bindings import ATTRIBUTE, dict_of
 from opruntime.calls.state.code import mentions
 from opruntime.calls.state.containers import is_watched
 from opruntime.calls.state.library_objects import WatchedSource
 from opruntime.calls.state.variables import RECORD_MODULES, Variables, slots_of
+from opruntime.jit._guard import ABSENT
 
 Reader = Callable[[], dict[Any, Any]]  # what some variables, attributes or items hold at the moment
 

@@ -7,7 +7,6 @@ from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from opruntime._guard import ABSENT, Is, ReadCell
 from opruntime.calls.guards.recipe import Place
 from opruntime.calls.state import builtin_overrides
 from opruntime.calls.state.bindings import (
@@ -23,6 +22,7 @@ from opruntime.calls.state.bindings import (
 )
 from opruntime.calls.state.code import Mentions, UserCode, mentions
 from opruntime.calls.state.containers import Walker, unpack
+from opruntime.jit._guard import ABSENT, Is, ReadCell
 
 _COLLECTION_MODULES = ("collections", "weakref", "_weakrefset")  # their classes keep items in attributes
 RECORD_MODULES = ("types", "argparse", "_thread", *_COLLECTION_MODULES)  # of namespaces, `local` and UserDict

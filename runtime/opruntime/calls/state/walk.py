@@ -22,7 +22,6 @@ from weakref import ProxyTypes, ReferenceType
 
 import numpy as np
 
-from opruntime._guard import ABSENT, Equals, HasCode, HasType, Is
 from opruntime.calls.guards.recipe import Place, Recipe
 from opruntime.calls.interception.modules import replacement_for
 from opruntime.calls.interception.stand_ins import StandIn
@@ -33,6 +32,7 @@ from opruntime.calls.state.library_objects import is_source, state_reader, watch
 from opruntime.calls.state.sealed import Seal, SealBroken
 from opruntime.calls.state.variables import RECORD_MODULES, Variables
 from opruntime.errors import trace_error
+from opruntime.jit._guard import ABSENT, Equals, HasCode, HasType, Is
 from opruntime.ops.host.draws_streams import is_generator
 from opruntime.primitives.dispatch import state
 from opruntime.tracing.tensor import is_array, is_tensor

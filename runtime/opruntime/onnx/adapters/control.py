@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.control_flow import cond
 from opruntime.onnx.adapters.common import Array
 from opruntime.onnx.registry import register
-from opruntime.onnx.repetition import NOT_GENERAL, Turn, repeat
+from opruntime.onnx.repetition import NOT_GENERAL, Iteration, repeat
 from opruntime.onnx.sizes import known, number
 
 Graph = Callable[..., list[Array]]
@@ -29,12 +29,12 @@ def loop(limit: Array = None, condition: Array = None, *carried: Array, body: Gr
     if limit is None and condition is None:
         raise ValueError("a Loop with neither a trip count nor a condition would never end")
 
-    def turn(index: Any, *values: Array) -> Turn:
+    def iteration(index: Any, *values: Array) -> Iteration:
         goes_on, *results = body(index, True, *values)
-        return Turn(results[: len(values)], results[len(values) :], True if condition is None else goes_on)
+        return Iteration(results[: len(values)], results[len(values) :], True if condition is None else goes_on)
 
     most = None if limit is None else number(limit)
-    last, collected = repeat(turn, carried, most, True if condition is None else condition)
+    last, collected = repeat(iteration, carried, most, True if condition is None else condition)
     return (*last, *collected)
 
 
@@ -49,11 +49,11 @@ def scan(
     if any(x.shape[0] != rows[0].shape[0] for x in rows):
         raise ValueError(f"the inputs of Scan have different lengths: {[x.shape[0] for x in rows]}")
 
-    def turn(index: Any, *values: Array) -> Turn:
+    def iteration(index: Any, *values: Array) -> Iteration:
         results = body(*values, *[x[index] for x in rows])
-        return Turn(results[: len(values)], results[len(values) :])
+        return Iteration(results[: len(values)], results[len(values) :])
 
-    last, collected = repeat(turn, carried, rows[0].shape[0])
+    last, collected = repeat(iteration, carried, rows[0].shape[0])
     ways = _ways(collected, scan_output_axes, scan_output_directions)
     return (*last, *[np.moveaxis(x[::step], 0, axis) for x, axis, step in ways])
 

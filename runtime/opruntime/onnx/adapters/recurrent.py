@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.onnx.adapters import elementwise
 from opruntime.onnx.adapters.common import Array
 from opruntime.onnx.registry import register
-from opruntime.onnx.repetition import Turn, repeat
+from opruntime.onnx.repetition import Iteration, repeat
 from opruntime.ops.arrangement import creation
 
 Activation = Callable[[Array], Array]
@@ -83,16 +83,16 @@ def _layer(
 def _through_time(cell: Any, projected: Array, initial: list[Array], lengths: Array, step: int) -> list[Array]:
     count = projected.shape[0]
 
-    def turn(index: Any, *states: Array) -> Turn:
+    def iteration(index: Any, *states: Array) -> Iteration:
         time = index if step == 1 else count - 1 - index
         updated = cell(projected[time], *states)
         if lengths is None:
-            return Turn(updated, updated[:1])
+            return Iteration(updated, updated[:1])
         is_within = (time < lengths)[:, None]
         kept = [np.where(is_within, new, old) for new, old in zip(updated, states, strict=True)]
-        return Turn(kept, [np.where(is_within, updated[0], 0)])
+        return Iteration(kept, [np.where(is_within, updated[0], 0)])
 
-    last, (outputs,) = repeat(turn, initial, count)
+    last, (outputs,) = repeat(iteration, initial, count)
     return [outputs[::step], *last]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opruntime.control_flow.subgraph import Subgraph
 from opruntime.ir.graph import Graph, Node
-from opruntime.onnx.exporting.terms import INT64, Body, Port, Term
+from opruntime.onnx.exporting.terms import INT64, Body, Term, ValueInfo
 from opruntime.onnx.exporting.translation import Translator, writes
 from opruntime.primitives.host import HostCall
 
@@ -28,7 +28,7 @@ def _cond(out: Translator, node: Node, *operands: Term) -> list[Term]:
     def branch(side: int) -> Body:
         with out.nested() as body:
             results = _inlined(out, subgraphs[side], [operands[place] for place in places[side]])
-            body.outputs = list(map(Port, out.finish(results)))
+            body.outputs = list(map(ValueInfo, out.finish(results)))
         return body
 
     dtypes = [value.dtype for value in node.outputs]
@@ -41,21 +41,21 @@ def _while_loop(out: Translator, node: Node, going: Term, *operands: Term) -> li
     if not count:
         raise NotImplementedError("a while_loop has no result")
 
-    def turn(*carried: Term) -> list[Term]:
+    def iteration(*carried: Term) -> list[Term]:
         *results, goes_on = _inlined(out, _call(node).meaning[1], [*carried, *operands[count:]])
         return [goes_on, *results]
 
-    return out.repeat(going, operands[:count], turn)
+    return out.repeat(going, operands[:count], iteration)
 
 
 @writes("onnx_loop")
 def _onnx_loop(out: Translator, node: Node, going: Term, most: Term, *operands: Term) -> list[Term]:
-    """A loop of a loaded model. The first of its `width` carried values counts the turns."""
+    """A loop of a loaded model. The first of its `width` carried values counts the iterations."""
     _, body, width = _call(node).meaning
     fixed = operands[width : len(body.inputs)]
-    turns, *results = out.repeat(going, operands[:width], lambda *now: _inlined(out, body, [*now, *fixed]), most)
-    out.terms.update(dict.fromkeys(_call(node).defines, turns.op("Unsqueeze", [0])))
-    # After no turns, a runtime cannot tell the shape of the rows.
+    iterations, *results = out.repeat(going, operands[:width], lambda *now: _inlined(out, body, [*now, *fixed]), most)
+    out.terms.update(dict.fromkeys(_call(node).defines, iterations.op("Unsqueeze", [0])))
+    # After no iterations, a runtime cannot tell the shape of the rows.
     stacks = zip(results[width - 1 :], node.outputs[width - 1 :], strict=True)
     return results[: width - 1] + [rows.op("Reshape", out.shape(value.shape), allowzero=1) for rows, value in stacks]
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opruntime.onnx.exporting.terms import Body, Port, Term
+from opruntime.onnx.exporting.terms import Body, Term, ValueInfo
 from opruntime.training.atomic import file_to_replace
 
 OPSET, IR_VERSION = 18, 8
@@ -55,7 +55,7 @@ def _producer() -> dict[str, str]:
 
 def _prune(body: Body) -> dict[Term, None]:
     """Drop the operations that no output needs. Return the terms that the rest read or make, in order."""
-    needed = dict.fromkeys(port.term for port in body.outputs)
+    needed = dict.fromkeys(info.term for info in body.outputs)
     kept = []
     for operation in reversed(body.operations):
         if any(output in needed for output in operation.outputs):
@@ -65,14 +65,14 @@ def _prune(body: Body) -> dict[Term, None]:
                 if isinstance(inner, Body):
                     needed |= _prune(inner)
     body.operations = kept[::-1]
-    return dict.fromkeys([*(port.term for port in body.inputs), *reversed(needed)])
+    return dict.fromkeys([*(info.term for info in body.inputs), *reversed(needed)])
 
 
 def _name_terms(body: Body, terms: dict[Term, None]) -> None:
     """The model's inputs, and then its outputs, have first claim to the names that they ask for."""
     taken = {""}
     serials = count(1)
-    for term in dict.fromkeys([*(port.term for port in body.inputs + body.outputs), *terms]):
+    for term in dict.fromkeys([*(info.term for info in body.inputs + body.outputs), *terms]):
         stem = term.name or ("t" if term.array is None else "constant")
         while term.name in taken:
             term.name = f"{stem}_{next(serials)}"
@@ -90,9 +90,9 @@ def _graph_proto(body: Body, name: str) -> onnx.GraphProto:
     return helper.make_graph(nodes, name, list(map(_declared, body.inputs)), list(map(_declared, body.outputs)))
 
 
-def _declared(port: Port) -> onnx.ValueInfoProto:
-    kind = helper.np_dtype_to_tensor_dtype(port.term.dtype)
-    return helper.make_tensor_value_info(port.term.name, kind, port.dimensions)
+def _declared(info: ValueInfo) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(info.term.dtype)
+    return helper.make_tensor_value_info(info.term.name, kind, info.dimensions)
 
 
 def _embedded(term: Term) -> onnx.TensorProto:

@@ -26,7 +26,7 @@ class Operation:
     name: str = ""
 
 
-class Port(NamedTuple):
+class ValueInfo(NamedTuple):
     """An input or output of a graph. A dimension is a number, a name, or None if it is unknown."""
 
     term: "Term"
@@ -37,9 +37,9 @@ class Port(NamedTuple):
 class Body:
     """A graph: the model's own, a branch, or a loop's body."""
 
-    inputs: list[Port] = field(default_factory=list)
+    inputs: list[ValueInfo] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
-    outputs: list[Port] = field(default_factory=list)
+    outputs: list[ValueInfo] = field(default_factory=list)
 
 
 def _operator(kind: str, *, reflected: bool = False) -> Callable[["Term", Any], "Term"]:

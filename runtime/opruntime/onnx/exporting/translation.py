@@ -18,7 +18,7 @@ from opruntime.errors import at_line
 from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol
 from opruntime.onnx.exporting.sizes import computed
-from opruntime.onnx.exporting.terms import BOOL, INT64, Body, Builder, Port, Term
+from opruntime.onnx.exporting.terms import BOOL, INT64, Body, Builder, Term, ValueInfo
 from opruntime.onnx.exporting.tracing import Traced
 from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work
 from opruntime.pipeline import run_constants
@@ -74,13 +74,13 @@ class Translator(Builder):
         for term, value, name in zip(outputs, traced.graph.outputs, traced.output_names, strict=True):
             term.name = name
             self._require_dtype(value, f"the result {name}")
-            self.body.outputs.append(Port(term, _dimensions(value.shape)))
+            self.body.outputs.append(ValueInfo(term, _dimensions(value.shape)))
         return self.body
 
     def _add_input(self, value: Value, name: str) -> None:
         self._require_dtype(value, f"the argument {name}")
         term = self.terms[value] = Term(self, value.dtype, name)
-        self.body.inputs.append(Port(term, _dimensions(value.shape)))
+        self.body.inputs.append(ValueInfo(term, _dimensions(value.shape)))
         for axis, size in enumerate(value.shape):
             if isinstance(size, Symbol):
                 found = self.add("Shape", [term], INT64, start=axis, end=axis + 1)
@@ -186,14 +186,14 @@ class Translator(Builder):
             self.body, self.terms, self.checks, self.producers = outer
 
     def repeat(
-        self, going: Term, carried: Sequence[Term], turn: Callable[..., Sequence[Term]], most: Term | None = None
+        self, going: Term, carried: Sequence[Term], iteration: Callable[..., Sequence[Term]], most: Term | None = None
     ) -> list[Term]:
-        """A Loop. `turn` takes the carried terms, and returns whether to go on, their next values and any rows."""
+        """A Loop. `iteration` takes the carried terms, and returns whether to go on, their next values and any rows."""
         with self.nested() as body:
             starts = [Term(self, term.dtype) for term in carried]
-            body.inputs = [Port(Term(self, INT64), []), Port(Term(self, BOOL), []), *map(Port, starts)]
-            body.outputs = list(map(Port, self.finish(turn(*starts))))
-        return self.add_many("Loop", [most, going, *carried], [port.term.dtype for port in body.outputs[1:]], body=body)
+            body.inputs = [ValueInfo(Term(self, INT64), []), ValueInfo(Term(self, BOOL), []), *map(ValueInfo, starts)]
+            body.outputs = list(map(ValueInfo, self.finish(iteration(*starts))))
+        return self.add_many("Loop", [most, going, *carried], [info.term.dtype for info in body.outputs[1:]], body=body)
 
 
 def joined(parts: Sequence[Term], axis: int) -> Term:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime._handles import dense_layout
 from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
@@ -21,6 +20,7 @@ from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
 from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
 from opruntime.primitives.dispatch import is_tracing, note, shown, state
 from opruntime.primitives.host import HostCall
+from opruntime.tracing._tensor import dense_layout
 from opruntime.tracing.eager import untraced
 from opruntime.tracing.eager_values import array_in, held
 from opruntime.tracing.tensor import (

@@ -148,8 +148,8 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
     if holds(source.shape[0], operator.eq, 0):
         require(ew.logical_not(chosen), "Cannot insert from an empty array!")
         return
-    turn = in_range(ew.subtract(scan("add", ew.cast(flat(chosen), INDEX)), 1), source.shape[0], "wrap")
-    write(target, ew.where(chosen, gather(source, [reshape(turn, chosen.shape)]), read(target)))
+    ordinal = in_range(ew.subtract(scan("add", ew.cast(flat(chosen), INDEX)), 1), source.shape[0], "wrap")
+    write(target, ew.where(chosen, gather(source, [reshape(ordinal, chosen.shape)]), read(target)))
 
 
 @implements(np.copyto)

@@ -43,10 +43,10 @@ def fused_kernel(spec: KernelSpec) -> KernelMod:
         module.keep_alive.append(compiled)
         module.work += product(loop.shape) if compiled.is_plain else 1  # even an empty row has a sum
         addresses += [module.workspace(dtype, count) for dtype, count in compiled.workspaces]
-        for turn, program in enumerate(compiled.programs):
-            if turn == len(launches):
+        for position, program in enumerate(compiled.programs):
+            if position == len(launches):
                 launches.append([0])
-            launches[turn][0] += 1
-            launches[turn] += program.words(addresses)
+            launches[position][0] += 1
+            launches[position] += program.words(addresses)
     module.launches = [Launch(library.kernel("run_loops"), words) for words in launches]
     return module

@@ -57,10 +57,10 @@ def links_of(chain: list[Value]) -> tuple[list[Link], int]:
     # Which argument each value finds in the accumulator, if any, and when each is last read from memory.
     held: list[int | None] = []
     last_reads: dict[Value, int] = {}
-    for turn, (_, arguments) in enumerate(steps):
-        previous = steps[turn - 1][0] if turn else None
+    for position, (_, arguments) in enumerate(steps):
+        previous = steps[position - 1][0] if position else None
         held.append(arguments.index(previous) if previous is not None and previous in arguments else None)
-        last_reads.update({argument: turn for index, argument in enumerate(arguments) if index != held[turn]})
+        last_reads.update({argument: position for index, argument in enumerate(arguments) if index != held[position]})
 
     spills: dict[Value, int] = {}
     free: list[int] = []
@@ -75,14 +75,14 @@ def links_of(chain: list[Value]) -> tuple[list[Link], int]:
             return Source(Kind.BOOL_TILE if varies else Kind.BOOL_SCALAR, value.place)
         return Source(Kind.TILE if varies else Kind.SCALAR, value.place)
 
-    for turn, (value, arguments) in enumerate(steps):
-        index = held[turn] or 0
-        if held[turn] is None:
+    for position, (value, arguments) in enumerate(steps):
+        index = held[position] or 0
+        if held[position] is None:
             links.append(Link("load", (source(arguments[0]),)))
         if value.op != "load":
             name = value.op if index == 0 or (index == 1 and value.op in _SYMMETRIC) else f"{value.op}:{index}"
             links.append(Link(name, tuple([source(each) for at, each in enumerate(arguments) if at != index])))
-        free += [spills.pop(each) for each in arguments if each in spills and last_reads[each] == turn]
+        free += [spills.pop(each) for each in arguments if each in spills and last_reads[each] == position]
         if value.place is not None:
             links.append(Link("store", (Source(Kind.BOOL_TILE if value.dtype == BOOL else Kind.TILE, value.place),)))
         if value in last_reads and (value.place is None or value.dtype == BOOL):

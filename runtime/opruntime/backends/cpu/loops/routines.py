@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime._loops import inner_loop
 from opruntime.backends.cpu import library
+from opruntime.backends.cpu._ufunc_loops import inner_loop
 from opruntime.ir.kernel import Instruction
 
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))

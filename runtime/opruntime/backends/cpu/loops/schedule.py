@@ -166,18 +166,18 @@ def _group(values: list[Value]) -> list[list[Value]]:
 def _place_stores(passes: _Passes, stages: list[Stage]) -> None:
     """Has a value computed straight into its destination where that is safe, and else copied when its stage ends."""
     order = [value for stage in stages for step in stage.steps for value in step]
-    turns = {value: turn for turn, value in enumerate(order)}
+    times = {value: time for time, value in enumerate(order)}
     last_reads: dict[int, int] = defaultdict(int)
     for position, load in passes.loads.items():
         buffer = passes.nest.instructions[position].detail.buffer
-        last_reads[buffer] = max([last_reads[buffer], *[turns[user] for user in load.users]])
+        last_reads[buffer] = max([last_reads[buffer], *[times[user] for user in load.users]])
     stored = [value for _, value, _ in passes.stores]
 
     for store, value, stage in passes.stores:
         place = Place(value.dtype.itemsize, _span_of(store.detail), store.detail)
         only_moved = value.op == "copy" and not value.users and stored.count(value) == 1
         fits = value.place is None and (value.level, value.span) == (store.level, place.span)
-        if fits and (only_moved or _is_vectorisable(store.detail)) and last_reads[store.detail.buffer] <= turns[value]:
+        if fits and (only_moved or _is_vectorisable(store.detail)) and last_reads[store.detail.buffer] <= times[value]:
             value.place = place
         else:
             stages[stage].steps.append([Value("copy", value.dtype, [value], place.span, store.level, place=place)])
@@ -186,17 +186,17 @@ def _place_stores(passes: _Passes, stages: list[Stage]) -> None:
 def _place_in_scratch(stages: list[Stage]) -> None:
     """Values of one level share slots. Across levels they cannot, since a stage runs again for each tile or chunk."""
     steps = [step for stage in stages for step in stage.steps]
-    turns = {value: turn for turn, step in enumerate(steps) for value in step}
+    times = {value: time for time, step in enumerate(steps) for value in step}
     free: dict[tuple[int, Span, Level], list[Place]] = defaultdict(list)
     expiring: dict[int, list[tuple[list[Place], Place]]] = defaultdict(list)
-    for turn, step in enumerate(steps):
+    for time, step in enumerate(steps):
         for value in step:
-            last_use = max([turns[user] for user in value.users], default=turn)
-            if value.place is None and value.op != "fold" and (value.floats is None or last_use > turn):
+            last_use = max([times[user] for user in value.users], default=time)
+            if value.place is None and value.op != "fold" and (value.floats is None or last_use > time):
                 pool = free[value.dtype.itemsize, value.span, value.level]
                 value.place = pool.pop() if pool else Place(value.dtype.itemsize, value.span)
                 expiring[last_use].append((pool, value.place))
-        for pool, place in expiring.pop(turn, ()):
+        for pool, place in expiring.pop(time, ()):
             pool.append(place)
 
 

@@ -1,7 +1,0 @@
-from opruntime._apply cimport ThreadState
-
-
-cdef class Recipe:
-    cdef list constants, steps
-
-    cdef int run(self, list registers, ThreadState thread) except -1

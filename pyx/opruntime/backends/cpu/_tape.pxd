@@ -1,0 +1,50 @@
+from libc.stdint cimport int64_t
+
+
+cdef extern from "kernels/abi.h":
+    enum Outcome:
+        kDone
+        kFault
+
+    ctypedef struct Status:
+        int64_t code, index, size
+
+    ctypedef int (*Kernel)(const int64_t* words, Status* status) noexcept nogil
+
+
+cdef struct Call:
+    Kernel kernel
+    Py_ssize_t first_word
+
+
+cdef struct Relocation:
+    Py_ssize_t word
+    void* slot  # a DeviceAddress, which `kept` keeps alive
+    int64_t offset  # in bytes
+
+
+cdef struct Pace:
+    bint keeps_gil
+    bint alone  # the pool is left idle
+    int64_t runs
+    int64_t contest, interval  # the run at which the next contest starts, and the wait before it
+    int64_t[2] nanoseconds  # what the contest's timed runs took, with the pool and alone
+
+
+ctypedef void (*WorkAlone)(int alone) noexcept nogil
+
+
+cdef class LaunchTape:
+    cdef Call* calls
+    cdef int64_t* words
+    cdef Relocation* relocations
+    cdef readonly Py_ssize_t call_count
+    cdef Py_ssize_t word_count, relocation_count
+    cdef Py_ssize_t call_capacity, word_capacity, relocation_capacity
+    cdef dict kept
+    cdef Pace pace
+    cdef WorkAlone work_alone
+
+    cdef int run_calls(self, Status* status) noexcept nogil
+    cdef int run_paced(self, Status* status) noexcept nogil
+    cdef int replay(self) except -1

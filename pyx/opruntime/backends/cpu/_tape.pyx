@@ -1,0 +1,164 @@
+"""The CPU's two streams: one that launches at once, and a tape that records launches and replays them."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from libc.string cimport memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from opruntime.backends._arguments cimport AddressWord, PackedArguments
+from opruntime.backends._slots cimport DeviceAddress
+
+from opruntime.backends.base import Fault
+
+# A tape times a few of its runs to settle two things, neither of which changes a result.
+#
+# Letting go of the GIL costs as much as a tiny kernel, so a tape keeps it if one of its first runs was brief.
+#
+# Whether threads speed up short kernels depends on how far apart the cores are and on what else they are
+# running, and both change under a running program. So a tape of short kernels holds a contest now and
+# then: it times a round as it is, changes over, lets the caches settle, and times another round.
+cdef enum:
+    ROUND = 4  # runs
+    CONTEST = 4 * ROUND
+    BRIEF_TAPE_NANOSECONDS = 2000
+    SHORT_KERNEL_NANOSECONDS = 20000
+    LEAST_INTERVAL = 16
+    GREATEST_INTERVAL = 1024
+
+
+cdef int64_t nanoseconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <int64_t>now.tv_sec * 1000000000 + now.tv_nsec
+
+
+cdef void end_contest(Pace* pace, bint alone) noexcept nogil:
+    pace.interval = min(4 * pace.interval, GREATEST_INTERVAL) if alone == pace.alone else LEAST_INTERVAL
+    pace.alone = alone
+    pace.contest = pace.runs + pace.interval
+    pace.nanoseconds[0] = pace.nanoseconds[1] = 0
+
+
+cdef int check(int outcome, Status* status) except -1:
+    if outcome == kDone:
+        return 0
+    if outcome == kFault:
+        raise Fault(status.code, status.index, status.size)
+    raise MemoryError("a CPU kernel could not allocate its scratch memory")
+
+
+cdef void* reserve(void* items, Py_ssize_t* capacity, Py_ssize_t count, size_t size) except NULL:
+    if count >= capacity[0]:
+        items = PyMem_Realloc(items, (2 * count + 1) * size)
+        if items == NULL:
+            raise MemoryError()
+        capacity[0] = 2 * count + 1
+    return items
+
+
+@cython.final
+cdef class DirectStream:
+    def launch(self, size_t function, PackedArguments arguments not None):
+        cdef int64_t* words = arguments.bind()
+        cdef Status status
+        cdef int outcome
+        with nogil:
+            outcome = (<Kernel>function)(words, &status)
+        check(outcome, &status)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class LaunchTape:
+    """Calling it replays what was launched on it, up to the first fault.
+
+    A signal is handled once the replay is over, so Ctrl-C never leaves a step's updates half done.
+    """
+
+    def __cinit__(self, size_t work_alone):
+        self.kept = {}
+        self.work_alone = <WorkAlone>work_alone
+        self.pace.contest = self.pace.interval = LEAST_INTERVAL
+
+    def __dealloc__(self):
+        PyMem_Free(self.calls)
+        PyMem_Free(self.words)
+        PyMem_Free(self.relocations)
+
+    def launch(self, size_t function, PackedArguments arguments not None):
+        cdef int64_t* words = arguments.bind()
+        cdef Py_ssize_t first = self.word_count
+        cdef AddressWord address
+        cdef DeviceAddress slot
+        self.calls = <Call*>reserve(self.calls, &self.call_capacity, self.call_count + 1, sizeof(Call))
+        self.words = <int64_t*>reserve(self.words, &self.word_capacity, first + arguments.count, sizeof(int64_t))
+        self.relocations = <Relocation*>reserve(
+            self.relocations,
+            &self.relocation_capacity,
+            self.relocation_count + arguments.address_count,
+            sizeof(Relocation),
+        )
+        memcpy(self.words + first, words, arguments.count * sizeof(int64_t))
+        self.word_count += arguments.count
+        for address in arguments.address_words[:arguments.address_count]:
+            slot = <DeviceAddress>address.slot
+            if slot.rebound_each_call:
+                self.kept[<size_t>address.slot] = slot
+                self.relocations[self.relocation_count] = Relocation(first + address.word, address.slot, address.offset)
+                self.relocation_count += 1
+            else:
+                self.kept[<size_t><void*>slot.owner] = slot.owner  # the slot may move on to another arena
+        self.calls[self.call_count] = Call(<Kernel>function, first)
+        self.call_count += 1
+
+    cdef int run_calls(self, Status* status) noexcept nogil:
+        cdef Py_ssize_t index
+        cdef int outcome
+        for index in range(self.call_count):
+            outcome = self.calls[index].kernel(self.words + self.calls[index].first_word, status)
+            if outcome != kDone:
+                return outcome
+        return kDone
+
+    cdef int run_paced(self, Status* status) noexcept nogil:
+        cdef Pace* pace = &self.pace
+        cdef int64_t in_contest = pace.runs - pace.contest
+        cdef bint alone = pace.alone != (in_contest >= ROUND)
+        cdef bint is_timed = pace.runs < ROUND or in_contest >= 0
+        cdef int64_t start = nanoseconds() if is_timed else 0
+        if alone:
+            self.work_alone(True)
+        cdef int outcome = self.run_calls(status)
+        if alone:
+            self.work_alone(False)
+        if outcome != kDone:
+            return outcome
+        cdef int64_t elapsed = nanoseconds() - start if is_timed else 0
+        pace.runs += 1
+        if pace.runs <= ROUND:
+            pace.keeps_gil = elapsed < BRIEF_TAPE_NANOSECONDS
+        elif in_contest == 0 and not alone and elapsed > SHORT_KERNEL_NANOSECONDS * self.call_count:
+            end_contest(pace, False)
+        elif 0 <= in_contest < ROUND or in_contest >= CONTEST - ROUND:
+            pace.nanoseconds[alone] += elapsed
+            if in_contest == CONTEST - 1:
+                end_contest(pace, pace.nanoseconds[True] < pace.nanoseconds[False])
+        return kDone
+
+    cdef int replay(self) except -1:
+        cdef Relocation relocation
+        cdef int64_t address
+        cdef Status status
+        cdef int outcome
+        for relocation in self.relocations[:self.relocation_count]:
+            address = (<DeviceAddress>relocation.slot).ptr + relocation.offset
+            if self.words[relocation.word] != address:  # a write would take the words out of the workers' caches
+                self.words[relocation.word] = address
+        if self.pace.keeps_gil:
+            return check(self.run_calls(&status), &status)
+        with nogil:
+            outcome = self.run_paced(&status)
+        return check(outcome, &status)
+
+    def __call__(self):
+        self.replay()

@@ -1,0 +1,99 @@
+"""The cache: each node's formats, dtypes, sizes and device addresses."""
+
+cimport cython
+
+from opruntime.backends._slots cimport SizeTable, slot_of
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class OpRuntimeInfo:
+    """What a node needs at run time, as the current plan has it."""
+
+    cdef str op
+    cdef tuple input_refs, output_refs
+    cdef tuple input_slots, output_slots, workspace_slots
+    cdef SizeTable sizes
+
+    def __cinit__(self):
+        self.input_refs = self.output_refs = self.input_slots = self.output_slots = self.workspace_slots = ()
+
+    def __init__(self):
+        raise TypeError("an OpRuntimeInfo comes from cache_graph_op_runtime_info, and cannot be made directly")
+
+    cdef object pick(self, tuple items, index, str noun):
+        if not 0 <= index < len(items):
+            raise IndexError(f"{self.op}: {noun} index {index} is out of range; the {noun} count is {len(items)}")
+        return items[index]
+
+    @property
+    def input_count(self):
+        return len(self.input_slots)
+
+    @property
+    def output_count(self):
+        return len(self.output_slots)
+
+    @property
+    def workspace_count(self):
+        return len(self.workspace_slots)
+
+    def output_format(self, index):
+        return self.output_device_address(index).format
+
+    def output_type(self, index):
+        return self.output_device_address(index).dtype
+
+    def output_shape(self, index):
+        shape = self.pick(self.output_refs, index, "output").shape
+        return self.sizes.value(shape)
+
+    def output_tensor_size(self, index):
+        size = self.output_type(index).itemsize
+        for length in self.output_shape(index):
+            size *= length
+        return size
+
+    def output_device_address(self, index):
+        return self.pick(self.output_slots, index, "output")
+
+    def workspace_device_address(self, index):
+        return self.pick(self.workspace_slots, index, "workspace")
+
+    def input_device_address(self, index):
+        """The producer's own slot, whatever no-op nodes lie between."""
+        return self.pick(self.input_slots, index, "input")
+
+    def input_layout(self, index):
+        """How the node reads that slot: (shape, byte strides, byte offset)."""
+        ref = self.pick(self.input_refs, index, "input")
+        itemsize = ref.buffer.dtype.itemsize
+        shape, strides, offset = self.sizes.value((ref.shape, ref.strides, ref.offset))
+        return shape, tuple([stride * itemsize for stride in strides]), offset * itemsize
+
+    def __repr__(self):
+        return f"<OpRuntimeInfo of {self.op}: {self.input_count} inputs, {self.output_count} outputs>"
+
+
+cpdef OpRuntimeInfo describe(str op, reads, writes, workspaces, SizeTable sizes):
+    cdef OpRuntimeInfo info = OpRuntimeInfo.__new__(OpRuntimeInfo)
+    info.op = op
+    info.sizes = sizes
+    info.input_refs = tuple(reads)
+    info.output_refs = tuple(writes)
+    info.input_slots = tuple([slot_of(ref.buffer) for ref in reads])
+    info.output_slots = tuple([slot_of(ref.buffer) for ref in writes])
+    info.workspace_slots = tuple([slot_of(buffer) for buffer in workspaces])
+    return info
+
+
+def cache_graph_op_runtime_info(graph):
+    """Give each input and each node of the execution order its `runtime_info`, and place the buffers."""
+    if not hasattr(graph, "_select_kernels"):
+        raise TypeError(f"cache_graph_op_runtime_info takes a KernelGraph, not {type(graph).__name__}")
+    sizes = graph._select_kernels()
+    if sizes is None:
+        return
+    for node in (*graph.inputs, *graph._nodes):
+        node.runtime_info = describe(node.op, node._reads, node._writes, node._workspaces, sizes)
+    graph._place_buffers()

@@ -1,0 +1,188 @@
+"""The hot part of `primitives.dispatch`: the thread's state, and the path that every primitive takes."""
+
+import threading
+
+import numpy as np
+
+cimport cython
+from libc.math cimport isnan, signbit
+
+from opruntime.ir._values cimport Node, Value, new_node, new_value
+
+from opruntime.errors import trace_error, user_line
+from opruntime.ir.symbolic import expressions_in
+
+cdef enum:
+    MAX_LITERALS = 1024
+
+
+cdef extern from "Python.h":
+    void* PyThreadState_Get()
+    unsigned long long PyThreadState_GetID(void* thread)
+
+cdef object _default_context = None
+cdef object _local = threading.local()
+cdef ThreadState _latest = None  # that of the thread that asked last, as a `threading.local` is slow
+cdef unsigned long long _latest_thread = 0
+
+
+@cython.final
+cdef class ThreadState:
+    def __init__(self):
+        self.context = _default_context
+        self.tapes = ()
+
+
+cdef ThreadState current():
+    global _latest, _latest_thread
+    cdef unsigned long long thread = PyThreadState_GetID(PyThreadState_Get())
+    if thread != _latest_thread or _latest is None:
+        own = _local.__dict__.setdefault("state", ThreadState())
+        _latest, _latest_thread = own, thread
+        return own
+    return _latest
+
+
+def set_default_context(context):
+    """The context that each thread starts in."""
+    global _default_context
+    _default_context = current().context = context
+
+
+@cython.final
+cdef class State:
+    """This thread's context, gradient tapes and autocast dtype. In a backward pass `line` is the forward op's."""
+
+    @property
+    def context(self):
+        return current().context
+
+    @context.setter
+    def context(self, context):
+        current().context = context
+
+    @property
+    def tapes(self):
+        return current().tapes
+
+    @tapes.setter
+    def tapes(self, tuple tapes not None):
+        current().tapes = tapes
+
+    @property
+    def is_differentiating(self):
+        return len(current().tapes) > 0
+
+    @property
+    def line(self):
+        return current().line
+
+    @line.setter
+    def line(self, line):
+        current().line = line
+
+    @property
+    def autocast(self):
+        return current().autocast
+
+    @autocast.setter
+    def autocast(self, dtype):
+        current().autocast = dtype
+
+
+state = State()
+
+
+cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1:
+    for tape in tapes:
+        tape.record(primitive, operands, attributes, outputs)
+    if _confined and not tapes:
+        _refuse_strays(operands)
+
+
+cdef dict _confined = {}
+confined = _confined  # eager tapes whose values no other thread may use meanwhile, with the thread of each
+
+
+cdef int _refuse_strays(tuple operands) except -1:
+    """A tape sees only its own thread's primitives, so it would take the results for constants."""
+    for tape, thread in list(_confined.items()):
+        if thread != threading.get_ident() and any([operand.serial in tape.tracked for operand in operands]):
+            problem = "An array that another thread is differentiating was used in this one"
+            raise trace_error(problem, "Compute the loss on one thread, or pass on rt.stop_gradient(x).")
+
+
+cdef tuple applied(ThreadState thread, primitive, tuple operands, tuple attributes):
+    cdef tuple outputs = thread.context.apply(primitive, operands, attributes)
+    note_on(thread.tapes, primitive, operands, attributes, outputs)
+    return outputs
+
+
+def apply_many(primitive, tuple operands, *attributes):
+    return applied(current(), primitive, operands, attributes)
+
+
+def apply(primitive, tuple operands, *attributes):
+    return applied(current(), primitive, operands, attributes)[0]
+
+
+def note(primitive, tuple operands, tuple attributes, tuple outputs):
+    """Tell the tapes that `outputs` are the primitive's results, without applying it."""
+    note_on(current().tapes, primitive, operands, attributes, outputs)
+
+
+def record_node(recorder, primitive, tuple operands, tuple attributes):
+    """`Recorder.apply`."""
+    cdef dict recorded = recorder.recorded
+    cdef Value operand, output
+    key = (primitive, operands, attributes)
+    found = recorded.get(key)
+    if found is not None:
+        return found
+    cdef Node node = new_node(primitive, operands, attributes, current().line or user_line())
+    cdef bint constant = primitive.foldable
+    for operand in operands:
+        constant = constant and operand.constant
+    if constant and recorder.has_symbols and expressions_in(attributes):
+        constant = False
+    cdef list outputs = []
+    for shape, dtype in primitive.infer(operands, *attributes):
+        output = new_value(shape, dtype, None, constant)
+        output.node = node
+        outputs.append(output)
+    node.outputs = tuple(outputs)
+    cdef list nodes = recorder.graph.nodes
+    if len(nodes) >= <Py_ssize_t>recorder.most_nodes:
+        raise trace_error(f"The step has more than {len(nodes):,} ops", "Use rt.while_loop, or loop outside the step.")
+    nodes.append(node)
+    if primitive.mergeable:
+        recorded[key] = node.outputs
+    return node.outputs
+
+
+cdef dict _literals = {}
+cdef tuple _REALS = (float, np.float32, np.float64)
+
+
+cpdef Value literal(number, dtype):
+    """A 0-d constant. Equal literals are one value, so that work on them merges."""
+    if type(number) in _REALS and not isnan(<double>number):
+        key = (<double>number, dtype, <bint>signbit(<double>number), type(number))
+    elif type(number) is int:
+        key = (number, dtype)
+    else:
+        key = (repr(number), type(number), dtype)  # repr tells 0.0 from -0.0, and a NaN equals itself
+    found = _literals.get(key)
+    if found is None:
+        if len(_literals) >= MAX_LITERALS:
+            _literals.clear()
+        scalar = _converted(number, dtype)
+        found = _literals[key] = new_value((), scalar.dtype, scalar, True)
+    return found
+
+
+cdef object _converted(number, dtype):
+    if type(number) in _REALS and dtype.kind == "f" and 1e-4 < abs(<double>number) < 6e4:
+        return dtype.type(number)  # it is within the range of every floating dtype
+    with np.errstate(all="ignore"):
+        return dtype.type(number)

@@ -1,0 +1,290 @@
+# cython: auto_pickle=False
+"""The hot part of eager mode: finding a primitive's cached graph or view by its operands' layouts, and running it."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.stdint cimport intptr_t
+
+from opruntime.backends.cpu._binding cimport MAX_RANK, WholeRun, array_over
+from opruntime.tracing._tensor cimport Storage, dense_layout, new_handle, new_storage, value_in
+from opruntime.kernels._lock cimport acquire, release
+from opruntime.ir._values cimport new_value
+from opruntime.tracing._cache_key cimport MAX_WORDS, CacheKey, matches, packed, push
+
+from opruntime.ir.layout import Layout
+from opruntime.primitives.views import IDENTITY, View
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_FromScalar(object scalar, cnp.PyArray_Descr* dtype)
+    bint is_numpy_scalar "PyArray_CheckScalar" (object)
+
+cdef enum:
+    MAX_LAUNCHES = 4096
+    MAX_VIEWS = 4096
+
+cdef type view_type = View
+
+
+cdef inline void push_array(CacheKey* layouts, cnp.ndarray array) noexcept:
+    cdef int axis
+    push(layouts, cnp.PyArray_TYPE(array) << 8 | cnp.PyArray_NDIM(array))
+    for axis in range(cnp.PyArray_NDIM(array)):
+        push(layouts, cnp.PyArray_DIM(array, axis))
+        push(layouts, cnp.PyArray_STRIDE(array, axis))
+
+
+cdef object signature(list arrays):
+    """What tells the dtypes, shapes and strides of these arrays from any others'."""
+    cdef CacheKey layouts
+    layouts.count = 0
+    for array in arrays:
+        if cnp.PyArray_Check(array):
+            push_array(&layouts, <cnp.ndarray>array)
+        if not cnp.PyArray_Check(array) or layouts.count > MAX_WORDS:
+            return tuple([(other.dtype, other.shape, other.strides) for other in arrays])
+    return packed(&layouts)
+
+
+cpdef layout_of(array):
+    if cnp.PyArray_Check(array) and _has_row_major_strides(array):
+        return dense_layout(array.shape)
+    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
+
+
+@cython.final
+cdef class Launch:
+    """A graph's executor, and the parameters that fit it to one set of shapes. It has none once it is forgotten."""
+
+    cdef readonly object executor
+    cdef dict ready
+    cdef tuple parameters
+    cdef list shapes  # of the results, on the host
+
+    def __init__(self, executor, tuple parameters):
+        self.executor = executor
+        self.ready = executor._ready
+        self.parameters = parameters
+
+    cdef list run(self, list arrays):
+        executor = self.executor  # it owns what the kernels' words point to, and may be forgotten in mid-run
+        whole_run = self.ready.get(self.parameters)
+        if type(whole_run) is WholeRun:
+            return (<WholeRun>whole_run).run(arrays)
+        return executor._call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
+
+    def __call__(self, list arrays not None):
+        return self.run(arrays)
+
+    cdef tuple values(self, list arrays, bint constant):
+        cdef list results = self.run(arrays)
+        cdef Py_ssize_t index
+        if self.shapes is None:
+            self.shapes = [result.shape for result in results]
+        for index in range(len(results)):
+            result = results[index]
+            results[index] = new_value(self.shapes[index], <object>cnp.PyArray_DESCR(result), result, constant)
+        return tuple(results)
+
+
+cdef class Launcher:
+    """Runs ops by their launches, which a subclass makes in `prepare`.
+
+    The graphs of a device share an arena, so one thread runs at a time. `with launcher:` takes that lock.
+    An op that interrupts another, from a signal handler or a finaliser, runs in `spare`, which has its own graphs.
+    """
+
+    def __init__(self):
+        self.launches = {}
+        self.lock = FairLock()
+
+    def __enter__(self):
+        self.depth = 0 if acquire(self.lock) else self.depth + 1
+
+    def __exit__(self, *error):
+        if self.depth:
+            self.depth -= 1
+        else:
+            release(self.lock)
+
+    def forget_launches(self):
+        for launch in self.launches.values():
+            (<Launch>launch).executor = (<Launch>launch).ready = None
+        self.launches.clear()
+        self.spare = None
+
+    cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
+        key = (primitive, attributes, device, in_place, signature(arrays))
+        launch = self.launches.get(key)
+        if launch is not None:
+            self.hits += 1
+            return launch
+        if len(self.launches) >= MAX_LAUNCHES:
+            self.forget_launches()
+        launch = self.launches[key] = <Launch?>self.prepare(key, arrays)
+        return launch
+
+    cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=False):
+        if not acquire(self.lock):
+            if self.spare is None:
+                self.spare = type(self)()
+            return self.spare.run(primitive, attributes, device, arrays, in_place)
+        try:
+            return (<Launch>self.find(primitive, attributes, device, in_place, arrays)).run(arrays)
+        finally:
+            release(self.lock)
+
+
+@cython.final
+cdef class HostView:
+    """One view of NumPy arrays of one layout, in bytes."""
+
+    cdef tuple shape
+    cdef bytes geometry  # the sizes, then the strides
+    cdef intptr_t offset
+
+    def __init__(self, layout, Py_ssize_t itemsize):
+        cdef intptr_t[2 * MAX_RANK] words
+        cdef int axis, rank = len(layout.shape)
+        if rank > MAX_RANK:
+            raise ValueError(f"an array cannot have {rank} axes")
+        self.shape = layout.shape
+        for axis in range(rank):
+            words[axis], words[rank + axis] = layout.shape[axis], layout.strides[axis] * itemsize
+        self.geometry = PyBytes_FromStringAndSize(<char*>words, 2 * rank * sizeof(intptr_t))
+        self.offset = 0 if 0 in layout.shape else layout.offset * itemsize
+
+    cpdef cnp.ndarray of(self, cnp.ndarray array):
+        cdef intptr_t* words = <intptr_t*><char*>self.geometry
+        cdef int rank = len(self.shape), flags = cnp.PyArray_FLAGS(array) & cnp.NPY_ARRAY_WRITEABLE
+        cdef char* start = cnp.PyArray_BYTES(array) + self.offset
+        return array_over(array, start, array.descr, rank, words, words + rank, flags)
+
+
+cdef class Site:
+    """A place where one primitive is applied again and again. It remembers the launch or view that served it last."""
+
+
+cdef class HostDispatch:
+    """Applies plain kernels and views to values on the host. The rest goes to a subclass's `apply_general`."""
+
+    def __init__(self, Launcher launcher, cpu):
+        self.launcher = launcher
+        self.cpu = cpu
+        self.views = {}
+        self.kernel_types = {}
+
+    def apply(self, primitive, tuple operands, tuple attributes):
+        return self.execute(primitive, operands, attributes, None)
+
+    cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site):
+        cdef Value operand, result
+        cdef Py_ssize_t index
+        cdef list arrays = [None] * len(operands)
+        cdef bint constant = True
+        cdef CacheKey layouts
+        layouts.count = 0
+        for index in range(len(operands)):
+            operand = <Value?>operands[index]
+            array = operand.array
+            if not cnp.PyArray_Check(array):
+                if not is_numpy_scalar(array):
+                    return self.apply_general(primitive, operands, attributes)
+                array = PyArray_FromScalar(array, NULL)
+            push_array(&layouts, <cnp.ndarray>array)
+            arrays[index] = array
+            constant = constant and operand.constant
+        if not acquire(self.launcher.lock):
+            return self.apply_general(primitive, operands, attributes)
+        try:
+            target = None
+            if site is not None and site.target is not None and matches(site.signature, &layouts):
+                target = site.target
+            if type(target) is Launch and (<Launch>target).executor is not None:
+                self.launcher.hits += 1
+            elif type(target) is not HostView:
+                target = self.find(primitive, attributes, arrays)
+                if site is not None and layouts.count <= MAX_WORDS:
+                    site.signature, site.target = packed(&layouts), target
+            if type(target) is Launch:
+                return (<Launch>target).values(arrays, constant)
+        finally:
+            release(self.launcher.lock)
+        if target is None:
+            return self.apply_general(primitive, operands, attributes)
+        result = new_value((<HostView>target).shape, operand.dtype, (<HostView>target).of(array), constant)
+        result.borrowed = operand.borrowed
+        return (result,)
+
+    cdef find(self, primitive, tuple attributes, list arrays):
+        """The launch or the view that applies the primitive to these arrays, if there is one."""
+        if not PyObject_TypeCheck(primitive, <PyTypeObject*>view_type):
+            has_kernel = self.kernel_types.get(type(primitive))
+            if has_kernel is None:
+                has_kernel = self.kernel_types[type(primitive)] = self.has_kernel(primitive)
+            return self.launcher.find(primitive, attributes, self.cpu, False, arrays) if has_kernel else None
+        key = (primitive, attributes, signature(arrays))
+        view = self.views.get(key)
+        if view is None and (layout := primitive.layout(layout_of(arrays[0]), *attributes)) is not None:
+            if len(self.views) >= MAX_VIEWS:
+                self.views.clear()
+            view = self.views[key] = HostView(layout, arrays[0].itemsize)
+        return view
+
+    def detached(self, Value value):
+        if cnp.PyArray_Check(value.array):
+            return value.holding(cnp.PyArray_NewCopy(value.array, cnp.NPY_CORDER))
+        return value.holding(self.launcher.run(IDENTITY, (), self.device_for("copy", value), [value.array])[0])
+
+    cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1:
+        """Do `write(tensor, value)`, for a value of the tensor's shape and dtype, if it is the commonest kind."""
+        cdef Storage storage = tensor._storage
+        cdef Value before = storage.value
+        if thread.tapes or storage.owner is not self or storage.on_write is not None:
+            return False
+        if not (cnp.PyArray_Check(before.array) and cnp.PyArray_Check(value.array)):
+            return False
+        if before.borrowed:
+            cnp.PyArray_CopyInto(value_in(tensor, thread).array, value.array)  # which heeds overlap
+            value = new_value(before.shape, before.dtype, before.array, before.constant and value.constant)
+            value.borrowed = True
+        elif tensor._path or value.borrowed:
+            return False
+        storage.value = value
+        return True
+
+    def tensor_of(self, array, *, bint exposed=False, bint plain=False):
+        """A tensor for a real array, which others can reach if it is `exposed`, and use as it is if `plain`."""
+        return self.tensor_for(array, exposed, plain)
+
+    cdef Handle tensor_for(self, array, bint exposed, bint plain):
+        cdef bint on_host = cnp.PyArray_Check(array)
+        if exposed:  # its owner could give the array itself another shape
+            array = array.view()
+        layout = layout_of(array)
+        cdef Value value = new_value(layout[0], array.dtype, array, plain and on_host)
+        cdef Storage storage = new_storage(value, layout, self)
+        value.borrowed = storage.is_exposed = exposed
+        storage.is_plain = plain
+        return new_handle(storage, (), layout, value.dtype, not on_host or cnp.PyArray_ISWRITEABLE(array))
+
+
+cdef bint _has_row_major_strides(cnp.ndarray array) noexcept:
+    """NumPy's flag overlooks the strides of axes of size 1."""
+    cdef Py_ssize_t expected = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in reversed(range(cnp.PyArray_NDIM(array))):
+        if cnp.PyArray_STRIDE(array, axis) != expected:
+            return False
+        expected *= cnp.PyArray_DIM(array, axis)
+    return True
+
+
+def held(array, *, bint constant=False, bint borrowed=False):
+    """An eager value for a real array."""
+    cdef Value value = new_value(array.shape, array.dtype, array, constant)
+    value.borrowed = borrowed
+    return value

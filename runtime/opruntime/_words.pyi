@@ -1,1 +1,0 @@
-# Only other Cython modules call it; see pyx/opruntime/_words.pxd.

@@ -1,0 +1,1 @@
+"""`rt.jit`: captures a Python function, guards what the trace assumed, and replays it."""
