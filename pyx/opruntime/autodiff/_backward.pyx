@@ -57,9 +57,12 @@ cdef class Entries:
         self.bypassed = set()
 
     def record(self, primitive, tuple operands, tuple attributes, tuple outputs):
-        cdef Value output
         if self.journal is not None:
             self.journal.record(primitive, operands, attributes, outputs)
+        self.enter(primitive, operands, attributes, outputs)
+
+    cpdef enter(self, primitive, tuple operands, tuple attributes, tuple outputs):
+        cdef Value output
         cdef list positions = [p for p in range(len(operands)) if (<Value>operands[p]).serial in self.tracked]
         if primitive is STOP_GRADIENT:
             return

@@ -96,20 +96,25 @@ state = State()
 cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1:
     for tape in tapes:
         tape.record(primitive, operands, attributes, outputs)
-    if _confined and not tapes:
-        _refuse_strays(operands)
+    if _open_tapes:
+        _note_abroad(primitive, operands, attributes, outputs)
 
 
-cdef dict _confined = {}
-confined = _confined  # eager tapes whose values no other thread may use meanwhile, with the thread of each
+cdef list _open_tapes = []
+open_tapes = _open_tapes  # the eager tapes of all threads. See Note [Other threads] in autodiff/tape.py
 
 
-cdef int _refuse_strays(tuple operands) except -1:
-    """A tape sees only its own thread's primitives, so it would take the results for constants."""
-    for tape, thread in list(_confined.items()):
-        if thread != threading.get_ident() and any([operand.serial in tape.tracked for operand in operands]):
-            problem = "An array that another thread is differentiating was used in this one"
-            raise trace_error(problem, "Compute the loss on one thread, or pass on rt.stop_gradient(x).")
+cdef int _note_abroad(primitive, tuple operands, tuple attributes, tuple outputs) except -1:
+    cdef ThreadState thread = current()
+    if len(_open_tapes) == 1 and thread.tapes and _open_tapes[0] is thread.tapes[0]:
+        return 0
+    for tape in tapes_abroad():
+        tape.record_stray(primitive, operands, attributes, outputs)
+
+
+cpdef list tapes_abroad():
+    """The eager tapes that other threads are recording."""
+    return [tape for tape in _open_tapes[:] if tape.thread != threading.get_ident()]
 
 
 cdef tuple applied(ThreadState thread, primitive, tuple operands, tuple attributes):

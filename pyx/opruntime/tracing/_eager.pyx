@@ -14,6 +14,7 @@ from opruntime.ir._values cimport new_value
 from opruntime.tracing._cache_key cimport MAX_WORDS, CacheKey, matches, packed, push
 
 from opruntime.ir.layout import Layout
+from opruntime.primitives.dispatch import open_tapes
 from opruntime.primitives.views import IDENTITY, View
 
 cnp.import_array()
@@ -243,7 +244,7 @@ cdef class HostDispatch:
         """Do `write(tensor, value)`, for a value of the tensor's shape and dtype, if it is the commonest kind."""
         cdef Storage storage = tensor._storage
         cdef Value before = storage.value
-        if thread.tapes or storage.owner is not self or storage.on_write is not None:
+        if thread.tapes or open_tapes or storage.owner is not self or storage.on_write is not None:
             return False
         if not (cnp.PyArray_Check(before.array) and cnp.PyArray_Check(value.array)):
             return False

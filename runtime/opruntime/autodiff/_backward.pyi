@@ -17,6 +17,9 @@ class Entries:
     def record(
         self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], outputs: tuple[Value, ...]
     ) -> None: ...
+    def enter(
+        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], outputs: tuple[Value, ...]
+    ) -> None: ...
 
 def run_backward(
     entries: list[tuple[Node, tuple[int, ...]]],

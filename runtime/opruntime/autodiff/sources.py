@@ -1,8 +1,7 @@
 """What a gradient is taken with respect to: an argument of the function, or a tensor that it reaches."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,19 +92,6 @@ class Argument(Source):
 
 
 _renaming = threading.RLock()
-_sharing: set[GradientTape] = set()  # the eager tapes, on all threads, that are watching tensors
-
-
-@contextmanager
-def sharing_tensors(tape: GradientTape) -> Iterator[None]:
-    """Surrounds the life of a tape's `Reached` sources, which other threads may differentiate at the same time."""
-    if state.context is eager:
-        _sharing.add(tape)
-    try:
-        yield
-    finally:
-        with _renaming:
-            _sharing.discard(tape)
 
 
 class Reached(Source):
@@ -126,8 +112,6 @@ class Reached(Source):
         with _renaming:
             self._before = self.storage.value
             value = apply(IDENTITY, (self._before,))
-            for other in _sharing.difference(state.tapes):
-                other.record(IDENTITY, (self._before,), (), (value,))
             tape.watch(value)
             self.storage.value = value
         return outline(value)

@@ -1,18 +1,17 @@
 """`grad`, `value_and_grad`, `vjp` and `stop_gradient`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
-from threading import get_ident
 from typing import Any
 
 import numpy as np
 
 from opruntime import trees
-from opruntime.autodiff.sources import Argument, Reached, Source, sharing_tensors
+from opruntime.autodiff.sources import Argument, Reached, Source
 from opruntime.autodiff.tape import GradientTape, kept, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.primitives._dispatch import confined
 from opruntime.primitives.dispatch import apply, literal, same_shape, shown, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import STOP_GRADIENT
@@ -38,6 +37,9 @@ class _Forward:
         self.tape = GradientTape()
         self.sources: list[Source] = []
 
+    def _among_threads(self) -> AbstractContextManager[None]:
+        return self.tape.open_to_threads() if self.context is eager else nullcontext()
+
     def on_arguments(self, arguments: Sequence[Any], keywords: dict[str, Any], positions: Sequence[int]) -> Any:
         peers: list[Argument] = []
         self.tape.arguments = peers
@@ -53,11 +55,8 @@ class _Forward:
             given[position] = trees.map_with_paths(partial(primal, position), arguments[position])
         self.inputs = tuple([arguments[position] for position in positions])
         self.sources += peers
-        confined[self.tape] = get_ident()
-        try:
+        with self._among_threads():
             result = self._run(given, keywords)
-        finally:
-            del confined[self.tape]
         for argument in peers:
             argument.check()
         if not self.tape.entries:
@@ -80,7 +79,7 @@ class _Forward:
     def on_tensors(self, arguments: Sequence[Any], keywords: dict[str, Any], wrt: Any) -> Any:
         self.inputs = wrt
         watching: dict[Any, Value] = {}
-        with sharing_tensors(self.tape):
+        with self._among_threads():
             for path, leaf in trees.leaves_by_path(wrt).items():
                 if leaf is not None:
                     self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), self.tape, watching))
@@ -100,9 +99,14 @@ class _Forward:
             state.tapes = outer_tapes
             intercepting.__exit__(None, None, None)
             raise
+        except Exception:
+            if self.tape.refusal is None:
+                raise
         finally:
             for source in self.sources:
                 source.finish()
+        if self.tape.refusal is not None:
+            raise self.tape.refusal
         return tuple(result) if self.has_aux else result
 
     def _keeps_tensors(self) -> bool:
@@ -179,7 +183,7 @@ def value_and_grad(
 def _loss(forward: _Forward, result: Any) -> Value:
     function, value = forward.function, forward.outputs.get(())
     if forward.tape.was_read and issubclass(type(result), float) and not _is_literal(result, function):
-        found = "a Python float, which carries no gradient; leave out float() or item()"
+        found = "a Python float, which carries no gradient; leave out item()"
     elif value is None:
         found = f"a {result.__class__.__name__}; use has_aux=True to return more, or rt.vjp"
     elif value.shape:
@@ -193,7 +197,7 @@ def _loss(forward: _Forward, result: Any) -> Value:
 
 
 def _is_literal(number: float, function: Function) -> bool:
-    """As in `return x if float(x) > 1 else 1.0`, whose gradient is rightly zero."""
+    """As in `return x if x.item() > 1 else 1.0`, whose gradient is rightly zero."""
     return number in (0, *getattr(getattr(function, "__code__", None), "co_consts", ()))
 
 

@@ -1,6 +1,7 @@
 """The one path that every primitive takes: executed or recorded, then noted on the gradient tapes."""
 
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,8 @@ from opruntime.primitives._dispatch import apply as apply
 from opruntime.primitives._dispatch import apply_many as apply_many
 from opruntime.primitives._dispatch import literal as literal
 from opruntime.primitives._dispatch import note as note
-from opruntime.primitives._dispatch import record_node
+from opruntime.primitives._dispatch import open_tapes as open_tapes
+from opruntime.primitives._dispatch import record_node, tapes_abroad
 from opruntime.primitives._dispatch import set_default_context as set_default_context
 from opruntime.primitives._dispatch import state as state
 
@@ -77,6 +79,12 @@ class using:
 
 def is_tracing() -> bool:
     return isinstance(state.context, Recorder)
+
+
+def is_tracked(value: Value) -> bool:
+    """Whether a gradient would be lost if this thread took the value's contents out of the tapes' sight."""
+    tapes = [*state.tapes, *[tape for tape in tapes_abroad() if threading.get_ident() not in tape.peers]]
+    return any(value.serial in tape.tracked for tape in tapes)
 
 
 def decide(item: Any) -> Any:

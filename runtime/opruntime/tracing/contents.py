@@ -1,10 +1,12 @@
 """The ways in which a tensor's contents leave it: Python's conversions, the array interfaces, DLPack and pickling.
 
-None of them carries a gradient, and a trace allows them only for values that it knows.
+None of them carries a gradient, so for a value that is being differentiated those that code may use unasked are
+refused. A trace allows them only for values that it knows.
 """
 
+import dis
+import math
 import sys
-from opcode import opname
 from types import FrameType
 from typing import Any
 
@@ -13,7 +15,7 @@ import numpy as np
 from opruntime.backends import get_device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import concrete
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import is_tracked, state
 from opruntime.tracing._tensor import Handle, read, storage_of, wrap
 
 
@@ -33,7 +35,7 @@ class Contents(Handle):
             raise trace_error(f"{use} would lose the gradient of an array that is being differentiated", rewrite)
 
     def _is_tracked(self) -> bool:
-        return any(map(self._is_tracked_by, state.tapes))
+        return is_tracked(storage_of(self).value)
 
     def _is_tracked_by(self, tape: Any) -> bool:
         return storage_of(self).value.serial in tape.tracked
@@ -50,13 +52,29 @@ class Contents(Handle):
     def __int__(self) -> int:
         return int(self._on_host("int()", "Use x.astype(int), or return x and convert it outside the step."))
 
+    def __floor__(self) -> int:
+        return math.floor(self._on_host("math.floor()", "Use np.floor.").item())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._on_host("math.ceil()", "Use np.ceil.").item())
+
     def __float__(self) -> float:
-        if state.tapes and _is_storing(sys._getframe(1)):
-            self._require_untracked("Storing it in a NumPy array")
-        return float(self._as_python("float()", "Use np.* in place of math.*, or return x and convert it outside."))
+        if self._is_tracked() and not _is_formatting(sys._getframe(1)):
+            raise self._refusal("float")
+        return float(self._on_host("float()", "Use np.* in place of math.*, or return x and convert it outside."))
 
     def __complex__(self) -> complex:
+        if self._is_tracked():
+            raise self._refusal("complex")
         return complex(self._on_host("complex()", "Use x.astype(complex), or convert it outside the step."))
+
+    def _refusal(self, kind: str) -> Exception:
+        """`math.log`, SciPy's solvers and NumPy's item assignment all convert so, with no word from the user."""
+        problem = f"Conversion to a Python {kind} would lose the gradient of an array that is being differentiated"
+        error = trace_error(problem, "Use NumPy functions on it, or give that up with rt.stop_gradient or .item().")
+        for tape in filter(self._is_tracked_by, state.tapes):
+            tape.refusal = error
+        return error
 
     def __index__(self) -> int:
         if self._layout.shape or self._dtype.kind not in "iu":
@@ -122,9 +140,14 @@ class Contents(Handle):
         return _unpickled, (np.array(contents), device.name, self._is_scalar)
 
 
-def _is_storing(frame: FrameType) -> bool:
-    """Whether the frame is at `array[index] = item`, for which NumPy asks a scalar item for `float`."""
-    return opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
+_PERCENT = {
+    bytes([step.opcode, step.arg or 0]) for step in dis.get_instructions("a %= a % a") if step.opname == "BINARY_OP"
+}
+
+
+def _is_formatting(frame: FrameType) -> bool:
+    """Whether the frame is at `text % values`, which has no hook but `__float__`, and makes only text of the result."""
+    return frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] in _PERCENT
 
 
 def _unpickled(contents: np.ndarray[Any, Any], device: str, scalar: bool) -> Contents:

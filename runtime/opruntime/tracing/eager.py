@@ -20,7 +20,7 @@ from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr
-from opruntime.primitives.dispatch import note, set_default_context, state, using
+from opruntime.primitives.dispatch import is_tracked, note, set_default_context, state, using
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.indexing import SCATTER
 from opruntime.primitives.views import UPDATE, Path, follow
@@ -162,7 +162,7 @@ def _is_addressable(array: Array) -> bool:
 
 
 def _memory_to_write(name: str, storage: Storage, operands: Sequence[Value]) -> Array:
-    if storage.is_plain and any(value.serial in tape.tracked for tape in state.tapes for value in operands):
+    if storage.is_plain and any(map(is_tracked, operands)):
         problem = "An array that is being differentiated is written into a plain array, which cannot carry its gradient"
         rewrite = "Make that array inside the function or with rt.asarray, or write rt.stop_gradient(x)."
         raise trace_error(problem, rewrite)
