@@ -33,7 +33,6 @@ CONVERSIONS = {
     "cmath": lambda a: cmath.exp(a).real,
     "fsum": lambda a: fsum([a, a]),
     "quad": lambda a: quad(lambda x: a * x, 0, 1)[0],
-    "fill": lambda a: (X.copy().fill(a), 0)[1],
     "swallowed": float_or_zero,
     "brentq": lambda a: brentq(lambda x: x - a, 0, 5),
 }
@@ -52,7 +51,7 @@ def test_a_conversion_to_a_python_number_is_refused(name):
 def test_other_ways_out_are_refused():
     outside = np.zeros(3)
     ways = [partial(outside.__setitem__, ...), outside.__iadd__, pickle.dumps, np.from_dlpack, rt.Tensor.dumps]
-    for lose in [*ways, lambda x: Fraction(x[0])]:
+    for lose in [*ways, lambda x: Fraction(x[0]), lambda x: outside.fill(x[0])]:
         with pytest.raises(rt.TraceError, match="gradient"):
             rt.grad(lambda x, lose=lose: (lose(x), x.sum())[1])(X)
 
