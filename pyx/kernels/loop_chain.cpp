@@ -2,7 +2,6 @@
 #include "loop_chain.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace loop {
 namespace {
@@ -60,26 +59,7 @@ void run_chain(const Step& step, Frame& frame, Extent extent) {
     }
 }
 
-template <class T>
-void find_reciprocal(const Step& step, const Frame& frame) {
-    const T divisor = *frame.views[step.views[0]].line<T>(0);
-    Reciprocal<T> result{0, 0, divisor};
-#if defined(OPRUNTIME_AVX512) || defined(OPRUNTIME_AVX2) || defined(__aarch64__)  // it takes a fused multiply-add
-    if (std::abs(divisor) > T(0x1p-90) && std::abs(divisor) < T(0x1p90)) {
-        const T nearest = 1 / divisor;
-        using Bits = typename simd::Constants<T>::Bits;
-        const bool too_large = std::fma(-nearest, divisor, T(1)) <= 0;
-        result.high = simd::bit_cast<T>(Bits(simd::bit_cast<Bits>(nearest) - too_large));
-        result.low = std::fma(-result.high, divisor, T(1)) / divisor;
-    }
-#endif
-    *frame.views[step.views[1]].line<Reciprocal<T>>(0) = result;
-}
-
 }  // namespace
-
-OPRUNTIME_ROUTINE(find_reciprocal_float32) { find_reciprocal<float>(step, frame); }
-OPRUNTIME_ROUTINE(find_reciprocal_float64) { find_reciprocal<double>(step, frame); }
 
 // The first detail is the chain.
 OPRUNTIME_ROUTINE(chain_float32) { run_chain<float>(step, frame, extent); }

@@ -129,13 +129,6 @@ struct BoolScalar {
     OPRUNTIME_INLINE V operator[](int) const { return mask; }
 };
 
-// Division by a scalar as two multiplications. `high + low` is 1 / `divisor` to twice the precision, so the
-// result is the true quotient, rounded, in all but about one case in a million, and always if that is exact.
-template <class T>
-struct Reciprocal {
-    T high, low, divisor;  // `low` has the sign of `high`, for the sake of zeros and infinities, or is 0 if unfit
-};
-
 template <class B>
 struct Absent {
     OPRUNTIME_INLINE Absent(const B&, int64_t) {}
@@ -145,7 +138,6 @@ struct Absent {
 // An operation's `apply` gives the new accumulator from the old one and the two operands. These have none.
 struct Store {};  // to the first operand; then loads the second, if there is one
 struct StoreLast {};
-struct DivideByScalar {};
 
 template <class T, size_t>
 using Repeat = simd::Vec<T>;
@@ -180,10 +172,6 @@ struct Links<T, std::index_sequence<I...>> {
         if constexpr (std::is_same_v<Op, Store> || std::is_same_v<Op, StoreLast>) {
             (x.set(I, accumulator), ...);
             if constexpr (!std::is_same_v<Second<B>, Absent<B>>) ((accumulator = y[I]), ...);
-        } else if constexpr (std::is_same_v<Op, DivideByScalar>) {
-            const auto& [high, low, divisor] = *block.template line_of<Reciprocal<T>>(link.operands[0]);
-            if (__builtin_expect(low == 0, 0)) ((accumulator /= divisor), ...);
-            else ((accumulator = simd::multiply_add(accumulator, simd::splat(high), accumulator * low)), ...);
         } else {
             ((accumulator = Op::apply(accumulator, x[I], y[I])), ...);
         }

@@ -7,7 +7,6 @@ namespace loop {
 namespace {
 
 using simd::bits;
-using simd::multiply_add;
 
 template <class V>
 OPRUNTIME_INLINE V filled(simd::LaneOf<V> value) {
@@ -55,8 +54,9 @@ OPERATION(Less, a < x);
 OPERATION(LessEqual, a <= x);
 OPERATION(Equal, a == x);
 OPERATION(NotEqual, a != x);
-OPERATION(MultiplyAdd, multiply_add(a, x, y));
-OPERATION(MultiplySubtract, multiply_add(-a, x, y));
+// One link for two operations. The product is rounded, as in NumPy: fused, `x * x - x * x` would not be zero.
+OPERATION(MultiplyAdd, (a * x + y));
+OPERATION(MultiplySubtract, (y - a * x));
 OPERATION(Where, choose(a, x, y));
 
 // The accumulator as an operation's second argument, or its third.
@@ -139,7 +139,6 @@ struct Finder {
         if (name == "multiply") return any_first<Multiply>();
         if (name == "divide") return any_first<Divide>();
         if (name == "divide:1") return any_first<Second<Divide>>();
-        if (name == "divide_by_scalar") return only<DivideByScalar>();
         if (name == "maximum") return any_first<Maximum>();
         if (name == "maximum:1") return any_first<Second<Maximum>>();
         if (name == "minimum") return any_first<Minimum>();

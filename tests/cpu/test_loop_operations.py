@@ -140,6 +140,17 @@ def test_division_by_a_scalar_or_a_row_is_exact(dtype):
         assert_same_zeros(builder)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, *FLOATS])
+def test_a_product_is_rounded_before_it_is_added(dtype):
+    values = np.random.default_rng(0).normal(size=(3, 1001)).astype(dtype)
+    builder = LoopBuilder([1001])
+    a, b, c = map(builder.input, values)
+    builder.store(builder.apply("add", builder.apply("multiply", a, b), c))
+    builder.store(builder.apply("subtract", c, builder.apply("multiply", a, a)))
+    builder.store(builder.apply("add", builder.apply("multiply", a, c), builder.apply("sqrt", b)))
+    builder.check()
+
+
 def exact_erf(values):
     return np.array([math.erf(value) for value in values.tolist()], np.longdouble)
 

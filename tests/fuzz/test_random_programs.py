@@ -1,6 +1,7 @@
 """Random programs against NumPy. RANDOM_PROGRAMS sets how many each test tries, and makes the seed random."""
 
 import os
+from functools import partial
 from itertools import chain, combinations
 from types import SimpleNamespace
 
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
 
 import opruntime as rt
-from support.arrays import to_device, to_host
+from support.arrays import assert_same_bits, to_device, to_host
 from support.random_networks import Network
-from support.random_programs import ERRORS, RandomProgram
+from support.random_programs import ERRORS, RandomProgram, RoundedProgram
 
 # Before 2.3, NumPy only warns of a bad index where the result is empty.
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "error:Out of bound index found")
@@ -55,6 +57,8 @@ def overlaps(arrays):
 
 def check(program, mode, device="cpu"):
     function = MODES[mode](program.function)
+    # Which zero a maximum or a matrix product gives is open.
+    compare = assert_same_bits if isinstance(program, RoundedProgram) else partial(assert_array_equal, strict=True)
     for call in range(len(program.sizes)):
         theirs, ours = program.arguments(call), program.arguments(call)
         if device != "cpu":
@@ -71,7 +75,7 @@ def check(program, mode, device="cpu"):
             continue
         results = to_host(function(*ours))
         for got, expected in zip([*results, *to_host(ours)], [*wanted, *theirs], strict=True):
-            np.testing.assert_array_equal(got, expected, strict=True)
+            compare(got, expected)
         if device == "cpu":
             assert overlaps([*results, *ours[:3]]) == overlaps([*wanted, *theirs[:3]])
 
@@ -103,6 +107,21 @@ def test_on_the_cpu(mode, monkeypatch, program):
 def test_on_the_gpu(cuda, mode, program):
     note(program.source)
     check(program, mode, "cuda")
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in")
+@pytest.mark.parametrize("mode", ["replayed", "dynamic", "hidden", "eager"])
+@programs(60, RoundedProgram)
+def test_rounding_on_the_cpu(mode, program):
+    note(program.source)
+    check(program, mode)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in")
+@programs(8, RoundedProgram)
+def test_rounding_on_the_gpu(cuda, program):
+    note(program.source)
+    check(program, "replayed", "cuda")
 
 
 def check_training(network, device="cpu"):

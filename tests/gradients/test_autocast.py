@@ -1,5 +1,7 @@
 """Matrix products in half precision, and all else as it was."""
 
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -112,3 +114,18 @@ def test_the_gpu_multiplies_halves(cuda, half):
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(ValueError, match="autocast: dtype must be float16 or bfloat16"):
         rt.autocast(dtype)
+
+
+def test_ctrl_c_at_the_end_of_a_block_leaves_it_off():
+    """Python delivers a pending Ctrl-C on entering a function, so `__exit__` may never start."""
+
+    def interrupt(frame, event, argument):
+        if event == "call":
+            raise KeyboardInterrupt
+
+    a = rt.asarray(np.full((2, 2), 1.0001, np.float32))
+    with pytest.raises(KeyboardInterrupt):
+        with rt.autocast(np.float16):
+            sys.setprofile(interrupt)
+        (lambda: None)()
+    assert (a @ a)[0, 0] > 2

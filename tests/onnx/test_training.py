@@ -152,3 +152,36 @@ def test_a_copy_runs_on_its_own_parameters(duplicate):
     twin.parameters = {"w": np.zeros((2, 3), np.float32)}
     assert not twin(x)[0].any()
     np.testing.assert_array_equal(model(x)[0], before)
+
+
+QUANTIZED = {
+    "weights": "v = DequantizeLinear(q, s) y = MatMul(x, v)",
+    "static": "i = QuantizeLinear(x, s) u = DequantizeLinear(i, s) v = DequantizeLinear(q, s) y = MatMul(u, v)",
+    "dynamic": "i, t, z = DynamicQuantizeLinear(x) p = MatMulInteger(i, q, z) f = Cast<to=1>(p) y = Mul(f, t)",
+}
+
+
+def quantized(kind, **options):
+    text = f"(float[n, 3] x) => (float[n, 2] y) {{ {QUANTIZED[kind]} }}"
+    return rt.onnx.load(parsed(text, q=np.ones((3, 2), np.int8), s=np.array(0.5, np.float32)), **options)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_a_quantized_model_is_not_trained(kind):
+    assert quantized(kind)(floats(4, 3))[0].shape == (4, 2)
+    with pytest.raises(ValueError, match=r"quantized model cannot be trained.*Linear node.*float model"):
+        quantized(kind, training=True)
+
+
+@plain_and_jitted
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_a_gradient_goes_through_quantized_weights_but_not_activations(wrapped, kind):
+    model, x = quantized(kind), floats(4, 3)
+    gradient = wrapped(rt.grad(lambda x: model(x)[0].sum()))
+    if kind == "weights":
+        assert gradient(x).tolist() == [[1, 1, 1]] * 4
+    else:
+        with pytest.raises(ValueError, match="rounding in a quantized model"):
+            gradient(x)
+    head = wrapped(rt.grad(lambda scale, x: scale * model(x)[0].sum()))
+    assert head(np.float32(1), x) == pytest.approx(model(x)[0].sum())

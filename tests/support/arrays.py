@@ -77,3 +77,12 @@ def _download(array):
     result = _host_view(memory, -sum(span for span in spans if span < 0), array)
     result[...] = array.get()
     return result
+
+
+def assert_same_bits(got, want, message=""):
+    """Equal, with zeros of the same sign. Any NaN is as good as another, since NumPy's own vary with the processor."""
+    np.testing.assert_array_equal(got, want, err_msg=message, strict=True)
+    if np.asarray(want).dtype.kind in "fc":
+        for part in (np.real, np.imag):
+            signs = [np.signbit(part(x)) & (part(want) == 0) for x in (got, want)]
+            np.testing.assert_array_equal(*signs, err_msg=f"the sign of a zero. {message}")

@@ -1,4 +1,4 @@
-"""Random NumPy programs with views, writes and shared memory, whose arithmetic is exact in any order."""
+"""Random NumPy programs with views, writes and shared memory, that must give NumPy's very results."""
 
 from random import Random
 
@@ -8,6 +8,9 @@ import opruntime as rt
 
 DTYPES = ["float32", "float32", "float64", "float64", "int64", "int32"]
 ERRORS = (ValueError, IndexError, OverflowError, DeprecationWarning)  # that other sizes or values may cause
+_FLOATS = ["float16", "float32", "float32", "float64"]
+_NUMBERS = ["0", "-0.0", "1", "-1", "3", "0.1", "0.25", "-7e-3", "1e30", "16777217", "t", "(t / 3 + 0.1)", "v0.size"]
+_NUMBERS += ["np.float32(0.3)", "np.float64(0.7)", "np.float16(1.1)", "np.int64(5)", "np.full(1, 1.3)"]
 _LARGEST_VALUE = 64  # a larger one is clipped, so that sums of products stay whole in float32
 _TRIES = 6  # to find operands that fit a line
 
@@ -49,6 +52,9 @@ class _Blanks(dict):
             "shape": lambda: rng.choice(["-1", "2, -1", "-1, 2", "-1, 3", f"{b}.shape", f"{a}.shape[::-1]"]),
             "shift": lambda: rng.choice(["1", "-2", "t"]),
             "turned": lambda: rng.choice(["", ".T", ".mT"]),
+            "number": lambda: rng.choice(_NUMBERS),
+            "operator": lambda: rng.choice("+-*/"),
+            "floats": lambda: rng.choice(_FLOATS),
             "memory": lambda: rng.choice("CFK"),
         }
 
@@ -153,6 +159,35 @@ np.add({b}, 1, out={a}, where={c} > 0)
 {a}[{view}] = {b} @ {c}{turned}
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
+_ROUNDED = """
+{a} {operator} {b}
+{a} {operator} {number}
+{number} {operator} {a}
+{a} * {b} {sign} {c}
+{c} {sign} {a} * {number}
+{a} * {a} - {b} * {b}
+{a} {operator} {number} {operator} 0.7
+({a} {sign} {b}) {sign} {c}
+-{a} {operator} {b}
+{a} {operator} -({b} * {c})
+{a} / {b}.ravel()[0]
+{a} ** 2 {sign} {b}
+np.reciprocal({a} + 0.5)
+np.sqrt(abs({a})) {operator} {b}
+{b} / np.sqrt({a} * {a} + {number})
+np.where({a} > {b}, {a} * {c}, {b}) + {c}
+{a}.astype('{floats}')
+(np.arange({a}.size).reshape({a}.shape) * 0.1 + 0.3) {operator} {a}
+"""
+_ROUNDED_WRITES = """
+{a} {operator}= {b}
+{a} {operator}= {number}
+{a} -= {number} * {b}
+{a}[{view}] {operator}= {number}
+{a}[{key}] {operator}= {number}
+np.multiply({b}, {c}, out={a})
+np.divide({a}, {b}, out={a}, where={c} > 0)
+"""
 _FAMILIES = [*[_ARITHMETIC, _VIEWS] * 2, _REDUCTIONS, _PRODUCTS, _COPIES, _WITH_THE_HOST, _IMAGES, *[_WRITES] * 3]
 _PARAMETERS = ["v0", "v1", "v2", "index", "t"]
 
@@ -170,20 +205,18 @@ def _mixed(x):
 _GLOBALS = {"np": np, "rt": rt, "image": _image, "mixed": _mixed}
 
 
-def _is_large(x):
-    return np.abs(x, dtype=float).max(initial=0) > _LARGEST_VALUE
-
-
 class RandomProgram:
     """`function(*arguments(call))`, whose `source` was valid NumPy for call 0.
 
     Each line has a seed of its own, so that Hypothesis shrinks a failing program by dropping lines. No line
-    has a word of `without`.
+    has a word of `without`. The values are small whole numbers, so that arithmetic is exact in any order.
     """
+
+    families, writes, dtypes = _FAMILIES, _WRITES, DTYPES
 
     def __init__(self, seed, line_seeds, without=()):
         self.seed, self.without, rng = seed, without, Random(seed)
-        self.dtype = rng.choice(DTYPES)
+        self.dtype = rng.choice(self.dtypes)
         self.inputs = [
             ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
             for _ in range(3)
@@ -211,7 +244,7 @@ class RandomProgram:
         for position, (names, _) in enumerate(self.inputs):
             order = self.inputs[position - is_last][1]
             shape = [self.sizes[call][name] for name in names]
-            array = np.array(rng.integers(-4, 5, [n * (1 + (order == "G")) for n in shape]), self.dtype)
+            array = np.array(self._values(rng, [n * (1 + (order == "G")) for n in shape]), self.dtype)
             steps = tuple(slice(None, None, {"R": -1, "G": 2}.get(order)) for _ in shape)
             arrays.append(np.array(array, order="F") if order == "F" else array[(*steps, ...)])
         if self.alias:
@@ -229,31 +262,56 @@ class RandomProgram:
                 break
         return states
 
+    def _values(self, rng, shape):
+        return rng.integers(-4, 5, shape)
+
+    def _is_large(self, x):
+        return np.abs(x, dtype=float).max(initial=0) > _LARGEST_VALUE
+
     def _scope(self, call):
         return dict(zip(_PARAMETERS, self.arguments(call), strict=True), **_GLOBALS)
 
     def _add_line(self, rng, names, scope):
-        family = rng.choice(_FAMILIES)
+        family = rng.choice(self.families)
         template, name = rng.choice(family.strip().splitlines()), f"v{len(names)}"
         for _ in range(_TRIES):
             a, b, c = (rng.choice(names[-3:] if rng.random() < 0.5 else names) for _ in range(3))
             x, text = scope[a], template.format_map(_Blanks(rng, a, b, c, scope[a]))
             if any(word in text for word in self.without):
                 continue
-            if x.size * scope[b].size > 10**7 or (family is _WRITES and not x.flags.writeable):
+            if x.size * scope[b].size > 10**7 or (family is self.writes and not x.flags.writeable):
                 continue
             try:
-                exec(text if family is _WRITES else f"{name} = {text}", scope)
+                exec(text if family is self.writes else f"{name} = {text}", scope)
             except (*ERRORS, TypeError, AttributeError):
                 continue
-            if family is _WRITES:
+            if family is self.writes:
                 self.lines.append(text)
-                if _is_large(x):
+                if self._is_large(x):
                     self.lines.append(f"np.clip({a}, -9, 9, out={a})")
                     exec(self.lines[-1], scope)
                 return
             if scope[name].size <= 20000 and scope[name].ndim <= 5:
-                self.lines.append(f"{name} = np.clip({text}, -9, 9)" if _is_large(scope[name]) else f"{name} = {text}")
+                self.lines.append(
+                    f"{name} = np.clip({text}, -9, 9)" if self._is_large(scope[name]) else f"{name} = {text}"
+                )
                 exec(self.lines[-1], scope)
                 names.append(name)
                 return
+
+
+class RoundedProgram(RandomProgram):
+    """Only `+`, `-`, `*`, `/` and `sqrt`, on values with full fractions, so that any other rounding shows."""
+
+    families, writes, dtypes = [*[_ROUNDED] * 6, _VIEWS, _COPIES, *[_ROUNDED_WRITES] * 2], _ROUNDED_WRITES, _FLOATS
+
+    def __init__(self, seed, line_seeds):
+        with np.errstate(all="ignore"):
+            super().__init__(seed, line_seeds)
+
+    def _values(self, rng, shape):
+        tiny = np.finfo(self.dtype).smallest_normal / 8
+        return rng.standard_normal(shape) * rng.choice([0, tiny, 1e3, 1], shape, p=[0.03, 0.03, 0.04, 0.9])
+
+    def _is_large(self, x):
+        return False

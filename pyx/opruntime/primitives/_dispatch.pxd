@@ -4,6 +4,7 @@ from opruntime.ir._values cimport Value
 cdef class ThreadState:
     cdef object context, line, autocast
     cdef tuple tapes
+    cdef list outer_autocasts
 
 
 cdef ThreadState current()

@@ -31,6 +31,7 @@ cdef class ThreadState:
     def __init__(self):
         self.context = _default_context
         self.tapes = ()
+        self.outer_autocasts = []
 
 
 cdef ThreadState current():
@@ -91,6 +92,43 @@ cdef class State:
 
 
 state = State()
+
+
+# These two are here because Ctrl-C can keep an `__exit__` that is written in Python from running at all.
+
+cdef class using:
+    """In the block, this thread's primitives go to `context`, and are noted on `tapes` alone."""
+
+    cdef object context
+    cdef tuple tapes
+
+    def __init__(self, context, tuple tapes not None=()):
+        self.context, self.tapes = context, tapes
+
+    def __enter__(self):
+        cdef ThreadState thread = current()
+        thread.context, thread.tapes, self.context, self.tapes = self.context, self.tapes, thread.context, thread.tapes
+
+    def __exit__(self, *error):
+        using.__enter__(self)
+
+
+cdef class AutocastBlock:
+    """It keeps no state of its own, so it may be entered again, in itself and on any thread."""
+
+    cdef object dtype
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def __enter__(self):
+        cdef ThreadState thread = current()
+        thread.outer_autocasts.append(thread.autocast)
+        thread.autocast = self.dtype
+
+    def __exit__(self, *error):
+        cdef ThreadState thread = current()
+        thread.autocast = thread.outer_autocasts.pop()
 
 
 cdef int note_on(tuple tapes, primitive, tuple operands, tuple attributes, tuple outputs) except -1:

@@ -107,6 +107,15 @@ class LoadedGraph:
                 lowering.attempt(f"the output {value.name!r}", _declared, value)
         self._body, roles = lowering.main_graph(model)
         lowering.refuse_unsupported()
+        if training and lowering.quantizing:
+            raise ValueError(
+                f"A quantized model cannot be trained, and this one has {next(iter(lowering.quantizing.values()))}. "
+                "Its integer weights have no gradient, and none passes through its rounding. "
+                "Fine-tune the float model, and quantize that afterwards."
+            )
+        self._rounds_activations = not lowering.quantizing.keys().isdisjoint(
+            ["QuantizeLinear", "DynamicQuantizeLinear"]
+        )
         if not graph.output:
             raise ValueError("the model is not valid: it has no outputs")
         self._required = [name for name in self._inputs if name not in self._body.constants]
@@ -167,10 +176,13 @@ class LoadedGraph:
             raise TypeError(f"missing input {' and '.join(missing)}; the model takes {self._required}")
         return {name: declared.converted(given[name]) for name, declared in self._inputs.items() if name in given}
 
-    def refuse_lost_gradients(self, parameters: Mapping[str, Any]) -> None:
+    def refuse_lost_gradients(self, parameters: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         """The gradient of the constants, or of a loss's own copy of the live `parameters`, would come out as zero."""
         if not state.tapes or isinstance(state.context, DifferentiatedTrace):  # that watches every Tensor, unasked
             return
+        if self._rounds_activations and any(is_tensor(item) and item._is_tracked() for item in inputs.values()):
+            problem = at_line("No gradient passes through the rounding in a quantized model", user_line())
+            raise ValueError(f"{problem}. Load the float model, or put rt.stop_gradient around its inputs.")
         copied = {argument.storage for tape in state.tapes for argument in getattr(tape, "arguments", ())}
         if any(tensor._is_tracked() or storage_of(tensor) in copied for tensor in self._frozen.values()):
             raise ValueError(f"{FOR_TRAINING} to take their gradient")

@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from opruntime.onnx import adapters  # noqa: F401 - it fills the registry
+from opruntime.onnx.adapters.quantization import QUANTIZING_OPS
 from opruntime.onnx.body import Body, Step
 from opruntime.onnx.files import TensorReader, dtype_for
 from opruntime.onnx.limits import check_count, check_depth
@@ -51,6 +52,7 @@ class Lowering:
         self._reader, self._training = reader, training
         self._functions = {(domain_key(f.domain), f.name, f.overload): f for f in functions}
         self._unsupported: dict[str, list[str]] = {}  # with where each is met
+        self.quantizing: dict[str, str] = {}  # the ops of `QUANTIZING_OPS` that we run, with where each is first met
         self._node_count = 0
         self._function_sizes: dict[tuple[str, str, str], int] = {}  # in nodes, with their own calls expanded
 
@@ -141,6 +143,8 @@ class Lowering:
             if is_obsolete(schema):
                 raise NotImplementedError(f"{node.op_type} as it was in opset {opset}")
             check_node(label, node, schema, scope.opsets | {domain: opset})
+            if node.op_type in QUANTIZING_OPS:
+                self.quantizing.setdefault(node.op_type, label)
         for position, name in enumerate(inputs):
             scope.roles[name].add(role_of(domain, node.op_type, position))
         if adapter is not None:

@@ -74,8 +74,9 @@ class Model:
         return f"<ONNX model from {list(self.input_names)} to {list(self.output_names)}>"
 
     def _bound(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> dict[str, Any]:
-        self._graph.refuse_lost_gradients(self._parameters)
-        return self._graph.bound(inputs, named_inputs)
+        bound = self._graph.bound(inputs, named_inputs)
+        self._graph.refuse_lost_gradients(self._parameters, bound)
+        return bound
 
     def _forward(self, inputs: dict[str, Any], training: bool) -> list[Any]:
         return self._graph.run(inputs, self._parameters, self._buffers, training)

@@ -16,6 +16,7 @@ from opruntime.primitives._dispatch import open_tapes as open_tapes
 from opruntime.primitives._dispatch import record_node, tapes_abroad
 from opruntime.primitives._dispatch import set_default_context as set_default_context
 from opruntime.primitives._dispatch import state as state
+from opruntime.primitives._dispatch import using as using
 
 
 class Context:
@@ -63,18 +64,6 @@ class Recorder(Context):
         super().attempt(expression)
         if not expression.late:
             self.attempted.add(expression)
-
-
-class using:
-    """In the block, this thread's primitives go to `context`, and are noted on `tapes` alone."""
-
-    def __init__(self, context: Context, tapes: tuple[Any, ...] = ()) -> None:
-        self._other = context, tapes
-
-    def __enter__(self, *error: object) -> None:
-        (state.context, state.tapes), self._other = self._other, (state.context, state.tapes)
-
-    __exit__ = __enter__
 
 
 def is_tracing() -> bool:

@@ -1,18 +1,35 @@
-"""Reductions and scans with add, multiply, maximum or minimum, in the operand's own dtype."""
+"""Reductions and scans with add, multiply, maximum or minimum, in the operand's own dtype.
 
+Note [Order of products]. Regrouping a sum changes its rounding, but regrouping a product makes it overflow: the vector
+lanes of `[4, 0.25, 4, 0.25, ...]` hold infinity and zero. So floats are multiplied one after another, as in NumPy, by
+a kernel of their own. A gradient leaves factors out, so it carries the powers of two apart, as integers.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
-from opruntime.ir.symbolic import Shape
+from opruntime.ir.symbolic import Shape, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.views import broadcast_to, full, iota, reshape, take_slice
+from opruntime.primitives.views import (
+    STOP_GRADIENT,
+    broadcast_to,
+    concatenate,
+    full,
+    iota,
+    reshape,
+    take_slice,
+    transpose,
+)
 
 _NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_FLOAT64, _EXPONENT = np.dtype(np.float64), np.dtype(np.intc)
+_WIDEST_EXPONENT = 2**20  # far beyond any float's
 
 
 class Reduce(Primitive):
@@ -33,10 +50,50 @@ class Reduce(Primitive):
         (x,), (out,), (axes,) = node.operands, node.outputs, node.attributes
         if self.combine == "add":
             return broadcast_to(cotangent, x.shape)
-        if self.combine == "multiply":
-            return ew.multiply(cotangent, _product_of_others(x, axes))
         winners = ew.cast(ew.equal(x, out), x.dtype)  # ties share the gradient
         return ew.multiply(winners, ew.divide(cotangent, reduce("add", winners, axes)))
+
+
+class _OrderedProduct(Primitive):
+    """Along the middle one of three axes, which it keeps with size 1."""
+
+    name = "ordered_product"
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        outer, _, inner = operands[0].shape
+        return [((outer, 1, inner), operands[0].dtype)]
+
+    def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
+        return (0,)
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        scaled, own, _ = _balanced(transpose(node.operands[0], (0, 2, 1)))
+        others = ew.multiply(transpose(cotangent, (0, 2, 1)), _product_of_others(scaled, (2,)))
+        return transpose(_times_two_to(others, ew.subtract(reduce("add", own, (2,)), own)), (0, 2, 1))
+
+
+def _times_two_to(x: Value, exponent: Value) -> Value:
+    return ew.ldexp(x, ew.cast(ew.maximum(ew.minimum(exponent, _WIDEST_EXPONENT), -_WIDEST_EXPONENT), _EXPONENT))
+
+
+def _balanced(x: Value) -> tuple[Value, Value, Value]:
+    """`x` as `scaled * 2**own`, and the running sums of `own` along the last axis.
+
+    The running products of `scaled` stay near 1, apart from its zeros, infinities and NaNs.
+    """
+    bits = ew.multiply(ew.cast(ew.log(ew.absolute(apply(STOP_GRADIENT, (x,)))), _FLOAT64), 1 / math.log(2))
+    bits = ew.where(ew.isfinite(bits), bits, 0)
+    whole = ew.rint(bits)
+    # Rounded one by one, the exponents would leave fractions that add up without bound.
+    carried = ew.rint(scan("add", ew.subtract(bits, whole)))
+    own = ew.add(whole, ew.subtract(carried, _shifted(carried)))
+    return _times_two_to(x, ew.negative(own)), own, scan("add", own)
+
+
+def _shifted(x: Value) -> Value:
+    """Each element's predecessor along the last axis, or 0."""
+    padded = concatenate([full((*x.shape[:-1], 1), 0, x.dtype), x], x.ndim - 1)
+    return take_slice(padded, (0,) * x.ndim, (1,) * x.ndim, x.shape)
 
 
 def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
@@ -65,7 +122,7 @@ class _Scan(Primitive):
         if combine == "add":
             return _suffix_sums(cotangent)
         if combine == "multiply":
-            return _running_product_gradient(cotangent, x, out)
+            return ew.cast(_running_product_gradient(ew.cast(cotangent, _FLOAT64), ew.cast(x, _FLOAT64)), x.dtype)
         holder = scan("maximum", ew.where(ew.equal(x, out), iota(x.shape[-1]), 0))
         rows = [reshape(iota(n), (n,) + (1,) * (x.ndim - 1 - axis)) for axis, n in enumerate(x.shape[:-1])]
         indices = [broadcast_to(index, x.shape) for index in (*rows, holder)]
@@ -79,23 +136,41 @@ def _suffix_sums(x: Value) -> Value:
     return flipped(scan("add", flipped(x)))
 
 
-def _running_product_gradient(cotangent: Value, x: Value, out: Value) -> Value:
+def _running_product_gradient(cotangent: Value, x: Value) -> Value:
     zero = ew.equal(x, 0)
-    zeros_so_far = scan("add", ew.cast(zero, x.dtype))
-    first_zero = ew.logical_and(zero, ew.equal(zeros_so_far, 1))
-    at_first_zero = _suffix_sums(ew.multiply(cotangent, scan("multiply", ew.where(first_zero, 1, x))))
-    elsewhere = ew.divide(_suffix_sums(ew.multiply(cotangent, out)), ew.where(zero, 1, x))
-    return ew.where(first_zero, at_first_zero, elsewhere)
+    first_zero = ew.logical_and(zero, ew.equal(scan("add", ew.cast(zero, x.dtype)), 1))
+    scaled, _, exponents = _balanced(x)
+
+    def later_terms(factors: Value) -> Value:
+        return _suffix_sums(_times_two_to(ew.multiply(cotangent, scan("multiply", factors)), exponents))
+
+    elsewhere = ew.divide(later_terms(scaled), ew.where(zero, 1, x))
+    return ew.where(first_zero, later_terms(ew.where(first_zero, 1, scaled)), elsewhere)
 
 
 REDUCTIONS = {combine: Reduce(combine) for combine in _NAMES}
-SCAN = _Scan()
+ORDERED_PRODUCT, SCAN = _OrderedProduct(), _Scan()
 
 
 def reduce(combine: str, x: Value, axes: Iterable[int]) -> Value:
-    """Over non-negative `axes`, which stay with size 1. An empty reduction gives the identity."""
-    axes = tuple(sorted([axis for axis in axes if x.shape[axis] != 1]))
-    return apply(REDUCTIONS[combine], (x,), axes) if axes else x
+    """Over non-negative `axes`, which stay with size 1. An empty reduction gives the identity.
+
+    Floats are multiplied in the order of `axes`, the last one fastest.
+    """
+    axes = [axis for axis in axes if x.shape[axis] != 1]
+    if not axes:  # a sum starts from +0.0, which changes the sign of -0.0
+        return ew.add(x, 0) if combine == "add" and x.dtype.kind in "fc" else x
+    if combine == "multiply" and x.dtype.kind in "fc":
+        return _ordered_product(x, axes)
+    return apply(REDUCTIONS[combine], (x,), tuple(sorted(axes)))
+
+
+def _ordered_product(x: Value, axes: list[int]) -> Value:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    groups = [axis for axis in kept if axis < axes[0]], axes, [axis for axis in kept if axis > axes[0]]
+    sizes = tuple([product([x.shape[axis] for axis in group]) for group in groups])
+    result = apply(ORDERED_PRODUCT, (reshape(transpose(x, [axis for group in groups for axis in group]), sizes),))
+    return reshape(result, tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]))
 
 
 def scan(combine: str, x: Value) -> Value:
@@ -106,5 +181,5 @@ def sum_to(x: Value, shape: Shape) -> Value:
     """Undo a broadcast of a floating value from `shape`. Halves are added up in float32."""
     extra = x.ndim - len(shape)
     wide = ew.cast(x, np.dtype(np.float32)) if x.dtype.itemsize == 2 else x
-    total = reduce("add", wide, [a for a in range(x.ndim) if a < extra or shape[a - extra] == 1])
-    return reshape(ew.cast(total, x.dtype), shape)
+    axes = [a for a in range(x.ndim) if (a < extra or shape[a - extra] == 1) and x.shape[a] != 1]
+    return reshape(ew.cast(reduce("add", wide, axes), x.dtype) if axes else x, shape)

@@ -1,12 +1,12 @@
 """`autocast`: matrix products in half precision."""
 
-import threading
 from contextlib import ContextDecorator, suppress
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir.graph import Value
+from opruntime.primitives._dispatch import AutocastBlock
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import cast
 
@@ -21,26 +21,8 @@ def autocast(dtype: Any) -> Any:
     return _Block(None if dtype is None else _half_dtype(dtype))
 
 
-class _Outer(threading.local):
-    def __init__(self) -> None:
-        self.dtypes: list[np.dtype[Any] | None] = []
-
-
-_outer = _Outer()
-
-
-class _Block(ContextDecorator):
-    """It keeps no state of its own, so it may be entered again, in itself and on any thread."""
-
-    def __init__(self, dtype: np.dtype[Any] | None) -> None:
-        self._dtype = dtype
-
-    def __enter__(self) -> None:
-        _outer.dtypes.append(state.autocast)
-        state.autocast = self._dtype
-
-    def __exit__(self, *error: object) -> None:
-        state.autocast = _outer.dtypes.pop()
+class _Block(AutocastBlock, ContextDecorator):
+    pass
 
 
 def _half_dtype(name: Any) -> np.dtype[Any]:

@@ -20,6 +20,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "gather": indexing.gather_kernel,
     "scatter": indexing.scatter_kernel,
     "scan": indexing.scan_kernel,
+    "ordered_product": indexing.ordered_product_kernel,
     "argsort": indexing.argsort_kernel,
     "searchsorted": indexing.searchsorted_kernel,
 }

@@ -57,6 +57,11 @@ def scan_kernel(spec: KernelSpec) -> KernelMod:
     return single_launch("scan", [*_rows(spec), _COMBINERS.index(spec.attributes[0])], product(spec.inputs[0].shape))
 
 
+def ordered_product_kernel(spec: KernelSpec) -> KernelMod:
+    (x,), (out,) = spec.inputs, spec.outputs
+    return single_launch("ordered_product", [_element(spec.op, x.dtype), x, out, *x.shape], product(out.shape))
+
+
 def argsort_kernel(spec: KernelSpec) -> KernelMod:
     return single_launch("argsort", _rows(spec), product(spec.inputs[0].shape))
 

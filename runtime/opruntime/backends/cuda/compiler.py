@@ -13,14 +13,16 @@ from opruntime.backends.cuda.disk_cache import DiskCache, default_folder
 from opruntime.backends.cuda.kernel import Kernel
 from opruntime.errors import DeviceError
 
+# NumPy's bits for `+`, `-`, `*`, `/` and `sqrt`. `x == x.max()` too relies on two passes computing the same value.
+_IEEE_ARITHMETIC = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+
 
 class Compiler:
     """Kernels are compiled in modules of several. The cache maps each kernel to its module, and that to its image."""
 
     def __init__(self, capability: int) -> None:
         version, known = driver.compiler_version()
-        # A value that two passes over a row compute must come out the same, as `x == x.max()` relies on it.
-        self._options = (_architecture(capability, known), "--std=c++17", "--fmad=false")
+        self._options = (_architecture(capability, known), "--std=c++17", *_IEEE_ARITHMETIC)
         headers = sorted(Path(__file__).with_name("include").glob("*.cuh"))
         self._headers = {path.name: path.read_text(encoding="utf-8") for path in headers}
         self._cache = DiskCache(default_folder() / _digest((version, self._options, self._headers)))

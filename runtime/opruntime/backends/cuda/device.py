@@ -33,6 +33,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "gather": indexing.gather,
     "scatter": indexing.scatter,
     "scan": scan.scan,
+    "ordered_product": scan.ordered_product,
     "argsort": sorting.argsort,
     "searchsorted": sorting.searchsorted,
     "custom": custom.custom,

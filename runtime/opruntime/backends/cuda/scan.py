@@ -1,4 +1,4 @@
-"""Accumulation along the last axis. The kernels are in scan.cuh."""
+"""Accumulation along the last axis, and products in order. The kernels are in scan.cuh."""
 
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import COMBINERS, arithmetic_type, c_type, ufunc_call
@@ -39,12 +39,33 @@ class _Scan(Operation):
             stream.run(self.kernel, rows * splits or blocks_for(rows), [*words, splits, False])
 
 
+class _Product(Operation):
+    kernel: Kernel
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
+        outer, _, inner = words[:3]
+        stream.run(self.kernel, blocks_for(outer * inner), words)
+
+
+def ordered_product(spec: KernelSpec) -> KernelMod:
+    (x,), (out,) = spec.inputs, spec.outputs
+    words = [*x.shape, x, out]
+    body = f"multiply_in_order<{c_type(x.dtype)}>(words.as<Product>());"
+    mod = KernelMod(work=product(out.shape))
+    mod.launches.append(Launch(_Product(define_kernel("product", "scan.cuh", len(words), body)), words))
+    return mod
+
+
 def scan(spec: KernelSpec) -> KernelMod:
     (x,), (out,), (name,) = spec.inputs, spec.outputs, spec.attributes
     rows, length = product(x.shape[:-1]), x.shape[-1]
     element = c_type(x.dtype)
-    # NumPy rounds float16 after each step, by so much that the order shows.
-    in_any_order = name in COMBINERS and element == arithmetic_type(x.dtype)
+    # NumPy rounds float16 after each step, by so much that the order shows. In another order a product may overflow.
+    is_product = name == "multiply" and x.dtype.kind == "f"
+    in_any_order = name in COMBINERS and element == arithmetic_type(x.dtype) and not is_product
     step = ufunc_call(name, ("a", "b"), (x.dtype, x.dtype), x.dtype)
     body = (
         f"scan_by_threads<{element}>(words.as<Scan>(), []({element} a, {element} b) {{ return {element}({step}); }});"

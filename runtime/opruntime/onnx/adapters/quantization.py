@@ -8,6 +8,13 @@ from opruntime.onnx.adapters.common import Array, DType, along, axis_in, laid_al
 from opruntime.onnx.adapters.windows import conv
 from opruntime.onnx.registry import register
 
+QUANTIZING_OPS = frozenset(
+    [
+        *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear"),
+        *("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"),
+    ]
+)
+
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     """A scale or zero point for the whole of `x`, for each index along `axis`, or for each block along it."""

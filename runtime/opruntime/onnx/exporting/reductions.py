@@ -11,7 +11,7 @@ from opruntime.onnx.exporting.terms import BOOL, INT32, INT64, Term, carrier
 from opruntime.onnx.exporting.translation import Translator, joined, writes
 from opruntime.onnx.exporting.views import padded
 from opruntime.primitives.elementwise import CAST
-from opruntime.primitives.reductions import SCAN, Reduce
+from opruntime.primitives.reductions import ORDERED_PRODUCT, SCAN, Reduce
 
 _KINDS = {"add": "ReduceSum", "multiply": "ReduceProd", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 _TOP_BIT = 2**63
@@ -49,6 +49,11 @@ def _reduce(out: Translator, node: Node, x: Term) -> Term:
         )
         x = running.op("Gather", [-1], axis=axis)
     return x
+
+
+@writes(ORDERED_PRODUCT)
+def _ordered_product(out: Translator, node: Node, x: Term) -> Term:
+    return x.op("ReduceProd", [1])
 
 
 def _is_small(out: Translator, integers: Value) -> bool:

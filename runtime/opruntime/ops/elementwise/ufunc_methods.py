@@ -18,6 +18,8 @@ from opruntime.primitives.views import INDEX, RESHAPE, full, iota, transpose
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, view, wrap
 
+_NEUTRAL = {"add": -0.0, "multiply": 1}  # adding +0.0 would change the sign of -0.0
+
 
 @ufunc_method("outer")
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
@@ -32,8 +34,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     if b is None:
         raise ValueError("second operand needed for ufunc")
     target, operand = as_tensor(a), as_operand(b)
-    if target._dtype.kind in "iu" and target.itemsize < 8 and ufunc in (np.add, np.subtract, np.multiply):
-        operand = as_tensor(operand)  # here a Python int that does not fit wraps around
+    if target._dtype.kind in "iu" and (ufunc in (np.add, np.subtract, np.multiply) or target._dtype == np.uint64):
+        operand = as_tensor(operand)  # here a Python int is an int64: it wraps around, or meets uint64 as a float
     (computed_in,) = plan_for(ufunc, target._dtype, kind_of(operand)).outputs
     both_wrap_around = {computed_in.kind, target._dtype.kind} <= {"i", "u"} and ufunc not in (np.maximum, np.minimum)
     if not (computed_in == target._dtype or target._dtype.kind == computed_in.kind == "f" or both_wrap_around):
@@ -62,7 +64,7 @@ def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: An
 
     axis_first = (along, *range(along), *range(along + 1, x.ndim))
     rows = transpose(ew.cast(value_as(x, dtype), widened(dtype)), axis_first)
-    start = ufunc.identity if combine in ("add", "multiply") else extreme_identity(combine, rows.dtype)
+    start = _NEUTRAL[combine] if combine in _NEUTRAL else extreme_identity(combine, rows.dtype)
     blank = full((*starts._layout.shape, *rows.shape[1:]), start, rows.dtype)
     terms = gather(rows, [ew.check_index(read(places), rows.shape[0], "index {index} is out of bounds in reduceat")])
     totals = scatter(blank, [read(stretch)], terms, combine)

@@ -12,8 +12,11 @@ from opruntime.ops.operands import (
     DType,
     as_mask,
     as_operand,
+    as_target,
     axes_of,
     inexact,
+    is_half,
+    promoted,
     real_dtype,
     refuse,
     size_along,
@@ -47,6 +50,12 @@ class _Sample:
             present = ew.logical_not(ew.isnan(self.value))
             self.mask = present if self.mask is None else ew.logical_and(self.mask, present)
 
+    def require_room_in(self, out: Any) -> None:
+        """NumPy keeps the sum in `out` before it divides, so there it may wrap around or overflow."""
+        dtype = self.dtype if out is None else as_target(out)._dtype
+        if dtype != self.dtype and (dtype.kind in "biu" or is_half(dtype)):
+            raise NoNativeRule
+
     def count(self, dtype: DType) -> Value:
         if self.mask is None:
             return size_as(size_along(self.value.shape, self.axes), dtype)
@@ -71,6 +80,7 @@ def mean_of(
     skip_nan: bool = False,
 ) -> Tensor:
     sample = _Sample(a, axis, dtype, where, skip_nan)
+    sample.require_room_in(out)
     return reduced(sample.source, ew.cast(sample.mean(), sample.dtype), sample.axes, keepdims, out, where)
 
 
@@ -96,7 +106,13 @@ def _spread(
         if ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")
         ddof = correction
+    if mean is not None and not (skip_nan and as_tensor(a)._dtype.kind in "fc"):
+        common = promoted(as_tensor(a), as_operand(mean))
+        if common.kind in "biu":
+            raise NoNativeRule  # NumPy subtracts and squares in integers, which wrap around
+        a = as_tensor(a).astype(common, copy=False) if as_tensor(a)._dtype.kind in "fc" else a
     sample = _Sample(a, axis, dtype, where, skip_nan)
+    sample.require_room_in(out)
     drops_imaginary = sample.source._dtype.kind == "c" and sample.dtype.kind != "c"
     if sample.dtype.kind in "biu" or drops_imaginary:
         raise NoNativeRule  # NumPy casts the mean to such a dtype, but not the elements

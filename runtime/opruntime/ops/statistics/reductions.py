@@ -116,6 +116,17 @@ def _parity(x: Value, axes: Axes) -> Value:
     return ew.cast(ew.remainder(reduce("add", ew.cast(x, INDEX), axes), 2), BOOL)
 
 
+def _product(x: Value, axes: list[int], start: Value | None) -> Value:
+    """NumPy multiplies `start` by the elements as they lie in memory, which decides whether the product overflows."""
+    if start is None:
+        return reduce("multiply", x, axes)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = tuple([x.shape[axis] for axis in kept])
+    factors = reshape(transpose(x, [*kept, *axes]), (*rows, size_along(x.shape, axes)))
+    total = reduce("multiply", concatenate([broadcast_to(start, (*rows, 1)), factors], len(rows)), [len(rows)])
+    return reshape(total, tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]))
+
+
 def _reducer(ufunc: np.ufunc, dtype: DType) -> tuple[Callable[[Value, Axes], Value], Any]:
     """What reduces values of `dtype` by `ufunc`, and the number that it ignores."""
     if ufunc is np.logaddexp:
@@ -153,9 +164,11 @@ def reduce_by(
         require_elements(size_along(value.shape, axes), message)
     if where is not True:
         value = ew.where(broadcast_to(as_mask(where), value.shape), value, ignored)
-    total = reducer(value, axes)
-    if initial is not None:
-        total = ew.primitive_for(ufunc)(total, ew.cast(value_as(as_operand(initial), dtype), total.dtype))
+    start = None if initial is None else ew.cast(value_as(as_operand(initial), dtype), value.dtype)
+    if ufunc is np.multiply and value.dtype.kind in "fc":
+        total = _product(value, [axis for axis in x._layout.axis_order() if axis in axes], start)
+    else:
+        total = reducer(value, axes) if start is None else ew.primitive_for(ufunc)(reducer(value, axes), start)
     return reduced(x, ew.cast(total, dtype), axes, keepdims, out, where)
 
 

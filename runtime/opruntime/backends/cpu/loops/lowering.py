@@ -1,4 +1,8 @@
-"""Rewrites a loop's instructions into the ones that run fastest, or that have a routine at all."""
+"""Rewrites a loop's instructions into the ones that run fastest, or that have a routine at all.
+
+No rewrite may change the bits of `+`, `-`, `*`, `/` or `sqrt`. So a product is never fused into a sum without being
+rounded, and only a power of two is divided by through its reciprocal.
+"""
 
 import math
 from collections import Counter
@@ -13,12 +17,10 @@ from opruntime.backends.cpu.loops.routines import (
     FLOAT16,
     FLOAT32,
     FLOAT_LINKS,
-    RECIPROCAL,
     cast_stopover,
     is_bfloat16,
 )
 from opruntime.ir.kernel import Instruction, Level
-from opruntime.ir.symbolic import hint
 
 _ON_BOOLS = {
     "add": "logical_or", "maximum": "logical_or", "bitwise_or": "logical_or",
@@ -28,13 +30,11 @@ _ON_BOOLS = {
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _SYNONYMS = {"true_divide": "divide", "fabs": "absolute"}
 _THROUGH_FLOAT32 = {*FLOAT_LINKS, *_MIRRORED, *_SYNONYMS, "power", "reciprocal", "logaddexp"} - {"where"}
-_LEAST_DIVIDENDS = 256  # for fewer, finding a reciprocal takes longer than it saves
 _LARGEST_EXPANDED_POWER = 4  # each multiplication adds to the rounding error
 
 
 class _Builder:
-    def __init__(self, elements: int) -> None:
-        self.elements = elements
+    def __init__(self) -> None:
         self.instructions: list[Instruction] = []
 
     def add(self, instruction: Instruction) -> int:
@@ -125,10 +125,6 @@ class _Builder:
                 return result if is_literal else self.elementwise("negative", dtype, [result])
         return None
 
-    def is_worth_a_reciprocal(self, x: int, y: int) -> bool:
-        levels = (self.instructions[x].level, self.instructions[y].level)
-        return levels == (Level.ELEMENT, Level.SCALAR) and self.elements >= _LEAST_DIVIDENDS
-
     def on_floats(self, op: str, x: int, *others: int) -> int | None:
         """A faster form, if there is one."""
         match op, others:
@@ -147,10 +143,6 @@ class _Builder:
                 return self.emit("square", x)
             case "divide", (y,) if _is_modest_power_of_two(divisor := self.literal_value(y)):
                 return self.emit("multiply", x, self.literal(1 / divisor, x))
-            case "divide", (y,) if self.is_worth_a_reciprocal(x, y):
-                return self.emit(
-                    "divide_by_scalar", x, self.emit("find_reciprocal", y, dtype=RECIPROCAL), dtype=self.dtype(x)
-                )
             case "logaddexp", (y,):
                 same = self.emit("equal", x, y, dtype=BOOL)  # the difference of two infinities would be NaN
                 gap = self.emit("where", same, self.literal(0, x), self.emit("subtract", x, y))
@@ -185,8 +177,8 @@ def _is_modest_power_of_two(value: float) -> bool:
     return abs(fraction) == 0.5 and abs(exponent) < 100
 
 
-def _with_fused_products(nest: Nest) -> Nest:
-    """Turns c + a * b and c - a * b into single instructions, where nothing else needs the product."""
+def _with_joined_products(nest: Nest) -> Nest:
+    """Turns c + a * b and c - a * b into single instructions that round twice, where nothing else needs the product."""
     steps = list(nest.instructions)
     uses = Counter([argument for step in steps for argument in step.arguments])
 
@@ -209,8 +201,8 @@ def _pruned(nest: Nest) -> Nest:
 
 
 def lower(nest: Nest) -> Nest:
-    builder = _Builder(math.prod(map(hint, nest.shape)))
+    builder = _Builder()
     moved: list[int] = []
     for op, dtype, arguments, detail, level in nest.instructions:
         moved.append(builder.lower(op, dtype, [moved[argument] for argument in arguments], detail, level))
-    return _pruned(_with_fused_products(_pruned(nest._replace(instructions=tuple(builder.instructions)))))
+    return _pruned(_with_joined_products(_pruned(nest._replace(instructions=tuple(builder.instructions)))))

@@ -14,7 +14,6 @@ from opruntime.ir.kernel import Instruction
 
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))
 CHAIN_FLOATS: dict[Any, np.dtype[Any]] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64}  # the values compare by identity
-RECIPROCAL = np.dtype("V32")  # room for the struct of that name
 
 # What a chain can do to floats, and about how many cycles that takes for a vector.
 FLOAT_LINKS = {
@@ -22,7 +21,7 @@ FLOAT_LINKS = {
     "log": 12, "log1p": 17, "tanh": 9, "erf": 18,
     "add": 0.5, "subtract": 0.5, "multiply": 0.5, "divide": 3, "maximum": 1, "minimum": 1,
     "less": 0.5, "less_equal": 0.5, "equal": 0.5, "not_equal": 0.5,
-    "divide_by_scalar": 1, "multiply_add": 1, "multiply_subtract": 1, "where": 1,
+    "multiply_add": 1, "multiply_subtract": 1, "where": 1,
 }  # fmt: skip
 _MASK_LINKS = frozenset(["logical_and", "logical_or", "logical_xor", "logical_not"])
 _OWN_ROUTINES = frozenset(["iota", "random_bits", "integer_power", "check_index"])
@@ -101,8 +100,6 @@ def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
         return Routine(library.kernel(f"loop_{op}_{result.itemsize}"))
     if op in _OWN_ROUTINES:
         return Routine(library.kernel(f"loop_{op}"), (detail or 0, 0))
-    if op == "find_reciprocal":
-        return Routine(library.kernel(f"loop_{op}_{dtypes[0].name}"))
     if op == "cast":
         return Routine(library.kernel(_cast_name(*dtypes)))
     if op != "fold":

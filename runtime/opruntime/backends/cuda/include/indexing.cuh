@@ -79,7 +79,11 @@ template <class Op, class Word, class T> DEVICE void swap_in(T* target, T value)
 }
 
 template <class Op, class T> DEVICE void combine_atomically(T* target, T value) {
-  if constexpr (is_same<Op, Add> && sizeof(T) >= 4) {
+  if constexpr (is_same<Op, Add> && is_same<T, float>) {
+    // This atomic flushes subnormals. Beside a value of this size they are lost to rounding anyway, and none can arise.
+    if (::fabs(value) >= 0x1p-100f) atomicAdd(target, value);
+    else swap_in<Op, u32>(target, value);
+  } else if constexpr (is_same<Op, Add> && sizeof(T) >= 4) {
     atomicAdd(reinterpret_cast<decltype(np::wrapping(value))*>(target), np::wrapping(value));
   } else if constexpr (sizeof(T) == 8) swap_in<Op, u64>(target, value);
   else swap_in<Op, u32>(target, value);

@@ -1,4 +1,4 @@
-// Accumulation along the rows of a row-major array.
+// Accumulation along the rows of a row-major array, and products in NumPy's order.
 #pragma once
 #include "ufuncs.cuh"
 
@@ -16,6 +16,22 @@ template <class T, class Step> DEVICE void scan_by_threads(const Scan& scan, Ste
     T* output = pointer<T>(scan.output) + row * scan.length;
     T value = output[0] = input[0];
     for (i64 at = 1; at < scan.length; ++at) output[at] = value = step(value, input[at]);
+  }
+}
+
+// Along the middle axis. See Note [Order of products] in primitives/reductions.py.
+struct Product {
+  i64 outer, length, inner, input, output;
+};
+
+template <class T> DEVICE void multiply_in_order(const Product& product) {
+  for (i64 element = thread_index(); element < product.outer * product.inner; element += thread_count()) {
+    i64 row = element;
+    const i64 column = peel(row, product.inner);
+    const T* input = pointer<T>(product.input) + row * product.length * product.inner + column;
+    T value = 1;
+    for (i64 at = 0; at < product.length; ++at) value *= input[at * product.inner];
+    pointer<T>(product.output)[element] = value;
   }
 }
 
