@@ -202,7 +202,7 @@ def test_only_a_regular_file_is_replaced(path):
         rt.onnx.export(np.negative, (np.ones(3),), path)
 
 
-def test_a_counter_is_reported(path):
+def test_a_counter_is_refused(path):
     class Counting:
         t = 0
 
@@ -212,7 +212,7 @@ def test_a_counter_is_reported(path):
 
     counting = Counting()
     counting.t = 3
-    with pytest.warns(UserWarning, match="changes a Python number"):
+    with pytest.raises(rt.TraceError, match="changes a Python number"):
         rt.onnx.export(counting.step, sample(2), path)
 
 

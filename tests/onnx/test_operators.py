@@ -62,3 +62,10 @@ def test_a_real_signal_may_lack_its_last_axis():
     assert_agrees(rt.onnx.load(model), reference(model), floats(1, 16))
     with pytest.raises(ValueError, match="real and imaginary"):
         rt.onnx.load(one_node("DFT(x)"))(floats(1, 4, 3))
+
+
+def test_the_spectrum_of_a_real_signal_is_exactly_real_at_both_ends():
+    x = floats(50, 20, 1)
+    (spectrum,) = rt.onnx.load(one_node("DFT<onesided = 1>(x)"))(x)
+    np.testing.assert_allclose(spectrum[..., 0] + 1j * spectrum[..., 1], np.fft.fft(x[..., 0])[:, :11], atol=1e-5)
+    assert not spectrum[:, [0, 10], 1].any()

@@ -78,8 +78,7 @@ differentiated.
   anywhere through integer arrays or `np.add.at`.
 - Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. The index arrays
   of `nonzero` and `unravel_index` are contiguous, though. A reshape such as `x[:, :n].ravel()` with a traced `n` is
-  a view in NumPy for some `n` only. Here it is a copy: writing to it raises `TraceError` for those `n`, and it never
-  shows a later write to `x`.
+  a view in NumPy for some `n` only. For those it shows later writes to `x`, and writing to it raises `TraceError`.
 - Arrays that `broadcast_arrays` or `meshgrid(copy=False)` stretch are read-only.
 - `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
 
@@ -89,8 +88,8 @@ differentiated.
   Complex numbers have no gradients.
 - `allclose`, `array_equal` and `array_equiv` give NumPy bools, not Python ones.
 - Sums and products of float16 accumulate in float32. Each op on bfloat16 computes in float32 and rounds once.
-- `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only copies and not views.
-  Assigning to `z.real` or `z.imag` works.
+- `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only views. A jitted step that returns one
+  gives the caller a copy. Assigning to `z.real` or `z.imag` works.
 - Ties and kinks follow PyTorch. `maximum` and `max` share the gradient among ties, and `clip` passes all of
   it at a bound. The gradient of `abs`, a norm or `std` is 0 where the result is 0.
 """

@@ -17,9 +17,11 @@ def dft(x: Array, length: Array = None, axis: Any = -2, *, inverse: int, oneside
     signal = x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
     if inverse and onesided:
         return np.fft.irfft(signal, count, axis)[..., None].astype(x.dtype)
-    spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, count, axis)
-    if onesided:
-        spectrum = along(spectrum, axis, slice(spectrum.shape[axis] // 2 + 1))
+    if onesided and x.shape[-1] == 1:  # its first and last bins are exactly real, so their phase is no noise
+        spectrum = np.fft.rfft(signal, count, axis)
+    else:
+        spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, count, axis)
+        spectrum = along(spectrum, axis, slice(spectrum.shape[axis] // 2 + 1)) if onesided else spectrum
     return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
 
 

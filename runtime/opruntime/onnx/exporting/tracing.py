@@ -1,6 +1,5 @@
 """The trace that a model is made from. Arguments have symbolic sizes; hidden arrays and Python numbers are fixed."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -48,7 +47,6 @@ class Traced:
     scalars: dict[Value, Expr]
     weights: dict[Value, tuple[str, np.ndarray[Any, Any]]] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)
-    counters: list[Any] = field(default_factory=list)  # the Python numbers that the function replaces
 
 
 def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
@@ -60,11 +58,7 @@ def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
     if isinstance(jitted, Jitted) and jitted._dynamic is False:
         dimensions.fix(dimensions.free())
     with HeldInterrupts() as interrupts, collector_paused():
-        traced = _narrowest_trace(call, dimensions, interrupts)
-    if traced.counters:
-        message = f"{traced.name} changes a Python number on each call; the model keeps {traced.counters[0]!r}"
-        warnings.warn(message, stacklevel=3)
-    return traced
+        return _narrowest_trace(call, dimensions, interrupts)
 
 
 def _narrowest_trace(call: "_Call", dimensions: Dimensions, interrupts: HeldInterrupts) -> Traced:
@@ -163,7 +157,8 @@ def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace, interrupts: 
         if value in graph.writes or id(tensors[name]) in replaced:
             traced.refusals.append(f"it changes its argument {name}; return the new value instead")
     _add_weights(traced, trace, replaced)
-    traced.counters = [change.replaces for change in changes if _is_counting(change)]
+    if any(map(_is_counting, changes)):
+        traced.refusals.append("it changes a Python number on each call; pass that in and return the new value instead")
     return traced
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opruntime.errors import trace_error
 from opruntime.ir import symbolic
+from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
 from opruntime.ir.symbolic import Expr, Shape, exact_quotient, product
 from opruntime.ops.conversion import array, asarray
@@ -26,8 +27,10 @@ from opruntime.ops.shape_arguments import (
     sizes_of,
 )
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, shape_error, shown
+from opruntime.primitives.dispatch import apply, holds, shape_error, shown, state
+from opruntime.primitives.elementwise import where
 from opruntime.primitives.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE, stretchable
+from opruntime.tracing.following import following
 from opruntime.tracing.scalars import as_shape, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, read, storage_of, view, wrap
 
@@ -61,8 +64,14 @@ def _copied_for_now(copy: Tensor, source: Tensor, is_view: Callable[..., int], s
     verdict = symbolic.call(is_view, source.ndim, *layout.shape, *layout.strides, *shape, kind=int)
     if isinstance(verdict, Expr) and not source._is_scalar:
         copy._storage.unless_written += (verdict,)
-        if not verdict.late:  # or updating `w` after a use of `w[:, :n].ravel()` would be refused for one `n`
-            storage_of(source).unless_written += (verdict,)
+        if verdict.late:  # or updating `w` after a use of `w[:, :n].ravel()` would be refused for one `n`
+
+            def refresh(own: Value) -> Value:
+                is_shared = state.context.scalar(verdict, np.dtype(bool))
+                return where(is_shared, apply(RESHAPE, (read(source),), own.shape), own)
+
+            return following(copy, [source], refresh)
+        storage_of(source).unless_written += (verdict,)
     return copy
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from opruntime.ops.operands import real_dtype, result_order, value_of
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, memory_order
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, shape_error, shown
+from opruntime.primitives.dispatch import holds, shape_error, shown, state
 from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import broadcast_to, full
+from opruntime.tracing.eager import array_of, eager
+from opruntime.tracing.following import following
 from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, read, wrap, write
 
 
@@ -40,9 +43,14 @@ def _astype_function(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = 
     return astype(as_tensor(x), dtype, copy=copy)
 
 
-def _part(tensor: Tensor, value: Value) -> Tensor:
-    """NumPy's is a view of another dtype. Ours is a copy, and read-only so that no write is lost in it."""
+def _part(tensor: Tensor, of_value: Callable[[Value], Value], of_array: Callable[[Any], Any]) -> Tensor:
+    """A view of another dtype. A trace makes it a copy, so it is read-only, and no write is lost in it."""
+    value = of_value(read(tensor))
     part = wrap(value, scalar=tensor._is_scalar, order=result_order(value.shape, [tensor]))
+    if state.context is not eager:
+        part = following(part, [tensor], lambda _: of_value(read(tensor)))
+    elif not (tensor._is_scalar or part._is_tracked()):
+        part = eager.tensor_of(of_array(array_of(tensor)), exposed=True, plain=value.constant)
     part._writeable = False
     return part
 
@@ -54,18 +62,19 @@ def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
     dtype, shape = np.dtype(dtype), x._layout.shape
     check_dtype(dtype)
     if dtype.itemsize == x.itemsize and x._dtype.kind in "biu" and dtype.kind in "iu":
-        return _part(x, ew.cast(read(x), dtype))
+        return _part(x, lambda value: ew.cast(value, dtype), lambda array: array.view(dtype))
     if dtype.itemsize != x.itemsize:
         if not shape or holds(shape[-1] * x.itemsize % dtype.itemsize, operator.ne, 0):
             raise shape_error(f"view: the last axis of {x._dtype}{list(shown(shape))} does not divide into {dtype}")
         shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
-    return _part(x, HostCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])([read(x)])[0])
+    copying = HostCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])
+    return _part(x, lambda value: copying([value])[0], lambda array: array.view(dtype))
 
 
 @implements(np.real)
 def real(val: Any) -> Tensor:
     x = as_tensor(val)
-    return _part(x, ew.cast(read(x), real_dtype(x._dtype))) if x._dtype.kind == "c" else x
+    return _part(x, lambda z: ew.cast(z, real_dtype(z.dtype)), lambda z: z.real) if x._dtype.kind == "c" else x
 
 
 @implements(np.imag)
@@ -78,7 +87,8 @@ def imag(val: Any) -> Tensor:
         zeros._writeable = False
         return zeros
     # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
-    return _part(x, HostCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])([read(x)])[0])
+    copying = HostCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])
+    return _part(x, lambda z: copying([z])[0], lambda z: z.imag)
 
 
 def _set_part(name: str) -> Any:
