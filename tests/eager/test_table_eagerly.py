@@ -5,7 +5,6 @@ import pytest
 
 import opruntime as rt
 from ops.comparing import Outcome, assert_same_outcome, outcome_of
-from ops.rows import EMPTY_SIZES, STRIDES
 from ops.table import all_rows, families
 from support import simulated
 from support.arrays import map_leaves, to_device, to_host
@@ -23,24 +22,23 @@ def eager_outcome(row, arguments):
     return Outcome(arguments, map_leaves(as_numpy, result), error)
 
 
-@pytest.mark.parametrize(("turn", "row"), list(enumerate(all_rows())), ids=lambda row: getattr(row, "name", ""))
-def test_row_matches_numpy(turn, row):
+@pytest.mark.parametrize("row", all_rows(), ids=repr)
+def test_row_matches_numpy(row):
     """The second call has other values, and meets what the first one cached."""
-    turn %= len(STRIDES)
-    rotating = {"dtype": row.dtypes[turn % len(row.dtypes)], "strides": list(STRIDES)[turn]}
-    other = rotating if turn else {"sizes": EMPTY_SIZES}
-    for variant in [{}, {"seed": 1}, *[other] * (not row.raises)]:
+    for variant in [{}, {"seed": 1}, *([] if row.raises else row.variants()[1:])]:
         want = outcome_of(row.function, row.sample(**variant))
+        assert variant or isinstance(want.error, row.raises or type(None))
         assert_same_outcome(eager_outcome(row, row.sample(**variant)), want, row)
 
 
 @pytest.mark.parametrize("family", ["shaping", "joining", "indexing"])
 def test_views_and_writes_match_numpy_on_the_gpu(cuda, family):
     """Eager mode makes these itself. It shares all other kernels with `jit`. The simulator takes a sample."""
-    for row in families()[family][:: 3 if simulated.is_installed() else 1]:
-        if row.cuda and "float32" in row.dtypes and not row.raises:
-            arguments = to_device(row.sample("float32"), "cuda")
-            tensors = map_leaves(lambda leaf: rt.asarray(leaf) if isinstance(leaf, cuda.ndarray) else leaf, arguments)
-            result = map_leaves(as_numpy, row.function(*tensors))
-            want = outcome_of(row.function, row.sample("float32"))
-            assert_same_outcome(Outcome(to_host(arguments), result), want, row, on_host=False)
+    rows = [row for row in families()[family] if row.cuda and "float32" in row.dtypes and not row.raises]
+    assert rows
+    for row in rows[:: 3 if simulated.is_installed() else 1]:
+        arguments = to_device(row.sample("float32"), "cuda")
+        tensors = map_leaves(lambda leaf: rt.asarray(leaf) if isinstance(leaf, cuda.ndarray) else leaf, arguments)
+        result = map_leaves(as_numpy, row.function(*tensors))
+        want = outcome_of(row.function, row.sample("float32"))
+        assert_same_outcome(Outcome(to_host(arguments), result), want, row, on_host=False)

@@ -6,7 +6,7 @@ import pytest
 import opruntime as rt
 from opruntime import trees
 from ops.comparing import arrays_in, assert_same, outcome_of
-from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, UNIT_SIZES
+from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, UNIT_SIZES, Array, Row
 from ops.table import all_rows
 
 SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-20, -1e-9, 30.0, -700.0, 1e30, np.inf, -np.inf, np.nan]
@@ -14,9 +14,9 @@ NO_ONNX_OP = ("nextafter", "spacing", "gcd", "lcm", "bitwise_count")
 
 
 def is_about_values(row):
-    """A model has no memory layout for `flags` to show, and ONNX Runtime's Where loses the sign of modf's zeros."""
+    """A model cannot return `flags` or a dtype, and ONNX Runtime's Where loses the sign of modf's zeros."""
     names = getattr(getattr(row.function, "__code__", None), "co_names", ())
-    return not row.raises and not {"flags", "modf"} & set(names)
+    return not row.raises and not {"flags", "result_type", "modf"} & set(names)
 
 
 ROWS = [row for row in all_rows() if is_about_values(row) and set(row.dtypes) - set(COMPLEX)]
@@ -36,16 +36,7 @@ def writes_through_a_reshape(row):
 
 def check(row, dtype, exported):
     function = without_writes(row.function)
-    if outcome_of(function, row.sample(dtype)).error:
-        return
-    try:
-        model = exported(function, *row.sample(dtype))
-    except rt.TraceError as error:
-        causes = str(error).splitlines()[1:]
-        assert causes and all(
-            any(word in cause for word in ("library", "complex", "DType", *NO_ONNX_OP)) for cause in causes
-        )
-        return
+    model = exported(function, *row.sample(dtype))
     for sizes in (SIZES, OTHER_SIZES, UNIT_SIZES, EMPTY_SIZES):
         sample = row.sample(dtype, sizes)
         want = outcome_of(function, sample)
@@ -64,10 +55,37 @@ def check(row, dtype, exported):
         assert_same(got, wanted, row.tolerance, scalars=False, where=f"{dtype} at {sizes}")
 
 
+def valid_dtypes(row):
+    real = [dtype for dtype in row.dtypes if dtype not in COMPLEX]
+    return [dtype for dtype in real if not outcome_of(without_writes(row.function), row.sample(dtype)).error]
+
+
+def test_only_what_onnx_lacks_excuses_a_refusal():
+    excused = [needs_what_onnx_lacks(Row(f, Array(3, 3)), "float32") for f in (np.exp, np.linalg.inv, np.spacing)]
+    assert excused == [False, True, True]
+
+
+def needs_what_onnx_lacks(row, dtype):
+    """Judged by the jitted graph, and so apart from the exporter, which cannot excuse itself by refusing."""
+    nodes = rt.jit(without_writes(row.function)).graph(*row.sample(dtype)).execution_order
+    outputs = [node.runtime_info.output_type(at) for node in nodes for at in range(node.runtime_info.output_count)]
+    return (
+        any(node.is_host for node in nodes)
+        or any(name in node.op for node in nodes for name in NO_ONNX_OP)
+        or any(dtype.kind == "c" for dtype in outputs)
+    )
+
+
 @pytest.mark.parametrize("turn", range(len(ROWS)), ids=lambda turn: repr(ROWS[turn]))
 def test_row_matches_numpy_or_is_refused(turn, exported):
-    dtypes = [dtype for dtype in ROWS[turn].dtypes if dtype not in COMPLEX]
-    check(ROWS[turn], dtypes[turn % len(dtypes)], exported)
+    row, dtypes = ROWS[turn], valid_dtypes(ROWS[turn])
+    dtype = dtypes[turn % len(dtypes)]
+    try:
+        check(row, dtype, exported)
+    except rt.TraceError as error:
+        causes = str(error).splitlines()[1:]
+        assert causes and all(any(word in cause for word in ("library", "complex", *NO_ONNX_OP)) for cause in causes)
+        assert needs_what_onnx_lacks(row, dtype), error
 
 
 def ufuncs_for(dtype):

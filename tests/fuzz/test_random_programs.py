@@ -66,6 +66,7 @@ def check(program, mode, device="cpu"):
         try:
             wanted = program.function(*theirs)
         except ERRORS:
+            assert call, "the first call is the one that the program was written for"
             if device != "cpu":  # a GPU may report a bad index only at a later call
                 continue
             with pytest.raises(ERRORS):

@@ -15,6 +15,18 @@ PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 5))
 WITHOUT_GRADIENTS = ("while_loop", "eigh", "fftshift")
 
 
+class FloatProgram(RandomProgram):
+    """It is written for the very arrays that are differentiated, so its first call is valid. They do not overlap."""
+
+    dtypes, aliases = ("float64",), (None,)
+
+
+class FractionProgram(FloatProgram):
+    def _values(self, rng, shape):
+        """The fractions keep it off the kinks."""
+        return super()._values(rng, shape) + rng.uniform(0.1, 0.4, shape)
+
+
 def loss_of(function):
     def loss(arrays, *rest):
         results = [*function(*arrays, *rest), *arrays]
@@ -44,26 +56,32 @@ def routes(function):
     }
 
 
+def on_floats(program, call):
+    *arrays, index, count = program.arguments(call)
+    return [array.astype(np.float64) for array in arrays], index, count
+
+
+def runs(function, arrays, *rest):
+    try:
+        function(*arrays, *rest)
+    except (*ERRORS, TypeError):
+        return False
+    return True
+
+
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_routes_agree(seed):
-    program = RandomProgram(seed, range(14), (*WITHOUT_GRADIENTS, "fill"))  # a branch may not write an argument
-    program.alias = None  # differentiated arguments may not overlap if one is written
-
-    def arguments(call):
-        *arrays, index, count = program.arguments(call)
-        return [array.astype(np.float64) for array in arrays], index, count
-
+    program = FloatProgram(seed, range(14), (*WITHOUT_GRADIENTS, "fill"))  # a branch may not write an argument
     print(program.source)
     functions = routes(program.function)
-    for call in range(4):
-        written, *rest = arguments(call)
-        try:
-            program.function(*written, *rest)
-        except (*ERRORS, TypeError):
-            continue
-        want = rt.grad(loss_of(program.function))(*arguments(call))
+    later = [call for call in range(1, 4) if runs(program.function, *on_floats(program, call))]
+    for call in [0, *later]:
+        written, *rest = on_floats(program, call)
+        program.function(*written, *rest)
+        want = rt.grad(loss_of(program.function))(*on_floats(program, call))
+        assert call or any(gradient.any() for gradient in want)
         for route, function in functions.items():
-            given = arguments(call)
+            given = on_floats(program, call)
             for got, expected in zip(function(*given), want, strict=True):
                 assert_allclose(np.asarray(got), expected, rtol=1e-5, atol=1e-4, err_msg=f"{route}, call {call}")
             for got, expected in zip(given[0], written, strict=True):
@@ -72,20 +90,16 @@ def test_routes_agree(seed):
 
 @pytest.mark.parametrize("seed", range(4 * PROGRAMS))
 def test_the_gradient_is_numpys_slope(seed):
-    program = RandomProgram(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
+    program = FractionProgram(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))  # too coarse, and not smooth
     loss = loss_of(lambda *given: program.function(*map(np.copy, given[:3]), *given[3:]))
     rng, step = np.random.default_rng(seed), 1e-8
-    *whole, index, count = program.arguments(0)
-    point = [x + rng.uniform(0.1, 0.4, x.shape) for x in whole]  # the fractions keep it off the kinks
-    direction = [rng.standard_normal(x.shape) for x in whole]
+    point, index, count = on_floats(program, 0)
+    direction = [rng.standard_normal(x.shape) for x in point]
 
     def moved(distance):
         return [np.array(x + distance * d) for x, d in zip(point, direction, strict=True)], index, count
 
     print(program.source)
-    try:
-        up, down = loss(*moved(step)), loss(*moved(-step))
-    except (*ERRORS, TypeError):
-        pytest.skip("the program needs whole numbers")
+    up, down = loss(*moved(step)), loss(*moved(-step))
     slope = sum((g * d).sum() for g, d in zip(rt.jit(rt.grad(loss))(*moved(0)), direction, strict=True))
     assert slope == pytest.approx((up - down) / (2 * step), rel=1e-3, abs=1e-3 + 1e-6 * abs(up))

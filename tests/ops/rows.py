@@ -1,9 +1,12 @@
 """What a row of the op table is, and how its arguments are made."""
 
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+
+from ops.comparing import arrays_in
 
 FLOATS = ("float32", "float64", "float16")
 SIGNED = ("int64", "int32", "int8", "int16")
@@ -128,6 +131,14 @@ class Row:
 
     def __repr__(self):
         return self.name
+
+    def variants(self):
+        """Options for `sample`: each dtype and each kind of strides at least once, then the corner cases."""
+        dtypes, strides, count = cycle(self.dtypes), cycle(STRIDES), max(len(self.dtypes), len(STRIDES))
+        variants = [{"dtype": next(dtypes), "strides": next(strides)} for _ in range(count)]
+        if any(array.ndim > 2 for array in arrays_in(self.sample())):
+            variants.append({"strides": "rotated"})
+        return [*variants, {"sizes": EMPTY_SIZES}, *[{"zero_d": True}] * self.zero_d]
 
     def sample(self, dtype=None, sizes=SIZES, strides="contiguous", *, zero_d=False, seed=0):
         """Fresh arguments, the same on every call."""

@@ -1,13 +1,12 @@
 """Every row of the op table under `rt.jit`, against NumPy."""
 
 from contextlib import contextmanager
-from itertools import cycle
 
 import numpy as np
 import pytest
 
 import opruntime as rt
-from ops.comparing import Outcome, arrays_in, assert_same_outcome, outcome_of
+from ops.comparing import Outcome, assert_same_outcome, outcome_of
 from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, STRIDES, UNIT_SIZES, Array, N, Row
 from ops.table import all_rows, families
 from support import simulated
@@ -36,17 +35,8 @@ def check(row, function, **variant):
     return want
 
 
-def static_variants(row):
-    """Each dtype and each kind of strides at least once, then the corner cases."""
-    dtypes, strides = cycle(row.dtypes), cycle(STRIDES)
-    variants = [{"dtype": next(dtypes), "strides": next(strides)} for _ in range(max(len(row.dtypes), len(STRIDES)))]
-    if any(array.ndim > 2 for array in arrays_in(row.sample())):
-        variants.append({"strides": "rotated"})
-    return [*variants, {"sizes": EMPTY_SIZES}, *[{"zero_d": True}] * row.zero_d]
-
-
 def check_static(row):
-    outcomes = [check(row, jitted(row.function, dynamic=False), **variant) for variant in static_variants(row)]
+    outcomes = [check(row, jitted(row.function, dynamic=False), **variant) for variant in row.variants()]
     assert any(outcome.error is None for outcome in outcomes[:-1]), f"NumPy refuses it: {outcomes[0].error!r}"
 
 

@@ -53,6 +53,7 @@ class Problem:
 
     def check(self, device="cpu"):
         """First and second order, eager and jitted."""
+        assert any(x.size for x in self.point), "there is nothing to differentiate"
         slopes = [self._difference(self.loss, direction) for direction in (self.first, self.second)]
         bend = self._difference(lambda point: _dot(rt.grad(self.loss)(point), self.first), self.second)
         for mode, derivatives in {"eager": self.derivatives, "jitted": rt.jit(self.derivatives)}.items():

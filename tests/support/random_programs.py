@@ -213,6 +213,7 @@ class RandomProgram:
     """
 
     families, writes, dtypes = _FAMILIES, _WRITES, DTYPES
+    aliases = (*[None] * 5, "v0", "v0.T", "v0[..., None][1:]", "v0[..., None][::-1]")  # what the third argument is
 
     def __init__(self, seed, line_seeds, without=()):
         self.seed, self.without, rng = seed, without, Random(seed)
@@ -221,7 +222,7 @@ class RandomProgram:
             ([rng.choice("mmnnk1") for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3]))], rng.choice("CCCFRG"))
             for _ in range(3)
         ]
-        self.alias = rng.choice([None] * 5 + ["v0", "v0.T", "v0[..., None][1:]", "v0[..., None][::-1]"])
+        self.alias = rng.choice(self.aliases)
         first = {"m": rng.choice([2, 3, 4, 6]), "n": rng.choice([2, 4, 6, 19]), "k": rng.choice([2, 3]), "1": 1}
         if rng.random() < 0.15:  # enough for several tiles and threads
             first |= {"m": rng.choice([6, 37, 64]), "n": rng.choice([37, 70, 130])}
