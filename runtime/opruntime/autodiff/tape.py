@@ -35,7 +35,14 @@ class _Stray(Primitive):
 
 
 _STRAY = _Stray()
-os.register_at_fork(after_in_child=lambda: [open_tapes.remove(tape) for tape in tapes_abroad()])
+
+
+def _forget_other_threads() -> None:
+    for tape in tapes_abroad():
+        open_tapes.remove(tape)
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class GradientTape(Entries):

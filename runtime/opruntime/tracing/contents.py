@@ -140,9 +140,7 @@ class Contents(Handle):
         return _unpickled, (np.array(contents), device.name, self._is_scalar)
 
 
-_PERCENT = {
-    bytes([step.opcode, step.arg or 0]) for step in dis.get_instructions("a %= a % a") if step.opname == "BINARY_OP"
-}
+_PERCENT = {bytes([step.opcode, step.arg or 0]) for step in dis.Bytecode("a %= a % a") if step.opname == "BINARY_OP"}
 
 
 def _is_formatting(frame: FrameType) -> bool:
