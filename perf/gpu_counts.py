@@ -41,7 +41,7 @@ def count(workload: str) -> tuple[Counter[str], Any, list[Any]]:
         step(*arguments)
         of_one_step = counts.copy()
         graph: rt.KernelGraph = step.graph(*arguments)
-    of_one_step["bytes"] = sum(_bytes(node, graph._sizes.value) for node in graph.execution_order)
+    of_one_step["bytes"] = sum(_bytes(node, graph.plan.sizes.value) for node in graph.execution_order)
     return of_one_step, graph, list(kernels)
 
 

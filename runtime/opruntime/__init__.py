@@ -26,7 +26,7 @@ if _TYPE_CHECKING:
     from opruntime.calls.jit import jit
     from opruntime.control_flow import cond, while_loop
     from opruntime.custom_ops import define_op
-    from opruntime.kernels.graph import KernelGraph
+    from opruntime.hand_built import KernelGraph
     from opruntime.training import Trainer, load, save
 
 # `rt.jit` is the function. Its package takes that name only when it is first loaded.

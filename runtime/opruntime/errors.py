@@ -21,7 +21,14 @@ class DeviceError(RuntimeError):
 
 
 class AssumptionFailed(Exception):  # noqa: N818 - a signal between stages, which users never see
-    """A size found during a run differs from what the trace assumed. The caller's arrays are unwritten."""
+    """A run found something other than the trace assumed. The caller's arrays are unwritten.
+
+    `guard` is the label of the guard that failed, if it has one.
+    """
+
+    def __init__(self, message: str, guard: object = None) -> None:
+        super().__init__(message)
+        self.guard = guard
 
 
 def user_line() -> Line | None:

@@ -11,16 +11,28 @@ from opruntime.ir.graph import Graph, Node, Value, concrete
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
 from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work
+from opruntime.primitives.control import with_subgraphs
 
 
 def build(
-    graph: Graph, device: Device, *, arena: Arena | None = None, replay: bool = True, simplify: bool = True
+    graph: Graph,
+    device: Device,
+    *,
+    arena: Arena | None = None,
+    replay: bool = True,
+    simplify: bool = True,
+    defer_faults: bool = False,
 ) -> Executor:
     """`arena` is shared with other graphs, whose runs must then not overlap with this one's."""
-    if simplify:
-        graph = drop_dead_work(graph)
-        graph = drop_dead_work(merge_common_work(graph, fold_constants(graph, run_constants)))
-    return Executor(KernelGraph._of(graph, arena or Arena(device)), replay=replay)
+    kernels = KernelGraph(simplified(graph) if simplify else graph, arena or Arena(device))
+    return Executor(kernels, replay=replay, defer_faults=defer_faults)
+
+
+def simplified(graph: Graph) -> Graph:
+    graph = drop_dead_work(graph)
+    graph = drop_dead_work(merge_common_work(graph, fold_constants(graph, run_constants)))
+    graph.nodes = [with_subgraphs(node, simplified) if node.primitive.subgraphs else node for node in graph.nodes]
+    return graph
 
 
 def run_constants(values: list[Value]) -> list[np.ndarray[Any, Any]]:
@@ -40,4 +52,4 @@ def run_constants(values: list[Value]) -> list[np.ndarray[Any, Any]]:
             pending += value.node.operands
     graph = Graph(nodes=sorted(nodes, key=lambda node: node.outputs[0].serial), outputs=values)
     graph = merge_common_work(graph, on_host)
-    return build(graph, get_device("cpu"), replay=False, simplify=False)._call([])
+    return build(graph, get_device("cpu"), replay=False, simplify=False).call([], ())

@@ -3,14 +3,16 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
-from opruntime.backends.base import Array, Stream
-from opruntime.executor import Executor, Segment, Step
+from opruntime.backends.base import Array
+from opruntime.executor import Executor
 from opruntime.ir.kernel import Level
+from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 
 _RUNS = 7
@@ -63,37 +65,37 @@ class Profile:
 class _TimingExecutor(Executor):
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.graph, replay=False)
-        self.best: dict[KernelNode, float] = {}
+        self.seconds: dict[KernelNode, float] = {}  # in this run, over all iterations
 
-    def _note(self, node: KernelNode, start: float) -> None:
-        self.graph._device.synchronize()
-        self.best[node] = min(time.perf_counter() - start, self.best.get(node, float("inf")))
-
-    def _walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
-        self.graph._device.synchronize()
-        for node in nodes:
-            start = time.perf_counter()
-            Executor._walk(self, (node,), stream)
-            self._note(node, start)
-
-    def _run_segment(self, segment: Segment) -> Step | None:
+    def _timed(self, node: KernelNode, action: Callable[[], Any]) -> Any:
+        self.graph.device.synchronize()
         start = time.perf_counter()
-        step = super()._run_segment(segment)
-        if segment.is_host:
-            self._note(segment.nodes[0], start)
-        return step
+        result = action()
+        self.graph.device.synchronize()
+        self.seconds[node] = self.seconds.get(node, 0.0) + time.perf_counter() - start
+        return result
+
+    def run_segment(self, segment: Segment) -> bool | None:
+        if segment.host is not None:
+            return self._timed(segment.nodes[0], segment.host.bind())
+        for node in segment.nodes:
+            self._timed(node, partial(self.walk, (node,), self.binding.stream))
+        return None
 
 
-def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...] | None) -> Profile:
+def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]) -> Profile:
     """Each kernel's best time over a few walks, each from the given contents. `arrays` may be overwritten."""
     timing, graph = _TimingExecutor(executor), executor.graph
-    has_effects = any(node.is_host and node._spec.attributes[0].effect for node in graph._nodes)
-    saved = [(array, array.copy()) for array, written in zip(arrays, graph._written, strict=True) if written]
+    has_effects = any(node.spec.op == "host" and node.spec.attributes[0].effect for node in graph.execution_order)
+    saved = [(array, array.copy()) for array, written in zip(arrays, graph.written, strict=True) if written]
+    best: dict[KernelNode, float] = {}
     for _ in range(1 if has_effects else _RUNS):
         for array, contents in saved:
             array[...] = contents
-        timing._call(arrays, parameters)
-    value = graph._sizes.value
+        timing.seconds = {}
+        timing.call(arrays, parameters)
+        best = {node: min(seconds, best.get(node, seconds)) for node, seconds in timing.seconds.items()}
+    value = graph.plan.sizes.value
     return Profile(
         [
             KernelTime(
@@ -103,16 +105,16 @@ def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]
                 _flops(node, value),
                 "{}:{}".format(*node.line) if node.line else "",
             )
-            for node, seconds in timing.best.items()
+            for node, seconds in best.items()
         ]
     )
 
 
 def _bytes(node: KernelNode, value: Any) -> int:
     """What it reads and writes, with a broadcast element counted once."""
-    refs = node._reads + node._writes
-    if node._spec.op == "fused":
-        instructions = [instruction for loop in node._spec.attributes for instruction in loop.instructions]
+    refs = node.spec.inputs + node.spec.outputs
+    if node.spec.op == "fused":
+        instructions = [instruction for loop in node.spec.attributes for instruction in loop.instructions]
         refs = [i.detail for i in instructions if i.op in ("load", "store", "column_sum")]
     return sum(
         ref.dtype.itemsize * prod(n for n, stride in zip(value(ref.shape), ref.strides, strict=True) if stride != 0)
@@ -121,7 +123,7 @@ def _bytes(node: KernelNode, value: Any) -> int:
 
 
 def _flops(node: KernelNode, value: Any) -> int:
-    spec = node._spec
+    spec = node.spec
     if spec.op == "matmul":
         return 2 * prod(value(spec.outputs[0].shape)) * value(spec.inputs[0].shape[-1])
     if spec.op in _CONVOLUTIONS:

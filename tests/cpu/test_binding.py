@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
+import opruntime as rt
 from opruntime.backends import get_device
 from opruntime.backends._arguments import PackedArguments
 from opruntime.backends._slots import SizeTable, point_at, slot_of
@@ -43,8 +44,16 @@ class TwoSums:
         )
         self.binding = DEVICE.binding([slot_of(self.x)], [False], [slot_of(self.result)], None)
 
-    def whole_run(self, *later_steps):
-        return self.binding.whole_run([self.binding.capture(self.walk), *later_steps], [(3,)])
+    def captured(self):
+        tape = self.binding.capture(self.walk)
+
+        def run(arrays):
+            self.binding.enter(arrays)
+            self.binding.place_result(0, (3,))
+            tape()
+            return self.binding.leave()
+
+        return run
 
 
 def test_the_direct_stream_launches_at_once():
@@ -64,7 +73,7 @@ def test_a_capture_runs_nothing_until_it_is_replayed():
 
 
 def test_each_run_follows_its_inputs_and_has_results_of_its_own():
-    run = TwoSums().whole_run()
+    run = TwoSums().captured()
     inputs = [np.array([9, 1, 2, 3]) * factor for factor in range(10)]
     results = [run([x])[0] for x in inputs]
     assert [result.tolist() for result in results] == [[factor, 4 * factor, 10 * factor] for factor in range(10)]
@@ -72,28 +81,28 @@ def test_each_run_follows_its_inputs_and_has_results_of_its_own():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_run_keeps_no_array_of_the_caller(fails):
-    seen = []
-
-    def host_step():
-        seen.append(weakref.ref(slot_of(graph.result).owner))
-        if fails:
+    def kernel(x):
+        if fails and seen:
             raise KeyboardInterrupt
+        return x + 1
 
-    graph = TwoSums()
-    run, x = graph.whole_run(host_step), np.arange(4)
+    op, seen = rt.define_op("increment", shape=lambda x: (x.shape, x.dtype), cpu=kernel), []
+    x = np.arange(4)
+    executor = rt.Executor(rt.jit(lambda x: (x * 2, op(x))).graph(x.copy()))
     seen.append(weakref.ref(x))
     if fails:
         with pytest.raises(KeyboardInterrupt):
-            run([x])
+            executor.run(x)
     else:
-        run([x])
+        executor.run(x)
     del x
-    assert [reference() for reference in seen] == [None, None]
+    assert seen[0]() is None
+    assert [node.runtime_info.output_device_address(at).owner for node, at in executor.graph.outputs] == [None, None]
 
 
 def test_a_tape_keeps_the_arena_that_it_was_captured_on():
     graph = TwoSums()
-    run = graph.whole_run()
+    run = graph.captured()
     arena = weakref.ref(slot_of(graph.middle).owner)
     point_at(slot_of(graph.middle), 0, None)
     gc.collect()
@@ -106,7 +115,7 @@ def test_a_tape_keeps_the_arena_that_it_was_captured_on():
 @pytest.mark.parametrize("arrays", [[], [np.arange(4)] * 2, [[0, 1, 2, 3]]])
 def test_a_run_refuses_the_wrong_arguments(arrays):
     with pytest.raises(TypeError, match="arrays"):
-        TwoSums().whole_run()(arrays)
+        TwoSums().captured()(arrays)
 
 
 @pytest.mark.parametrize(("outcome", "error", "message"), [(1, Fault, r"\(3, 7, 5\)"), (2, MemoryError, "scratch")])

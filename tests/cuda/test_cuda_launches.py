@@ -19,7 +19,7 @@ def check(function, *arrays):
     """That it gives NumPy's results and writes. Returns the ops that its nodes are."""
     jitted, given = rt.jit(function), to_device(arrays, "cuda")
     np.testing.assert_equal(to_host((jitted(*given), given)), (function(*arrays), arrays))
-    return [node._spec.op for node in jitted.graph(*given).execution_order]
+    return [node.spec.op for node in jitted.graph(*given).execution_order]
 
 
 def test_small_products_of_any_layout_share_a_launch_with_what_follows():

@@ -194,3 +194,35 @@ def test_unknown_sizes_are_drawn_by_name():
     graph = rt.KernelGraph()
     graph.set_outputs(graph.add_node("exp", graph.add_node("negative", graph.add_input(("rows", 3)))))
     assert graph.to_dot().count("(rows, 3) float32 ND") == 3
+
+
+def test_a_node_with_several_outputs_means_all_of_them_and_is_no_input(device):
+    graph = rt.KernelGraph(device)
+    halves = graph.add_node("split", [graph.add_input((4,)), 2], name="halves")
+    graph.set_outputs(halves, halves.output(1))
+    assert [part.tolist() for part in run(graph, np.arange(4, dtype=np.float32))] == [[0, 1], [2, 3], [2, 3]]
+    assert graph.outputs == [(halves, 0), (halves, 1), (halves, 1)]
+    graph.set_outputs(graph.add_node("exp", [halves]))
+    with pytest.raises(ValueError, match=r"halves has 2 outputs; choose one with \.output\(i\)"):
+        rt.cache_graph_op_runtime_info(graph)
+
+
+@pytest.mark.parametrize("declared", [(2, 3), (None, 3), None])
+def test_a_shape_node_is_one_array_that_can_feed_a_reshape(device, declared):
+    graph = rt.KernelGraph(device)
+    x, flat = graph.add_input(declared), graph.add_input((None,))
+    shape = graph.add_node("shape", [x])
+    graph.set_outputs(shape, graph.add_node("reshape", [flat, shape]))
+    executor = rt.Executor(graph)
+    for sizes in [(2, 3), (5, 3), (2, 3), (4, 1, 2), (), (0, 7)][: {(2, 3): 1, (None, 3): 3, None: 6}[declared]]:
+        x = floats(*sizes)[...]
+        found, reshaped = to_host(executor.run(x, x.ravel()))
+        np.testing.assert_array_equal(found, np.array(sizes, np.int64), strict=True)
+        np.testing.assert_array_equal(reshaped, x, strict=True)
+
+
+def test_a_traced_graph_is_a_kernel_graph_that_cannot_be_changed():
+    graph = rt.jit(np.exp).graph(floats(2))
+    assert isinstance(graph, rt.KernelGraph) and not isinstance(graph.inputs[0], rt.KernelGraph)
+    with pytest.raises(TypeError, match="cannot be changed"):
+        graph.add_input((2,))

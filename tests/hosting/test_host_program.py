@@ -146,14 +146,14 @@ def test_running_out_of_memory(rows):
 
 
 def test_an_exception_during_capture(device, monkeypatch):
-    function, plain_walk = rt.jit(layer, device=device), rt.Executor._walk
+    function, plain_walk = rt.jit(layer, device=device), rt.Executor.walk
 
     def failing_walk(self, nodes, stream):
         plain_walk(self, nodes[:1], stream)
         raise OSError("in mid-capture")
 
     with monkeypatch.context() as patch:
-        patch.setattr(rt.Executor, "_walk", failing_walk)
+        patch.setattr(rt.Executor, "walk", failing_walk)
         with pytest.raises(OSError, match="mid-capture"):
             assert_works(function, rows=8)
     for _ in range(3):

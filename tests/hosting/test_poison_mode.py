@@ -1,5 +1,7 @@
 """The poisoned arena catches the faults that it is there for."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -20,15 +22,15 @@ def test_a_sound_graph_passes(graph):
 
 
 def test_a_read_of_unwritten_memory_shows(graph):
-    graph.execution_order[0]._launches.clear()
+    graph.execution_order[0].runtime_info = SimpleNamespace(work_size=0)
     assert np.isnan(rt.Executor(graph).run(np.zeros((4, 4)))[0]).all()
 
 
 def test_a_write_past_the_end_fails(graph):
     node = graph.execution_order[0]
-    ((function, words),) = node._kernel.launches
-    target = node._writes[0].buffer
+    ((function, words),) = node.kernel.launches
+    target = node.spec.outputs[0].buffer
     shifted = [w._replace(offset=1) if isinstance(w, Ref) and w.buffer is target else w for w in words]
-    node._launches = [(function, PackedArguments(shifted, graph._sizes))]
+    node.runtime_info = SimpleNamespace(work_size=1, launches=[(function, PackedArguments(shifted, graph.plan.sizes))])
     with pytest.raises(AssertionError, match="overran"):
         rt.Executor(graph).run(np.zeros((4, 4)))

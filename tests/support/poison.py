@@ -33,31 +33,26 @@ class GuardedPlanner:
             point_at(slot, CPU.address(block) + GUARD, block)
             self.blocks.append(block)
 
-    def poison(self):
-        for block in self.blocks:
-            block.fill(POISON)
-
     def check(self):
         for block in self.blocks:
             assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all(), "a kernel overran its buffer"
 
 
 def install(monkeypatch):
-    plain_call = Executor._call
+    """Nothing is kept between runs, so each lays its buffers out in fresh poison and captures its walk anew."""
+    run_segment = Executor.run_segment
 
-    def call(self, arrays, parameters=None):
-        self.replay = self._may_shortcut = False
-        self._drop_captures()
-        planners = [stage.planner for stage in self.graph._plan.stages if isinstance(stage.planner, GuardedPlanner)]
-        for planner in planners:
-            planner.poison()
-        results = plain_call(self, arrays, parameters)
-        for planner in planners:
-            planner.check()
-        return results
+    def checked_segment(self, segment):
+        is_taken = run_segment(self, segment)
+        segment.clear()
+        for stage in self.graph.plan.stages:
+            stage.clear()
+            if isinstance(stage.planner, GuardedPlanner):
+                stage.planner.check()
+        return is_taken
 
     monkeypatch.setattr(plan, "MemoryPlanner", GuardedPlanner)
-    monkeypatch.setattr(Executor, "_call", call)
+    monkeypatch.setattr(Executor, "run_segment", checked_segment)
 
 
 @pytest.fixture(autouse=True)

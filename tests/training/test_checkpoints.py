@@ -26,7 +26,7 @@ def test_restoring_repeats_a_run_in_the_same_memory_without_a_trace(tmp_path, de
     trainer.run(batches[:4])
     trainer.save(tmp_path / "checkpoint")
     first, leaves, graph = trainer.run(batches[4:]), trees.leaves(trainer.state), trainer.graphs.compute
-    binding = step._entries[0].executor._binding
+    binding = step._entries[0].executor.binding
     generation = binding.generation
     rt.random.seed(99)
     trainer.restore(tmp_path / "checkpoint")

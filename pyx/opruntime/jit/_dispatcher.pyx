@@ -4,9 +4,9 @@
 cimport cython
 from cpython.list cimport PyList_GET_ITEM
 
-from opruntime.backends.cpu._binding cimport WholeRun
 from opruntime.jit._guard cimport Program, put
 from opruntime.kernels._lock cimport FairLock, acquire, release
+from opruntime.kernels._replay cimport Replayer
 
 import numpy as np
 
@@ -33,11 +33,11 @@ cdef class Entry:
     cdef public object notes  # for explanations
     cdef public dict hidden_writes  # by name, where each written array that is no argument lay when it was traced
     cdef Py_ssize_t[::1] input_registers
-    cdef dict ready  # the executor's
+    cdef Replayer replayer  # the executor's
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
 
     def complete(self, executor, list blank):
-        self.executor, self.ready = executor, executor._ready
+        self.executor, self.replayer = executor, executor.replayer
         self.input_registers = np.array(self.inputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
 
@@ -58,14 +58,10 @@ cdef class Entry:
         cdef Py_ssize_t index
         cdef list outputs, arrays = self.arrays
         parameters = registers[self.parameters]
-        whole_run = self.ready.get(parameters)
         for index in range(len(arrays)):
             put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
         try:
-            if type(whole_run) is WholeRun:
-                outputs = (<WholeRun>whole_run).run(arrays)
-            else:
-                outputs = self.executor._call(arrays, parameters) if whole_run is None else whole_run(arrays)
+            outputs = self.replayer.run(self.executor, arrays, parameters)
         except AssumptionFailed:
             if self.rewind is not None:
                 self.rewind()

@@ -1,22 +1,31 @@
-"""The cache: each node's formats, dtypes, sizes and device addresses."""
+"""The cache: each node's formats, dtypes, sizes and device addresses, and the launches bound from them."""
 
 cimport cython
+from libc.stdint cimport INT64_MAX, int64_t
 
+from opruntime.backends._arguments cimport PackedArguments
 from opruntime.backends._slots cimport SizeTable, slot_of
 
 
 @cython.final
 @cython.auto_pickle(False)
 cdef class OpRuntimeInfo:
-    """What a node needs at run time, as the current plan has it."""
+    """What a node is launched from, as the current plan has it.
 
+    `launches` are (function, arguments) pairs for a stream. The arguments read their addresses from the slots.
+    """
+
+    cdef readonly tuple launches
     cdef str op
     cdef tuple input_refs, output_refs
     cdef tuple input_slots, output_slots, workspace_slots
     cdef SizeTable sizes
+    cdef int64_t fixed_work
+    cdef Py_ssize_t work_position  # in the size table, or -1
 
     def __cinit__(self):
         self.input_refs = self.output_refs = self.input_slots = self.output_slots = self.workspace_slots = ()
+        self.launches, self.work_position = (), -1
 
     def __init__(self):
         raise TypeError("an OpRuntimeInfo comes from cache_graph_op_runtime_info, and cannot be made directly")
@@ -25,6 +34,11 @@ cdef class OpRuntimeInfo:
         if not 0 <= index < len(items):
             raise IndexError(f"{self.op}: {noun} index {index} is out of range; the {noun} count is {len(items)}")
         return items[index]
+
+    @property
+    def work_size(self):
+        """A measure of the node's work. While it is 0, the node is not launched."""
+        return self.fixed_work if self.work_position < 0 else self.sizes.at(self.work_position)
 
     @property
     def input_count(self):
@@ -75,25 +89,28 @@ cdef class OpRuntimeInfo:
         return f"<OpRuntimeInfo of {self.op}: {self.input_count} inputs, {self.output_count} outputs>"
 
 
-cpdef OpRuntimeInfo describe(str op, reads, writes, workspaces, SizeTable sizes):
+cdef OpRuntimeInfo describe(node, SizeTable sizes):
     cdef OpRuntimeInfo info = OpRuntimeInfo.__new__(OpRuntimeInfo)
-    info.op = op
-    info.sizes = sizes
-    info.input_refs = tuple(reads)
-    info.output_refs = tuple(writes)
-    info.input_slots = tuple([slot_of(ref.buffer) for ref in reads])
-    info.output_slots = tuple([slot_of(ref.buffer) for ref in writes])
-    info.workspace_slots = tuple([slot_of(buffer) for buffer in workspaces])
+    spec, kernel = node.spec, node.kernel
+    info.op, info.sizes = node.op, sizes
+    info.input_refs, info.output_refs = tuple(spec.inputs), tuple(spec.outputs)
+    info.input_slots = tuple([slot_of(ref.buffer) for ref in info.input_refs])
+    info.output_slots = tuple([slot_of(ref.buffer) for ref in info.output_refs])
+    info.workspace_slots = tuple([slot_of(buffer) for buffer in kernel.workspaces])
+    info.launches = tuple([(function, PackedArguments(words, sizes)) for function, words in kernel.launches])
+    if isinstance(kernel.work, int):
+        info.fixed_work = min(kernel.work, INT64_MAX)
+    else:
+        info.work_position = sizes.position(kernel.work)
     return info
 
 
 def cache_graph_op_runtime_info(graph):
     """Give each input and each node of the execution order its `runtime_info`, and place the buffers."""
-    if not hasattr(graph, "_select_kernels"):
+    if not hasattr(graph, "select_kernels"):
         raise TypeError(f"cache_graph_op_runtime_info takes a KernelGraph, not {type(graph).__name__}")
-    sizes = graph._select_kernels()
-    if sizes is None:
-        return
-    for node in (*graph.inputs, *graph._nodes):
-        node.runtime_info = describe(node.op, node._reads, node._writes, node._workspaces, sizes)
-    graph._place_buffers()
+    if graph.plan is None and (nodes := graph.select_kernels()) is not None:
+        sizes = SizeTable()
+        for node in nodes:
+            node.runtime_info = describe(node, sizes)
+        graph.place_buffers(sizes)

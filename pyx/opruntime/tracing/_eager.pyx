@@ -7,9 +7,10 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport intptr_t
 
-from opruntime.backends.cpu._binding cimport MAX_RANK, WholeRun, array_over
+from opruntime.backends.cpu._binding cimport MAX_RANK, array_over
 from opruntime.tracing._tensor cimport Storage, dense_layout, new_handle, new_storage, value_in
 from opruntime.kernels._lock cimport acquire, release
+from opruntime.kernels._replay cimport Replayer
 from opruntime.ir._values cimport new_value
 from opruntime.tracing._cache_key cimport MAX_WORDS, CacheKey, matches, packed, push
 
@@ -61,21 +62,18 @@ cdef class Launch:
     """A graph's executor, and the parameters that fit it to one set of shapes. It has none once it is forgotten."""
 
     cdef readonly object executor
-    cdef dict ready
+    cdef Replayer replayer
     cdef tuple parameters
     cdef list shapes  # of the results, on the host
 
     def __init__(self, executor, tuple parameters):
         self.executor = executor
-        self.ready = executor._ready
+        self.replayer = executor.replayer
         self.parameters = parameters
 
     cdef list run(self, list arrays):
-        executor = self.executor  # it owns what the kernels' words point to, and may be forgotten in mid-run
-        whole_run = self.ready.get(self.parameters)
-        if type(whole_run) is WholeRun:
-            return (<WholeRun>whole_run).run(arrays)
-        return executor._call(arrays, self.parameters) if whole_run is None else whole_run(arrays)
+        executor, replayer = self.executor, self.replayer  # they may be forgotten in mid-run
+        return replayer.run(executor, arrays, self.parameters)
 
     def __call__(self, list arrays not None):
         return self.run(arrays)
@@ -113,7 +111,7 @@ cdef class Launcher:
 
     def forget_launches(self):
         for launch in self.launches.values():
-            (<Launch>launch).executor = (<Launch>launch).ready = None
+            (<Launch>launch).executor = (<Launch>launch).replayer = None
         self.launches.clear()
         self.spare = None
 

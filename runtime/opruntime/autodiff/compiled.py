@@ -55,7 +55,7 @@ class Backward:
                 self._graphs[pattern] = self._build(*pattern)
             executor, parameters_for = self._graphs[pattern]
             parameters = parameters_for(*numbers)
-            return list(map(held, executor._call_quickly(arrays, parameters)))
+            return list(map(held, executor.call(arrays, parameters)))
 
     def _build(self, present: Sequence[bool], positions: Sequence[int]) -> tuple[Executor, Callable[..., Any]]:
         residuals = [Value(value.shape, value.dtype) for value in self.residuals]
@@ -73,7 +73,7 @@ class Backward:
         inputs = (*residuals, *filter(None, cotangents))
         recorder.graph.inputs = [Input(value, row_major(value.shape).strides, "") for value in inputs]
         executor = build(recorder.graph, self._arena.device, arena=self._arena)
-        return executor, compile_expressions(self.symbols, executor.graph._parameters)
+        return executor, compile_expressions(self.symbols, executor.graph.parameters)
 
     def _apply(
         self,

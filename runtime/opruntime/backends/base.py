@@ -55,7 +55,7 @@ class KernelMod:
         return Ref(buffer, (count,), (1,))
 
 
-class Binding(ABC):
+class Binding(Protocol):
     """Connects one graph's slots to the caller's arrays, and its launches to the device.
 
     A run is `enter`, then any number of `place_result`, launches on `stream`, replays and
@@ -63,43 +63,24 @@ class Binding(ABC):
     """
 
     stream: Stream
-    generation = 0  # changes whenever earlier captures have become invalid
 
-    @abstractmethod
-    def enter(self, arrays: Sequence[Array]) -> None:
+    def enter(self, arrays: list[Array]) -> object:
         """Point the input slots at `arrays`, or at copies. NumPy arrays are accepted on every device."""
 
-    @abstractmethod
-    def place_result(self, index: int, shape: tuple[int, ...]) -> None:
+    def place_result(self, index: int, shape: tuple[int, ...]) -> object:
         """Point result slot `index` at row-major memory of this shape."""
 
-    @abstractmethod
     def capture(self, walk: Callable[[Stream], None]) -> Callable[[], None]:
         """Record what `walk` launches, running nothing, and return what replays it."""
 
-    @abstractmethod
     def wait(self) -> None:
         """Before the host reads memory: raise `Fault` if a launch so far has faulted."""
 
-    @abstractmethod
     def leave(self) -> list[Array]:
         """Finish the writes to the caller's arrays and return the results, which the caller now owns."""
 
-    @abstractmethod
     def abandon(self) -> None:
         """End a failed run, leaving the binding ready for the next one."""
-
-    def whole_run(
-        self,
-        steps: Sequence[Callable[[], None]],
-        result_shapes: Sequence[tuple[int, ...]],
-        otherwise: Callable[[list[Array]], list[Array]],
-    ) -> Callable[[list[Array]], list[Array]] | None:
-        """Optionally, one fast callable for `enter`, every `place_result`, `steps` in order, and `leave`.
-
-        It is asked for after each run that took the long way. It may hand a call back to that way, `otherwise`.
-        """
-        return None
 
 
 class Device(ABC):
@@ -110,6 +91,7 @@ class Device(ABC):
     has_epilogues = True  # whether matmul takes a broadcast addend and relu at no further launch
     has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
+    captures_jumps = False  # whether a branch or a loop can be part of a replay
     max_loop_operands = 48  # loads and stores in one loop
     max_kernel_loops = 16
 

@@ -238,7 +238,7 @@ def _compute_numbers(trace: CallTrace, graph: Graph, results: Results, executor:
     """One Python function gives each call its guards, its sizes and its scalar inputs."""
     recipe, prepare = trace.recipe, trace.recipe.prepare
     guards = {results.number(expression): (expression, value) for expression, value in graph.guards.items()}
-    sizes = [results.number(size) for size in executor.graph._parameters]
+    sizes = [results.number(size) for size in executor.graph.parameters]
     scalars = {value: results.number(expression) for (expression, _), value in trace.scalars.items()}
     if results.numbers or trace.attempted:
         symbols: dict[Expr, int] = dict(trace.symbols.registers.items())

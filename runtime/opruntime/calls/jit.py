@@ -86,7 +86,7 @@ class Jitted(Dispatcher):
         from opruntime.profiling import profile  # most programs never need it
 
         entry, registers = self._trace_aside(arguments, keywords)
-        inputs = zip(entry.inputs, entry.executor.graph._written, strict=True)
+        inputs = zip(entry.inputs, entry.executor.graph.written, strict=True)
         arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]
         try:
             return profile(entry.executor, arrays, registers[entry.parameters])
@@ -95,7 +95,7 @@ class Jitted(Dispatcher):
                 entry.rewind()
 
     def cache_info(self) -> CacheInfo:
-        resizes = self._past_resizes + sum(entry.executor._resizes for entry in self._entries[:])
+        resizes = self._past_resizes + sum(entry.executor.graph.resize_count for entry in self._entries[:])
         return CacheInfo(self._hits, self._traces, resizes, len(self._entries))
 
     def cache_clear(self) -> None:
@@ -149,16 +149,15 @@ class Jitted(Dispatcher):
     def _build(self, graph: Graph, device: Device) -> Executor:
         if device not in self._arenas:
             self._arenas[device] = Arena(device)
-        executor = build(graph, device, arena=self._arenas[device], replay=self._replay)
-        executor._defers_faults = True  # waiting for the GPU after each step would leave it idle between steps
-        return executor
+        # Waiting for the GPU after each step would leave it idle between steps.
+        return build(graph, device, arena=self._arenas[device], replay=self._replay, defer_faults=True)
 
     def _keep(self, entry: Entry, reason: str) -> None:
         self._traces += 1
         self._reasons.append("\n  ".join([f"trace {self._traces}: {reason}", *library_nodes(entry)]))
         self._entries.insert(0, entry)
         if len(self._entries) > MOST_ENTRIES:
-            self._past_resizes += self._entries.pop().executor._resizes
+            self._past_resizes += self._entries.pop().executor.graph.resize_count
         if self._traces >= TRACES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
             message = f"{self.__name__} has been traced {self._traces} times, this time because {reason}"

@@ -1,4 +1,4 @@
-"""Branches and loops on traced values. Their parts are graphs of their own, which a host node runs."""
+"""Branches and loops on traced values."""
 
 from opruntime.control_flow.branches import cond
 from opruntime.control_flow.loops import while_loop

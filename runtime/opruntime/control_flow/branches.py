@@ -1,6 +1,7 @@
 """`cond`, and its gradient, which is another `cond`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from opruntime.control_flow.leaves import (
     truth_value,
 )
 from opruntime.control_flow.regions import Region, call_in_region
-from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
+from opruntime.control_flow.subgraph import subgraph
 from opruntime.ir.graph import Node, Value
 from opruntime.passes.simplify import needed_nodes
+from opruntime.primitives.control import Branch, defined_symbols
 from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.scalars import scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_tensor, read, wrap, write
@@ -53,11 +55,11 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         return (true_fn if wrap(truth) else false_fn)(*operands)
     regions = Region(), Region()
 
-    def branch(function: Callable[..., Any]) -> Any:
+    def leaves_of(function: Callable[..., Any]) -> Any:
         return trees.map_leaves(_Leaf, call_in_region(function, *operands, outer=operands))
 
-    results = [regions[0].run(lambda: branch(true_fn)), regions[1].run(lambda: branch(false_fn))]
-    defined = [s for region in regions for node in region.nodes for s in getattr(node.primitive, "defines", ())]
+    results = [regions[0].run(lambda: leaves_of(true_fn)), regions[1].run(lambda: leaves_of(false_fn))]
+    defined = defined_symbols(regions[0].nodes + regions[1].nodes)
     pairs = paired_leaves(_BOTH, *results)
     chosen = {path: _values_of(path, *pair) for path, pair in pairs.items() if not _are_one(*pair)}
     for path, values in chosen.items():
@@ -67,7 +69,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         [values[side] for values in chosen.values()] + [region.writes.get(s, s.value) for s in written]
         for side, region in enumerate(regions)
     ]
-    found = iter(_choose(truth, regions, outputs))
+    found = iter(branch(truth, regions, outputs))
     leaves = [_result(next(found), *pair) if path in chosen else pair[0].item for path, pair in pairs.items()]
     for storage in written:
         write(handle(storage), next(found))
@@ -95,31 +97,35 @@ def _values_of(path: tuple[Any, ...], first: _Leaf, second: _Leaf) -> tuple[Valu
     return first.value or scalar_value(first.item, dtype), second.value or scalar_value(second.item, dtype)
 
 
-def _choose(
+def branch(
     truth: Value,
     regions: Sequence[Region],
     outputs: Sequence[Sequence[Value]],
     renamed: dict[Value, Value] | None = None,
 ) -> tuple[Value, ...]:
     """The outputs of the first region if `truth`, else of the second. `renamed` replaces outer values."""
-    subgraphs = [Subgraph(region.nodes, values) for region, values in zip(regions, outputs, strict=True)]
-    outer = list(dict.fromkeys([truth, *subgraphs[0].inputs, *subgraphs[1].inputs]))
-    places = [[outer.index(value) for value in subgraph.inputs] for subgraph in subgraphs]
+    arms = [subgraph(region.nodes, values) for region, values in zip(regions, outputs, strict=True)]
+    inputs = list(dict.fromkeys(arms[0].inputs + arms[1].inputs))
+    types = [(value.shape, value.dtype) for value in outputs[0]]
+    primitive = _Cond("cond", tuple([replace(arm, inputs=inputs) for arm in arms]), types, regions, outputs)
+    return primitive([truth, *[(renamed or {}).get(given.value, given.value) for given in inputs]])
 
-    def control(runners: list[Runner], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        side = 0 if arrays[0] else 1
-        return runners[side]([arrays[place] for place in places[side]], numbers)
 
-    def vjp(cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Value]:
+@dataclass(eq=False, repr=False)
+class _Cond(Branch):
+    """Its gradient is taken from the regions, which also hold what custom rules and `recompute` have noted."""
+
+    regions: Sequence[Region] = ()
+    results: Sequence[Sequence[Value]] = ()
+
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         if not is_tracing():
             raise NotImplementedError("the pullback of a jitted rt.cond has no gradient rule outside jit")
-        watched = [outer[position] for position in positions]
-        backward = [_backward(*side, cotangents, watched) for side in zip(regions, outputs, strict=True)]
-        names = dict(zip(outer, node.operands, strict=True))
-        return list(_choose(truth, [region for region, _ in backward], [values for _, values in backward], names))
-
-    operands = [renamed.get(value, value) for value in outer] if renamed else outer
-    return host_node("cond", subgraphs, operands, outputs[0], control, vjp, meaning=("cond", subgraphs, places))
+        inputs = [given.value for given in self.subgraphs[0].inputs]
+        watched = [inputs[position - 1] for position in positions]
+        arms = [_backward(*side, cotangents, watched) for side in zip(self.regions, self.results, strict=True)]
+        names = dict(zip(inputs, node.operands[1:], strict=True))
+        return list(branch(node.operands[0], [region for region, _ in arms], [values for _, values in arms], names))
 
 
 def _backward(
@@ -135,12 +141,9 @@ def _backward(
     region = Region(before=forward)
     gradients = region.run(lambda: tape.backward(seeds, watched))
 
-    def finds_size(node: Node) -> bool:
-        return bool(getattr(node.primitive, "defines", ()))
-
-    region.nodes = needed_nodes(region.nodes, gradients, finds_size)
+    region.nodes = needed_nodes(region.nodes, gradients, lambda node: bool(node.primitive.defines))
     for node in set(region.nodes).intersection(forward.nodes):
-        if getattr(node.primitive, "effect", False):
+        if node.primitive.effect:
             problem = f"the gradient of cond would run {node.primitive.name} a second time"
             raise NotImplementedError(f"{problem}, so call that before the cond")
     return region, gradients

@@ -1,4 +1,4 @@
-"""`while_loop`. One graph holds the body and the next test, so each iteration is one replay."""
+"""`while_loop`. One subgraph holds the body and the next test."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,10 +16,11 @@ from opruntime.control_flow.leaves import (
     truth_value,
 )
 from opruntime.control_flow.regions import Region, call_in_region
-from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
+from opruntime.control_flow.subgraph import loop as record_loop
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Primitive, Value
 from opruntime.ops.conversion import converted
+from opruntime.primitives.control import defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, state
 from opruntime.primitives.views import Alias
 from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
@@ -53,22 +54,12 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         return [*values, truth_value("while_loop", cond_fn(loop.tree_of(values)))]
 
     region = Region()
-    outputs = region.run(iteration)
-    body = Subgraph(region.nodes, outputs, given=starts)
+    *ends, next_test = region.run(iteration)
     if not region.writes.keys() <= set(loop.written):
         raise trace_error("while_loop: cond_fn writes to an array", "Do that in body_fn.")
-    for path, start, end in zip(loop.carried, starts, body.outputs, strict=False):
-        check_same_type(_BOTH, path, start, end, body.defined)
-    count = len(starts)
-
-    def control(runners: list[Runner], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        going, current, fixed = arrays[0], list(arrays[1 : 1 + count]), list(arrays[1 + count :])
-        while going:
-            *current, going = runners[0](current + fixed, numbers)
-        return current
-
-    operands = [first_test, *body.inputs]
-    results = host_node("rt.while_loop", [body], operands, starts, control, meaning=("while_loop", body))
+    for path, start, end in zip(loop.carried, starts, ends, strict=False):
+        check_same_type(_BOTH, path, start, end, defined_symbols(region.nodes))
+    results = record_loop("rt.while_loop", region.nodes, first_test, starts, next_test, ends)
     for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
         write(handle(storage), value)
     return loop.tree_of(results)

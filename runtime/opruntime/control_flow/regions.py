@@ -1,6 +1,6 @@
 """Tracing a branch or a loop's body: its nodes are recorded in the step's trace, and then cut out of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opruntime.ir.graph import Node, Primitive, Value
@@ -73,6 +73,15 @@ class Region:
         self.writes: dict[Storage, Value] = {}
         self.depth = sum(tape.depth for tape in state.tapes)
         self.tracked = _Tracked([*state.tapes, *filter(None, [before])])
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node]) -> "Region":
+        """For nodes that were recorded earlier, and have been taken out of the trace's graph."""
+        region = cls()
+        region.nodes = list(nodes)
+        for node in nodes:
+            region.record(node.primitive, node.operands, node.attributes, node.outputs)
+        return region
 
     def record(self, *application: Any) -> None:
         self.applications.append(application)

@@ -14,7 +14,7 @@ from opruntime.ir.custom import CustomKernels
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.primitives.dispatch import apply_many, is_tracing, same_shape, shape_error, shown, state
 from opruntime.primitives.elementwise import cast
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import LibraryCall
 from opruntime.tracing.eager import array_of, untraced
 from opruntime.tracing.tensor import as_tensor, is_tensor, read, wrap
 
@@ -101,7 +101,7 @@ class _Op:
                 state.context.check_kernel(name, self._python_kernel)
             sizes = [size for shape, _ in types for size in shape]
             run = self._python_runner(len(operands), types)
-            outputs = HostCall(name, run, types, effect=True, rehearsal=run, vjp=self._vjp)(operands, sizes)
+            outputs = LibraryCall(name, run, types, effect=True, rehearsal=run, vjp=self._vjp)(operands, sizes)
         else:
             outputs = apply_many(self._primitive, operands, kernels, types, workspace)
         results: list[Any] = [wrap(value) for value in outputs]

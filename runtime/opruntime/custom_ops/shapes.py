@@ -12,7 +12,7 @@ from opruntime.ir.custom import ArraySpec
 from opruntime.ir.graph import ArrayType, Value
 from opruntime.ir.symbolic import Size, Symbol, expressions_in
 from opruntime.primitives.dispatch import Context, holds, is_tracing, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import LibraryCall
 from opruntime.tracing.eager import untraced
 from opruntime.tracing.scalars import Symbolic, as_size, wrapped
 from opruntime.tracing.tensor import check_dtype, on_host
@@ -81,7 +81,7 @@ class ShapeRule:
         late = [tuple([Symbol(f"{self.name} size", size, late=True) for size in shape]) for shape, _ in types]
         late_workspace = Symbol(f"{self.name} workspace", workspace, late=True)
         defines = [*(symbol for shape in late for symbol in shape), late_workspace]
-        HostCall(f"{self.name} shape", find_sizes, defines=defines, assumes=True)(list(unknown.values()), sizes)
+        LibraryCall(f"{self.name} shape", find_sizes, defines=defines, assumes=True)(list(unknown.values()), sizes)
         return tuple([(shape, dtype) for shape, (_, dtype) in zip(late, types, strict=True)]), late_workspace, is_list
 
     def _call(self, described: Sequence[Any], line: Line | None) -> Inferred:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.ir._values import Node as Node
 from opruntime.ir._values import Value as Value
-from opruntime.ir.symbolic import Expr, Shape
+from opruntime.ir.symbolic import Expr, Shape, Symbol
 
 ArrayType = tuple[Shape, np.dtype[Any]]
 
@@ -34,7 +34,13 @@ class Primitive:
     strided_operands: tuple[int, ...] = ()
     image_operands: tuple[int, ...] = ()  # its kernel takes these in NHWC, and any that are in neither list row-major
     overwrites_first = False  # its kernel turns the first operand into the output, in place
-    rehearses_as_identity = False  # it waits for other processes, so while tracing its operand stands in for its result
+    effect = False  # it must run exactly once for each call, and in order
+    exchanges = False  # it waits for other processes, so while tracing its operand stands in for its result
+    # It may raise AssumptionFailed. The caller's arrays are written only after the last such node, so that the call
+    # can be traced and run again.
+    assumes = False
+    defines: Sequence[Symbol] = ()  # the late sizes that it finds
+    subgraphs: tuple["Graph", ...] = ()
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         raise NotImplementedError
@@ -58,6 +64,13 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def with_primitive(node: Node, primitive: Primitive, attributes: tuple[Any, ...]) -> Node:
+    """A node that makes the same values from the same operands."""
+    twin = Node(primitive, node.operands, attributes, node.line)
+    twin.outputs = node.outputs
+    return twin
 
 
 class Input(NamedTuple):

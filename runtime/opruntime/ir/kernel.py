@@ -108,6 +108,15 @@ class Loop(NamedTuple):
     instructions: tuple[Instruction, ...]
 
 
+class Jump(NamedTuple):
+    """If its 0-d boolean input is `when`, the run goes on after the jump labelled `target`. No input counts as true."""
+
+    label: int
+    target: int
+    when: bool
+    is_host: bool  # the device cannot capture it, or a host node lies in its branch or loop
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class KernelSpec:
     """One node of the execution order.
@@ -121,6 +130,8 @@ class KernelSpec:
     | scan         | x                     | out       | (ufunc name,): accumulate along the last axis |
     | argsort      | x                     | out       | stable, along the last axis, NaN last, int64 |
     | searchsorted | sorted (1-d), x       | out       | (right,): int64 |
+    | jump         | maybe a condition     |           | a `Jump` |
+    | host         | the operands          | results   | (the primitive, its sizes); no back end sees it |
 
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two
     strides is 1. The addend has c's shape and dtype, and may be c itself. Inputs are float32, float64,
@@ -138,3 +149,11 @@ class KernelSpec:
     line: Line | None = None
     after_check: bool = False  # an earlier kernel may have faulted
     names: list[str] = field(default_factory=list)  # of the ops that it computes
+
+    @property
+    def is_host(self) -> bool:
+        return self.op == "host" or (isinstance(self.attributes, Jump) and self.attributes.is_host)
+
+    @property
+    def exchanges(self) -> bool:
+        return self.op == "collective" or (self.op == "host" and self.attributes[0].exchanges)

@@ -1,14 +1,17 @@
-from collections.abc import Sequence
 from typing import Any, final
 
 import numpy as np
 
-from opruntime.backends._slots import DeviceAddress, SizeTable
-from opruntime.ir.kernel import Buffer, Ref
+from opruntime.backends._arguments import PackedArguments
+from opruntime.backends._slots import DeviceAddress
 from opruntime.kernels.graph import KernelGraph
 
 @final
 class OpRuntimeInfo:
+    @property
+    def launches(self) -> tuple[tuple[Any, PackedArguments], ...]: ...
+    @property
+    def work_size(self) -> int: ...
     @property
     def input_count(self) -> int: ...
     @property
@@ -24,7 +27,4 @@ class OpRuntimeInfo:
     def input_device_address(self, index: int) -> DeviceAddress: ...
     def input_layout(self, index: int) -> tuple[tuple[int, ...], tuple[int, ...], int]: ...
 
-def describe(
-    op: str, reads: Sequence[Ref], writes: Sequence[Ref], workspaces: Sequence[Buffer], sizes: SizeTable
-) -> OpRuntimeInfo: ...
 def cache_graph_op_runtime_info(graph: KernelGraph) -> None: ...

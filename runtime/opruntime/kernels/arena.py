@@ -8,7 +8,7 @@ from opruntime.kernels._lock import FairLock
 
 
 class ArenaUser(Protocol):
-    def _arena_moved(self) -> None:
+    def arena_moved(self) -> None:
         """Drop everything that holds an address in the arena."""
 
 
@@ -34,6 +34,6 @@ class Arena:
             self.device.synchronize()  # launches in flight still use the old block
             del self._blocks[index], block
             for user in list(self.users):
-                user._arena_moved()
+                user.arena_moved()
         self._blocks[index] = self.device.allocate(size)
         return self._blocks[index]

@@ -1,41 +1,122 @@
-"""From a graph to the kernels that compute it on one device."""
+"""From a graph to the kernels that compute it on one device, in the order in which they run."""
 
 import os
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+
+import numpy as np
 
 from opruntime.backends.base import Device
-from opruntime.ir.graph import Graph
-from opruntime.ir.kernel import KernelSpec
-from opruntime.passes.buffers import LoweredGraph, assign_buffers
+from opruntime.errors import AssumptionFailed
+from opruntime.ir.graph import Graph, Input, Value
+from opruntime.ir.kernel import Home, Instruction, Jump, KernelSpec, Level, Loop, Ref
+from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
 from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.fusion import Policy, fuse
 from opruntime.passes.launches import gather_loops, loop_small_products
 from opruntime.passes.loops import kernel_specs
 from opruntime.passes.products import improve_products
 from opruntime.passes.recomputation import recompute_cheap_values
-from opruntime.primitives.views import BARRIER
+from opruntime.primitives.control import Branch, Control, Guard
+from opruntime.primitives.views import BARRIER, INDEX
 
 
 def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tuple[LoweredGraph, list[KernelSpec]]:
     """`may_share` limits fusion to the statements that it allows in one kernel."""
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
-    if may_share is None:
-        if any(node.primitive.image_operands for node in graph.nodes):
-            from opruntime.passes.convolutions import fuse_into_convolutions  # most steps never load it
+    lowered, specs = _Converter(device, may_share).convert(graph)
+    is_checked = False
+    for spec in specs:
+        spec.after_check = is_checked
+        is_checked = is_checked or "check_index" in spec.names or "guard" in spec.names
+    return lowered, specs
 
-            graph = fuse_into_convolutions(graph)
-        graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
-    lowered = assign_buffers(graph, device)
-    statements = lowered.statements if may_share else improve_products(lowered.statements)
-    # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.
-    saves_launches = (
-        device.has_costly_launches and not may_share and all(n.primitive is not BARRIER for n in graph.nodes)
-    )
-    groups = fuse(
-        loop_small_products(statements) if saves_launches else statements, device.max_loop_operands, may_share
-    )
-    lowered.statements = []
-    if saves_launches:
-        specs = kernel_specs(groups, 1, device.max_loop_operands)
-        return lowered, gather_loops(specs, device.max_kernel_loops, 6 * device.max_loop_operands)
-    return lowered, kernel_specs(groups, 1 if may_share else device.max_kernel_loops, device.max_loop_operands)
+
+class _Converter:
+    """The passes see a guard, a branch or a loop as a host node. Afterwards its own kernels take that node's place."""
+
+    def __init__(self, device: Device, may_share: Policy | None) -> None:
+        self.device, self.may_share = device, may_share
+        self.checks: list[Check] = []
+        self.labels = count()
+
+    def convert(self, graph: Graph, places: Sequence[Ref] | None = None) -> tuple[LoweredGraph, list[KernelSpec]]:
+        lowered, specs = self._run_passes(graph, places)
+        return lowered, [part for spec in specs for part in (self._parts(spec) if spec.op == "host" else (spec,))]
+
+    def _run_passes(self, graph: Graph, places: Sequence[Ref] | None) -> tuple[LoweredGraph, list[KernelSpec]]:
+        device, may_share = self.device, self.may_share
+        if any(isinstance(node.primitive, Control) for node in graph.nodes):
+            from opruntime.passes.loop_rows import carry_rows  # most steps never load it
+
+            graph = carry_rows(graph, device.xp)
+        if may_share is None:
+            if any(node.primitive.image_operands for node in graph.nodes):
+                from opruntime.passes.convolutions import fuse_into_convolutions  # nor this
+
+                graph = fuse_into_convolutions(graph)
+            graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
+        lowered = assign_buffers(graph, device, self.checks, places)
+        statements = lowered.statements if may_share else improve_products(lowered.statements)
+        # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.
+        saves_launches = (
+            device.has_costly_launches and not may_share and all(n.primitive is not BARRIER for n in graph.nodes)
+        )
+        groups = fuse(
+            loop_small_products(statements) if saves_launches else statements, device.max_loop_operands, may_share
+        )
+        lowered.statements = []
+        if saves_launches:
+            specs = kernel_specs(groups, 1, device.max_loop_operands)
+            return lowered, gather_loops(specs, device.max_kernel_loops, 6 * device.max_loop_operands)
+        return lowered, kernel_specs(groups, 1 if may_share else device.max_kernel_loops, device.max_loop_operands)
+
+    def _parts(self, spec: KernelSpec) -> list[KernelSpec]:
+        primitive = spec.attributes[0]
+        if isinstance(primitive, Guard):
+            return [self._guard(spec, primitive)]
+        if not isinstance(primitive, Control):
+            return [spec]
+        condition, *operands = spec.inputs
+        is_branch = isinstance(primitive, Branch)
+        bodies = [self._inlined(graph, operands, spec.outputs, is_branch) for graph in primitive.subgraphs]
+        on_host = not self.device.captures_jumps or any(part.is_host for body in bodies for part in body)
+        start, middle, end = (next(self.labels) for _ in range(3))
+
+        def jump(name: str, tested: list[Ref], label: int, target: int, when: bool) -> KernelSpec:
+            return KernelSpec("jump", tested, [], Jump(label, target, when, on_host), spec.line, names=[name])
+
+        first = jump(primitive.name, [condition], start, middle, False)
+        if is_branch:
+            otherwise, last = jump("else", [], middle, end, True), jump("end", [], end, end, False)
+            return [first, *bodies[0], otherwise, *bodies[1], last]
+        first.outputs = spec.outputs  # what it carries is live from here
+        return [first, *bodies[0], jump("repeat", [condition], middle, start, True)]
+
+    def _inlined(self, graph: Graph, operands: list[Ref], outputs: list[Ref], is_branch: bool) -> list[KernelSpec]:
+        """To a subgraph, the memory of the graph around it is the caller's, and its outputs are writes to that."""
+        own = outputs if is_branch else outputs[:1]  # a loop's other outputs are its first operands
+        inputs = [*[Input(Value(ref.shape, ref.dtype), ref.strides, "") for ref in own], *graph.inputs]
+        writes = {given.value: output for given, output in zip(inputs, graph.outputs, strict=False)}
+        homes = {ref.buffer: ref.buffer.home for ref in own + operands if ref.buffer.home is not Home.CONSTANT}
+        for buffer in homes:
+            buffer.home = Home.INPUT
+        specs = self.convert(Graph(inputs, graph.nodes, writes=writes), own + operands)[1]
+        for buffer, home in homes.items():
+            buffer.home = home
+        return specs
+
+    def _guard(self, spec: KernelSpec, guard: Guard) -> KernelSpec:
+        """0 is a valid index for the size 1 alone. In a launch of its own, it keeps its order among the checks."""
+        message = guard.message.replace("{", "{{").replace("}", "}}")
+        self.checks.append(Check(partial(AssumptionFailed, guard=guard.label), message, spec.line))
+        steps = [
+            ("load", np.dtype(bool), (), spec.inputs[0]),
+            ("cast", INDEX, (0,), None),
+            ("literal", INDEX, (), INDEX.type(0)),
+            ("check_index", INDEX, (2, 1), len(self.checks)),
+        ]
+        loop = Loop((), 0, tuple([Instruction(*step, Level.SCALAR) for step in steps]))
+        return KernelSpec("fused", spec.inputs, [], (loop,), spec.line, names=["guard"])

@@ -5,7 +5,6 @@ from typing import Any
 
 from opruntime.backends._slots import arena_offset
 from opruntime.ir.kernel import Buffer, Ref
-from opruntime.kernels.declarations import Declarations
 from opruntime.kernels.nodes import KernelNode
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"} | dict.fromkeys(map(chr, range(32)), " "))
@@ -26,28 +25,32 @@ def _describe_output(info: Any, index: int, ref: Ref) -> str:
 
 
 def draw(
-    inputs: Sequence[KernelNode], kernels: Sequence[KernelNode], results: Sequence[Ref], declared: Declarations | None
+    inputs: Sequence[KernelNode],
+    kernels: Sequence[KernelNode],
+    results: Sequence[Ref],
+    declared: dict[KernelNode, list[KernelNode]],
+    dependencies: list[tuple[KernelNode, KernelNode]],
 ) -> str:
-    no_ops = [node for node in declared.nodes if node.runtime_info is None] if declared else []
+    """`declared` has the producers of each node of a hand-built graph."""
+    no_ops = [node for node in declared if node.runtime_info is None]
     names = {node: f"n{index}" for index, node in enumerate([*inputs, *kernels, *no_ops])}
     lines = ["digraph KernelGraph {", "  node [shape=box];"]
     edges: dict[str, None] = {}
     writers: dict[Buffer, list[KernelNode]] = {}
     for node in [*inputs, *kernels]:
-        outputs = [_describe_output(node.runtime_info, index, ref) for index, ref in enumerate(node._writes)]
+        outputs = [_describe_output(node.runtime_info, index, ref) for index, ref in enumerate(node.spec.outputs)]
         lines.append(f"  {names[node]} [label={_label(f'{node.name}: {node.op}', *outputs)}];")
-        sources = [writer for ref in node._reads for writer in writers.get(ref.buffer, ())]
-        if declared and node in declared.producers:
-            sources = [s for s in sources if s not in declared.nodes and s not in declared.inputs]
+        sources = [writer for ref in node.spec.inputs for writer in writers.get(ref.buffer, ())]
+        if node in declared:
+            sources = [s for s in sources if s not in declared and s not in inputs]
         edges.update({f"  {names[source]} -> {names[node]};": None for source in sources})
-        for ref in node._writes:
+        for ref in node.spec.outputs:
             writers.setdefault(ref.buffer, []).append(node)
     for node in no_ops:
         lines.append(f"  {names[node]} [label={_label(f'{node.name}: {node.op}', 'no-op')}, style=dashed];")
     for index, ref in enumerate(results):
         lines.append(f'  r{index} [label="output {index}", shape=ellipse];')
         edges.update({f"  {names[source]} -> r{index};": None for source in writers.get(ref.buffer, ())})
-    if declared:
-        edges.update({f"  {names[p]} -> {names[n]};": None for n, found in declared.producers.items() for p in found})
-        edges.update({f"  {names[a]} -> {names[b]} [style=dotted];": None for a, b in declared.dependencies})
+    edges.update({f"  {names[p]} -> {names[n]};": None for n, found in declared.items() for p in found})
+    edges.update({f"  {names[a]} -> {names[b]} [style=dotted];": None for a, b in dependencies})
     return "\n".join([*lines, *edges, "}"]) + "\n"

@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opruntime.backends import device_of
-from opruntime.backends._slots import SizeTable, slot_of
-from opruntime.backends.base import Array, Device
+from opruntime.backends._slots import slot_of
+from opruntime.backends.base import Array, Binding
 from opruntime.errors import AssumptionFailed, at_line
 from opruntime.ir.kernel import Home, Ref
+from opruntime.ir.symbolic import compile_expressions
 from opruntime.kernels.nodes import KernelNode
+from opruntime.kernels.plan import Plan
 
 
-def viewer(ref: Ref, sizes: SizeTable, device: Device) -> Callable[[], Array]:
+def _viewer(ref: Ref, plan: Plan) -> Callable[[], Array]:
     """What gives an array over `ref` in the current plan, wherever its input or result lies by then."""
-    slot, dtype = slot_of(ref.buffer), ref.dtype
-    shape, strides, offset = sizes.value((ref.shape, ref.strides, ref.offset))
+    slot, dtype, device = slot_of(ref.buffer), ref.dtype, plan.arena.device
+    shape, strides, offset = plan.sizes.value((ref.shape, ref.strides, ref.offset))
     strides = tuple([stride * dtype.itemsize for stride in strides])
 
     def view() -> Array:
@@ -28,36 +30,66 @@ def viewer(ref: Ref, sizes: SizeTable, device: Device) -> Callable[[], Array]:
     return lambda: fixed
 
 
-class HostStep:
-    """A host node bound to one plan. `found_sizes` takes its late sizes, and lays out what depends on them."""
+class HostJump:
+    """A jump that the device cannot capture."""
 
-    def __init__(
-        self,
-        node: KernelNode,
-        sizes: SizeTable,
-        device: Device,
-        wait: Callable[[], None],
-        found_sizes: Callable[[KernelNode, Sequence[Any]], None] | None,
-    ) -> None:
-        self.node, self.sizes, self.device, self.wait, self.found_sizes = node, sizes, device, wait, found_sizes
-        self.call, arguments = node._spec.attributes
-        self.arguments = sizes.value(arguments)
-        self.inputs = [viewer(ref, sizes, device) for ref in node._reads]
-        self.outputs = [] if found_sizes else self._output_viewers()
+    def __init__(self, node: KernelNode, plan: Plan, binding: Binding) -> None:
+        self.spec, self.plan, self.binding = node.spec, plan, binding
 
-    def _output_viewers(self) -> list[Callable[[], Array]]:
-        return [viewer(ref, self.sizes, self.device) for ref in self.node._writes]
+    def bind(self) -> Callable[[], bool]:
+        """What tells, for the current plan, whether the jump is taken."""
+        spec, wait, when = self.spec, self.binding.wait, self.spec.attributes[2]
+        condition = _viewer(spec.inputs[0], self.plan) if spec.inputs else lambda: True
+        waits = bool(spec.inputs) or spec.after_check
 
-    def __call__(self) -> None:
-        self.wait()
-        results = self.call.function(*[view() for view in self.inputs], *self.arguments)
-        outputs = self.outputs
-        if self.found_sizes:
-            self.found_sizes(self.node, results[len(self.call.types) :])
-            outputs = self._output_viewers()
-        for view, result in zip(outputs, results, strict=False):
-            target = view()
-            if result.shape != target.shape or result.dtype != target.dtype:
-                problem = f"{self.call.name} gave {result.dtype}{result.shape}, not {target.dtype}{target.shape}"
-                raise (AssumptionFailed if self.call.assumes else ValueError)(at_line(problem, self.node.line))
-            target[...] = result if device_of(result) is self.device else self.device.upload(result)
+        def is_taken() -> bool:
+            if waits:
+                wait()
+            return bool(condition()) is when
+
+        return is_taken
+
+
+class HostCall:
+    """A node of a `HostPrimitive`."""
+
+    def __init__(self, node: KernelNode, plan: Plan, binding: Binding) -> None:
+        self.node, self.plan, self.binding = node, plan, binding
+        self.primitive, sizes = node.spec.attributes
+        self.atoms = plan.atoms(sizes)
+        self.evaluate = compile_expressions(self.atoms, sizes) if self.atoms else lambda: sizes
+        self.stage = plan.stage_of(*self.primitive.defines)
+
+    def bind(self) -> Callable[[], None]:
+        """What runs it in the current plan."""
+        primitive, plan, known, spec = self.primitive, self.plan, self.plan.sizes.known, self.node.spec
+        inputs = [_viewer(ref, plan) for ref in spec.inputs]
+        outputs = [] if primitive.defines else [_viewer(ref, plan) for ref in spec.outputs]
+
+        def run() -> None:
+            self.binding.wait()
+            sizes = self.evaluate(*[known[atom] for atom in self.atoms]) if self.atoms else self.evaluate()
+            results = primitive.run(*[view() for view in inputs], *sizes)
+            if primitive.defines:
+                self._define(results[len(spec.outputs) :])
+            for view, result in zip(outputs or [_viewer(ref, plan) for ref in spec.outputs], results, strict=False):
+                self._store(result, view())
+
+        return run
+
+    def _define(self, numbers: Sequence[Any]) -> None:
+        """Take the late sizes, and lay out what depends on them."""
+        self.plan.sizes.known.update(zip(self.primitive.defines, numbers, strict=True))
+        try:
+            for index, shape in self.stage.select(self.plan).results:
+                self.binding.place_result(index, shape)
+        except (ArithmeticError, MemoryError, ValueError):
+            self.plan.check_guards(self.stage)  # a size such as `n - 3` may make sense only where they hold
+            raise
+
+    def _store(self, result: Array, target: Array) -> None:
+        if result.shape != target.shape or result.dtype != target.dtype:
+            problem = f"{self.primitive.name} gave {result.dtype}{result.shape}, not {target.dtype}{target.shape}"
+            raise (AssumptionFailed if self.primitive.assumes else ValueError)(at_line(problem, self.node.line))
+        device = self.plan.arena.device
+        target[...] = result if device_of(result) is device else device.upload(result)

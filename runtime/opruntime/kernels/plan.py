@@ -11,11 +11,13 @@ from opruntime.backends._slots import SizeTable, point_at, set_size, slot_of
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.symbolic import Expr, Polynomial, Size, Symbol, compile_expressions, expressions_in, parts
 from opruntime.kernels._planner import MemoryPlanner
+from opruntime.kernels._replay import Placement, Placements, ShapeCache
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.nodes import KernelNode
+from opruntime.primitives.host import SizeGuard
 
 
-class Stage:
+class Stage(Placements):
     """The sizes that become known together, and the buffers and results that have those sizes."""
 
     def __init__(self, index: int) -> None:
@@ -23,18 +25,32 @@ class Stage:
         self.positions: list[int] = []  # in the size table
         self.lifetimes: list[tuple[Buffer, int, int]] = []
         self.outside_arena: list[Buffer] = []
-        self.results: list[int] = []
-        self.current: tuple[Any, ...] | None = None  # the values of `atoms` that it is laid out for
-        self.bytes = 0
+        self.results: list[tuple[int, Ref]] = []
 
     def prepare(self, plan: "Plan") -> None:
         expressions = [plan.sizes.expressions[position] for position in self.positions]
-        self.atoms = plan.atoms(expressions)
+        shapes = [size for _, ref in self.results for size in ref.shape]
+        super().__init__(plan.atoms(expressions + shapes), plan.sizes.known)
         self.layout_atoms = plan.atoms([buffer.count for buffer, _, _ in self.lifetimes])
         self.evaluate = compile_expressions(self.atoms, expressions) if expressions else None
-        self.planner = MemoryPlanner(
-            [(slot_of(b), b.count, first, last) for b, first, last in self.lifetimes], plan.sizes
-        )
+        self.planner = MemoryPlanner([(slot_of(b), b.count, i, j) for b, i, j in self.lifetimes], plan.sizes)
+        self.slots = [slot_of(buffer) for buffer in [*self.outside_arena, *(b for b, _, _ in self.lifetimes)]]
+
+    def lay_out(self, plan: "Plan") -> Placement:
+        """What `select` does for sizes that it has not seen lately."""
+        sizes = plan.sizes
+        if self.evaluate is not None:
+            sizes.assign(self.positions, self.evaluate(*[sizes.known[atom] for atom in self.atoms]))
+        for buffer in self.outside_arena:
+            set_size(buffer.slot, sizes.at(sizes.position(buffer.count)) * buffer.dtype.itemsize)
+        needed = self.planner.lay_out()
+        if self.lifetimes:
+            block = plan.arena.reserve(self.index, needed)
+            self.planner.place(plan.arena.device.address(block), block)
+        if self.index == 0:
+            plan.count_shape()
+        results = tuple([(index, sizes.value(ref.shape)) for index, ref in self.results])
+        return Placement(self.slots, sizes, self.positions, results, needed)
 
 
 class Plan:
@@ -43,28 +59,28 @@ class Plan:
     def __init__(
         self, inputs: Sequence[Ref], nodes: Sequence[KernelNode], results: Sequence[Ref], sizes: SizeTable, arena: Arena
     ) -> None:
-        self.sizes = sizes
-        self.arena = arena
-        self.results = results
+        self.sizes, self.arena, self.results = sizes, arena, results
         self.stages = [Stage(0)]
-        self.stage_after: dict[KernelNode, Stage] = {}
-        self._symbol_stages: dict[Symbol, int] = {}
-        for node in nodes:
-            if node.is_host and (symbols := node._spec.attributes[0].defines):
-                self._symbol_stages.update(dict.fromkeys(symbols, len(self.stages)))
-                self.stage_after[node] = Stage(len(self.stages))
-                self.stages.append(self.stage_after[node])
+        self.late_symbols: dict[Symbol, int] = {}  # with the stage of each
+        self._calls = [node.spec.attributes for node in nodes if node.spec.op == "host"]
+        for primitive, _ in self._calls:
+            if not self.late_symbols.keys() >= set(primitive.defines):  # a branch's gradient repeats its nodes
+                self.late_symbols.update(dict.fromkeys(primitive.defines, len(self.stages)))
+                self.stages.append(Stage(len(self.stages)))
         self._sort_buffers(_lifetimes(nodes, [*inputs, *results]))
         for index, ref in enumerate(results):
-            self.stage_of(*expressions_in(ref.shape)).results.append(index)
+            self.stage_of(*ref.shape).results.append((index, ref))
         for position, expression in enumerate(sizes.expressions):
             self.stage_of(expression).positions.append(position)
         for stage in self.stages:
             stage.prepare(self)
-        described = expressions_in((*inputs, *results))
-        if sizes.expressions or described or any(node.is_host for node in nodes):
-            described += [size for node in nodes for size in node._expressions()]
-        self.parameters = [a for a in self.atoms(sizes.expressions + described) if a not in self._symbol_stages]
+        described = expressions_in((*inputs, *results, *[given for _, given in self._calls]))
+        if sizes.expressions or described or self._calls:
+            described += [size for node in nodes for size in node.sizes()]
+        self.parameters = [a for a in self.atoms(sizes.expressions + described) if a not in self.late_symbols]
+        self.resize_count = -1
+        self._seen = ShapeCache(self.stages[0].atoms, sizes.known)
+        arena.users.add(self)
 
     def _sort_buffers(self, lifetimes: dict[Buffer, list[int]]) -> None:
         device = self.arena.device
@@ -81,9 +97,13 @@ class Plan:
             elif isinstance(buffer.count, Expr):
                 stage.outside_arena.append(buffer)
 
+    @property
+    def bytes(self) -> int:
+        return sum(stage.current.bytes for stage in self.stages if stage.current)
+
     def stage_of(self, *sizes: Size) -> Stage:
         symbols = [symbol for size in sizes if isinstance(size, Expr) for symbol in size.symbols]
-        return self.stages[max([self._symbol_stages.get(symbol, 0) for symbol in symbols], default=0)]
+        return self.stages[max([self.late_symbols.get(symbol, 0) for symbol in symbols], default=0)]
 
     def atoms(self, sizes: Iterable[Size]) -> list[Expr]:
         """The parameters and late symbols that these sizes are made of.
@@ -100,32 +120,47 @@ class Plan:
                 found[size] = None
         return list(found)
 
-    def resize(self, stage: Stage) -> None:
-        """Bring the stage up to date with `sizes.known`."""
-        known = self.sizes.known
-        values = tuple([known[atom] for atom in stage.atoms])
-        if values == stage.current:
-            return
-        stage.current = None
-        if stage.evaluate is not None:
-            self.sizes.assign(stage.positions, stage.evaluate(*values))
-        for buffer in stage.outside_arena:
-            set_size(buffer.slot, self.sizes.at(self.sizes.position(buffer.count)) * buffer.dtype.itemsize)
-        stage.bytes = stage.planner.lay_out()
-        if stage.lifetimes:
-            block = self.arena.reserve(stage.index, stage.bytes)
-            stage.planner.place(self.arena.device.address(block), block)
-        stage.current = values
+    def atoms_of(self, nodes: Sequence[KernelNode]) -> list[Expr]:
+        """Those that decide the sizes and the arena addresses of these nodes."""
+        if not (self.parameters or self.late_symbols):
+            return []
+        buffers = [buffer for node in nodes for buffer in _buffers(node) if buffer.home is Home.ARENA]
+        stages = {self.stage_of(buffer.count) for buffer in buffers}
+        layouts = [atom for stage in stages for atom in stage.layout_atoms]
+        return self.atoms([size for node in nodes for size in node.sizes()] + layouts)
 
-    def forget_addresses(self) -> None:
+    def count_shape(self) -> None:
+        if not self._seen.get():
+            self._seen.put(True)
+            self.resize_count += 1
+
+    def check_guards(self, stage: Stage) -> None:
+        """Run, ahead of their place, the checks of what the trace assumed about the sizes of this stage."""
+        for primitive, _ in self._calls:
+            if isinstance(primitive, SizeGuard) and self.stage_of(primitive.expression) is stage:
+                primitive.run(self.sizes.value(primitive.expression))
+
+    def arena_moved(self) -> None:
         for stage in self.stages:
-            stage.current = None
+            stage.clear()
+
+
+def _buffers(node: KernelNode) -> list[Buffer]:
+    return [ref.buffer for ref in node.spec.inputs + node.spec.outputs] + node.kernel.workspaces
 
 
 def _lifetimes(nodes: Sequence[KernelNode], ends: Sequence[Ref]) -> dict[Buffer, list[int]]:
-    """The first and the last node that touch each buffer."""
+    """The first and the last node that need each buffer, in the order of the first."""
     lifetimes = {ref.buffer: [0, len(nodes)] for ref in ends}
+    jumps: dict[Any, int] = {}
     for index, node in enumerate(nodes):
-        for buffer in [ref.buffer for ref in node._reads + node._writes] + node._workspaces:
+        for buffer in _buffers(node):
             lifetimes.setdefault(buffer, [index, index])[1] = index
+        if node.spec.op == "jump":
+            label, target, *_ = node.spec.attributes
+            if target in jumps:  # what enters a loop is needed again by its next iteration
+                for span in lifetimes.values():
+                    if span[0] <= jumps[target] <= span[1]:
+                        span[1] = max(span[1], index)
+            jumps[label] = index
     return lifetimes

@@ -12,25 +12,25 @@ from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Expr, Symbol, evaluate
 from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.graph import KernelGraph
+from opruntime.kernels.nodes import KernelNode
 
 
 def prepare(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tuple[Any, ...]]:
     """The arrays in the layouts that the kernels read, copied where they differ, and the graph's parameters."""
-    if len(given) != len(graph._inputs):
-        raise TypeError(f"the graph has {len(graph._inputs)} inputs, but run was given {len(given)} arrays")
-    arrays = [_checked(graph, index, item) for index, item in enumerate(given)]
+    if len(given) != len(graph.inputs):
+        raise TypeError(f"the graph has {len(graph.inputs)} inputs, but run was given {len(given)} arrays")
+    arrays = [_checked(graph, node, item) for node, item in zip(graph.inputs, given, strict=True)]
     cache_graph_op_runtime_info(graph)
-    symbols = _solve(graph, arrays) if graph._plan else None
-    if symbols is None and graph._declared is not None:
-        graph._retrace(arrays)
+    symbols = _solve(graph, arrays) if graph.plan else None
+    if symbols is None and graph.retrace(arrays):
         symbols = _solve(graph, arrays)
     if symbols is None:
-        expected = ", ".join(f"{node.name} {node._writes[0].shape}" for node in graph._inputs)
+        expected = ", ".join(f"{node.name} {node.spec.outputs[0].shape}" for node in graph.inputs)
         raise ValueError(f"the shapes {[a.shape for a in arrays]} do not fit the graph, which was made for {expected}")
     _check_writes(graph, arrays)
-    refs = [node._writes[0] for node in graph._inputs]
+    refs = [node.spec.outputs[0] for node in graph.inputs]
     laid_out = [_laid_out(array, _value(ref.strides, symbols)) for array, ref in zip(arrays, refs, strict=True)]
-    return laid_out, _value(tuple(graph._parameters), symbols)
+    return laid_out, _value(tuple(graph.parameters), symbols)
 
 
 def _value(item: Any, symbols: dict[Expr, int]) -> Any:
@@ -38,40 +38,38 @@ def _value(item: Any, symbols: dict[Expr, int]) -> Any:
     return evaluate(item, lambda part: symbols.get(part, part.example) if isinstance(part, Symbol) else None)
 
 
-def _checked(graph: KernelGraph, index: int, item: Any) -> Array:
-    node = graph._inputs[index]
+def _checked(graph: KernelGraph, node: KernelNode, item: Any) -> Array:
     array = np.asarray(item) if isinstance(item, np.generic) else item
     if type(array) not in (np.ndarray, np.memmap) and not is_cuda_array(array):
         raise TypeError(f"{node.name} must be a NumPy or CuPy array, not {type(item).__name__}")
-    if is_cuda_array(array) and device_of(array) is not graph._device:
-        raise ValueError(f"{node.name} is on {device_of(array).name}, but the graph runs on {graph._device.name}")
-    declared = graph._declared and graph._declared.inputs[node]
-    dtype = declared.dtype if declared else node._writes[0].dtype
+    if is_cuda_array(array) and device_of(array) is not graph.device:
+        raise ValueError(f"{node.name} is on {device_of(array).name}, but the graph runs on {graph.device.name}")
+    dtype, device_dtype = graph.input_dtypes(node)
     if array.dtype != dtype:
         raise TypeError(f"{node.name} must have dtype {dtype}, not {array.dtype}")
-    return array.astype(declared.device_dtype, copy=False) if declared else array
+    return array if dtype == device_dtype else array.astype(device_dtype)
 
 
 def _solve(graph: KernelGraph, arrays: list[Array]) -> dict[Expr, int] | None:
     """The value of each symbol, or None if the shapes do not fit."""
     symbols: dict[Expr, int] = {}
-    refs: list[Ref] = [node._writes[0] for node in graph._inputs]
+    refs: list[Ref] = [node.spec.outputs[0] for node in graph.inputs]
     for ref, array in zip(refs, arrays, strict=True):
         symbols |= {size: n for size, n in zip(ref.shape, array.shape, strict=False) if isinstance(size, Symbol)}
     if any(_value(ref.shape, symbols) != array.shape for ref, array in zip(refs, arrays, strict=True)):
         return None
     try:
-        return symbols if all(_value(guard, symbols) == wanted for guard, wanted in graph._guards.items()) else None
+        return symbols if all(_value(guard, symbols) == wanted for guard, wanted in graph.guards.items()) else None
     except ArithmeticError:
         return None
 
 
 def _check_writes(graph: KernelGraph, arrays: list[Array]) -> None:
-    described = list(zip(graph._inputs, graph._written, arrays, strict=True))
+    described = list(zip(graph.inputs, graph.written, arrays, strict=True))
     for node, written, array in described:
         if written and not getattr(array.flags, "writeable", True):
             raise ValueError(f"the graph writes to {node.name}, which is read-only")
-    for (node, written, a), (other, other_written, b) in combinations(described, 2) if any(graph._written) else ():
+    for (node, written, a), (other, other_written, b) in combinations(described, 2) if any(graph.written) else ():
         if (written or other_written) and may_share_memory(a, b):
             raise ValueError(f"{node.name} and {other.name} may share memory, and the graph writes to one of them")
 

@@ -8,15 +8,17 @@ import numpy as np
 
 from opruntime.control_flow.loops import CARRIED
 from opruntime.control_flow.regions import Region
-from opruntime.control_flow.subgraph import Runner, Subgraph, host_node
+from opruntime.control_flow.subgraph import loop
 from opruntime.errors import TraceError
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Symbol, expressions_in, symbols_of
+from opruntime.ir.symbolic import expressions_in, symbols_of
 from opruntime.onnx.limits import check_count
 from opruntime.onnx.sizes import known, number
 from opruntime.primitives import views
+from opruntime.primitives.control import defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, same_shape, state
+from opruntime.primitives.elementwise import cast
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, is_tensor, read, wrap
 
@@ -38,9 +40,9 @@ def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) 
     """The carried tensors after the last iteration, and the collected ones, stacked. `limit` may be None."""
     is_short = type(limit) is int and limit <= _MOST_UNROLLED
     if is_tracing() and not state.tapes and all(map(is_tensor, carried)) and not (is_short and goes_on is True):
-        loop = _Replayed(body, carried)
-        if loop.is_general and not (is_short and loop.never_breaks and known(goes_on) == [True]):
-            return loop.record(limit, goes_on)
+        replayed = _Replayed(body, carried, limit)
+        if replayed.is_general and not (is_short and replayed.never_breaks and known(goes_on) == [True]):
+            return replayed.record(limit, goes_on)
     return _unrolled(body, carried, limit, goes_on)
 
 
@@ -75,56 +77,37 @@ def _scalar(item: Any) -> Value:
 class _Replayed:
     """One iteration, traced for any index and any carried values."""
 
-    def __init__(self, body: Body, carried: Sequence[Any]) -> None:
+    def __init__(self, body: Body, carried: Sequence[Any], limit: Any) -> None:
         self._starts = [read(_any_index()), *[apply(CARRIED, (read(x),)) for x in carried]]
-        region = Region()
+        self._region = region = Region()
         try:
-            outputs = region.run(lambda: self._iterate(body))
+            region.run(lambda: self._iterate(body, limit))
         except NOT_GENERAL:
             self.is_general = False
             return
-        self._graph = Subgraph(region.nodes, outputs, given=self._starts)
-        sizes = symbols_of(expressions_in(tuple([value.shape for value in outputs])))
-        assumes = any(getattr(node.primitive, "assumes", False) for node in region.nodes)
-        ends = zip(self._starts, outputs[1:], strict=False)
+        sizes = symbols_of(expressions_in(tuple([value.shape for value in self._ends + self._rows])))
+        ends = zip(self._starts, self._ends, strict=True)
         self.is_general = (
-            not (assumes or region.writes)
-            and sizes.isdisjoint(self._graph.defined)
+            not (region.writes or any(node.primitive.assumes for node in region.nodes))
+            and sizes.isdisjoint(defined_symbols(region.nodes))
             and all(start.dtype == end.dtype and same_shape(start.shape, end.shape) for start, end in ends)
         )
 
-    def _iterate(self, body: Body) -> list[Value]:
-        index, *carried = map(wrap, self._starts)
-        iteration = body(index, *carried)
-        self.never_breaks = known(iteration.goes_on) == [True]
-        return [
-            _scalar(iteration.goes_on),
-            *[read(as_tensor(x)) for x in (index + 1, *iteration.carried, *iteration.collected)],
-        ]
+    def _iterate(self, body: Body, limit: Any) -> None:
+        index, *given = map(wrap, self._starts)
+        carried, collected, goes_on = body(index, *given)
+        self.never_breaks = known(goes_on) == [True]
+        self._goes_on = _is_due(index + 1, limit, goes_on)
+        self._ends, self._rows = ([read(as_tensor(x)) for x in part] for part in ((index + 1, *carried), collected))
 
     def record(self, limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
-        width, input_count, xp = len(self._starts), len(self._graph.inputs), state.context.device.xp
-        rows = self._graph.outputs[1 + width :]
         is_counted = limit is not None and self.never_breaks and known(goes_on) == [True]
-        found = [] if is_counted or not rows else [Symbol("iterations", None, late=True)]
-        count = found[0] if found else symbolic.maximum(as_size(limit), 0) if is_counted else 0
+        length = symbolic.maximum(as_size(limit), 0) if is_counted and self._rows else None
+        going, width = _is_due(0, limit, goes_on), len(self._starts)
+        found = loop("Loop", self._region.nodes, going, self._starts, self._goes_on, self._ends, self._rows, length)
+        return list(map(wrap, found[1:width])), list(map(wrap, found[width:]))
 
-        def control(runners: list[Runner], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-            going, most, *rest = arrays
-            current, fixed = rest[:width], rest[width:input_count]
-            columns = [[empty] for empty in rest[input_count:]]
-            iterations, most = 0, int(most)
-            while iterations < most and (is_counted or going):
-                going, *results = runners[0](current + fixed, numbers)
-                current, iterations = results[:width], iterations + 1
-                for column, row in zip(columns, results[width:], strict=True):
-                    column.append(row.reshape(1, *row.shape))
-            return [*current[1:], *map(xp.concatenate, columns), *[iterations] * len(found)]
 
-        most = np.iinfo(np.int64).max if limit is None else limit
-        operands = [_scalar(goes_on), _scalar(most), *self._graph.inputs, *map(_no_rows, rows)]
-        types = [*self._starts[1:], *[Value((count, *row.shape), row.dtype) for row in rows]]
-        meaning = ("onnx_loop", self._graph, width)
-        values = host_node("an ONNX loop", [self._graph], operands, types, control, meaning=meaning, defines=found)
-        results = list(map(wrap, values))
-        return results[: width - 1], results[width - 1 :]
+def _is_due(index: Any, limit: Any, goes_on: Any) -> Value:
+    going = cast(_scalar(goes_on), np.dtype(bool))
+    return going if limit is None else read(as_tensor(wrap(going) & (wrap(_scalar(index)) < wrap(_scalar(limit)))))

@@ -1,7 +1,9 @@
 """Gives every value a place in a buffer, and puts updates in place where the old value is dead."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +22,9 @@ from opruntime.passes.statements import (
     row_major_strides,
     same_elements,
 )
+from opruntime.primitives.control import Loop
 from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import Opaque
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANSPOSE, UPDATE, Alias, Path, View
@@ -29,18 +32,25 @@ from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANS
 _LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
 
 
+class Check(NamedTuple):
+    error: Callable[[str], Exception]
+    message: str  # a format of `index` and `size`
+    line: Line | None
+
+
 @dataclass(eq=False, repr=False)
 class LoweredGraph:
-    """`faults[code - 1]` is the exception type, message and line of the check with that fault code."""
+    """`checks[code - 1]` is the check with that fault code."""
 
     inputs: list[Ref]
     statements: list[Statement]
     results: list[Ref]
-    faults: list[tuple[type[Exception], str, Line | None]]
+    checks: list[Check]
 
 
-def assign_buffers(graph: Graph, device: Device) -> LoweredGraph:
-    return _Assigner(graph, device).run()
+def assign_buffers(graph: Graph, device: Device, checks: list[Check], places: Sequence[Ref] | None) -> LoweredGraph:
+    """A subgraph has `places` for its inputs. Those that it writes are scratch until it has finished."""
+    return _Assigner(graph, device, checks, places).run()
 
 
 def _fresh(shape: Shape, dtype: np.dtype[Any], order: list[int] | None = None) -> Ref:
@@ -86,10 +96,10 @@ def _stretched(ref: Ref, shape: Shape) -> Ref:
 
 
 class _Assigner:
-    def __init__(self, graph: Graph, device: Device) -> None:
+    def __init__(self, graph: Graph, device: Device, checks: list[Check], places: Sequence[Ref] | None) -> None:
         self.graph = graph
         self.device = device
-        self.lowered = LoweredGraph([], [], [], [])
+        self.lowered = LoweredGraph([], [], [], checks)
         self.refs: dict[Value, Ref] = {}
         self.row_major_copies: dict[Value, Ref] = {}
         self.image_copies: dict[Value, Ref] = {}
@@ -98,9 +108,11 @@ class _Assigner:
         self.busy_until: dict[Buffer, int] = {}  # the last use of any value that lies in the buffer
         self.now = 0
         self.line: Line | None = None
-        for value, strides, _ in graph.inputs:
-            self._bind(value, Ref(Buffer(Home.INPUT, value.dtype, product(value.shape)), value.shape, strides))
+        for position, (value, strides, _) in enumerate(graph.inputs):
+            own = Ref(Buffer(Home.INPUT, value.dtype, product(value.shape)), value.shape, strides)
+            self._bind(value, places[position] if places else own)
             self.lowered.inputs.append(self.refs[value])
+        self.scratch = {self.refs[value].buffer for value in graph.writes} if places else set()
         self.committed = self._committed_values()
 
     def _committed_values(self) -> dict[Value, Ref]:
@@ -120,11 +132,11 @@ class _Assigner:
                 elif layout := place.layout.reshaped(x.shape):
                     committed[x] = Ref(place.buffer, *layout)
                 awaited.add(x)
-            elif getattr(primitive, "assumes", False):
+            elif primitive.assumes:
                 # The call may start again from here, so nothing before it may be written.
                 earlier = {out for other in self.graph.nodes[: self.graph.nodes.index(node)] for out in other.outputs}
                 return {value: place for value, place in committed.items() if value not in earlier}
-            elif isinstance(primitive, HostCall) or primitive is CHECK_INDEX:
+            elif isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
                 # If this raises, the write that comes after it must not have happened.
                 while awaited:
                     committed.pop(awaited.pop(), None)
@@ -149,6 +161,9 @@ class _Assigner:
             elif primitive is IOTA or primitive is SIZE:
                 shape, dtype, *size = node.attributes
                 ref = Ref(Buffer(Home.SIZE if size else Home.IOTA, dtype, 0, *size), shape, (1,) * len(shape))
+            elif isinstance(primitive, Loop):
+                self._loop(node, primitive)
+                continue
             else:
                 self._kernel(node)
                 continue
@@ -184,7 +199,7 @@ class _Assigner:
     def _may_overwrite(self, ref: Ref, result: Value, when: int) -> bool:
         if self.busy_until.get(ref.buffer, -1) > when:
             return False
-        if ref.buffer.home is Home.ARENA:
+        if ref.buffer.home is Home.ARENA or ref.buffer in self.scratch:
             return ref.layout.is_dense()
         return result in self.committed and same_elements(ref, self.committed[result])
 
@@ -206,9 +221,9 @@ class _Assigner:
         result = _fresh_like(shape, out.dtype, reads)
         detail = None
         if primitive.op == "check_index":
-            kind, message = node.attributes
-            self.lowered.faults.append((kind, message, node.line))
-            detail = len(self.lowered.faults)
+            error, message = node.attributes
+            self.lowered.checks.append(Check(error, message, node.line))
+            detail = len(self.lowered.checks)
         statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
         self.lowered.statements.append(statement.loop_over(reads, result))
         return result
@@ -324,7 +339,7 @@ class _Assigner:
 
     def _kernel(self, node: Node) -> None:
         primitive = node.primitive
-        is_host = isinstance(primitive, HostCall)
+        is_host = isinstance(primitive, Opaque)
         inputs = [
             self._image_operand(x)
             if position in primitive.image_operands and x.ndim > 2
@@ -339,6 +354,24 @@ class _Assigner:
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
         self.lowered.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
         for out, ref in zip(node.outputs, outputs, strict=True):
+            self._bind(out, ref)
+
+    def _loop(self, node: Node, loop: Loop) -> None:
+        """Its body overwrites the condition and the carried values, so each needs a buffer that nothing else reads."""
+        given = [self._ref(x) for x in node.operands[: 1 + loop.width]]
+        fixed = [self._operand(x, strided=True) for x in node.operands[1 + loop.width :]]
+        uses = Counter(ref.buffer for ref in given + fixed)
+
+        def own(ref: Ref) -> Ref:
+            is_alone = ref.buffer.home is Home.ARENA and uses[ref.buffer] == 1
+            if is_alone and self._is_free(ref.buffer) and ref.layout.is_dense():
+                return ref
+            return self._copy(ref, _fresh_like(ref.shape, ref.dtype, [ref]))
+
+        carried = list(map(own, given))
+        detail = (loop, *node.attributes)
+        self.lowered.statements.append(Statement("host", loop.name, carried + fixed, carried, detail, node.line))
+        for out, ref in zip(node.outputs, carried[1:], strict=True):
             self._bind(out, ref)
 
     def _deliver(self) -> None:

@@ -16,7 +16,7 @@ def kernel_specs(groups: list[Group], max_loops: int, max_operands: int) -> list
     specs: list[KernelSpec] = []
     read: set[Buffer] = set()
     written: set[Buffer] = set()
-    checked = checking = False
+    checking = False
     for group in groups:
         root = group.root
         if group.shape is None:
@@ -40,7 +40,6 @@ def kernel_specs(groups: list[Group], max_loops: int, max_operands: int) -> list
             last.names += spec.names
             read, written = read | reads, written | writes
         else:
-            checked = spec.after_check = checked or checking
             specs.append(spec)
             read, written, checking = reads, writes, False
         checking = checking or "check_index" in spec.names

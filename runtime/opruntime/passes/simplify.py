@@ -6,7 +6,6 @@ from typing import Any
 
 from opruntime.ir.graph import Graph, Node, Value, concrete
 from opruntime.ir.symbolic import Expr, expressions_in, symbols_of
-from opruntime.primitives.host import HostCall
 from opruntime.primitives.views import IDENTITY, STOP_GRADIENT, UPDATE, View
 
 
@@ -48,7 +47,7 @@ def _defines_any(node: Any, symbols: frozenset[Expr]) -> bool:
 
 def _only_finds_sizes(node: Node) -> bool:
     call = node.primitive
-    return isinstance(call, HostCall) and bool(call.defines) and not (call.types or call.effect or call.assumes)
+    return bool(call.defines) and not (node.outputs or call.effect or call.assumes)
 
 
 def _sizes_used(node: Node) -> list[Expr]:

@@ -8,7 +8,7 @@ from opruntime.ir.collective import Collective
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Shape
 from opruntime.primitives.dispatch import Recorder, apply, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import HostPrimitive
 
 
 def exchange(vector: Value, collective: Collective, sizes: Shape) -> Value:
@@ -17,21 +17,22 @@ def exchange(vector: Value, collective: Collective, sizes: Shape) -> Value:
         state.context.has_collectives = True
     if state.context.device_for(collective.call, vector).name != "cpu":
         return apply(COLLECTIVE, (vector,), collective, sizes)
-    purpose = lru_cache(maxsize=64)(collective.purpose)
+    return _HostExchange(collective, vector, sizes)([vector], sizes)[0]
 
-    def run(array: Any, *numbers: int) -> list[Any]:
-        collective.ranks.meet(purpose(numbers))
-        return [collective.ranks.exchange(collective.kind, array)]
 
-    call = HostCall(
-        collective.call,
-        run if isinstance(state.context, Recorder) else lambda *given: [run(*given)[0].copy()],
-        [(vector.shape, vector.dtype)],
-        effect=True,
-        rehearsal=lambda array, *numbers: [array],
-        vjp=lambda cotangents, positions, node: [_gradient(cotangents[0], collective, sizes)],
-    )
-    return call([vector], sizes)[0]
+class _HostExchange(HostPrimitive):
+    effect = exchanges = True
+
+    def __init__(self, collective: Collective, vector: Value, sizes: Shape) -> None:
+        self.name, self.types = collective.call, [(vector.shape, vector.dtype)]
+        self._collective, self._sizes, self._purpose = collective, sizes, lru_cache(maxsize=64)(collective.purpose)
+
+    def run(self, vector: Any, *sizes: int) -> Sequence[Any]:
+        self._collective.ranks.meet(self._purpose(sizes))
+        return [self._collective.ranks.exchange(self._collective.kind, vector)]
+
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+        return [_gradient(cotangents[0], self._collective, self._sizes)]
 
 
 def _gradient(cotangent: Any, collective: Collective, sizes: Shape) -> Value:
@@ -44,7 +45,7 @@ class _Collective(Primitive):
     """Attributes: see ir/collective.py."""
 
     name = "collective"
-    rehearses_as_identity = True
+    exchanges = True
     overwrites_first = True
     mergeable = foldable = False
 

@@ -1,58 +1,30 @@
-"""Nodes that call back into Python between replayed segments."""
+"""Primitives that run in Python, between replayed segments."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opruntime.errors import AssumptionFailed, TraceError
+import numpy as np
+
+from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
-from opruntime.ir.symbolic import Size, Symbol
+from opruntime.ir.symbolic import Expr, Size, Symbol
 from opruntime.primitives.dispatch import apply_many, state
 
 
-@dataclass(eq=False, repr=False)
-class HostCall(Primitive):
-    """`function(*arrays, *sizes)` on the device's own arrays, which view cached addresses and must not be kept.
+class Opaque(Primitive):
+    """A primitive that is no kernel, and that no check or write to the caller's memory moves across.
 
-    It returns an array for each of `types`, then a number for each late symbol in `defines`. Those
-    symbols may appear in `types`. A node's one attribute is the tuple of sizes (any expressions).
+    Each node has an instance of its own. Its one attribute is the tuple of the sizes (any expressions) that it uses.
     """
 
-    name: str
-    function: Callable[..., Sequence[Any]]
     types: Sequence[ArrayType] = ()
-    defines: Sequence[Symbol] = ()
-    effect: bool = False  # never merged, dropped or reordered
-    # It may raise AssumptionFailed, as it does by itself when its results do not fit `types`. The caller's
-    # arrays are written only after the last such node, so that the call can be traced and run again.
-    assumes: bool = False
-    # For a call with an effect: stands in for `function` while tracing evaluates a value, and changes nothing.
-    rehearsal: Callable[..., Sequence[Any]] | None = None
-    vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
-    meaning: tuple[Any, ...] = ()  # for whoever translates the graph: a word for what `function` does, then details
-
-    foldable = False
-
-    def __post_init__(self) -> None:
-        self.mergeable = not self.effect
+    mergeable = foldable = False
 
     def __call__(self, operands: Sequence[Value], sizes: Sequence[Size] = ()) -> tuple[Value, ...]:
         if self.defines:
             state.context.has_symbols = True
-        call = self._without_second_try() if self.assumes and state.context.has_collectives else self
-        return apply_many(call, tuple(operands), tuple(sizes))
-
-    def _without_second_try(self) -> "HostCall":
-        """Running the step again would repeat its exchange with the other ranks, which have moved on."""
-
-        def function(*arguments: Any) -> Sequence[Any]:
-            try:
-                return self.function(*arguments)
-            except AssumptionFailed as error:
-                problem = f"A size changed after an exchange between ranks, which cannot be repeated: {error}"
-                raise TraceError(f"{problem}. Split the step in two after the exchange.") from None
-
-        return replace(self, function=function, assumes=False)
+        return apply_many(self, tuple(operands), tuple(sizes))
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return self.types
@@ -61,6 +33,102 @@ class HostCall(Primitive):
         return self.effect or bool(self.defines) or not self.types
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
-        if self.vjp is None:
-            raise NotImplementedError(f"{self.name} has no gradient rule")
-        return self.vjp(cotangents, positions, node)
+        raise NotImplementedError(f"{self.name} has no gradient rule")
+
+
+class HostPrimitive(Opaque):
+    def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
+        """An array for each of `types`, then a number for each of `defines`, which may appear in `types`.
+
+        The arrays are the device's own. They view cached addresses, and must not be kept.
+        """
+        raise NotImplementedError
+
+    def rehearsed(self) -> "HostPrimitive | None":
+        """For one with an effect: what stands in for it while tracing evaluates a value, and changes nothing."""
+        return None
+
+
+@dataclass(eq=False, repr=False)
+class LibraryCall(HostPrimitive):
+    """Code that is not ours. If it `assumes`, results that do not fit `types` fail that assumption."""
+
+    name: str
+    function: Callable[..., Sequence[Any]]
+    types: Sequence[ArrayType] = ()
+    defines: Sequence[Symbol] = ()
+    effect: bool = False
+    assumes: bool = False
+    rehearsal: Callable[..., Sequence[Any]] | None = None
+    vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
+
+    def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
+        return self.function(*arrays_and_sizes)
+
+    def rehearsed(self) -> "LibraryCall | None":
+        return None if self.rehearsal is None else replace(self, function=self.rehearsal)
+
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+        return (self.vjp or super().backward)(cotangents, positions, node)
+
+
+@dataclass(eq=False, repr=False)
+class Draw(LibraryCall):
+    """A call that moves a random generator on."""
+
+    effect: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class HostSort(HostPrimitive):
+    """NumPy's own sort along the last axis. Given positions as its sizes, it only partitions there."""
+
+    name: str  # sort, partition or argpartition
+    types: Sequence[ArrayType]
+    kind: Any = None
+    stable: bool | None = None
+
+    def run(self, rows: Any, *positions: int) -> Sequence[Any]:
+        if self.name == "sort":
+            return [np.sort(rows, kind=self.kind, stable=self.stable)]
+        return [getattr(np, self.name)(rows, np.array(positions, np.intp))]
+
+
+class ReadNumber(HostPrimitive):
+    """Gives a late symbol the number that its 0-d operand holds."""
+
+    def __init__(self, symbol: Symbol) -> None:
+        self.name = "read_size" if symbol.kind is int else "read_number"
+        self.defines = (symbol,)
+
+    def run(self, array: Any) -> Sequence[Any]:
+        return [self.defines[0].kind(array)]
+
+
+class Scalar(HostPrimitive):
+    """A 0-d array of its one late expression."""
+
+    name = "scalar"
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.types = [((), dtype)]
+
+    def run(self, number: Any) -> Sequence[Any]:
+        return [np.array(number, self.types[0][1])]
+
+
+@dataclass(eq=False, repr=False)
+class SizeGuard(HostPrimitive):
+    """Its one late expression must be as `expected`. `label` becomes `AssumptionFailed.guard`."""
+
+    expression: Expr
+    expected: Any
+    label: Any = None
+
+    name = "assume"
+    assumes = True
+
+    def run(self, found: Any) -> Sequence[Any]:
+        if found != self.expected:
+            raise AssumptionFailed(f"{self.expression} was {self.expected}, and is now {found}", self.label)
+        return []

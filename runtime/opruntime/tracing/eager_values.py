@@ -18,7 +18,7 @@ from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, evaluate
 from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.elementwise import CHECK_INDEX
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import HostPrimitive, Opaque
 from opruntime.primitives.views import EMPTY, IDENTITY, IOTA, SIZE, UPDATE, Path, View
 from opruntime.tracing._eager import HostView, layout_of
 from opruntime.tracing._eager import held as held
@@ -77,7 +77,7 @@ def laid_out(array: Array, order: Sequence[int], device: Device | None = None) -
 
 def has_kernel(primitive: Primitive) -> bool:
     """Whether `execute` gives primitives of this type, unless they are views, straight to the cache."""
-    return not isinstance(primitive, (HostCall, type(EMPTY), type(UPDATE)))
+    return not isinstance(primitive, (Opaque, type(EMPTY), type(UPDATE)))
 
 
 def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]) -> tuple[Value, ...]:
@@ -90,7 +90,9 @@ def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple
     constant = all(operand.constant for operand in operands)
     if primitive is UPDATE:
         return (_update(operands[0], attributes[0], arrays[1], device, constant),)
-    if isinstance(primitive, HostCall):
+    if primitive.subgraphs:
+        raise NotImplementedError(f"the pullback of a jitted {primitive.name} has no gradient rule outside jit")
+    if isinstance(primitive, HostPrimitive):
         results = _call_host(primitive, [device.upload(array) for array in arrays], attributes[0], device)
     elif primitive is CHECK_INDEX and device.name != "cpu":
         results = launch_check(attributes[0], attributes[1], device, arrays)
@@ -148,11 +150,11 @@ def example_of(item: Any) -> Any:
     return evaluate(item, lambda part: getattr(part, "example", None)) if isinstance(item, Expr | tuple) else item
 
 
-def _call_host(call: HostCall, arrays: list[Array], sizes: tuple[Any, ...], device: Device) -> list[Array]:
+def _call_host(call: HostPrimitive, arrays: list[Array], sizes: tuple[Any, ...], device: Device) -> list[Array]:
     """A host call is new each time and launches none of our kernels, so there is nothing to cache."""
     raise_failed_check()
     with using(state.context):
-        results = list(call.function(*arrays, *example_of(sizes)))
+        results = list(call.run(*arrays, *example_of(sizes)))
     for symbol, number in zip(call.defines, results[len(call.types) :], strict=True):
         symbol.example = number
     return [

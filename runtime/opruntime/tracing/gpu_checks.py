@@ -3,7 +3,7 @@
 import linecache
 import threading
 
-from opruntime.backends.base import Array, Device, Fault
+from opruntime.backends.base import Array, Device
 from opruntime.errors import user_line
 from opruntime.executor import Executor
 from opruntime.primitives.dispatch import state
@@ -15,7 +15,7 @@ _MOST_PENDING = 256
 
 class _Pending(threading.local):
     def __init__(self) -> None:
-        self.checks: dict[Executor, None] = {}  # an ordered set
+        self.checks: dict[Executor, type[Exception]] = {}  # in order, with what each raises
         self.failure: Exception | None = None  # the first that has been found and not yet raised
 
 
@@ -27,8 +27,7 @@ def launch_check(error: type[Exception], message: str, device: Device, arrays: l
     attributes = error, message + _origin().replace("{", "{{").replace("}", "}}")
     with cache:
         launch = cache.find(CHECK_INDEX, attributes, device, False, arrays)
-        launch.executor._defers_faults = True
-        _pending.checks[launch.executor] = None
+        _pending.checks[launch.executor] = error
         try:
             results = launch(arrays)
         except error as failure:  # of an earlier run, and this one has not started
@@ -50,11 +49,11 @@ def _origin() -> str:
 def _collect() -> None:
     checks, _pending.checks = _pending.checks, {}
     with cache:
-        for executor in checks:
+        for executor, error in checks.items():
             try:
-                executor._binding.wait()
-            except Fault as fault:
-                _pending.failure = _pending.failure or executor._error_for(fault)
+                executor.wait()
+            except error as failure:
+                _pending.failure = _pending.failure or failure
 
 
 def raise_failed_check() -> None:

@@ -107,12 +107,13 @@ class _Entry:
             node.line = None  # the graph serves every line that runs this op
         self.graph.inputs = [Input(x, layout.strides, "") for x, layout in zip(inputs, layouts, strict=True)]
         # A GPU capture is tied to addresses, and those of an eager op are new each time.
-        self.executor = build(self.graph, op.device, arena=arena, replay=op.device.name == "cpu", simplify=False)
+        replay = op.device.name == "cpu"
+        self.executor = build(self.graph, op.device, arena=arena, replay=replay, simplify=False, defer_faults=True)
 
     def bind(self, symbols: Sequence[Symbol]) -> None:
         self._expected = tuple(self.graph.guards.values())
         self._guards = compile_expressions(symbols, list(self.graph.guards))
-        self._parameters = compile_expressions(symbols, self.executor.graph._parameters)
+        self._parameters = compile_expressions(symbols, self.executor.graph.parameters)
 
     def launch_for(self, numbers: tuple[int, ...]) -> Launch | None:
         return Launch(self.executor, self._parameters(*numbers)) if self._guards(*numbers) == self._expected else None

@@ -13,7 +13,7 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Symbol
 from opruntime.primitives.dispatch import Recorder, state, using
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import Opaque
 from opruntime.primitives.views import Path
 from opruntime.tracing._recipes import CallRecipe, Recipe, shortcut
 from opruntime.tracing.context import TensorContext
@@ -43,7 +43,7 @@ class Rehearsal(Recorder, TensorContext):
         """What has been recorded, and the register of each value."""
         nodes = self.graph.nodes
         used = [*(operand for node in nodes for operand in node.operands), *filter(None, results)]
-        if any(type(value) is not Value for value in used) or any(type(n.primitive) is HostCall for n in nodes):
+        if any(type(value) is not Value for value in used) or any(isinstance(n.primitive, Opaque) for n in nodes):
             raise NoRecipe
         constants = [value for value in dict.fromkeys(used) if value.node is None and value not in given]
         if not all(isinstance(value.array, np.generic) for value in constants):

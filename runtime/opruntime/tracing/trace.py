@@ -10,15 +10,16 @@ import numpy as np
 
 from opruntime.backends import device_of
 from opruntime.backends.base import Array, Device
-from opruntime.errors import AssumptionFailed, trace_error
-from opruntime.ir.graph import Graph, Input, Node, Value, concrete
+from opruntime.errors import trace_error
+from opruntime.ir.graph import Graph, Input, Node, Value, concrete, with_primitive
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Call, Expr, Size, Symbol
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
+from opruntime.primitives.control import with_subgraphs
 from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
 from opruntime.primitives.elementwise import cast, primitive_for
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import HostPrimitive, ReadNumber, Scalar, SizeGuard
 from opruntime.primitives.views import IDENTITY
 from opruntime.tracing.context import TensorContext
 from opruntime.tracing.scalars import scalar_value, wrapped
@@ -121,8 +122,7 @@ class Trace(Recorder, TensorContext):
         if expression.late and self._is_on_device(expression):
             return cast(self._on_device(expression), dtype)
         if expression.late:
-            to_array = HostCall("scalar", lambda number: [np.array(number, dtype)], [((), dtype)], meaning=("scalar",))
-            return to_array([], [expression])[0]
+            return Scalar(dtype)([], [expression])[0]
         if (expression, dtype) not in self.scalars:
             with np.errstate(all="ignore"):
                 array = np.array(Context().decide(expression), dtype)
@@ -133,7 +133,7 @@ class Trace(Recorder, TensorContext):
         """The Python float that a 0-d value holds. It is brought to the host only if more than arithmetic needs it."""
         symbol = Symbol(name, example, dimension=False, late=True)
         self._held_floats[symbol] = value
-        HostCall("read_number", lambda number: [float(number)], defines=[symbol])([value])
+        ReadNumber(symbol)([value])
         return symbol
 
     def _is_on_device(self, item: Any, depth: int = 0) -> bool:
@@ -158,7 +158,7 @@ class Trace(Recorder, TensorContext):
         if value not in self._late_sizes:
             symbol = Symbol(f"size{len(self._late_sizes)}", None, dimension=nonnegative, late=True)
             self._late_sizes[value] = symbol
-            HostCall("read_size", lambda count: [int(count)], defines=[symbol], meaning=("read_size",))([value])
+            ReadNumber(symbol)([value])
         return self._late_sizes[value]
 
     def decide(self, expression: Expr) -> Any:
@@ -167,13 +167,7 @@ class Trace(Recorder, TensorContext):
         if expression not in self._late_guards:
             self.evaluate([])
             expected = self._late_guards[expression] = Context().decide(expression)
-
-            def check(found: Any) -> list[Any]:
-                if found != expected:
-                    raise AssumptionFailed(f"{expression} was {expected}, and is now {found}")
-                return []
-
-            HostCall("assume", check, assumes=True, meaning=("assume", expected))([], [expression])
+            SizeGuard(expression, expected)([], [expression])
         return self._late_guards[expression]
 
     def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
@@ -196,7 +190,7 @@ class Trace(Recorder, TensorContext):
 
     def _run(self, values: list[Value]) -> None:
         def defines_unknown_size(node: Node) -> bool:
-            return any(symbol.example is None for symbol in getattr(node.primitive, "defines", ()))
+            return any(symbol.example is None for symbol in node.primitive.defines)
 
         nodes = needed_nodes(self.graph.nodes, values, defines_unknown_size, known=self.arrays)
         if not nodes:
@@ -205,8 +199,8 @@ class Trace(Recorder, TensorContext):
         given = {x: self.arrays[x] for node in nodes for x in node.operands if x in self.arrays and x not in made}
         inputs = [Input(value, layout_of(array).strides, "") for value, array in given.items()]
         executor = build(Graph(inputs, [rehearsed(node) for node in nodes], values), self.device, simplify=False)
-        self.arrays.update(zip(values, executor._call(list(given.values())), strict=True))
-        for symbol, example in executor._late_sizes().items():
+        self.arrays.update(zip(values, executor.call(list(given.values()), executor.graph.examples), strict=True))
+        for symbol, example in executor.graph.late_sizes().items():
             symbol.example = example
 
 
@@ -215,16 +209,13 @@ def _call_unchecked(function: Any, arguments: tuple[Any, ...], outer: Any) -> An
 
 
 def rehearsed(node: Node) -> Node:
+    """What stands in for `node` while tracing evaluates a value."""
     call = node.primitive
-    if call.rehearses_as_identity:
-        twin = Node(IDENTITY, node.operands, (), node.line)
-        twin.outputs = node.outputs
-        return twin
-    if not (isinstance(call, HostCall) and call.effect):
-        return node
-    if call.rehearsal is None:
+    if call.exchanges:
+        return with_primitive(node, IDENTITY, ())
+    if not (isinstance(call, HostPrimitive) and call.effect):
+        return with_subgraphs(node, lambda graph: replace(graph, nodes=list(map(rehearsed, graph.nodes))))
+    if (stand_in := call.rehearsed()) is None:
         problem = f"Tracing needs a value that depends on {call.name}, which may run only once for each call"
         raise trace_error(problem, f"Split the step in two after {call.name}.")
-    twin = Node(replace(call, function=call.rehearsal), node.operands, node.attributes, node.line)
-    twin.outputs = node.outputs
-    return twin
+    return with_primitive(node, stand_in, node.attributes)

@@ -16,7 +16,6 @@ from typing import Any
 
 from opruntime import distributed, trees
 from opruntime.calls.jit import Jitted
-from opruntime.control_flow.subgraph import raise_any_fault
 from opruntime.distributed.job import current_job
 from opruntime.errors import DeviceError
 from opruntime.primitives.dispatch import state as thread_state
@@ -127,22 +126,20 @@ class Loop:
         self._signals.release()
 
     def _may_draw_on_host(self) -> bool:
-        """A draw inside a branch shows only as that node's effect."""
         entries = self._jitted._entries
-        calls = [node._spec.attributes[0] for entry in entries for node in entry.executor.graph._nodes if node.is_host]
-        return not entries or any(call.effect and not call.name.startswith("distributed.") for call in calls)
+        specs = [node.spec for entry in entries for node in entry.executor.graph.execution_order]
+        return not entries or any(s.op == "host" and s.attributes[0].effect and not s.exchanges for s in specs)
 
     def _refuse_other_device(self) -> None:
         """A step that the user jitted follows its batches, and a checkpoint would then miss its random state."""
         own = self._job.device
         for entry in self._jitted._entries[:1]:
-            if (other := entry.executor.graph._device) is not own:
+            if (other := entry.executor.graph.device) is not own:
                 raise DeviceError(f"the step ran on {other.name}, not {own.name}; give Trainer device={other.name!r}")
 
     def _raise_late_faults(self) -> None:
         for entry in self._jitted._entries:
-            if entry.executor.graph._faults:
-                raise_any_fault(entry.executor)
+            entry.executor.wait()
 
 
 def _refuse_returned_state(result: Any, state: Any) -> None:

@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport intptr_t
 
 cdef enum:
@@ -6,18 +7,13 @@ cdef enum:
 cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, intptr_t* strides, int flags)
 
 
-cdef class HostSlots:
+@cython.final
+cdef class CpuBinding:
+    cdef readonly object stream
     cdef tuple inputs, results
+    cdef size_t work_alone
 
-    cpdef int enter(self, arrays) except -1
-    cdef int place(self, Py_ssize_t index, int rank, intptr_t* shape) except -1
+    cpdef int enter(self, list arrays) except -1
+    cpdef int place_result(self, Py_ssize_t index, tuple shape) except -1
     cpdef list leave(self)
-    cpdef void release(self) noexcept
-
-
-cdef class WholeRun:
-    cdef HostSlots slots
-    cdef tuple steps
-    cdef intptr_t* shapes  # each result's rank, then its sizes
-
-    cpdef list run(self, list arrays)
+    cpdef void abandon(self) noexcept

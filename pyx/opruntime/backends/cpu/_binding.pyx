@@ -1,14 +1,14 @@
-"""Points a graph's slots at NumPy arrays, and runs a whole call without returning to Python."""
+"""Points a graph's slots at NumPy arrays."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
 
 from opruntime.backends._slots cimport DeviceAddress
-from opruntime.backends.cpu._tape cimport LaunchTape
 
 import numpy as np
+
+from opruntime.backends.cpu._tape import DirectStream, LaunchTape
 
 cnp.import_array()
 
@@ -20,7 +20,7 @@ cdef extern from "numpy/arrayobject.h":
     )
 
 
-cdef int unpack(numbers, intptr_t* to) except -1:
+cdef int unpack(tuple numbers, intptr_t* to) except -1:
     cdef Py_ssize_t axis
     if len(numbers) > MAX_RANK:
         raise ValueError(f"an array cannot have {len(numbers)} axes")
@@ -44,7 +44,7 @@ cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, int
     return array
 
 
-def view(owner, intptr_t start, cnp.dtype dtype not None, shape, strides):
+def view(owner, intptr_t start, cnp.dtype dtype not None, tuple shape not None, tuple strides not None):
     """A writable array over memory that `owner` keeps alive."""
     cdef intptr_t[MAX_RANK] sizes, steps
     cdef int rank = unpack(shape, sizes)
@@ -58,14 +58,18 @@ def view(owner, intptr_t start, cnp.dtype dtype not None, shape, strides):
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class HostSlots:
-    """The input and result slots of one graph. They own their arrays only during a run."""
+cdef class CpuBinding:
+    """Kernels work on the caller's arrays where they lie, and have finished when a launch returns.
 
-    def __cinit__(self, inputs, results):
+    The slots own their arrays only during a run.
+    """
+
+    def __cinit__(self, inputs, results, size_t work_alone):
         self.inputs = tuple([<DeviceAddress?>slot for slot in inputs])
         self.results = tuple([<DeviceAddress?>slot for slot in results])
+        self.work_alone, self.stream = work_alone, DirectStream()
 
-    cpdef int enter(self, arrays) except -1:
+    cpdef int enter(self, list arrays) except -1:
         cdef Py_ssize_t index
         cdef DeviceAddress slot
         if len(arrays) != len(self.inputs):
@@ -76,67 +80,30 @@ cdef class HostSlots:
             slot.owner = array
         return 0
 
-    cdef int place(self, Py_ssize_t index, int rank, intptr_t* shape) except -1:
+    cpdef int place_result(self, Py_ssize_t index, tuple shape) except -1:
+        cdef intptr_t[MAX_RANK] sizes
+        cdef int rank = unpack(shape, sizes)
         cdef DeviceAddress slot = <DeviceAddress>self.results[index]
         Py_INCREF(slot.dtype)
-        slot.owner = new_array(rank, <cnp.npy_intp*>shape, <cnp.PyArray_Descr*>slot.dtype, False)
+        slot.owner = new_array(rank, <cnp.npy_intp*>sizes, <cnp.PyArray_Descr*>slot.dtype, False)
         slot.ptr = address(slot.owner)
         return 0
 
-    def place_result(self, Py_ssize_t index, shape):
-        cdef intptr_t[MAX_RANK] sizes
-        self.place(index, unpack(shape, sizes), sizes)
+    def capture(self, walk):
+        tape = LaunchTape(self.work_alone)
+        walk(tape)
+        return tape
+
+    def wait(self):
+        """A launch that faults has raised already."""
 
     cpdef list leave(self):
         arrays = [(<DeviceAddress>slot).owner for slot in self.results]
-        self.release()
+        self.abandon()
         return arrays
 
-    cpdef void release(self) noexcept:
+    cpdef void abandon(self) noexcept:
         for slot in self.inputs:
             (<DeviceAddress>slot).owner = None
         for slot in self.results:
             (<DeviceAddress>slot).owner = None
-
-
-@cython.final
-@cython.auto_pickle(False)
-cdef class WholeRun:
-    """Binds the inputs, allocates the results, runs the steps and returns the results."""
-
-    def __cinit__(self, HostSlots slots not None, steps, result_shapes):
-        cdef Py_ssize_t index
-        if len(result_shapes) != len(slots.results):
-            raise ValueError(f"the graph has {len(slots.results)} results, not {len(result_shapes)}")
-        self.slots = slots
-        self.steps = tuple(steps)
-        numbers = [number for shape in result_shapes for number in (len(shape), *shape)]
-        self.shapes = <intptr_t*>PyMem_Malloc(len(numbers) * sizeof(intptr_t))
-        if self.shapes == NULL:
-            raise MemoryError()
-        for index in range(len(numbers)):
-            self.shapes[index] = numbers[index]
-
-    def __dealloc__(self):
-        PyMem_Free(self.shapes)
-
-    cpdef list run(self, list arrays):
-        cdef Py_ssize_t index
-        cdef intptr_t* shape = self.shapes
-        try:
-            self.slots.enter(arrays)
-            for index in range(len(self.slots.results)):
-                self.slots.place(index, shape[0], shape + 1)
-                shape += shape[0] + 1
-            for step in self.steps:
-                if type(step) is LaunchTape:
-                    (<LaunchTape>step).replay()
-                else:
-                    step()
-            return self.slots.leave()
-        except BaseException:
-            self.slots.release()
-            raise
-
-    def __call__(self, arrays):
-        return self.run(arrays if type(arrays) is list else list(arrays))

@@ -13,8 +13,12 @@ cdef extern from "kernels/abi.h":
 
 
 cdef struct Call:
-    Kernel kernel
+    Kernel kernel  # or NULL for a jump
     Py_ssize_t first_word
+
+
+cdef struct Jump:  # its words. The tape replaces the label `target` by the number of that call.
+    int64_t condition, label, target, when
 
 
 cdef struct Relocation:
@@ -31,6 +35,11 @@ cdef struct Pace:
     int64_t[2] nanoseconds  # what the contest's timed runs took, with the pool and alone
 
 
+cdef struct Watch:
+    int64_t since  # when signals were last attended to
+    int64_t interval, left  # iterations between two looks at the clock, and until the next
+
+
 ctypedef void (*WorkAlone)(int alone) noexcept nogil
 
 
@@ -42,9 +51,13 @@ cdef class LaunchTape:
     cdef Py_ssize_t word_count, relocation_count
     cdef Py_ssize_t call_capacity, word_capacity, relocation_capacity
     cdef dict kept
+    cdef dict labels  # the call of each jump so far
+    cdef dict awaited  # the word of each forward jump, by its target
+    cdef bint has_jumps
     cdef Pace pace
     cdef WorkAlone work_alone
 
-    cdef int run_calls(self, Status* status) noexcept nogil
-    cdef int run_paced(self, Status* status) noexcept nogil
+    cdef int link(self, Py_ssize_t first_word) except -1
+    cdef int run_calls(self, Status* status) except -1 nogil
+    cdef int run_paced(self, Status* status) except -1 nogil
     cdef int replay(self) except -1

@@ -1,6 +1,7 @@
 """The CPU's two streams: one that launches at once, and a tape that records launches and replays them."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
@@ -24,6 +25,10 @@ cdef enum:
     SHORT_KERNEL_NANOSECONDS = 20000
     LEAST_INTERVAL = 16
     GREATEST_INTERVAL = 1024
+    SIGNAL_NANOSECONDS = 20000000
+    MOST_UNWATCHED = 63  # iterations
+
+JUMP = 0  # the `function` of a jump's launch
 
 
 cdef int64_t nanoseconds() noexcept nogil:
@@ -37,6 +42,18 @@ cdef void end_contest(Pace* pace, bint alone) noexcept nogil:
     pace.alone = alone
     pace.contest = pace.runs + pace.interval
     pace.nanoseconds[0] = pace.nanoseconds[1] = 0
+
+
+cdef int attend_to_signals(Watch* watch) except -1 nogil:
+    """Reading the clock costs as much as a tiny iteration, so a loop does it ever less often while they are brief."""
+    cdef int64_t now = nanoseconds()
+    if watch.interval and now - watch.since >= SIGNAL_NANOSECONDS:
+        with gil:
+            PyErr_CheckSignals()
+        watch.interval = 0
+    if not watch.interval:
+        watch.since = now
+    watch.left = watch.interval = min(2 * watch.interval + 1, MOST_UNWATCHED)
 
 
 cdef int check(int outcome, Status* status) except -1:
@@ -72,11 +89,12 @@ cdef class DirectStream:
 cdef class LaunchTape:
     """Calling it replays what was launched on it, up to the first fault.
 
-    A signal is handled once the replay is over, so Ctrl-C never leaves a step's updates half done.
+    A signal is handled once the replay is over, so Ctrl-C never leaves a step's updates half done. Only a loop,
+    which might never end, attends to signals between iterations.
     """
 
     def __cinit__(self, size_t work_alone):
-        self.kept = {}
+        self.kept, self.labels, self.awaited = {}, {}, {}
         self.work_alone = <WorkAlone>work_alone
         self.pace.contest = self.pace.interval = LEAST_INTERVAL
 
@@ -109,34 +127,61 @@ cdef class LaunchTape:
             else:
                 self.kept[<size_t><void*>slot.owner] = slot.owner  # the slot may move on to another arena
         self.calls[self.call_count] = Call(<Kernel>function, first)
+        if not function:
+            self.link(first)
         self.call_count += 1
 
-    cdef int run_calls(self, Status* status) noexcept nogil:
-        cdef Py_ssize_t index
+    cdef int link(self, Py_ssize_t first_word) except -1:
+        cdef Jump* jump = <Jump*>(self.words + first_word)
+        self.labels[jump.label], self.has_jumps = self.call_count, True
+        if jump.label in self.awaited:
+            (<Jump*>(self.words + <Py_ssize_t>self.awaited.pop(jump.label))).target = self.call_count
+        if jump.target in self.labels:
+            jump.target = self.labels[jump.target]
+        else:
+            self.awaited[jump.target] = first_word
+
+    cdef int run_calls(self, Status* status) except -1 nogil:
+        cdef Py_ssize_t index = 0
         cdef int outcome
-        for index in range(self.call_count):
-            outcome = self.calls[index].kernel(self.words + self.calls[index].first_word, status)
-            if outcome != kDone:
-                return outcome
+        cdef Jump* jump
+        cdef Watch watch
+        watch.left = watch.interval = 0
+        while index < self.call_count:
+            if self.calls[index].kernel != NULL:
+                outcome = self.calls[index].kernel(self.words + self.calls[index].first_word, status)
+                if outcome != kDone:
+                    return outcome
+            else:
+                jump = <Jump*>(self.words + self.calls[index].first_word)
+                if (not jump.condition or (<char*>jump.condition)[0] != 0) == jump.when:
+                    watch.left -= jump.target < index
+                    if watch.left < 0:
+                        attend_to_signals(&watch)
+                    index = jump.target
+            index += 1
         return kDone
 
-    cdef int run_paced(self, Status* status) noexcept nogil:
+    cdef int run_paced(self, Status* status) except -1 nogil:
         cdef Pace* pace = &self.pace
         cdef int64_t in_contest = pace.runs - pace.contest
         cdef bint alone = pace.alone != (in_contest >= ROUND)
         cdef bint is_timed = pace.runs < ROUND or in_contest >= 0
         cdef int64_t start = nanoseconds() if is_timed else 0
+        cdef int outcome
         if alone:
             self.work_alone(True)
-        cdef int outcome = self.run_calls(status)
-        if alone:
-            self.work_alone(False)
+        try:
+            outcome = self.run_calls(status)
+        finally:
+            if alone:
+                self.work_alone(False)
         if outcome != kDone:
             return outcome
         cdef int64_t elapsed = nanoseconds() - start if is_timed else 0
         pace.runs += 1
         if pace.runs <= ROUND:
-            pace.keeps_gil = elapsed < BRIEF_TAPE_NANOSECONDS
+            pace.keeps_gil = elapsed < BRIEF_TAPE_NANOSECONDS and not self.has_jumps
         elif in_contest == 0 and not alone and elapsed > SHORT_KERNEL_NANOSECONDS * self.call_count:
             end_contest(pace, False)
         elif 0 <= in_contest < ROUND or in_contest >= CONTEST - ROUND:

@@ -1,5 +1,7 @@
 from opruntime.backends._arguments import PackedArguments
 
+JUMP: int
+
 class DirectStream:
     def launch(self, function: int, arguments: PackedArguments) -> None: ...
 

@@ -6,15 +6,24 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends._slots import DeviceAddress
-from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch, Stream
+from opruntime.backends.base import Array, Device, KernelMod, Launch
 from opruntime.backends.cpu import indexing, library, memory
-from opruntime.backends.cpu._binding import HostSlots, WholeRun, address, view
-from opruntime.backends.cpu._tape import DirectStream, LaunchTape
+from opruntime.backends.cpu._binding import CpuBinding, address, view
+from opruntime.backends.cpu._tape import JUMP
 from opruntime.backends.cpu.loops import fused_kernel
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 
+
+def _jump_kernel(spec: KernelSpec) -> KernelMod:
+    label, target, when, _ = spec.attributes
+    module = KernelMod()
+    module.launches.append(Launch(JUMP, [spec.inputs[0] if spec.inputs else 0, label, target, int(when)]))
+    return module
+
+
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+    "jump": _jump_kernel,
     "fused": fused_kernel,
     "matmul": matmul_kernel,
     "gather": indexing.gather_kernel,
@@ -36,43 +45,10 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
     return BUILDERS[op]
 
 
-class CpuBinding(Binding):
-    """Kernels work on the caller's arrays where they lie, and have finished when a launch returns."""
-
-    def __init__(self, inputs: Sequence[DeviceAddress], results: Sequence[DeviceAddress]) -> None:
-        self.stream = DirectStream()
-        self._slots = HostSlots(inputs, results)
-
-    def enter(self, arrays: Sequence[Array]) -> None:
-        self._slots.enter(arrays)
-
-    def place_result(self, index: int, shape: tuple[int, ...]) -> None:
-        self._slots.place_result(index, shape)
-
-    def capture(self, walk: Callable[[Stream], None]) -> LaunchTape:
-        tape = LaunchTape(library.kernel("work_alone"))
-        walk(tape)
-        return tape
-
-    def wait(self) -> None:
-        """A launch that faults has raised already."""
-
-    def leave(self) -> list[Array]:
-        return self._slots.leave()
-
-    def abandon(self) -> None:
-        self._slots.release()
-
-    def whole_run(
-        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]], otherwise: Any = None
-    ) -> WholeRun:
-        return WholeRun(self._slots, steps, result_shapes)
-
-
 class CpuDevice(Device):
     name = "cpu"
     xp = np
-    sums_columns = True
+    sums_columns = captures_jumps = True
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         return [_builder(spec.op)(spec) for spec in specs]
@@ -84,7 +60,7 @@ class CpuDevice(Device):
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
     ) -> CpuBinding:
-        return CpuBinding(inputs, results)
+        return CpuBinding(inputs, results, library.kernel("work_alone"))
 
     def allocate(self, size: int) -> Array:
         return memory.allocate(size)

@@ -12,17 +12,18 @@ import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from opruntime.backends._arguments import PackedArguments
 from opruntime.backends._slots import DeviceAddress, point_at
-from opruntime.backends.base import Array, Binding, Stream
+from opruntime.backends.base import Array, Stream
 from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.replay import graph_of, replay_for
 from opruntime.backends.cuda.staging import Copies, FixedBuffer, Span, Staged, copy_in, fetch, span_of
-from opruntime.backends.cuda.steady import Run, StagedInput, SteadyRun
+from opruntime.backends.cuda.steady import StagedInput, SteadyRun
 from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Timeline
 from opruntime.errors import DeviceError
 
@@ -69,8 +70,9 @@ class _Residents:
         return self.are_in_place(arrays) and list(map(_SLOT_ADDRESS, self._slots)) == self._addresses
 
 
-class CudaBinding(Binding):
-    stream: CudaStream
+class CudaBinding:
+    stream: Any  # a CudaStream
+    generation = 0  # changes whenever earlier captures have become invalid
 
     def __init__(
         self,
@@ -81,6 +83,7 @@ class CudaBinding(Binding):
         results: Sequence[DeviceAddress],
     ) -> None:
         self.stream = CudaStream(gpu, timeline)
+        self.slots = [*inputs, *results]
         self._gpu = gpu
         self._timeline = timeline
         self._inputs = [_Input(slot, is_written) for slot, is_written in zip(inputs, written, strict=True)]
@@ -200,10 +203,9 @@ class CudaBinding(Binding):
         self._failed_captures = 0
         return graph
 
-    def whole_run(
-        self, steps: Sequence[Callable[[], None]], result_shapes: Sequence[tuple[int, ...]], otherwise: Run
-    ) -> Run | None:
-        graph = graph_of(steps[0]) if len(steps) == 1 and self.is_fixed and not self._has_waited else None
+    def steady_run(self, step: Any, result_shapes: Sequence[tuple[int, ...]]) -> SteadyRun | None:
+        """What repeats the run that has just ended, whose only replay was `step`, with less work on the host."""
+        graph = graph_of(step) if self.is_fixed and not self._has_waited else None
         residents, generation = self._residents, self.generation
         if graph is None or residents is None or not all(staged.is_simple() for staged in self._staged):
             return None
@@ -212,7 +214,7 @@ class CudaBinding(Binding):
             return self.generation == generation and self.is_fixed and residents.are_in_place(arrays)
 
         results = list(zip(self._result_slots, result_shapes, strict=True))
-        return SteadyRun(self.stream, self._timeline, graph, self._staged, results, still_holds, otherwise)
+        return SteadyRun(self.stream, self._timeline, graph, self._staged, results, still_holds)
 
     def wait(self) -> None:
         self._has_waited = True

@@ -12,8 +12,6 @@ from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.staging import LARGEST_READ_BY_KERNEL, Copies, Span, room_for
 from opruntime.backends.cuda.stream import CudaStream, Timeline
 
-Run = Callable[[list[Array]], list[Array]]
-
 
 class StagedInput(NamedTuple):
     """How one input reached its fixed buffer in the run before. It keeps no array alive."""
@@ -33,7 +31,7 @@ class StagedInput(NamedTuple):
 
 class SteadyRun:
     """`still_holds(arrays)` says whether the graph and the resident inputs are as they were. If not, or if a staged
-    input is of another kind, the call goes to `otherwise`.
+    input is of another kind, a call does nothing and returns None.
     """
 
     def __init__(
@@ -44,10 +42,9 @@ class SteadyRun:
         inputs: Sequence[StagedInput],
         results: Sequence[tuple[DeviceAddress, tuple[int, ...]]],
         still_holds: Callable[[list[Array]], bool],
-        otherwise: Run,
     ) -> None:
         self._stream, self._timeline, self._graph = stream, timeline, graph
-        self._still_holds, self._otherwise = still_holds, otherwise
+        self._still_holds = still_holds
         self._copies_in, self._copies_out = Copies(stream, guarded=False), Copies(stream, guarded=True)
         self._results = []
         for slot, shape in results:
@@ -64,9 +61,9 @@ class SteadyRun:
                 back = self._copies_out.add(0, start, span.size) if written else None
                 self._on_device.append((position, span.lead, self._copies_in.add(start, 0, span.size), back))
 
-    def __call__(self, arrays: list[Array]) -> list[Array]:
+    def __call__(self, arrays: list[Array]) -> list[Array] | None:
         if not (self._still_holds(arrays) and self._takes(arrays)):
-            return self._otherwise(arrays)
+            return None
         stream, index = self._stream, self._stream.gpu.index
         if stream.status is not None:
             stream.status.raise_reported()

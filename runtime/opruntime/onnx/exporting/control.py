@@ -1,78 +1,69 @@
-"""Writers of the host calls that ONNX can express: branches, loops, and sizes that depend on values."""
+"""Writers of branches, loops, and sizes that depend on values."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from opruntime.control_flow.subgraph import Subgraph
 from opruntime.ir.graph import Graph, Node
 from opruntime.onnx.exporting.terms import INT64, Body, Term, ValueInfo
 from opruntime.onnx.exporting.translation import Translator, writes
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.control import Branch, Guard, Loop
+from opruntime.primitives.host import ReadNumber, Scalar, SizeGuard
 
 
-def _call(node: Node) -> HostCall:
-    assert isinstance(node.primitive, HostCall)
-    return node.primitive
+def _inlined(out: Translator, subgraph: Graph, inputs: Sequence[Term]) -> list[Term]:
+    out.terms.update(zip([given.value for given in subgraph.inputs], inputs, strict=True))
+    return out.translate(subgraph)
 
 
-def _inlined(out: Translator, subgraph: Subgraph, inputs: Sequence[Term]) -> list[Term]:
-    out.terms.update(zip(subgraph.inputs, inputs, strict=True))
-    return out.translate(Graph(nodes=subgraph.nodes, outputs=subgraph.outputs))
-
-
-@writes("cond")
-def _cond(out: Translator, node: Node, *operands: Term) -> list[Term]:
-    _, subgraphs, places = _call(node).meaning
+@writes(Branch)
+def _branch(out: Translator, node: Node, condition: Term, *operands: Term) -> list[Term]:
     if not node.outputs:
         raise NotImplementedError("a cond has no result")
 
-    def branch(side: int) -> Body:
+    def arm(subgraph: Graph) -> Body:
         with out.nested() as body:
-            results = _inlined(out, subgraphs[side], [operands[place] for place in places[side]])
-            body.outputs = list(map(ValueInfo, out.finish(results)))
+            body.outputs = list(map(ValueInfo, out.finish(_inlined(out, subgraph, operands))))
         return body
 
+    first, second = map(arm, node.primitive.subgraphs)
     dtypes = [value.dtype for value in node.outputs]
-    return out.add_many("If", operands[:1], dtypes, then_branch=branch(0), else_branch=branch(1))
+    return out.add_many("If", [condition], dtypes, then_branch=first, else_branch=second)
 
 
-@writes("while_loop")
-def _while_loop(out: Translator, node: Node, going: Term, *operands: Term) -> list[Term]:
-    count = len(node.outputs)
-    if not count:
+@writes(Loop)
+def _loop(out: Translator, node: Node, going: Term, *operands: Term) -> list[Term]:
+    loop: Any = node.primitive
+    if not node.outputs:
         raise NotImplementedError("a while_loop has no result")
-
-    def iteration(*carried: Term) -> list[Term]:
-        *results, goes_on = _inlined(out, _call(node).meaning[1], [*carried, *operands[count:]])
-        return [goes_on, *results]
-
-    return out.repeat(going, operands[:count], iteration)
-
-
-@writes("onnx_loop")
-def _onnx_loop(out: Translator, node: Node, going: Term, most: Term, *operands: Term) -> list[Term]:
-    """A loop of a loaded model. The first of its `width` carried values counts the iterations."""
-    _, body, width = _call(node).meaning
-    fixed = operands[width : len(body.inputs)]
-    iterations, *results = out.repeat(going, operands[:width], lambda *now: _inlined(out, body, [*now, *fixed]), most)
-    out.terms.update(dict.fromkeys(_call(node).defines, iterations.op("Unsqueeze", [0])))
+    carried, fixed = operands[: loop.width], operands[loop.width :]
+    most = None if loop.length is None else out.scalar(loop.length)
+    results = out.repeat(going, carried, lambda *now: _inlined(out, loop.subgraphs[0], [*now, *fixed]), most)
+    for symbol in loop.defines:
+        out.terms[symbol] = out.add("Shape", results[-1:], INT64, start=0, end=1)
     # After no iterations, a runtime cannot tell the shape of the rows.
-    stacks = zip(results[width - 1 :], node.outputs[width - 1 :], strict=True)
-    return results[: width - 1] + [rows.op("Reshape", out.shape(value.shape), allowzero=1) for rows, value in stacks]
+    stacks = zip(results[loop.width :], node.outputs[loop.width :], strict=True)
+    return results[: loop.width] + [rows.op("Reshape", out.shape(value.shape), allowzero=1) for rows, value in stacks]
 
 
-@writes("read_size")
-def _read_size(out: Translator, node: Node, count: Term) -> list[Term]:
-    out.terms[_call(node).defines[0]] = count.cast(INT64).op("Unsqueeze", [0])
+@writes(ReadNumber)
+def _read_number(out: Translator, node: Node, count: Term) -> list[Term]:
+    (symbol,) = node.primitive.defines
+    if symbol.kind is not int:
+        raise NotImplementedError("read_number runs in Python, not as primitives")
+    out.terms[symbol] = count.cast(INT64).op("Unsqueeze", [0])
     return []
 
 
-@writes("scalar")
+@writes(Scalar)
 def _scalar(out: Translator, node: Node) -> Term:
     return out.scalar(*node.attributes[0]).cast(node.outputs[0].dtype)
 
 
-@writes("assume")
-def _assume(out: Translator, node: Node) -> list[Term]:
-    (expression,), (_, expected) = node.attributes[0], _call(node).meaning
-    out.assume(expression, expected)
+@writes(Guard, SizeGuard)
+def _guard(out: Translator, node: Node, *condition: Term) -> list[Term]:
+    guard: Any = node.primitive
+    if condition:
+        out.check(node, ~condition[0], guard.message)
+    else:
+        out.assume(guard.expression, guard.expected)
     return []

@@ -10,6 +10,7 @@ from opruntime.onnx.exporting.terms import INT32, INT64, Term, carrier
 from opruntime.onnx.exporting.translation import Translator, joined, writes
 from opruntime.onnx.exporting.views import broadcast, reshaped
 from opruntime.primitives.elementwise import CHECK_INDEX
+from opruntime.primitives.host import HostSort
 from opruntime.primitives.indexing import ARGSORT, ASSUME_INDEX, GATHER, SCATTER, SEARCHSORTED
 from opruntime.primitives.views import SIZE
 
@@ -79,7 +80,7 @@ def _combined(table: Term, places: Term, values: Term, reduction: str) -> Term:
     return result
 
 
-@writes(ARGSORT, "argsort")
+@writes(ARGSORT)
 def _argsort(out: Translator, node: Node, x: Term) -> Term:
     def order_of(keys: Term) -> Term:
         inputs = [keys, out.size(node.operands[0].shape[-1])]
@@ -92,9 +93,10 @@ def _argsort(out: Translator, node: Node, x: Term) -> Term:
     return order.op("GatherElements", order_of(missing.cast(INT32).op("GatherElements", order, axis=-1)), axis=-1)
 
 
-@writes("sort")
+@writes(HostSort)
 def _sort(out: Translator, node: Node, x: Term) -> Term:
-    return x.op("GatherElements", _argsort(out, node, x), axis=-1)
+    order = _argsort(out, node, x)
+    return order if node.primitive.name == "argpartition" else x.op("GatherElements", order, axis=-1)
 
 
 @writes(SEARCHSORTED)

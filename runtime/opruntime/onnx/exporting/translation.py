@@ -20,9 +20,8 @@ from opruntime.ir.symbolic import Expr, Shape, Size, Symbol
 from opruntime.onnx.exporting.sizes import computed
 from opruntime.onnx.exporting.terms import BOOL, INT64, Body, Builder, Term, ValueInfo
 from opruntime.onnx.exporting.tracing import Traced
-from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work
-from opruntime.pipeline import run_constants
-from opruntime.primitives.host import HostCall
+from opruntime.pipeline import simplified
+from opruntime.primitives.host import HostPrimitive
 
 # Given the translator, the node and its operands' terms. It raises NotImplementedError with the reason if it cannot.
 Writer = Callable[..., Term | Sequence[Term]]
@@ -32,7 +31,7 @@ _WRITERS: dict[Hashable, Writer] = {}
 
 
 def writes(*keys: Hashable) -> Callable[[_Writer], _Writer]:
-    """Register the writer of primitives, of classes of them, or of the host calls with these meanings."""
+    """Register the writer of these primitives, or classes of them."""
 
     def register(writer: _Writer) -> _Writer:
         _WRITERS.update(dict.fromkeys(keys, writer))
@@ -42,13 +41,11 @@ def writes(*keys: Hashable) -> Callable[[_Writer], _Writer]:
 
 
 def _writer_of(primitive: Primitive) -> Writer:
-    if isinstance(primitive, HostCall):
-        if not primitive.meaning:
-            raise NotImplementedError(f"{primitive.name} runs in Python or in a library, not as primitives")
-        return _WRITERS[primitive.meaning[0]]
     for key in (primitive, *type(primitive).__mro__):
         if key in _WRITERS:
             return _WRITERS[key]
+    if isinstance(primitive, HostPrimitive):
+        raise NotImplementedError(f"{primitive.name} runs in Python or in a library, not as primitives")
     raise NotImplementedError(f"{primitive.name} has no ONNX op")
 
 
@@ -93,15 +90,14 @@ class Translator(Builder):
 
     def translate(self, graph: Graph) -> list[Term]:
         """Add the nodes of a graph whose inputs have terms, and return its outputs' terms."""
-        graph = drop_dead_work(graph)
-        graph = drop_dead_work(merge_common_work(graph, fold_constants(graph, run_constants)))
+        graph = simplified(graph)
         for node in graph.nodes:
             try:
                 terms = self._write(node)
             except NotImplementedError as error:
                 self.refusals.append(at_line(str(error), node.line))
                 terms = [Term(self, value.dtype) for value in node.outputs]
-                self.terms.update(dict.fromkeys(getattr(node.primitive, "defines", ()), Term(self, INT64)))
+                self.terms.update(dict.fromkeys(node.primitive.defines, Term(self, INT64)))
             self.terms.update(zip(node.outputs, terms, strict=True))
             self.producers.update(dict.fromkeys(node.outputs, node))
         return list(map(self.term, graph.outputs))

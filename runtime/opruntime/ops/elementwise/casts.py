@@ -15,7 +15,7 @@ from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, memory_order
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error, shown, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.views import broadcast_to, full
 from opruntime.tracing.eager import array_of, eager
 from opruntime.tracing.following import following
@@ -67,7 +67,7 @@ def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
         if not shape or holds(shape[-1] * x.itemsize % dtype.itemsize, operator.ne, 0):
             raise shape_error(f"view: the last axis of {x._dtype}{list(shown(shape))} does not divide into {dtype}")
         shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
-    copying = HostCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])
+    copying = LibraryCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])
     return _part(x, lambda value: copying([value])[0], lambda array: array.view(dtype))
 
 
@@ -87,7 +87,7 @@ def imag(val: Any) -> Tensor:
         zeros._writeable = False
         return zeros
     # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
-    copying = HostCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])
+    copying = LibraryCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])
     return _part(x, lambda z: copying([z])[0], lambda z: z.imag)
 
 
@@ -100,7 +100,9 @@ def _set_part(name: str) -> Any:
     def setter(x: Tensor, part: Any) -> None:
         shape = x._layout.shape
         if x._dtype.kind == "c":
-            write(x, HostCall(name, replaced, [(shape, x._dtype)])([read(x), broadcast_to(value_of(part), shape)])[0])
+            write(
+                x, LibraryCall(name, replaced, [(shape, x._dtype)])([read(x), broadcast_to(value_of(part), shape)])[0]
+            )
         elif name == "real":
             write(x, value_of(part))
         else:

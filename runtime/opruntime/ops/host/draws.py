@@ -16,7 +16,7 @@ from opruntime.ops.host.draws_streams import Stream, global_generators, restore,
 from opruntime.ops.host.library_arguments import Arguments
 from opruntime.ops.shape_arguments import memory_order, one_axis
 from opruntime.primitives.dispatch import is_tracing, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import Draw
 from opruntime.tracing.scalars import Symbolic, as_shape, wrapped
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, on_host, read, wrap
 
@@ -154,12 +154,11 @@ def _draw(
     else:
         raise trace_error(f"random.{name} gives a result that is not numeric", "Draw an index, and look it up later.")
     rehearsed = results(example)
-    node = HostCall(
+    node = Draw(
         f"random.{name}",
         lambda *items: results(call(stream.generator, items)),
         types,
         late,
-        effect=True,
         rehearsal=lambda *items: rehearsed,
     )
     outputs = node(given.operands, given.sizes)
@@ -242,5 +241,5 @@ def _seeded(make: Any, /, *arguments: Any, **keywords: Any) -> Any:
             stream.generator = made(items)
         return []
 
-    HostCall(f"random.{make.__name__}", start, effect=True, rehearsal=lambda *items: [])(given.operands, given.sizes)
+    Draw(f"random.{make.__name__}", start, rehearsal=lambda *items: [])(given.operands, given.sizes)
     return generator if make.__name__ in _BIT_GENERATORS else TracedGenerator(generator)

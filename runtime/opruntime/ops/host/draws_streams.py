@@ -13,7 +13,7 @@ import numpy as np
 
 from opruntime.errors import outside_line, trace_error
 from opruntime.primitives.dispatch import state, using
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import Draw
 
 _GENERATOR_TYPES = ("Generator", "RandomState")
 
@@ -133,7 +133,7 @@ def same_state(a: Any, b: Any) -> bool:
 def _remember_states_first(trace: Any) -> None:
     draws, nodes = _draws_of(trace), trace.graph.nodes
     streams = [stream for stream in draws.streams.values() if stream.is_readable]
-    if not streams or not any(getattr(node.primitive, "assumes", False) for node in nodes):
+    if not streams or not any(node.primitive.assumes for node in nodes):
         return
     saved: list[Any] = []
 
@@ -146,6 +146,6 @@ def _remember_states_first(trace: Any) -> None:
             restore(stream.generator, before)
 
     with using(trace):
-        HostCall("random.state", remember, effect=True, rehearsal=list)([])
+        Draw("random.state", remember, rehearsal=list)([])
     nodes.insert(0, nodes.pop())
     draws.rewind = rewind

@@ -19,7 +19,7 @@ from opruntime.ops.host.library_arguments import Arguments, Signature, map_neste
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
 from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
 from opruntime.primitives.dispatch import is_tracing, note, shown, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import LibraryCall
 from opruntime.tracing._tensor import dense_layout
 from opruntime.tracing.eager import untraced
 from opruntime.tracing.eager_values import array_in, held
@@ -62,7 +62,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
         raise
     if not is_tracing():
         outputs = tuple([held(device.upload(array), constant=is_constant) for array in found])
-        note(HostCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
+        note(LibraryCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
     elif is_constant:
         outputs = tuple([concrete(_as_constant(on_host(array))) for array in found])
     else:
@@ -257,14 +257,14 @@ class _Call:
             run = partial(_run_untraced, run)
         return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
 
-    def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> HostCall:
+    def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> LibraryCall:
         def run_and_measure(*given: Any) -> list[Any]:
             outputs = list(run(*given))
             if [output.ndim for output in outputs] != [len(shape) for shape, _ in types]:
                 raise AssumptionFailed(f"{self.name} returned an array of another rank")
             return [*outputs, *(size for output in outputs for size in output.shape)]
 
-        return HostCall(self.name, run_and_measure if late else run, types, late, assumes=True, vjp=self.vjp)
+        return LibraryCall(self.name, run_and_measure if late else run, types, late, assumes=True, vjp=self.vjp)
 
     def as_tensors(self, result: Any, outputs: Sequence[Value], tensors: list[Tensor]) -> Any:
         """Perform the writes, and give `result` with tensors for its leaves."""

@@ -66,7 +66,7 @@ GRADIENTS: dict[Any, Callable[..., Terms]] = {
 
 
 def vjp_for(function: Any, signature: Signature) -> Callable[..., list[Any]] | None:
-    """`HostCall.vjp` for a call of `function`, if it has a rule."""
+    """`LibraryCall.vjp` for a call of `function`, if it has a rule."""
     rule = GRADIENTS.get(function)
     if rule is None:
         return None

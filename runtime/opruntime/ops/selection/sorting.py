@@ -1,7 +1,6 @@
 """Sorting, and searching in sorted arrays. Every `argsort` is stable."""
 
 import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from opruntime.ops.shape_arguments import is_late, listed, memory_order, one_axi
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import indexing
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
-from opruntime.primitives.host import HostCall
+from opruntime.primitives.host import HostSort
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape, size_value, transpose
 from opruntime.tracing.scalars import as_shape, as_size
@@ -62,10 +61,6 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stab
     return wrap(transpose(indexing.argsort(transpose(orderable(x), axes)), inverse_permutation(axes)))
 
 
-def _sorted_by_numpy(kind: Any, stable: Any, rows: Any) -> list[Any]:
-    return [np.sort(rows, kind=kind, stable=stable)]
-
-
 def _is_worth_numpys_sort(rows: Value) -> bool:
     """On the CPU it is several times faster than finding the order, which only a gradient needs."""
     if rows.constant or any(map(is_late, rows.shape)) or state.context.device_for("sort", rows).name != "cpu":
@@ -83,8 +78,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable:
     if tensor._is_tracked() or not _is_worth_numpys_sort(rows):
         rows = reordered(rows, indexing.argsort(rows))
     else:
-        run = partial(_sorted_by_numpy, kind, stable)
-        (rows,) = HostCall("sort", run, [(rows.shape, rows.dtype)], meaning=("sort",))([rows])
+        (rows,) = HostSort("sort", [(rows.shape, rows.dtype)], kind, stable)([rows])
     result = transpose(rows, inverse_permutation(axes))
     return wrap(result, order=None if axis is None else memory_order("K", x.ndim, tensor._layout))
 
@@ -114,12 +108,7 @@ def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
     x, axis = with_axis(a, axis)
     axes = _last(axis, x.ndim)
     rows, gives_indices = transpose(x, axes), function is np.argpartition
-    call = HostCall(
-        function.__name__,
-        lambda array, *positions: [function(array, np.array(positions, INDEX))],
-        [(rows.shape, INDEX if gives_indices else x.dtype)],
-        meaning=("argsort" if gives_indices else "sort",),
-    )
+    call = HostSort(function.__name__, [(rows.shape, INDEX if gives_indices else x.dtype)])
     return transpose(call([rows], as_shape(listed(kth)))[0], inverse_permutation(axes))
 
 

@@ -8,14 +8,15 @@ import numpy as np
 from opruntime.backends import device_of
 from opruntime.backends.base import Array, Device
 from opruntime.calls.interception.stand_ins import stand_in_for
+from opruntime.hand_built.declarations import Declarations
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Shape, Size, Symbol
-from opruntime.kernels.declarations import Declarations
-from opruntime.kernels.graph import KernelGraph
 from opruntime.kernels.nodes import KernelNode, NodeOutput
 from opruntime.primitives.dispatch import state
-from opruntime.tracing.tensor import as_tensor, check_dtype, read
+from opruntime.primitives.views import INDEX, concatenate, empty, reshape, size_value
+from opruntime.tracing.scalars import Symbolic, as_size
+from opruntime.tracing.tensor import as_tensor, check_dtype, read, wrap
 from opruntime.tracing.trace import Trace
 
 _STAND_IN_SIZE = 64  # for an unknown size before the first run; the guards catch what depends on it
@@ -60,12 +61,22 @@ def _symbolic_shape(name: str, wanted: Any, shape: tuple[int, ...], named: dict[
     return tuple(sizes)
 
 
+def _outputs_of(result: Any) -> Sequence[Any]:
+    """A tuple of Python integers is a shape, and so one array."""
+    if type(result) is tuple and all(type(item) in (int, Symbolic) for item in result):
+        sizes = [reshape(size_value(as_size(item)), (1,)) for item in result]
+        return [wrap(concatenate(sizes, 0) if sizes else empty((0,), INDEX))]
+    return result if isinstance(result, list | tuple) else [result]
+
+
 def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, examples: Sequence[Array]) -> Graph:
     results: dict[KernelNode, Sequence[Any]] = {}
     named: dict[str, Symbol] = {}
 
     def resolved(item: Any) -> Any:
         if isinstance(item, KernelNode):
+            if len(results[item]) != 1:
+                raise ValueError(f"{item.name} has {len(results[item])} outputs; choose one with .output(i)")
             item = item.output(0)
         if not isinstance(item, NodeOutput):
             return type(item)(map(resolved, item)) if type(item) in (list, tuple) else item
@@ -86,11 +97,12 @@ def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, exampl
                 state.line = node.line
                 function = stand_in_for(function) or function  # NumPy itself would not dispatch `zeros`
                 result = function(*resolved(inputs), **{key: resolved(item) for key, item in attributes.items()})
-                results[node] = result if isinstance(result, list | tuple) else [result]
+                results[node] = _outputs_of(result)
         finally:
             state.line = None
-        outputs: list[Value] = [read(as_tensor(resolved(output))) for output in declared.outputs]
-        return trace.finish(outputs)
-
-
-KernelGraph._trace_declarations = trace_declarations
+        declared.results = [
+            output
+            for item in declared.outputs
+            for output in ([item] if isinstance(item, NodeOutput) else map(item.output, range(len(results[item]))))
+        ]
+        return trace.finish([read(as_tensor(resolved(output))) for output in declared.results])

@@ -40,7 +40,8 @@ class Declarations:
         self.nodes: dict[KernelNode, DeclaredNode] = {}
         self.producers: dict[KernelNode, list[KernelNode]] = {}
         self.dependencies: list[tuple[KernelNode, KernelNode]] = []
-        self.outputs: list[NodeOutput] = []
+        self.outputs: list[KernelNode | NodeOutput] = []
+        self.results: list[NodeOutput] = []  # what those stood for in the last trace
 
     def output_of(self, item: Any) -> NodeOutput:
         output = item if isinstance(item, NodeOutput) else NodeOutput(item, 0)
@@ -79,5 +80,5 @@ class Declarations:
         """A declared node is the last kernel that came from it. Its `line` object tells which those are."""
         last = {id(spec.line): spec for spec in specs}
         for node in self.nodes:
-            node.runtime_info = None
+            node.runtime_info = None  # type: ignore[assignment]
         return {last[id(node.line)]: node for node in self.nodes if id(node.line) in last}

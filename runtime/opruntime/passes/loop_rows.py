@@ -1,0 +1,71 @@
+"""Rewrites a loop that counts its iterations or stacks rows as one that only carries values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opruntime.ir.graph import Graph, Input, Node, Value
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.control import Loop
+from opruntime.primitives.dispatch import Recorder, using
+from opruntime.primitives.host import LibraryCall
+from opruntime.primitives.indexing import scatter
+from opruntime.primitives.views import IDENTITY, empty, size_value
+
+
+def carry_rows(graph: Graph, xp: Any) -> Graph:
+    nodes = []
+    for node in graph.nodes:
+        loop = node.primitive
+        is_plain = not isinstance(loop, Loop) or (loop.length is None and not loop.defines)
+        nodes += [node] if is_plain else _carrying(node, xp)
+    return replace(graph, nodes=nodes)
+
+
+class _GrowingStacks:
+    """With no length to allocate for, the host collects the rows."""
+
+    def __init__(self, xp: Any) -> None:
+        self._xp = xp
+        self._rows: list[list[Any]] = []
+
+    def append(self, index: Any, *rows: Any) -> Sequence[Any]:
+        self._rows[int(index) :] = [[row[None].copy() for row in rows]]  # a run that failed may have left some
+        return []
+
+    def finish(self, count: Any, *empties: Any) -> Sequence[Any]:
+        rows, self._rows = self._rows[: int(count)], []
+        return [*map(self._xp.concatenate, zip(empties, *rows, strict=True)), len(rows)]
+
+
+def _carrying(node: Node, xp: Any) -> list[Node]:
+    loop: Any = node.primitive
+    (body,), width, growing = loop.subgraphs, loop.width, _GrowingStacks(xp)
+    (going, *operands), (goes_on, *results) = node.operands, body.outputs
+    rows, stack_types = results[width:], loop.types[width:]
+    index = Value((), size_value(0).dtype)
+    stacks = [] if loop.defines else [Value(*kind) for kind in stack_types]
+    with using(inside := Recorder()):
+        following = ew.add(index, 1)
+        ends = [following, *[scatter(stack, [index], row) for stack, row in zip(stacks, rows, strict=False)]]
+        if loop.defines:
+            LibraryCall("append_rows", growing.append)([index, *rows])
+        else:
+            goes_on = ew.less(following, size_value(loop.length))
+    inputs = [*[Input(value, (), "") for value in (index, *stacks)], *body.inputs]
+    body = Graph(inputs, body.nodes + inside.graph.nodes, [goes_on, *ends, *results[:width]])
+    with using(outside := Recorder()):
+        starts = [size_value(0), *[empty(stack.shape, stack.dtype) for stack in stacks]]
+        going = going if loop.defines else ew.less(starts[0], size_value(loop.length))
+        types = [(start.shape, start.dtype) for start in starts] + list(loop.types[:width])
+        count, *found = Loop(loop.name, (body,), types, len(types))([going, *starts, *operands])
+        stacks, carried = found[: len(stacks)], found[len(stacks) :]
+        if loop.defines:
+            empties = [empty((0, *row.shape), row.dtype) for row in rows]
+            stacks = list(LibraryCall("stack_rows", growing.finish, stack_types, loop.defines)([count, *empties]))
+        for value, output in zip(carried + stacks, node.outputs, strict=True):
+            outside.apply(IDENTITY, (value,), ())
+            outside.graph.nodes[-1].outputs = (output,)
+    for added in inside.graph.nodes + outside.graph.nodes:
+        added.line = node.line
+    return outside.graph.nodes
