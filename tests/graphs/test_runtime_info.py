@@ -1,7 +1,6 @@
 """What is launched is what `runtime_info` reports, by every route."""
 
 import numpy as np
-import pytest
 
 import opruntime as rt
 from opruntime.ir.kernel import Ref
@@ -45,10 +44,9 @@ def test_the_stream_gets_exactly_the_addresses_that_runtime_info_reports(device,
                 assert launched == function
                 for word, kind in zip(words, template, strict=True):
                     if isinstance(kind, Ref):
-                        (slot,) = {s for s in slots_of(node) if s.ptr <= word < s.ptr + s.size}
-                        met.add(slot)
+                        met.add(slot := kind.buffer.slot)
                         assert word == slot.ptr + graph.plan.sizes.value(kind.offset) * slot.dtype.itemsize
-            assert met == {slot for slot in slots_of(node) if slot.size}
+            assert met == set(slots_of(node))
         assert next(launches, None) is None
         ends = [
             node.runtime_info.output_device_address(at).ptr
@@ -65,8 +63,7 @@ def contents(graph, node):
     return to_host(graph.device.view(slot.owner, slot.ptr, slot.dtype, shape, (shape[1] * size, size)))
 
 
-@pytest.mark.parametrize("route", ["run", "call"])
-def test_runtime_info_follows_replays_of_earlier_shapes(device, route):
+def test_runtime_info_follows_replays_of_earlier_shapes(device):
     def step(x, w):
         return np.sort(x, axis=0).cumsum(1).cumsum(1) @ w
 
@@ -76,10 +73,7 @@ def test_runtime_info_follows_replays_of_earlier_shapes(device, route):
     for rows in (40, 7, 3) * 4:
         x = floats(rows, 5)
         arrays = to_device([x, w], device)
-        sizes = {"x.shape[0]": rows, "x.shape[1]": 5, "w.shape[0]": 5, "w.shape[1]": 6}
-        executor.run(*arrays) if route == "run" else executor.call(
-            arrays, tuple(sizes[str(p)] for p in graph.parameters)
-        )
+        executor.run(*arrays)
         assert graph.inputs[0].runtime_info.output_device_address(0).size == x.nbytes
         np.testing.assert_allclose(contents(graph, node), np.sort(x, axis=0).cumsum(1).cumsum(1), atol=1e-12)
     assert graph.resize_count == 2

@@ -27,13 +27,17 @@ def test_restoring_repeats_a_run_in_the_same_memory_without_a_trace(tmp_path, de
     trainer.save(tmp_path / "checkpoint")
     first, leaves, graph = trainer.run(batches[4:]), trees.leaves(trainer.state), trainer.graphs.compute
     binding = step._entries[0].executor.binding
-    generation = binding.generation
+    generation = getattr(binding, "generation", None)  # on a GPU, it changes when a CUDA graph is lost
     rt.random.seed(99)
     trainer.restore(tmp_path / "checkpoint")
     assert trainer.step_count == 4
     assert trainer.run(batches[4:]) == first
     assert all(a is b for a, b in zip(leaves, trees.leaves(trainer.state), strict=True))
-    assert (step.cache_info().traces, trainer.graphs.compute, binding.generation) == (1, graph, generation)
+    assert (step.cache_info().traces, trainer.graphs.compute, getattr(binding, "generation", None)) == (
+        1,
+        graph,
+        generation,
+    )
 
 
 def test_a_killed_run_continues_bit_for_bit(tmp_path):
