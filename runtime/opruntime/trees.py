@@ -73,3 +73,8 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
 def spell(name: str, path: Path) -> str:
     """As in `params['w'][0]`."""
     return name + "".join(f"[{key!r}]" for key in path)
+
+
+def dotted(path: Path) -> str:
+    """As in `w.0`."""
+    return ".".join(map(str, path)) if path else "value"

@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import pytest
+import scipy.special
 
 import opruntime as rt
 from opruntime import nn
@@ -204,3 +205,10 @@ def test_an_index_out_of_range_is_refused(bad, message):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(np.zeros((6, 5)))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("rank", range(1, 5))
+def test_softmax_is_by_default_over_the_last_axis(name, rank):
+    x = np.random.default_rng(0).standard_normal((2, 3, 4, 5)[:rank])
+    np.testing.assert_allclose(getattr(rt.nn, name)(x), getattr(scipy.special, name)(x, -1))

@@ -3,6 +3,7 @@
 import copy
 from collections import namedtuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -154,11 +155,53 @@ def test_half_precision_parameters_have_single_precision_averages():
     assert w.tolist() == [1, 0.75, 1.25]
 
 
+@plain_and_jitted
+@pytest.mark.parametrize(("name", "settings"), SETTINGS[1:])
+def test_a_parameter_counts_only_its_own_updates(torch, device, transform, name, settings):
+    params, theirs = to_device(random_tree(0), device), torch_parameters(torch, random_tree(0))
+    ours, reference = getattr(rt.optim, name)(params, **settings), getattr(torch.optim, name)(theirs, **settings)
+    step = transform(lambda grads, flag: ours.update(params, grads, where=flag))
+    for seed in range(1, 20):
+        grads, is_taken = to_device(random_tree(seed), device), seed % 7 != 0
+        give_gradients(torch, theirs, random_tree(seed))
+        if seed < 12 or seed == 15:
+            grads["layers"] = theirs[0].grad = theirs[1].grad = None
+        step(grads, to_device(np.array(is_taken), device))
+        if is_taken:
+            reference.step()
+    assert_trees_close(params, [p.detach().numpy() for p in theirs])
+
+
+@plain_and_jitted
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_half_precision_weights_follow_single_precision_ones(device, transform, dtype, name):
+    params = to_device({"half": np.ones(2, dtype), "single": np.ones(2, np.float32)}, device)
+    grads, step = copy.deepcopy(params), transform(update)
+    optimizer = getattr(rt.optim, name)(params, 1e-4)
+    for _ in range(100):
+        step(optimizer, params, grads)
+    found = to_host(params)
+    np.testing.assert_allclose(found["single"], 0.99, 1e-3)
+    np.testing.assert_array_equal(found["half"], found["single"].astype(dtype), strict=True)
+    assert optimizer.master["single"] is None
+
+
+@plain_and_jitted
+def test_a_weight_that_the_user_overwrites_outranks_its_master_copy(transform):
+    w, step = np.ones(2, np.float16), transform(update)
+    optimizer = rt.optim.SGD(w, 1e-4)
+    step(optimizer, w, np.ones(2))
+    w[0] = 0
+    step(optimizer, w, np.ones(2))
+    np.testing.assert_allclose(optimizer.master, [-1e-4, 1 - 2e-4], 1e-6)
+
+
 def test_all_parameters_share_a_launch(device):
     params = to_device({index: np.ones((index + 2, 40), np.float32) for index in range(8)}, device)
     optimizer = rt.optim.AdamW(params, rt.optim.cosine_schedule(0.1, 10))
     graph = rt.jit(update).graph(optimizer, params, copy.deepcopy(params))
-    assert len(graph.execution_order) <= 2  # the scalars, then the arrays
+    assert len(graph.execution_order) <= 3  # the rate, the bias corrections, then the arrays
     assert graph.arena_size < 1024
 
 

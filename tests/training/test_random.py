@@ -1,5 +1,6 @@
 """`rt.random`: its distributions, and its state under replay, recomputation and seeding."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -168,3 +169,29 @@ def test_the_first_use_may_be_in_a_trace_and_unseeded_runs_differ():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def draw_in_child(draw):
+    reader, writer = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: writer.send(draw()))
+    child.start()
+    assert reader.poll(60)
+    child.join()
+    return reader.recv()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_has_a_stream_of_its_own_that_the_seed_fixes():
+    jitted = rt.jit(lambda: rt.random.uniform(dtype=float))
+    jitted()
+
+    def draws(seed):
+        rt.random.seed(seed)
+        children = [draw_in_child(jitted), draw_in_child(jitted), draw_in_child(lambda: draw_in_child(jitted))]
+        return [*children, jitted()]
+
+    first = draws(0)
+    assert first == draws(0)
+    assert len({*first, *draws(1)}) == 8
+    rt.random.seed(0)
+    assert jitted() == first[-1]

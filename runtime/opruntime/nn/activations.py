@@ -62,13 +62,13 @@ def shifted_and_log_sum(x: Value, axes: list[int]) -> tuple[Value, Value]:
 def _logits(name: str, input: Array, dim: Any, dtype: Any) -> tuple[Value, list[int], DType]:
     given = as_tensor(input) if dtype is None else as_tensor(input).astype(dtype)
     result_dtype, rank = float_dtype(name, given), given.ndim
-    axis = int(rank not in (0, 1, 3)) if dim is None else one_axis(dim, max(rank, 1))
+    axis = one_axis(-1 if dim is None else dim, max(rank, 1))
     return working(given, result_dtype), [axis] if rank else [], result_dtype
 
 
 @layer
 def softmax(input: Array, dim: int | None = None, *, dtype: Any = None) -> Array:
-    """Along `dim`. As in PyTorch, its default is axis 0 of an input with 1 or 3 axes, and otherwise axis 1."""
+    """Along `dim`, which is by default the last axis."""
     x, axes, result_dtype = _logits("softmax", input, dim, dtype)
     powers = ew.exp(_shifted(x, axes))
     return ew.cast(ew.divide(powers, reduce("add", powers, axes)), result_dtype)

@@ -14,6 +14,7 @@ from opruntime.backends.base import Array
 from opruntime.optim.parameters import (
     gradients_for,
     is_floating,
+    is_half,
     require,
     scalar_beside,
     trainable,
@@ -23,11 +24,14 @@ from opruntime.optim.parameters import (
 from opruntime.optim.schedules import Schedule
 from opruntime.trees import Path
 
+DTypes = dict[Path, np.dtype[Any]]  # in which each parameter that has a gradient is updated
+
 
 @dataclass(init=False, repr=False, eq=False)
 class Optimizer(ABC):
     lr: Array  # with a schedule, the rate of the latest update
     step_count: Array
+    master: Any  # float32 copies of the half-precision parameters, or None if there are none
 
     def __init__(self, params: Any, lr: float | Schedule, weight_decay: float) -> None:
         require(callable(lr) or lr >= 0, "lr", "at least 0, or a schedule", lr)
@@ -36,23 +40,29 @@ class Optimizer(ABC):
         self.weight_decay = float(weight_decay)
         self.lr = scalar_beside(params, lr(np.int64(0)) if callable(lr) else lr, np.float64)
         self.step_count = scalar_beside(params, 0, np.int64)
+        has_halves = any(map(is_half, trainable(params).values()))
+        self.master = trees.map_leaves(lambda p: widened(p) if is_half(p) else None, params) if has_halves else None
 
     @np.errstate(all="ignore")
     def update(self, params: Any, grads: Any, *, where: Any = None) -> None:
         """Take one step, in place. If the scalar `where` is false nothing changes, and the host is not asked."""
         arrays = trainable(params)
         gradients = gradients_for(arrays, grads)
-        averages = [_checked_averages(tree, arrays) for tree in self._averages()]
+        averages = [_checked(tree, arrays) for tree in self._averages()]
+        masters = _checked(self.master, {path: array for path, array in arrays.items() if is_half(array)})
         rate = self.lr if self.schedule is None else self.schedule(self.step_count)
         count = self.step_count + 1
-        factors = [np.float64(0) + factor for factor in self._factors(rate, count)]
+        factors = self._factors(np.float64(0) + rate, count, {path: working_dtype(arrays[path]) for path in gradients})
         for path, gradient in gradients.items():
-            targets = [arrays[path], *[average[path] for average in averages]]
-            dtype = working_dtype(arrays[path])
-            operands = [gradient.astype(dtype, copy=False), *map(widened, targets)]
-            results = self._updated([factor.astype(dtype) for factor in factors], *operands)
-            for target, result in zip(targets, results, strict=True):
+            parameter, master, own = arrays[path], masters.get(path), [average[path] for average in averages]
+            value = parameter if master is None else _unrounded(parameter, master)
+            gradient = gradient.astype(value.dtype, copy=False)
+            value, *results = self._updated(factors[path], gradient, value, *map(widened, own))
+            if master is not None:
+                _assign(master, value, where)
+            for target, result in zip([parameter, *own], [value, *results], strict=True):
                 _assign(target, result, where)
+        self._note_skipped(gradients, where)
         if self.schedule is not None:
             _assign(self.lr, rate, where)
         _assign(self.step_count, count, where)
@@ -62,8 +72,11 @@ class Optimizer(ABC):
         """The trees that hold a running average for each parameter."""
 
     @abstractmethod
-    def _factors(self, rate: Any, count: Array) -> list[Any]:
-        """The scalars that all parameters share in update number `count`, in double precision."""
+    def _factors(self, rate: Any, count: Array, dtypes: DTypes) -> dict[Path, list[Array]]:
+        """The scalars of each parameter in update number `count`. `rate` is in double precision."""
+
+    def _note_skipped(self, gradients: dict[Path, Array], where: Any) -> None:  # noqa: B027 - most need not
+        """Called once in an update, with the gradients that it had."""
 
     @abstractmethod
     def _updated(self, factors: list[Array], gradient: Array, parameter: Array, *averages: Array) -> list[Array]:
@@ -78,13 +91,20 @@ def _zeros_for(params: Any) -> Any:
     return trees.map_leaves(lambda p: np.zeros_like(p, working_dtype(p)) if is_floating(p) else None, params)
 
 
-def _checked_averages(tree: Any, arrays: dict[Path, Array]) -> dict[Path, Array]:
-    averages = trees.leaves_by_path(tree)
+def _unrounded(parameter: Array, master: Array) -> Array:
+    """The master copy counts only where it rounds to the parameter, which the user may have loaded or clipped since."""
+    current = widened(parameter)
+    return np.where(widened(master.astype(parameter.dtype)) == current, master, current)
+
+
+def _checked(tree: Any, arrays: dict[Path, Array]) -> dict[Path, Array]:
+    """What `tree` holds for each of `arrays`."""
+    own = trees.leaves_by_path(tree)
     for path, array in arrays.items():
-        if averages.get(path) is None or averages[path].shape != array.shape:
-            name = trees.spell("params", path)
-            raise ValueError(f"the optimiser was made for other parameters: it has no {name} of shape {array.shape}")
-    return averages
+        if own.get(path) is None or own[path].shape != array.shape:
+            wanted = f"{trees.spell('params', path)} of {array.dtype} and shape {array.shape}"
+            raise ValueError(f"the optimiser was made for other parameters: it has no {wanted}")
+    return {path: own[path] for path in arrays}
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -113,8 +133,8 @@ class SGD(Optimizer):
             raise ValueError("this SGD was made without momentum, so it keeps no velocity; make a new one")
         return [] if self.velocity is None else [self.velocity]
 
-    def _factors(self, rate: Any, count: Array) -> list[Any]:
-        return [rate]
+    def _factors(self, rate: Any, count: Array, dtypes: DTypes) -> dict[Path, list[Array]]:
+        return {path: [rate.astype(dtype)] for path, dtype in dtypes.items()}
 
     def _updated(self, factors: list[Array], gradient: Array, parameter: Array, *averages: Array) -> list[Array]:
         (rate,) = factors
@@ -133,6 +153,7 @@ class Adam(Optimizer):
 
     mean: Any
     mean_square: Any
+    skipped: Array  # how many updates each parameter has sat out, in the order of `_places`
 
     def __init__(
         self,
@@ -147,15 +168,36 @@ class Adam(Optimizer):
         super().__init__(params, lr, weight_decay)
         self.betas, self.eps = (float(betas[0]), float(betas[1])), float(eps)
         self.mean, self.mean_square = _zeros_for(params), _zeros_for(params)
+        self.skipped = np.zeros_like(self.step_count, shape=len(self._places()))
 
     def _averages(self) -> list[Any]:
         return [self.mean, self.mean_square]
 
-    def _factors(self, rate: Any, count: Array) -> list[Any]:
-        """The bias corrections move into the rate and into epsilon, which leaves one division for each element."""
-        first, second = self.betas
-        root = np.sqrt(1 - second**count)
-        return [rate * root / (1 - first**count), self.eps * root, 1 - rate * self.weight_decay]
+    def _places(self) -> dict[Path, int]:
+        """Sorted, so that a checkpoint fits however the dicts were filled."""
+        paths = [path for path, mean in trees.leaves_by_path(self.mean).items() if mean is not None]
+        return {path: place for place, path in enumerate(sorted(paths, key=trees.dotted))}
+
+    def _factors(self, rate: Any, count: Array, dtypes: DTypes) -> dict[Path, list[Array]]:
+        """The bias corrections move into the rate and into epsilon, which leaves one division for each element.
+
+        Each parameter has its own, since it counts only its own updates. As vectors they are still one loop.
+        """
+        (first, second), places = self.betas, self._places()
+        counts = np.maximum(count - self.skipped, 1)  # the user may have set step_count back
+        root = np.sqrt(1 - second**counts)
+        exact = [rate * root / (1 - first**counts), self.eps * root, 1 - rate * self.weight_decay]
+        rounded = {dtype: [factor.astype(dtype) for factor in exact] for dtype in dict.fromkeys(dtypes.values())}
+        factors = {}
+        for path, dtype in dtypes.items():
+            rates, epsilons, kept = rounded[dtype]
+            factors[path] = [rates[places[path]], epsilons[places[path]], kept]
+        return factors
+
+    def _note_skipped(self, gradients: dict[Path, Array], where: Any) -> None:
+        is_left_out = [path not in gradients for path in self._places()]
+        if any(is_left_out):
+            _assign(self.skipped, self.skipped + np.asarray(is_left_out, like=self.skipped), where)
 
     def _updated(self, factors: list[Array], gradient: Array, parameter: Array, *averages: Array) -> list[Array]:
         (rate, epsilon, kept), (first, second) = factors, self.betas

@@ -15,6 +15,10 @@ def is_floating(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and (leaf.dtype.kind == "f" or leaf.dtype.name == "bfloat16")
 
 
+def is_half(leaf: Any) -> bool:
+    return is_floating(leaf) and leaf.dtype.itemsize == 2
+
+
 def working_dtype(array: Array) -> np.dtype[Any]:
     """Half precision is too coarse for running averages and sums of squares."""
     return array.dtype if array.dtype.itemsize > 2 else np.dtype(np.float32)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opruntime.backends import get_device
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Value
 from opruntime.primitives import elementwise as ew
@@ -34,9 +35,13 @@ class RandomState(NamedTuple):
 
 def words_for(seed: int) -> Words:
     """Philox's key has only 32 bits, so the seed chooses the first counter too."""
+    return _hashed(hex(seed))
+
+
+def _hashed(text: str) -> Words:
     import hashlib  # it takes milliseconds to import
 
-    return _words_in(hashlib.sha256(hex(seed).encode()).digest())
+    return _words_in(hashlib.sha256(text.encode()).digest())
 
 
 def _words_in(noise: bytes) -> Words:
@@ -46,6 +51,7 @@ def _words_in(noise: bytes) -> Words:
 _lock = threading.RLock()
 _states: dict[Device, RandomState] = {}
 _first_words = _words_in(os.urandom(12))  # for a device that has not drawn yet
+_forks = 0  # since the seed was set
 
 
 def _outside_any_trace(word: int) -> Array:
@@ -76,18 +82,19 @@ def set_words(device: Device, words: Words) -> None:
 class Snapshot(NamedTuple):
     first_words: Words
     by_device: dict[Device, Words]
+    forks: int = 0
 
 
 def snapshot() -> Snapshot:
     with _lock:
-        return Snapshot(_first_words, {device: get_words(device) for device in _states})
+        return Snapshot(_first_words, {device: get_words(device) for device in _states}, _forks)
 
 
 def reset(saved: Snapshot) -> None:
     """Every device takes its words from `saved`, or else the first ones."""
-    global _first_words
+    global _first_words, _forks
     with _lock:
-        _first_words = saved.first_words
+        _first_words, _forks = saved.first_words, saved.forks
         for device in _states:
             set_words(device, saved.by_device.get(device, _first_words))
 
@@ -104,3 +111,35 @@ def next_draw(device: Device) -> tuple[Value, Value]:
 def is_state(array: Array) -> bool:
     """Whether it is ours, and so says nothing about the kind of array that the user works with."""
     return any(array is word for words in list(_states.values()) for word in words)
+
+
+def host_state() -> list[int]:
+    """All that decides the draws on the CPU, and those of the processes that are forked from now on."""
+    return [*get_words(get_device("cpu")), _forks]
+
+
+def set_host_state(saved: list[int]) -> None:
+    global _forks
+    key, counter, _forks = saved
+    set_words(get_device("cpu"), (key, counter))
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _branch_off() -> None:
+    """A forked child gets a stream of its own, fixed by its parent's and by how many children came before it.
+
+    It runs no kernel and takes no lock, since a thread that the child lacks may have held one.
+    """
+    global _lock, _states, _first_words, _forks
+    _lock, _states = threading.RLock(), {device: own for device, own in _states.items() if device.name == "cpu"}
+    parents = next((tuple(map(int, own)) for own in _states.values()), _first_words)
+    _first_words, _forks = _hashed(f"{parents} {_forks}"), 0
+    for own in _states.values():
+        own.key[...], own.counter[...] = _first_words
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_branch_off)
