@@ -1,10 +1,12 @@
 """Train a small character-level transformer on a text file, and print what it writes.
 
-Run it again to go on from its checkpoint, or under `mpiexec -n N` to share each batch among N processes.
+It saves on Ctrl-C and SIGTERM too. Run it again to go on from its checkpoint, or under `mpiexec -n N` to share each
+batch among N processes.
 """
 
 import argparse
 import itertools
+import signal
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -111,15 +113,24 @@ def train(options: argparse.Namespace) -> None:
         trainer.save(options.checkpoint)  # find out now if it cannot be written
     except ValueError as error:
         sys.exit(f"{error}\nTo start afresh, name another file with --checkpoint.")
-    feed = batches(tokens, trainer.step_count)
-    try:
-        while trainer.step_count < options.steps:
-            losses = trainer.run(feed, min(options.save_every, options.steps - trainer.step_count))
-            trainer.save(options.checkpoint)
-            report(f"step {trainer.step_count}: loss {np.mean(losses):.4f}")
-    except KeyboardInterrupt:
+
+    def save_and_report(trainer: rt.Trainer) -> None:
+        trainer.save(options.checkpoint)
+        report(f"step {trainer.step_count}: loss {np.mean(trainer.losses[-options.save_every :]):.4f}")
+
+    def save_and_stop(*_: Any) -> None:
         trainer.save(options.checkpoint)
         sys.exit(f"stopped at step {trainer.step_count}; run it again to go on")
+
+    handlers = {number: signal.signal(number, save_and_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        feed, steps = batches(tokens, trainer.step_count), max(options.steps - trainer.step_count, 0)
+        trainer.run(feed, steps, callback=save_and_report, every=options.save_every)
+        if steps and trainer.step_count % options.save_every:
+            save_and_report(trainer)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     report(sample(trainer.state, tokens[:CONTEXT], options.sample))
 
 

@@ -12,7 +12,9 @@ from harness import Figure, seconds_each
 from workloads import WORKLOADS
 
 
-def _over_bare_loop(name: str, batches_from: Callable[[list[Any]], Iterable[Any]], rounds: int) -> float:
+def _over_bare_loop(
+    name: str, batches_from: Callable[[list[Any]], Iterable[Any]], rounds: int, **options: Any
+) -> float:
     """The trainer's time over the loop's. They share one state, so its place in memory favours neither."""
     work = WORKLOADS[name]()
 
@@ -26,7 +28,7 @@ def _over_bare_loop(name: str, batches_from: Callable[[list[Any]], Iterable[Any]
     trainer = rt.Trainer(step, state)
     bare, trained = seconds_each(
         lambda: [step(state, *batch) for batch in batches_from(work.batches)],
-        lambda: trainer.run(batches_from(work.batches)),
+        lambda: trainer.run(batches_from(work.batches), **options),
         rounds=rounds,
     )
     return trained / bare
@@ -43,4 +45,5 @@ def measure() -> Iterator[Figure]:
     for name, source in sources.items():
         ratio = _over_bare_loop("mlp_small", source, rounds=41)
         yield Figure(f"Trainer.run over a bare loop, mlp_small from {name}", (ratio - 1) * 100, "%", at_most=10)
-    yield Figure("a bare loop over Trainer.run, gpt with 2 ms reads", 1 / _over_bare_loop("gpt", _slowly, 5), "x")
+    gain = 1 / _over_bare_loop("gpt", _slowly, 5, prefetch=True)
+    yield Figure("a bare loop over Trainer.run with prefetch, gpt with 2 ms reads", gain, "x")

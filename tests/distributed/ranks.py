@@ -142,7 +142,7 @@ def steps_stay_on_the_main_thread(xp):
             time.sleep(0.005)
             yield (xp.ones(2),)
 
-    rt.Trainer(lambda state, x: dist.mean(x).sum(), {"w": xp.ones(2)}).run(slow_batches())
+    rt.Trainer(lambda state, x: dist.mean(x).sum(), {"w": xp.ones(2)}).run(slow_batches(), prefetch=True)
     assert threads == {threading.main_thread()}
 
 

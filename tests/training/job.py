@@ -64,14 +64,59 @@ def as_rank(folder):
         trainer.restore(folder / "missing")
     except FileNotFoundError as error:
         found["error"] = str(error)
-    summing, resumed = (rt.Trainer(lambda state, x: state.update(total=x.sum()), {"total": 0}) for _ in range(2))
+    summing, resumed = (
+        rt.Trainer(lambda state, x: state.update(total=rt.distributed.mean(x.sum())), {"total": 0}) for _ in range(2)
+    )
     summing.run([np.ones(2, np.float32)])
     summing.save(folder / f"checkpoint{rank}")
     resumed.restore(folder / f"checkpoint{rank}")
     found["total"] = resumed.state["total"]
     found["draws"] = rt.Trainer(lambda state: rt.random.uniform(), {}).run([()] * 3)
     found["shared draw"] = rt.random.uniform()
+    found |= with_own_generators(folder, rank) | without_exchanges(folder, rank)
     rt.save(folder / f"result{rank}", found)
+
+
+def with_own_generators(folder, rank):
+    """Only rank 0 hears the signal, and saves in the middle of the second epoch."""
+
+    def new_job(signalled):
+        noise, order = np.random.default_rng(rank), np.random.default_rng(rank + 2)
+
+        def batches(epoch):
+            for number, x in enumerate(order.random((3, 1))):
+                if (rank, epoch, number) == signalled:
+                    signal.raise_signal(signal.SIGUSR1)
+                yield x
+
+        def step(w, x):
+            w += rt.distributed.mean(x)
+            return (w + x + noise.random(1)).sum()
+
+        return rt.Trainer(step, np.zeros(1)), batches
+
+    trainer, batches = new_job((0, 1, 0))
+    signal.signal(signal.SIGUSR1, lambda *_: trainer.save(folder / "checkpoint0"))
+    unbroken = trainer.run(batches, 8)
+    trainer, batches = new_job(None)
+    trainer.restore(folder / "checkpoint0")
+    return {"unbroken": unbroken, "resumed": trainer.run(batches, 4)}
+
+
+def without_exchanges(folder, rank):
+    def step(w):
+        w += 1
+
+    trainer, refusal = rt.Trainer(step, np.zeros(1)), None
+    try:
+        trainer.run([()])
+    except RuntimeError as error:
+        refusal = str(error).partition(",")[0]
+    rt.Trainer(step, np.zeros(1), distributed=True).run([()])
+    own = rt.Trainer(step, np.zeros(1), distributed=False)
+    own.run([()] * (rank + 1))
+    own.save(folder / f"own{rank}")
+    return {"refusal": refusal, "steps before refusal": trainer.state[0]}
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -91,19 +92,28 @@ def test_python_numbers_come_back_as_what_the_steps_made_of_them(tmp_path, xp, d
     assert second.run(batches) == first.run(batches)
 
 
-@pytest.mark.filterwarnings("error")
-def test_saving_warns_of_what_the_step_updates_outside_the_state(tmp_path, xp):
-    params = {"w": xp.ones(2)}
-    optimizer = rt.optim.Adam(params)
+def test_a_state_that_cannot_be_saved_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"state\['names'\] is a set, which cannot be saved"):
+        rt.Trainer(job.step, lambda: {"w": np.ones(2), "names": {"w"}})
 
-    def saved(state):
-        trainer = rt.Trainer(lambda _: optimizer.update(params, {"w": rt.random.normal(2)}), state)
-        trainer.run([()])
-        trainer.save(tmp_path / "checkpoint")
 
-    saved([params, optimizer])
-    with pytest.warns(RuntimeWarning, match=r"updates .*optimizer.mean\['w'\]"):
-        saved(params)
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, ml_dtypes.bfloat16, float])
+def test_nan_does_not_replace_a_checkpoint(tmp_path, xp, dtype):
+    path, trainer = tmp_path / "checkpoint", rt.Trainer(job.step, {"w": xp.ones(2), "best": np.inf})
+    trainer.save(path)
+    trainer.state["w"] = np.nan if dtype is float else xp.asarray(np.array([1, np.nan], dtype))
+    with pytest.raises(ValueError, match=r"state\['w'\] holds NaN.*allow_nan=True"):
+        trainer.save(path)
+    assert rt.load(path)["state"]["w"].tolist() == [1, 1]
+    trainer.save(tmp_path / "diverged")
+    trainer.save(path, allow_nan=True)
+    assert np.isnan(rt.load(path)["state"]["w"]).any()
+
+
+def test_a_generator_that_cupy_hides_is_named(tmp_path, cuda):
+    rng = cuda.random.default_rng(0)
+    with pytest.warns(RuntimeWarning, match="state of rng"):
+        rt.Trainer(lambda state: rng.random(2), {}).save(tmp_path / "checkpoint")
 
 
 def test_a_checkpoint_moves_between_devices(tmp_path, cuda):
@@ -128,6 +138,9 @@ def test_a_checkpoint_that_does_not_fit_is_refused_whole(tmp_path):
         "  state['new'] is missing from the file",
         "  state['extra'] is only in the file",
     ]
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(ValueError, match="checksum"):
+        trainer.restore(path)
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="truncated"):
         trainer.restore(path)
@@ -151,9 +164,13 @@ def test_two_ranks(tmp_path):
         for name, array in alone.state["params"].items():
             np.testing.assert_allclose(found["params"][name], array, 1e-4, 1e-6)
         assert (found["again"], found["step_count"]) == (first["first"], 12)
+        assert found["resumed"] == found["unbroken"][4:]
+        assert (found["refusal"], found["steps before refusal"]) == ("the step exchanges nothing", 0)
         assert "missing" in found["error"]
         assert (found["total"], found["total"].dtype) == (2, np.float32)
         assert "distributed.broadcast" in found["graph"]
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint0", "result0", "result1"]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint0", "own0", "own1", "result0", "result1"]
+    assert [rt.load(tmp_path / f"own{rank}")["state"].tolist() for rank in range(2)] == [[1], [2]]
     assert len({*first["draws"], *second["draws"]}) == 6
+    assert first["unbroken"] != second["unbroken"]
     assert first["shared draw"] == second["shared draw"]

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -65,6 +66,17 @@ def test_the_transformer_says_why_it_cannot_use_a_file(run, contents, message):
         Path("book.txt").write_bytes(contents)
     with pytest.raises(SystemExit, match=message):
         run("train_characters.py", "book.txt")
+
+
+def test_the_transformer_saves_on_sigterm(tmp_path):
+    (tmp_path / "book.txt").write_text(TEXT, "utf-8")
+    command = [sys.executable, "-u", EXAMPLES / "train_characters.py", "book.txt", "--save-every=20"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline().startswith("step 20")
+        (tmp_path / "characters.safetensors").unlink()
+        process.terminate()
+        stopped = int(re.search(r"stopped at step (\d+)", process.communicate(timeout=60)[1])[1])
+    assert rt.load(tmp_path / "characters.safetensors")["step_count"] == stopped
 
 
 def test_the_transformer_on_two_ranks(tmp_path, monkeypatch):

@@ -2,13 +2,19 @@
 
 import dataclasses
 import errno
+import itertools
 import json
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
+import tracemalloc
+import warnings
+import zipfile
 from collections import OrderedDict, namedtuple
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -171,17 +177,125 @@ def test_every_truncation_is_refused(path):
             rt.load(path)
 
 
+def test_every_altered_byte_is_refused(path):
+    rt.save(path, {"w": np.ones((1, 2), np.float32), "n": 3, "name": "x"})
+    whole = path.read_bytes()
+    for place, bit in itertools.product(range(len(whole)), (1, 2, 16, 128)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=path.name):
+            rt.load(path)
+
+
 def test_foreign_files_are_refused(path):
-    path.write_bytes(pickle.dumps({"w": np.ones(3)}))
-    with pytest.raises(ValueError, match="not a safetensors file"):
-        rt.load(path)
-    with path.open("wb") as file:
-        np.savez(file, w=np.ones(3))
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes.txt", "")
     with pytest.raises(ValueError, match="zip archive"):
         rt.load(path)
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match="git lfs pull"):
         rt.load(path)
+
+
+@pytest.mark.parametrize("writer", ["pickle", "torch", "old torch"])
+def test_a_pickle_is_refused_with_the_line_that_converts_it(tmp_path, writer):
+    torch, path = pytest.importorskip("torch"), tmp_path / "it's.bin"
+    if writer == "pickle":
+        path.write_bytes(pickle.dumps({"w": np.ones(3)}))
+    else:
+        torch.save({"w": torch.ones(3)}, path, _use_new_zipfile_serialization=writer == "torch")
+    with pytest.raises(ValueError, match="not a safetensors file, but a pickle") as refusal:
+        rt.load(path)
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        eval(str(refusal.value).splitlines()[-1], {"rt": rt, "torch": torch, "pickle": pickle})
+    assert rt.load(path.with_suffix(".safetensors"))["w"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_npz_files(tmp_path, write):
+    path, arrays = tmp_path / "weights.npz", {"layer.w": np.ones((2, 3)).T, "ids": np.arange(2)}
+    write(path, **arrays)
+    assert_same(rt.load(path), arrays)
+    like = {"layer": {"w": np.ones((3, 2), np.float32)}, "ids": np.arange(2)}
+    assert_same(rt.load(path, like=like, dtype=np.float32), like)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="truncated"):
+        rt.load(path)
+    write(path, w=np.array([{}]))
+    with pytest.raises(ValueError, match=r"w in .* a pickle"):
+        rt.load(path)
+
+
+def test_shards_as_hugging_face_writes_them(tmp_path):
+    torch, hub = pytest.importorskip("torch"), pytest.importorskip("huggingface_hub")
+    weights = {f"layers.{number}.w": torch.randn(10, 10).bfloat16() for number in range(5)}
+    hub.save_torch_state_dict(weights, tmp_path, max_shard_size=400)
+    index, wanted = tmp_path / "model.safetensors.index.json", {k: x.float().numpy() for k, x in weights.items()}
+    assert_same(rt.load(index, dtype="float32"), wanted)
+    index.write_text(index.read_text(), "utf-8-sig", newline="\r\n")
+    assert rt.load(tmp_path)["layers.4.w"].dtype == ml_dtypes.bfloat16
+    next(tmp_path.glob("*00002-of*")).unlink()
+    with pytest.raises(FileNotFoundError, match=r"00002-of-00003\.safetensors, which is missing"):
+        rt.load(index)
+    first = next(tmp_path.glob("*00001-of*")).name
+    for contents, message in [({"w": "../w"}, "not in its folder"), ({"w": first}, "but it is not"), (3, "weight_map")]:
+        index.write_text(json.dumps({"weight_map": contents}))
+        with pytest.raises(ValueError, match=message):
+            rt.load(index)
+
+
+def test_dtype_converts_only_floating_point_arrays(path):
+    others = {"ids": np.arange(2), "rate": 0.1, "scalar": np.float64(0.1), "complex": np.array([0.1j])}
+    rt.save(path, {"w": np.array([0.1])} | others)
+    assert_same(rt.load(path, dtype=np.float16), {"w": np.float16([0.1])} | others)
+    with pytest.raises(TypeError, match="floating-point"):
+        rt.load(path, dtype=int)
+
+
+def test_pytorch_tensors_are_saved(path):
+    torch, theirs = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2).bfloat16(), torch.nn.BatchNorm1d(2))
+    weights = {**model.state_dict(keep_vars=True), "turned": torch.randn(2, 3, dtype=torch.complex64).T.conj()}
+    rt.save(path, weights)
+    torch.testing.assert_close(theirs.load_file(path), weights, rtol=0, atol=0)
+    assert rt.load(path, like=weights)["0.weight"].dtype == ml_dtypes.bfloat16
+    with pytest.raises(TypeError, match="cannot be saved"):
+        rt.save(path, torch.ones(2).to_sparse())
+
+
+def test_generators_go_on_where_they_were(path):
+    kinds = [np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64]
+    tree = [*(np.random.Generator(kind()) for kind in kinds), np.random.RandomState(), random.Random()]
+
+    def draws(tree):
+        *generators, legacy, python = tree
+        spawned = [child for generator in generators for child in generator.spawn(1)]
+        return [x.random(dtype=np.float32) for x in generators + spawned], legacy.randn(), python.gauss()
+
+    draws(tree)
+    rt.save(path, tree)
+    assert draws(rt.load(path)) == draws(rt.load(path, like=tree)) == draws(tree)
+    with pytest.raises(ValueError, match=r"Generator\(PCG64\) in the file, but Random here"):
+        rt.load(path, like=tree[::-1])
+
+
+@pytest.mark.parametrize("shape", [(4_000_000,), (2000, 2000), (2, 2, 1_000_000)])
+def test_saving_and_loading_need_little_memory(path, shape):
+    array = np.arange(4e6).reshape(shape[::-1]).T
+    trainer = rt.Trainer(np.sum, {"w": array})
+
+    def peak_of(call):
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1] / array.nbytes
+        finally:
+            tracemalloc.stop()
+
+    for call in (rt.save, lambda *_: trainer.save(path), lambda *_: trainer.restore(path)):
+        assert peak_of(partial(call, path, array)) < 0.1
+    assert 1 < peak_of(lambda: rt.load(path)) < 1.1
+    for found in (array, safetensors.numpy.load_file(path)["state.w"]):
+        np.testing.assert_array_equal(found.T.ravel(), np.arange(4e6))
 
 
 def write_header(path, shape, data_bytes):
@@ -201,12 +315,11 @@ def test_a_header_that_declares_too_much_is_refused(path, shape, message):
 def test_too_little_memory_is_an_error_and_not_a_crash(path):
     resource, psutil = pytest.importorskip("resource"), pytest.importorskip("psutil")
     write_header(path, [2**31], 2**31)
-    untouched, limits = np.empty(2**30, np.uint8), resource.getrlimit(resource.RLIMIT_AS)
+    limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, limits[1]))
     try:
-        for call in (lambda: rt.load(path), lambda: rt.save(path, untouched)):
-            with pytest.raises(MemoryError, match=r"tree\.safetensors needs 2\.0 GiB"):
-                call()
+        with pytest.raises(MemoryError, match=r"tree\.safetensors needs 2\.0 GiB"):
+            rt.load(path)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
         path.unlink()
@@ -221,7 +334,8 @@ def test_odd_file_names(tmp_path):
 @pytest.mark.parametrize(
     ("names", "changes", "message"),
     [
-        ("w", {"opruntime.format_version": "2"}, "format version 2, and this release reads 1; upgrade"),
+        ("w", {"opruntime.format_version": "3"}, "format version 3, and this release reads up to 2; upgrade"),
+        ("w", {"opruntime.format_version": "2"}, "checksum"),
         ("w", {"opruntime.format_version": "one"}, "damaged"),
         ("w", {"opruntime.tree": "[1"}, "outline cannot be read"),
         (
@@ -236,7 +350,7 @@ def test_odd_file_names(tmp_path):
 def test_newer_and_edited_files_are_refused(path, names, changes, message):
     rt.save(path, {"w": np.ones(3)})
     with safetensors.safe_open(path, "np") as file:
-        metadata = file.metadata()
+        metadata = {"opruntime.format_version": "1", "opruntime.tree": file.metadata()["opruntime.tree"]}
     safetensors.numpy.save_file({name: np.ones(3) for name in names}, path, metadata | changes)
     with pytest.raises(ValueError, match=message):
         rt.load(path)

@@ -1,11 +1,15 @@
 """`Trainer.run`: its batches, its losses, and the ways in which it stops."""
 
+import collections
+import functools
 import io
 import itertools
+import queue
 import signal
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -33,12 +37,12 @@ def totals(count):
     return list(itertools.accumulate(range(1, count + 1)))
 
 
-@pytest.fixture(params=["in turns", "overlapped"])
-def reading(request, monkeypatch):
-    """Both ways of reading ahead, whatever the clock says."""
+@pytest.fixture(params=["singly", "in turns", "overlapped"])
+def prefetch(request, monkeypatch):
+    """Each way of reading, whatever the clock says."""
     monkeypatch.setattr(loop, "_READING_WORTH_A_THREAD_SECONDS", -1 if request.param == "overlapped" else np.inf)
     monkeypatch.setattr(loop, "_LONGEST_TURN_SECONDS", 1e6)
-    return request.param
+    return request.param != "singly"
 
 
 def test_it_equals_a_bare_loop_with_a_ragged_last_batch(device):
@@ -60,7 +64,7 @@ def test_the_graphs_are_the_jobs(device):
     trainer.run(job.make_batches(1))
     assert "random_bits" in trainer.graphs.init.to_dot()
     assert "matmul" in trainer.graphs["compute"].to_dot()
-    assert len(trainer.graphs.restore.inputs) == 2 * len(trainer.graphs.save.inputs) == 2 * 10
+    assert len(trainer.graphs.restore.inputs) == 2 * len(trainer.graphs.save.inputs) == 2 * 11
 
 
 def test_a_state_is_used_where_it_lies_or_moved_once(xp, device):
@@ -142,7 +146,7 @@ def test_a_pytorch_data_loader():
     assert trainer.run(torch.utils.data.DataLoader(data, batch_size=4)) == [12, 56, 90]
 
 
-def test_it_reads_ahead_on_the_callers_thread_but_never_past_steps(reading):
+def test_it_reads_ahead_on_the_callers_thread_but_never_past_steps(prefetch):
     trainer, leads = adder(), []
 
     def batches():
@@ -152,26 +156,84 @@ def test_it_reads_ahead_on_the_callers_thread_but_never_past_steps(reading):
             yield x
 
     shared = batches()
-    assert trainer.run(shared, 37) + trainer.run(shared, steps=2) == totals(39)
+    assert trainer.run(shared, 37, prefetch=prefetch) + trainer.run(shared, 2, prefetch=prefetch) == totals(39)
     assert next(shared) == 40
-    assert 1 < max(leads) <= 32
-    leads.clear()
-    trainer = adder()
-    trainer.run(batches(), prefetch=False)
-    assert set(leads) == {0}
+    assert 1 < max(leads) <= 32 if prefetch else set(leads) == {0}
 
 
-def test_an_iterator_may_refill_one_buffer(reading):
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, types.SimpleNamespace])
+def test_an_iterator_may_refill_one_buffer(prefetch, kind):
     def batches(buffer):
         for x in numbers(50):
             buffer[...] = x
-            yield {"x": buffer}
+            yield kind(x=buffer)
 
-    assert adder(lambda state, batch: add(state, batch["x"])).run(batches(np.zeros(1))) == totals(50)
+    trainer = adder(lambda state, batch: add(state, batch.x if kind is types.SimpleNamespace else batch["x"]))
+    assert trainer.run(batches(np.zeros(1)), prefetch=prefetch) == totals(50)
+
+
+def test_batches_may_depend_on_the_state():
+    trainer = adder()
+    assert trainer.run(trainer.state["total"] + np.ones(1) for _ in range(40)) == [2**n - 1 for n in range(1, 41)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_same_loader_goes_on_where_it_stopped_and_then_starts_again(prefetch):
+    trainer, loader = adder(lambda state, x: x[0]), list(numbers(6))
+    run = functools.partial(trainer.run, loader, prefetch=prefetch)
+    assert [run(2), run(2), run(), run(6), run()] == [[1, 2], [3, 4], [5, 6], *[[1, 2, 3, 4, 5, 6]] * 2]
+    assert (run(100), trainer.epoch) == (([1, 2, 3, 4, 5, 6] * 17)[:100], 19)
+    assert [len(run(epochs=2)), len(run(4, epochs=2)), len(run(99, epochs=1)), run(epochs=0)] == [8, 4, 2, []]
+    assert trainer.run(lambda epoch: numbers(epoch + 1), epochs=3, prefetch=prefetch) == [1, 1, 2, 1, 2, 3]
+
+
+def test_an_iterator_that_runs_out_says_so():
+    with pytest.warns(RuntimeWarning, match="ran out after 6 steps, short of 100") as caught:
+        assert adder().run(numbers(6), 100) == totals(6)
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match="short of 2 more epochs"):
+        adder().run(numbers(6), epochs=3)
+
+
+@pytest.mark.parametrize("loader", [list(numbers(6)), lambda epoch: numbers(6)], ids=["sized", "unsized"])
+def test_the_callback(prefetch, loader, device):
+    def note(trainer):
+        assert trainer.losses[-1] == float(trainer.state["total"]) and type(trainer.losses[-1]) is float
+        calls.append((trainer.step_count, trainer.epoch))
+        return np.int64(trainer.step_count) == 25
+
+    calls, trainer = [], adder(device=device)
+    trainer.run(loader, epochs=2, callback=note, prefetch=prefetch)
+    trainer.run(loader, 4, callback=note, every=5, prefetch=prefetch)
+    trainer.run(loader, 99, callback=note, every=5, prefetch=prefetch)
+    assert (calls, trainer.step_count) == ([(6, 1), (12, 2), (15, 2), (20, 3), (25, 4)], 25)
+
+
+def test_a_callback_may_roll_back_and_go_on(tmp_path):
+    trainer = adder()
+    trainer.save(tmp_path / "start")
+    assert trainer.run(list(numbers(4)), callback=lambda t: t.restore(tmp_path / "start"), every=2) == [1, 3, 3, 7]
+
+
+def test_a_handler_frees_an_iterator_that_waits_for_it(monkeypatch):
+    monkeypatch.setattr("opruntime.training.signals._LONGEST_READ_SECONDS", 0.01)
+    stop = queue.SimpleQueue()
+
+    def batches():
+        yield from numbers(2)
+        signal.raise_signal(signal.SIGTERM)
+        stop.get(timeout=30)
+
+    before = signal.signal(signal.SIGTERM, lambda *_: stop.put(None))
+    try:
+        assert adder().run(batches()) == totals(2)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert stop.empty()
 
 
 @pytest.mark.parametrize("source", ["rt.random", "numpy"])
-def test_a_generator_shared_with_the_step_draws_in_a_bare_loops_order(reading, source):
+def test_a_generator_shared_with_the_step_draws_in_a_bare_loops_order(source):
     def losses(run):
         rt.random.seed(0)
         draw = rt.random.uniform if source == "rt.random" else np.random.default_rng(0).random
@@ -181,29 +243,29 @@ def test_a_generator_shared_with_the_step_draws_in_a_bare_loops_order(reading, s
     assert losses(lambda step, batches: rt.Trainer(step, {}).run(batches)) == pytest.approx(wanted, abs=1e-6)
 
 
-def test_autocast_holds_for_every_step(reading):
+def test_autocast_holds_for_every_step(prefetch):
     x = np.full((2, 2), 1.0001, np.float32)
     with rt.autocast(np.float16):
-        assert set(rt.Trainer(lambda state, x: (x @ x).max(), {}).run(iter([x] * 40))) == {2}
+        assert set(rt.Trainer(lambda state, x: (x @ x).max(), {}).run(iter([x] * 40), prefetch=prefetch)) == {2}
 
 
 @pytest.mark.parametrize("error", [OSError("bad disk"), KeyboardInterrupt()], ids=["error", "interrupt"])
-def test_an_iterators_exception_arrives_after_its_batches(reading, error):
+def test_an_iterators_exception_arrives_after_its_batches(prefetch, error):
     def batches():
         yield from numbers(25)
         raise error
 
     trainer = adder()
     with pytest.raises(type(error)) as raised:
-        trainer.run(batches())
+        trainer.run(batches(), prefetch=prefetch)
     assert (raised.value is error, trainer.step_count, trainer.losses) == (True, 25, totals(25))
     assert trainer.run(numbers(1)) == [326]
 
 
-def test_a_failed_step_loses_no_other_batch(reading):
+def test_a_failed_step_loses_no_other_batch(prefetch):
     trainer, batches = adder(), itertools.chain(numbers(9), ["text"], itertools.islice(numbers(50), 9, None))
     with pytest.raises(AttributeError):
-        trainer.run(batches)
+        trainer.run(batches, prefetch=prefetch)
     assert trainer.step_count == 9
     assert trainer.run(batches) == totals(50)[9:]
 
@@ -214,9 +276,7 @@ def test_a_bad_index_in_the_last_step_is_raised(device):
         trainer.run([np.array([0]), np.array([1]), np.array([7])])
 
 
-def test_ctrl_c_waits_for_the_step_and_loses_no_batch(monkeypatch):
-    monkeypatch.setattr(loop, "_READING_WORTH_A_THREAD_SECONDS", np.inf)
-
+def test_ctrl_c_waits_for_the_step_and_loses_no_batch():
     def interrupt_at_twenty(row):
         if row[0] == 20:
             signal.raise_signal(signal.SIGINT)
@@ -229,14 +289,14 @@ def test_ctrl_c_waits_for_the_step_and_loses_no_batch(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         trainer.run(batches)
     done = trainer.step_count
-    assert 20 <= done < 36
+    assert done == 20
     assert (trainer.losses, trainer.state["total"]) == (totals(done), totals(done)[-1])
     assert signal.getsignal(signal.SIGINT) is handler
     assert trainer.run(batches) == totals(100)[done:]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_schedulers_signal_is_handled_between_steps(reading, number, tmp_path):
+def test_a_schedulers_signal_is_handled_between_steps(prefetch, number, tmp_path):
     def signal_at_twenty(row):
         for _ in range(2 * (row[0] == 20)):
             signal.raise_signal(number)
@@ -251,7 +311,7 @@ def test_a_schedulers_signal_is_handled_between_steps(reading, number, tmp_path)
     before = signal.signal(number, save_and_exit)
     try:
         with pytest.raises(SystemExit):
-            trainer.run(numbers(100))
+            trainer.run(numbers(100), prefetch=prefetch)
     finally:
         assert signal.signal(number, before) is signal.SIG_IGN
     saved = rt.load(tmp_path / "checkpoint")
@@ -271,7 +331,7 @@ def test_slow_reading_overlaps_the_steps(monkeypatch):
         assert trainer.step_count == 2
         assert any(thread.name.startswith("opruntime-steps") for thread in threading.enumerate())
 
-    assert trainer.run(batches()) == totals(2)
+    assert trainer.run(batches(), prefetch=True) == totals(2)
 
 
 def test_it_runs_on_any_thread():

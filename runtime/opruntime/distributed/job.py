@@ -66,6 +66,7 @@ class Job:
         self.size: int = self._communicator.size
         self.allows_threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self.meetings = 0
+        self.exchanges_seen = 0  # traced or run
         self._said, self._heard = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
         self._pending: Any = None
         self._received = np.empty(0, np.uint8)

@@ -46,6 +46,7 @@ def _like(tensor: Tensor, value: Value) -> Tensor:
 def _exchange_together(kind: Kind, call: str, names: tuple[str, ...], values: list[Value]) -> list[Value]:
     job = current_job()
     assert job is not None
+    job.exchanges_seen += 1
     # Each vector describes the whole tree, so that ranks whose trees differ find out at the first.
     arrays = tuple([(f"{name} of {x.dtype}", len(x.shape)) for name, x in zip(names, values, strict=True)])
     collective, sizes = Collective(kind, job, call, arrays), tuple([size for x in values for size in x.shape])

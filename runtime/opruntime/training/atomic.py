@@ -3,8 +3,11 @@
 import os
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
+
+Writer = Callable[[BinaryIO], None]
 
 
 def file_to_replace(path: str) -> str:
@@ -17,14 +20,14 @@ def file_to_replace(path: str) -> str:
     return target
 
 
-def write_atomically(path: str, contents: bytes) -> None:
+def write_atomically(path: str, write: Writer) -> None:
     target = file_to_replace(path)
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".opruntime-{secrets.token_hex(8)}.tmp")
     try:
-        if not _write_then_name(temporary, contents):
+        if not _write_then_name(temporary, write):
             with open(temporary, "xb") as file:
-                _write_to_disk(file, contents)
+                _write_to_disk(file, write)
         with suppress(OSError):  # there is no old file, or the file system keeps no permissions
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
@@ -38,20 +41,20 @@ def write_atomically(path: str, contents: bytes) -> None:
     _sync_folder(folder)
 
 
-def _write_to_disk(file: BinaryIO, contents: bytes) -> None:
-    file.write(contents)
+def _write_to_disk(file: BinaryIO, write: Writer) -> None:
+    write(file)
     file.flush()
     os.fsync(file.fileno())
 
 
-def _write_then_name(path: str, contents: bytes) -> bool:
+def _write_then_name(path: str, write: Writer) -> bool:
     """Linux can write a file that has no name yet, of which a kill leaves nothing. False where that cannot be done."""
     try:
         descriptor = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
     except (AttributeError, OSError):
         return False
     with open(descriptor, "wb") as file:
-        _write_to_disk(file, contents)
+        _write_to_disk(file, write)
         try:
             # Python follows the link only if it is given a folder, which an absolute path then ignores.
             os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)

@@ -2,52 +2,82 @@
 
 import json
 import os
-from importlib import import_module
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from opruntime import trees
 from opruntime.errors import trace_error
+from opruntime.optim.parameters import is_floating
 from opruntime.primitives.dispatch import is_tracing
+from opruntime.training import foreign, tensor_files
 from opruntime.training.atomic import write_atomically
-from opruntime.training.leaves import differences, of_same_kind
-from opruntime.training.outline import Arrays, dotted, put_together, take_apart
+from opruntime.training.leaves import differences, from_other_library, of_same_kind
+from opruntime.training.migration import with_new_fields
+from opruntime.training.outline import Arrays, put_together, take_apart
+from opruntime.training.tensor_files import CHECKSUM_KEY, TensorFile
 
 FilePath = str | os.PathLike[str]
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _VERSION_KEY, _OUTLINE_KEY = "opruntime.format_version", "opruntime.tree"
 
 
 def save(path: FilePath, tree: Any) -> None:
-    """Write the arrays, numbers and strings of `tree` to a safetensors file. If that fails, the old file stays."""
-    from safetensors.numpy import save as serialize
+    """Write the arrays, numbers, strings and generators of `tree` to a safetensors file.
 
+    If that fails, the old file stays.
+    """
     name = _file_name(path, "save(path, tree)")
     outline, arrays = take_apart(tree)
     metadata = {_VERSION_KEY: str(_FORMAT_VERSION), _OUTLINE_KEY: json.dumps(outline, separators=(",", ":"))}
-    _require_memory(2 * sum(array.nbytes for array in arrays.values()), f"saving {name}")  # it copies its result
-    write_atomically(name, serialize(arrays, metadata))
+    write_atomically(name, partial(tensor_files.write, arrays=arrays, metadata=metadata))
 
 
-def load(path: FilePath, *, like: Any = None) -> Any:
-    """The tree in a file, with NumPy arrays. Another program's safetensors file gives a dict of arrays by name.
+def load(path: FilePath, *, like: Any = None, dtype: Any = None) -> Any:
+    """The tree in a file, with NumPy arrays. Other programs' files give a dict of arrays by name.
 
-    With `like`, the file must fit that tree, and the result has its classes and devices.
+    Those are safetensors files, the index or the folder of sharded ones, and .npz files. Floating-point arrays are
+    converted to `dtype`. With `like`, the file must fit that tree, and the result has its classes and devices.
     """
-    name = _file_name(path, "load(path)")
-    metadata, arrays = _read(name)
-    is_ours = _VERSION_KEY in metadata
-    tree = _tree_in(name, metadata, arrays) if is_ours else arrays
-    if like is None:
-        return tree
+    name = foreign.file_in(_file_name(path, "load(path)"))
+    if dtype is not None and not is_floating(np.empty(0, dtype)):
+        raise TypeError(f"dtype must be a floating-point type, not {np.dtype(dtype)}")
+    with open(name, "rb") as file:
+        kind = foreign.kind_of(file)
+        if kind == "safetensors":
+            tensors, arrays = _read(file, dtype)
+            is_ours = _VERSION_KEY in tensors.metadata
+            tree = _tree_in(tensors, arrays) if is_ours else arrays
+        elif kind == "npz":
+            is_ours, tree = False, foreign.read_npz(file, partial(_converted_dtype, dtype))
+        else:
+            is_ours, tree = False, foreign.read_shards(file, lambda shard: _read(shard, dtype)[1])
+    return tree if like is None else _fitted(name, tree, trees.map_leaves(from_other_library, like), is_ours)
+
+
+@contextmanager
+def opened(path: FilePath) -> Iterator[Any]:
+    """The tree in a file that is intact, with a `Stored` for each array."""
+    with open(_file_name(path, "Trainer.restore(path)"), "rb") as file:
+        if foreign.kind_of(file) != "safetensors":
+            yield None
+            return
+        tensors = _checked_header(file)
+        _verify(tensors)
+        yield _tree_in(tensors, dict(tensors.arrays)) if _VERSION_KEY in tensors.metadata else None
+
+
+def _fitted(name: str, tree: Any, like: Any, is_ours: bool) -> Any:
     wanted = trees.leaves_by_path(like)
     if is_ours:
-        found = trees.leaves_by_path(tree)
+        found = with_new_fields(trees.leaves_by_path(tree), like)
     else:
-        paths = {dotted(keys): keys for keys in wanted}
-        found = {paths.get(key, (key,)): array for key, array in arrays.items()}
+        paths = {trees.dotted(keys): keys for keys in wanted}
+        found = {paths.get(key, (key,)): array for key, array in tree.items()}
         found = {keys: None for keys, leaf in wanted.items() if leaf is None} | found
     refuse_differences(name, differences("tree", wanted, found))
     return trees.map_with_paths(lambda keys, leaf: of_same_kind(leaf, found[keys]), like)
@@ -66,63 +96,62 @@ def _file_name(path: FilePath, usage: str) -> str:
     return os.fsdecode(path)
 
 
-def _require_memory(size: int, purpose: str) -> None:
-    """The library would panic or abort the process. Pages that are never touched cost nothing."""
+def _converted_dtype(dtype: Any, array: Any) -> np.dtype[Any]:
+    return np.dtype(dtype) if dtype is not None and is_floating(array) else array.dtype
+
+
+def _read(file: BinaryIO, dtype: Any) -> tuple[TensorFile, Arrays]:
+    tensors = _checked_header(file)
+    exact = _exact_names(tensors) if dtype is not None else set()
     try:
-        np.empty(size, np.uint8)
+        arrays = {
+            key: x.read(_converted_dtype(None if key in exact else dtype, x)) for key, x in tensors.arrays.items()
+        }
     except MemoryError:
-        raise MemoryError(f"{purpose} needs {size / 2**30:,.1f} GiB of memory, which is not to be had") from None
+        size = os.fstat(file.fileno()).st_size
+        raise MemoryError(
+            f"loading {file.name} needs {size / 2**30:,.1f} GiB of memory, which is not to be had"
+        ) from None
+    _verify(tensors)
+    return tensors, arrays
 
 
-def _read(name: str) -> tuple[dict[str, str], Arrays]:
-    from safetensors import SafetensorError, safe_open
+def _exact_names(tensors: TensorFile) -> set[str]:
+    """The tensors that are not floating-point arrays in the tree: its numbers, and the halves of complex ones."""
+    names = set()
 
-    with open(name, "rb") as file:  # Python's errors say more than the library's
-        start = file.read(32)
-    has_header = start[8:9] == b"{"
-    if has_header:
-        _require_memory(os.path.getsize(name), f"loading {name}")
-    try:
-        with safe_open(name, framework="np") as opened:
-            metadata = opened.metadata() or {}
-            _check_version(name, metadata.get(_VERSION_KEY, "1"))
-            return metadata, {key: _array_in(opened, key, name) for key in opened.keys()}  # noqa: SIM118 - no dict
-    except SafetensorError as error:
-        cause = "is truncated or damaged" if has_header else "is not a safetensors file"
-        if start.startswith(b"PK\x03\x04"):
-            cause += ", but a zip archive such as torch.save and np.savez write"
-        if start.startswith(b"version https://git-lfs"):
-            cause += ", but a Git LFS pointer to one; fetch it with git lfs pull"
-        raise ValueError(f"{name} {cause if start else 'is empty'} ({error})") from None
+    def note(node: dict[str, Any]) -> None:
+        if node.get("kind") in ("number", "scalar") or node.get("pairs"):
+            names.add(str(node.get("name")))
+
+    with suppress(ValueError, RecursionError):  # reading the tree says what is wrong
+        json.loads(tensors.metadata.get(_OUTLINE_KEY, "0"), object_hook=note)
+    return names
 
 
-def _check_version(name: str, version: str) -> None:
-    if version != str(_FORMAT_VERSION):
+def _checked_header(file: BinaryIO) -> TensorFile:
+    tensors = TensorFile(file)
+    version = tensors.metadata.get(_VERSION_KEY, "1")
+    if version not in map(str, range(1, _FORMAT_VERSION + 1)):
         remedy = "upgrade opruntime" if version.isdecimal() and int(version) > _FORMAT_VERSION else "it is damaged"
-        raise ValueError(f"{name} has format version {version}, and this release reads {_FORMAT_VERSION}; {remedy}")
+        reads = f"this release reads up to {_FORMAT_VERSION}"
+        raise ValueError(f"{tensors.name} has format version {version}, and {reads}; {remedy}")
+    return tensors
 
 
-def _array_in(opened: Any, key: str, name: str) -> Any:
-    dtype = opened.get_slice(key).get_dtype()
-    if dtype == "BF16":
-        try:
-            import_module("ml_dtypes")  # it teaches NumPy the name
-        except ImportError:
-            raise ImportError(f"{key} in {name} is bfloat16, which needs ml_dtypes: pip install ml_dtypes") from None
+def _verify(tensors: TensorFile) -> None:
+    """Format 1 and other programs' files have no checksum."""
+    if CHECKSUM_KEY in tensors.metadata or tensors.metadata.get(_VERSION_KEY, "1") != "1":
+        tensors.verify([_VERSION_KEY, _OUTLINE_KEY])
+
+
+def _tree_in(tensors: TensorFile, arrays: Arrays) -> Any:
+    name = tensors.name
     try:
-        return opened.get_tensor(key)
-    except (AttributeError, TypeError):
-        raise ValueError(f"{key} in {name} has the dtype {dtype}, which NumPy lacks") from None
-    except ValueError as error:
-        raise ValueError(f"{key} in {name} has a shape that NumPy cannot hold ({error})") from None
-
-
-def _tree_in(name: str, metadata: dict[str, str], arrays: Arrays) -> Any:
-    try:
-        tree = put_together(json.loads(metadata[_OUTLINE_KEY]), arrays)
+        tree = put_together(json.loads(tensors.metadata[_OUTLINE_KEY]), arrays)
     except KeyError as error:
         raise ValueError(f"{name} is damaged: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{name} is damaged: its outline cannot be read ({error})") from None
     if arrays:
         raise ValueError(f"{name} is damaged: its outline has no place for {', '.join(arrays)}")

@@ -1,5 +1,6 @@
 """The leaves of a saved tree: how they reach the host, how two trees' leaves differ, and how they come back."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from opruntime.backends import device_of
 from opruntime.backends.base import Array
 from opruntime.tracing.eager import array_of, asarray
 from opruntime.tracing.tensor import is_array, is_tensor
+from opruntime.training import generators
+from opruntime.training.tensor_files import Stored, bfloat16
 from opruntime.trees import Path
 
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float), complex: np.dtype(complex)}
@@ -24,7 +27,24 @@ def is_numpy_scalar(leaf: Any) -> bool:
 
 
 def is_numeric(leaf: Any) -> bool:
-    return is_array(leaf) or is_tensor(leaf) or is_numpy_scalar(leaf) or is_number(leaf)
+    return is_array(leaf) or is_tensor(leaf) or is_numpy_scalar(leaf) or is_number(leaf) or type(leaf) is Stored
+
+
+def is_writable(leaf: Any) -> bool:
+    return is_array(leaf) and getattr(leaf.flags, "writeable", True)
+
+
+def from_other_library(leaf: Any) -> Any:
+    """A dense PyTorch tensor as a NumPy array, which shares its memory on the CPU. Any other leaf stays as it is."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None or not issubclass(type(leaf), torch.Tensor) or leaf.layout != torch.strided or leaf.is_meta:
+        return leaf
+    if leaf.dtype == torch.bfloat16:
+        return leaf.detach().view(torch.int16).numpy(force=True).view(bfloat16("a tensor"))
+    try:
+        return leaf.numpy(force=True)
+    except TypeError:  # NumPy lacks its dtype
+        return leaf
 
 
 def real_array(leaf: Any) -> Any:
@@ -34,7 +54,7 @@ def real_array(leaf: Any) -> Any:
 
 def on_host(leaf: Any) -> np.ndarray[Any, Any]:
     """A numeric leaf as a NumPy array, which may share its memory."""
-    leaf = real_array(leaf)
+    leaf = leaf.read() if type(leaf) is Stored else real_array(leaf)
     return np.asarray(device_of(leaf).download(leaf) if is_array(leaf) else leaf, _NUMBER_DTYPES.get(type(leaf)))
 
 
@@ -43,7 +63,7 @@ def of_same_kind(model: Any, value: Any) -> Any:
     if is_untyped(model):
         return value if is_untyped(value) else value.item()
     if not is_numeric(model):
-        return model
+        return value if generators.kind_of(model) else model
     array: Array = on_host(value)
     if is_tensor(model):
         return asarray(array, model.device)
@@ -62,12 +82,14 @@ def _fits(ours: Any, theirs: Any) -> bool:
         return True
     if is_numeric(ours):
         return _described(ours) == _described(theirs)
-    return not is_array(theirs) and bool(ours == theirs)  # an enum is saved as its value
+    if generators.kind_of(ours):
+        return generators.kind_of(ours) == generators.kind_of(theirs)
+    return not (is_array(theirs) or type(theirs) is Stored) and bool(ours == theirs)  # an enum is saved as its value
 
 
 def _described(leaf: Any) -> str:
     if not is_numeric(leaf):
-        return repr(leaf)
+        return generators.kind_of(leaf) or repr(leaf)
     dtype, shape = (_NUMBER_DTYPES[type(leaf)], ()) if is_number(leaf) else (leaf.dtype, leaf.shape)
     return f"{dtype.name} of shape {shape}"
 

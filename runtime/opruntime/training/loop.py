@@ -1,156 +1,189 @@
 """One call of `Trainer.run`.
 
-Note: turns
-Reading and stepping take turns. A turn of steps is one C loop over the jitted function, which is compiled too, so
-no bytecode runs between its steps. If reading is slow, the steps move to a helper thread and the two overlap. The
-iterator always stays on the caller's thread, with its open connections, its current GPU and its Ctrl-C.
+Each batch is read just before its step, as in a bare loop. With `prefetch`, reading and stepping take turns of several
+batches, and if reading is slow the steps move to a helper thread and the two overlap. The iterator always stays on the
+caller's thread, with its open connections, its current GPU and its Ctrl-C.
 """
 
-import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from itertools import starmap
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from opruntime import distributed, trees
-from opruntime.calls.jit import Jitted
-from opruntime.distributed.job import current_job
-from opruntime.errors import DeviceError
+import numpy as np
+
 from opruntime.primitives.dispatch import state as thread_state
 from opruntime.tracing.autocast import autocast
-from opruntime.tracing.random_state import get_words
-from opruntime.training.feed import Feed
+from opruntime.training.feed import Batch, Feed, arguments_of
 from opruntime.training.losses import Losses
 from opruntime.training.signals import Signals
 from opruntime.training.state import JobState
+from opruntime.training.step import Step
 
 _LONGEST_TURN_SECONDS = 0.02  # how long Ctrl-C may have to wait, unless one step takes longer
 _MOST_STEPS_IN_TURN = 16  # more batches would push the state out of the cache
 _READING_WORTH_A_THREAD_SECONDS = 0.001
+_NO_LIMIT = 2**62
+
+
+class Schedule(NamedTuple):
+    steps: int | None
+    epochs: int | None
+    callback: Callable[[], Any] | None
+    every: int | None  # steps; None for each epoch
 
 
 class Loop:
-    """`step(*batch)` takes one step, with the graphs of `jitted`."""
-
-    def __init__(self, step: Callable[..., Any], jitted: Jitted, job: JobState, feed: Feed, losses: Losses) -> None:
-        self._step, self._jitted, self._job, self._feed, self._losses = step, jitted, job, feed, losses
-        self._rank = distributed.rank()
+    def __init__(self, step: Step, job: JobState, feed: Feed, losses: Losses, *, prefetch: bool) -> None:
+        self._step, self._job, self._feed, self._losses = step, job, feed, losses
+        self._prefetches = prefetch and (job.ranks is None or job.ranks.allows_threads)
         self._signals = Signals()
         self._helper: ThreadPoolExecutor | None = None
         self._cleanup = ExitStack()
-        self._reading_seconds = 0.0
+        self._reading_seconds, self._turn = 0.0, 1
 
-    def run(self, steps: int | None, *, prefetch: bool) -> None:
-        self._feed.limit_to(steps)
+    def run(self, schedule: Schedule) -> None:
         with self._signals, closing(self._losses), self._cleanup:
-            if steps != 0:
-                self._take_turns(sys.maxsize if steps is None else steps, prefetch)
-            self._raise_late_faults()
-        if not self._feed.ready:
-            self._feed.raise_failure()
+            self._signals.hold()
+            self._follow(schedule)
+            self._step.raise_late_faults()
+            self._job.share()
 
-    def _take_turns(self, steps: int, prefetch: bool) -> None:
-        ready, done = self._feed.ready, self._losses.values
-        job = current_job()
-        prefetch = self._start() and prefetch and (job is None or job.allows_threads)
-        self._read_up_to(size := 1)
-        while ready and len(done) < steps:
-            start, count = time.perf_counter(), min(size, len(ready), steps - len(done))
-            if prefetch and self._is_overlap_worthwhile():
-                self._step_while_reading(count, size)
-            else:
-                self._step_here(count)
-                self._read_up_to(size)
-            self._losses.report()
-            if prefetch:
-                fitting = _LONGEST_TURN_SECONDS * count / max(time.perf_counter() - start, 1e-9)
-                size = max(1, min(int(fitting), _MOST_STEPS_IN_TURN))
+    def _follow(self, schedule: Schedule) -> None:
+        feed, done, (steps, epochs, callback, every) = self._feed, self._losses.values, schedule
+        last_step = _NO_LIMIT if steps is None else steps
+        last_epoch = _NO_LIMIT if epochs is None else feed.epoch + epochs
+        while len(done) < last_step and epochs != 0:
+            if feed.iterator is None:
+                if feed.epoch >= last_epoch or (steps is None and epochs is None and done):
+                    return
+                with self._signals.reading():
+                    has_batches = feed.begin_epoch()
+                if not has_batches:
+                    return _warn_of_shortfall(schedule, len(done), last_epoch - feed.epoch)
+            before, count = len(done), last_step - len(done)
+            if every is not None:
+                count = min(count, every - self._job.step_count % every)
+            self._take(count)
+            has_stepped, is_over = len(done) > before, len(done) - before < count
+            if is_over:
+                feed.raise_failure()
+                feed.iterator = None
+            if every is not None:
+                is_due = has_stepped and not is_over and self._job.step_count % every == 0
+            else:  # the last batch of a loader that has a length shows the end without another read
+                is_due = has_stepped if feed.used == feed.length else is_over
+            if callback is not None and is_due and self._asks_to_stop(callback):
+                return
 
-    def _start(self) -> bool:
-        """Take the first step by itself, and say whether the iterator may run ahead.
-
-        It may not if it might share a generator with the step, as the order of their draws would depend on timing.
-        """
-        words = get_words(self._job.device)
-        self._read_up_to(1)
-        if not self._feed.ready:
-            return False
-        has_drawn = words != get_words(self._job.device)
-        self._step_here(1)
-        _refuse_returned_state(self._losses.values[0], self._job.tree)
-        self._refuse_other_device()
-        return not (has_drawn or self._may_draw_on_host())
-
-    def _read_up_to(self, size: int) -> None:
-        self._read(size - len(self._feed.ready))
-
-    def _read(self, count: int) -> None:
-        start = time.perf_counter()
-        self._feed.read(max(count, 0))
-        self._reading_seconds = time.perf_counter() - start
-
-    def _step_here(self, count: int) -> None:
-        self._signals.hold()
-        self._take_steps(count)
+    def _asks_to_stop(self, callback: Callable[[], Any]) -> bool:
+        self._step.raise_late_faults()
+        self._losses.settle()
+        self._job.share()
         self._signals.release()
+        answer = callback()
+        self._signals.hold()
+        is_yes = isinstance(answer, bool | np.bool_) and bool(answer)
+        return is_yes if self._job.ranks is None else any(self._job.ranks.gather(is_yes))
 
-    def _take_steps(self, count: int) -> None:
-        job, before = self._job, len(self._losses.values)
-        with job.lock:
-            key = job.random.key
-            if self._rank:  # a stream for each rank, though all hold the one key that rank 0 saves
-                key += self._rank
-            try:
-                self._losses.collect(starmap(self._step, self._feed.taking(count)))
-            finally:
-                job.step_count += len(self._losses.values) - before
-                if self._rank:
-                    key -= self._rank
+    def _take(self, count: int) -> None:
+        """`count` steps, or as many as the epoch has left."""
+        feed, done = self._feed, self._losses.values
+        end = len(done) + count
+        batches = chain(self._ready(), map(arguments_of, feed.iterator or () if feed.failure is None else ()))
+        if not done:
+            for batch in self._read_singly(batches, 1):
+                with self._step.checking_first(batch, done):
+                    self._take_steps([batch])
+                self._between_steps()
+            if not done:
+                return
+        if self._prefetches:
+            self._take_turns(end)
+        else:
+            self._take_steps(self._read_singly(batches, end - len(done)), self._between_steps)
+
+    def _ready(self) -> Iterator[Batch]:
+        """Each batch leaves `ready` only when it is asked for, so those after a failed step stay."""
+        while self._feed.ready:
+            yield self._feed.ready.popleft()
+
+    def _read_singly(self, batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+        signals = self._signals
+        signals.is_reading = True
+        for batch in islice(batches, count):
+            signals.is_reading = False
+            yield batch
+            signals.is_reading = True
+        signals.is_reading = False
+
+    def _take_steps(self, batches: Iterable[Batch], after_each: Callable[[], None] | None = None) -> None:
+        job, feed, step, keep = self._job, self._feed, self._step.call, self._losses.keep
+        lock, key, offset = job.lock, job.random.key, 0 if job.ranks is None else job.ranks.rank
+        for batch in batches:
+            with lock:
+                feed.used += 1
+                if offset:  # a stream for each rank, though all hold the one key that rank 0 saves
+                    key += offset
+                try:
+                    keep(step(job.tree, *batch))
+                finally:
+                    if offset:
+                        key -= offset
+                job.step_count += 1
+            if after_each is not None:
+                after_each()
+
+    def _between_steps(self) -> None:
+        """A handler may save, for which rank 0 needs to know where the others are."""
+        self._losses.report()
+        is_pending, ranks = bool(self._signals.pending), self._job.ranks
+        if ranks is not None and any(flag for flag, _ in ranks.meet("the end of a Trainer's step", (is_pending, 0))):
+            self._job.share()
+        if is_pending:
+            self._signals.release()
+            self._signals.hold()
+
+    def _take_turns(self, end: int) -> None:
+        ready, done = self._feed.ready, self._losses.values
+        has_more = self._read(min(self._turn, end - len(done)) - len(ready))
+        while ready and len(done) < end:
+            start, count = time.perf_counter(), min(self._turn, len(ready), end - len(done))
+            wanted = (min(self._turn, end - len(done) - count) - (len(ready) - count)) * has_more
+            if self._is_overlap_worthwhile():
+                self._helper = self._helper or self._cleanup.enter_context(ThreadPoolExecutor(1, "opruntime-steps"))
+                steps = self._helper.submit(autocast(thread_state.autocast)(self._take_steps), self._turn_of(count))
+                has_more &= self._read(wanted)
+                steps.result()
+            else:
+                self._take_steps(self._turn_of(count))
+                has_more &= self._read(wanted)
+            self._between_steps()
+            if self._job.ranks is None:  # ranks must meet after the same steps, whatever their clocks say
+                fitting = _LONGEST_TURN_SECONDS * count / max(time.perf_counter() - start, 1e-9)
+                self._turn = max(1, min(int(fitting), _MOST_STEPS_IN_TURN))
+
+    def _turn_of(self, count: int) -> Iterator[Batch]:
+        return islice(self._ready(), count)
+
+    def _read(self, count: int) -> bool:
+        start = time.perf_counter()
+        with self._signals.reading():
+            has_more = self._feed.read_ahead(max(count, 0))
+        self._reading_seconds = time.perf_counter() - start
+        return has_more
 
     def _is_overlap_worthwhile(self) -> bool:
         """A GPU works on while the host reads, without a thread."""
         return self._reading_seconds > _READING_WORTH_A_THREAD_SECONDS and self._job.device.name == "cpu"
 
-    def _step_while_reading(self, count: int, size: int) -> None:
-        if self._helper is None:
-            self._helper = self._cleanup.enter_context(ThreadPoolExecutor(1, "opruntime-steps"))
-        unused = len(self._feed.ready) - count
-        self._signals.hold()
-        steps = self._helper.submit(autocast(thread_state.autocast)(self._take_steps), count)
-        self._signals.release()
-        self._read(size - unused)
-        self._signals.hold()
-        steps.result()
-        self._signals.release()
 
-    def _may_draw_on_host(self) -> bool:
-        entries = self._jitted._entries
-        specs = [node.spec for entry in entries for node in entry.executor.graph.execution_order]
-        return not entries or any(s.op == "host" and s.attributes[0].effect and not s.exchanges for s in specs)
-
-    def _refuse_other_device(self) -> None:
-        """A step that the user jitted follows its batches, and a checkpoint would then miss its random state."""
-        own = self._job.device
-        for entry in self._jitted._entries[:1]:
-            if (other := entry.executor.graph.device) is not own:
-                raise DeviceError(f"the step ran on {other.name}, not {own.name}; give Trainer device={other.name!r}")
-
-    def _raise_late_faults(self) -> None:
-        for entry in self._jitted._entries:
-            entry.executor.wait()
-
-
-def _refuse_returned_state(result: Any, state: Any) -> None:
-    """A step written for JAX would otherwise run to the end and learn nothing."""
-
-    def shapes(tree: Any) -> dict[Any, Any]:
-        return {path: getattr(leaf, "shape", ()) for path, leaf in trees.leaves_by_path(tree).items()}
-
-    if isinstance(result, float | int) or getattr(result, "shape", None) == ():
+def _warn_of_shortfall(schedule: Schedule, steps: int, epochs_left: int) -> None:
+    if schedule.steps is None and schedule.epochs is None:
         return
-    wanted = shapes(state)
-    parts = [result, *[part for _, part in trees.children(result) or ()]]
-    if any(wanted.values()) and wanted in map(shapes, parts):
-        raise TypeError("the step returns a state, which Trainer would not use; update it in place and return the loss")
+    wanted = f"{schedule.steps} steps" if schedule.epochs is None else f"{epochs_left} more epochs"
+    remedy = "An iterator cannot start again; give a list, a loader or a function of the epoch"
+    warnings.warn(f"the batches ran out after {steps} steps, short of {wanted}. {remedy}.", RuntimeWarning, 5)

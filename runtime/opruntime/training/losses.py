@@ -1,7 +1,6 @@
 """What the steps of a run return, kept without waiting for a GPU, and shown on a terminal."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,32 +20,30 @@ class Losses:
     def __init__(self, total: int | None) -> None:
         self.values: list[Any] = []
         self._settled = 0
-        self._are_scalars = False
         self._bar: Any = None
         if sys.stderr is not None and sys.stderr.isatty() and distributed.rank() == 0:
             from tqdm import tqdm
 
             self._bar = tqdm(total=total, unit="step")
 
-    def collect(self, results: Iterator[Any]) -> None:
+    def keep(self, result: Any) -> None:
         """An array is copied before the next step, since it may be one of the state's own."""
-        self.values.extend(results if self._are_scalars else map(_kept, results))
-        self._are_scalars = isinstance(self.values[-1], np.generic)
+        self.values.append(result if type(result) in _FLOATS else _kept(result))
 
     def report(self) -> None:
         if len(self.values) - self._settled >= _MOST_UNSETTLED:
-            self._settle()
+            self.settle()
         if self._bar is not None and self._bar.update(len(self.values) - self._bar.n):
             self._show_loss()
 
     def close(self) -> None:
-        self._settle()
+        self.settle()
         if self._bar is not None:
             self._bar.update(len(self.values) - self._bar.n)
             self._show_loss()
             self._bar.close()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         recent = self.values[self._settled :]
         if recent and all(is_cuda_array(x) and not x.shape and x.dtype == recent[0].dtype for x in recent):
             recent = list(on_host(np.stack(recent)))  # one wait for all
@@ -54,7 +51,7 @@ class Losses:
         self._settled = len(self.values)
 
     def _show_loss(self) -> None:
-        self._settle()
+        self.settle()
         leaves = trees.leaves_by_path(self.values[-1]) if self.values else {}
         numbers = {".".join(map(str, path)) or "loss": x for path, x in leaves.items() if isinstance(x, int | float)}
         self._bar.set_postfix(numbers)

@@ -8,24 +8,29 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
+from opruntime.backends.base import Array
 from opruntime.errors import type_name
-from opruntime.tracing.tensor import is_tensor
-from opruntime.training.leaves import is_number, is_numeric, is_numpy_scalar, on_host
+from opruntime.tracing.tensor import is_array
+from opruntime.training import generators
+from opruntime.training.leaves import from_other_library, is_number, is_numeric, is_numpy_scalar, on_host, real_array
+from opruntime.training.tensor_files import METADATA, Stored, can_hold
 from opruntime.trees import Path
 
-Arrays = dict[str, np.ndarray[Any, Any]]
+Arrays = dict[str, Array]
 Outline = dict[str, Any]
 
-_RESERVED_NAME = "__metadata__"
+
+class _UnsaveableError(Exception):
+    """The arguments are a path, and what is wrong there."""
 
 
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path)) if path else "value"
-
-
-def take_apart(tree: Any) -> tuple[Outline, Arrays]:
+def take_apart(tree: Any, name: str = "tree") -> tuple[Outline, Arrays]:
+    """The arrays are the tree's own, on their devices. `name` is what an error calls it."""
     arrays: Arrays = {}
-    return _outline(tree, (), arrays), arrays
+    try:
+        return _outline(tree, (), arrays), arrays
+    except _UnsaveableError as error:
+        raise TypeError(f"{trees.spell(name, error.args[0])} {error.args[1]}") from None
 
 
 def _outline(tree: Any, path: Path, arrays: Arrays) -> Outline:
@@ -49,38 +54,36 @@ def _plain_key(key: Any, path: Path) -> Any:
     plain = key.item() if isinstance(key, np.generic) else key
     if plain is None or isinstance(plain, str | int) or (isinstance(plain, float) and math.isfinite(plain)):
         return plain
-    place = trees.spell("tree", path)
-    raise TypeError(f"{place} has the key {key!r}, which cannot be saved; use strings, finite numbers or tuples")
+    raise _UnsaveableError(path, f"has the key {key!r}, which cannot be saved; use strings, finite numbers or tuples")
 
 
 def _leaf_outline(leaf: Any, path: Path, arrays: Arrays) -> Outline:
+    leaf = real_array(from_other_library(leaf))
+    if generators.can_be_rebuilt(leaf):
+        return {"kind": "generator", "state": _outline(generators.state_of(leaf), path, arrays)}
     if not is_numeric(leaf):
         if leaf is None or isinstance(leaf, str | int):
             return {"kind": "literal", "value": leaf}
-        raise TypeError(_cannot_save(path, f"a {type_name(leaf)}"))
-    if not is_tensor(leaf) and isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError(_cannot_save(path, "a masked array"))
-    array = on_host(leaf)
-    if not (array.dtype.kind in "biufc" and array.dtype.char not in "gG") and array.dtype.name != "bfloat16":
-        raise TypeError(_cannot_save(path, f"an array of dtype {array.dtype}"))
-    name = _unused(dotted(path), arrays)
-    outline = {"kind": "number" if is_number(leaf) else "scalar" if is_numpy_scalar(leaf) else "array", "name": name}
-    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")  # safetensors ignores strides
-    if array.dtype == np.complex128:  # which it lacks
-        arrays[name] = array[..., None].view(np.float64)
-        return outline | {"pairs": True}
+        raise _cannot_save(path, f"a {type_name(leaf)}")
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise _cannot_save(path, "a masked array")
+    array = leaf if is_array(leaf) and not isinstance(leaf, np.ndarray) else on_host(leaf)
+    if not can_hold(array.dtype):
+        raise _cannot_save(path, f"an array of dtype {array.dtype}")
+    name = _unused(trees.dotted(path), arrays)
     arrays[name] = array
-    return outline
+    outline = {"kind": "number" if is_number(leaf) else "scalar" if is_numpy_scalar(leaf) else "array", "name": name}
+    return outline | {"pairs": True} if array.dtype.name == "complex128" else outline
 
 
-def _cannot_save(path: Path, what: str) -> str:
-    place = trees.spell("tree", path)
-    return f"{place} is {what}, which cannot be saved; use numeric arrays, numbers, strings and None"
+def _cannot_save(path: Path, what: str) -> _UnsaveableError:
+    remedy = "use numeric arrays, numbers, strings, generators and None"
+    return _UnsaveableError(path, f"is {what}, which cannot be saved; {remedy}")
 
 
 def _unused(wanted: str, taken: Arrays) -> str:
     name, count = wanted, 1
-    while name in taken or name == _RESERVED_NAME:
+    while name in taken or name == METADATA:
         count += 1
         name = f"{wanted}#{count}"
     return name
@@ -94,8 +97,11 @@ def put_together(outline: Outline, arrays: Arrays) -> Any:
     if kind in ("array", "scalar", "number"):
         array = arrays.pop(outline["name"])
         if outline.get("pairs"):
-            array = array.view(np.complex128).reshape(array.shape[:-1])
-        return array if kind == "array" else array[()] if kind == "scalar" else array.item()
+            array = on_host(array).view(np.complex128).reshape(array.shape[:-1])
+        return array if kind == "array" else on_host(array)[()] if kind == "scalar" else on_host(array).item()
+    if kind == "generator":
+        state = put_together(outline["state"], arrays)
+        return generators.rebuilt(trees.map_leaves(lambda x: x.read() if type(x) is Stored else x, state))
     items = {_hashable(key): put_together(child, arrays) for key, child in outline["items"]}
     if kind == "dict":
         return items

@@ -3,22 +3,28 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import ismethod
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from opruntime import distributed, trees
-from opruntime.backends import bounds, device_of, get_device, is_cuda_array
+from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.calls.guards.overlaps import clusters
 from opruntime.calls.jit import Jitted, jit
+from opruntime.distributed.job import Job
 from opruntime.errors import DeviceError
 from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
-from opruntime.training import files
-from opruntime.training.leaves import differences, is_numeric, is_untyped, of_same_kind, on_host, real_array
+from opruntime.training import generators
+from opruntime.training.feed import Bookmark, Feed
+from opruntime.training.leaves import from_other_library, is_numeric, is_writable, of_same_kind, on_host, real_array
+from opruntime.training.outline import take_apart
+from opruntime.training.outside import Outside, Survey, generators_in
+from opruntime.training.tensor_files import Stored
 from opruntime.trees import Path
 
 
@@ -44,96 +50,112 @@ def latest_graph(function: Jitted, device: Device) -> KernelGraph:
 
 
 class JobState:
-    """The user's tree, the random state and the step count. `lock` is held while any of them changes."""
+    """The user's tree, the random state, the step count and the place in the data.
 
-    def __init__(self, state: Any, device: str | None) -> None:
-        self.step_count = 0
+    `lock` is held while any of them changes. `ranks` is None unless this process shares the job with others.
+    """
+
+    def __init__(self, step: Callable[..., Any], state: Any, device: str | None, ranks: Job | None) -> None:
+        self.step_count, self.ranks, self.rank = 0, ranks, 0 if ranks is None else ranks.rank
         self.lock = threading.RLock()
         maker = jit(state, device=device) if callable(state) and trees.children(state) is None else None
         tree = state if maker is None else _made(maker)
+        _refuse_unsaveable(tree)
         self.device = get_device(device) if device else _home_of(tree)
         self.random = state_on(self.device)
         mover = self._rarely_run(_overwrite)
         self.tree = _moved(tree, self.device, mover)
         self.init_graph = latest_graph(maker if maker and maker._entries else mover, self.device)
-        self._save = self._rarely_run(_copies)
-        self._restore = self._rarely_run(_overwrite)
+        self.outside = Outside(step)
+        self.feed: Feed | None = None  # the latest run's
+        self.bookmark: Bookmark | None = None  # a checkpoint's, until the next run
+        self._other_ranks: list[Any] = []
         self._broadcast = self._rarely_run(_broadcast)
         self.broadcast()
+        self.share()
 
     def _rarely_run(self, function: Callable[..., Any]) -> Jitted:
         """A capture would keep a second copy of the state on a GPU."""
         return jit(function, device=self.device.name, replay=False)
 
-    def _contents(self) -> dict[str, Any]:
+    def contents(self) -> dict[str, Any]:
+        """What all ranks have alike."""
         return {"state": self.tree, "random": self.random._asdict(), "step_count": self.step_count}
+
+    def survey(self) -> Survey:
+        return self.outside.survey(self.tree, self.feed and self.feed.source)
+
+    def _own_part(self, survey: Survey) -> dict[str, Any]:
+        bookmark = self.bookmark if self.feed is None else self.feed.bookmark()
+        return {"generators": generators.states_of(generators_in(survey)), "data": bookmark}
+
+    def share(self) -> None:
+        """Tell rank 0, which may save without the others, what they have of their own."""
+        if self.ranks is not None:
+            self.ranks.meet("a Trainer's pause")
+            self._other_ranks = self.ranks.gather(self._own_part(self.survey()) if self.rank else None)[1:]
+
+    def all_ranks(self, survey: Survey) -> list[Any]:
+        return [self._own_part(survey), *self._other_ranks]
+
+    def feed_for(self, source: Any) -> Feed:
+        """The same object goes on where it stopped. After `restore`, the same data does."""
+        if self.feed is None or not (self.feed.source is source or (ismethod(source) and source == self.feed.source)):
+            feed = Feed(source)
+            self.outside.start(self.tree)
+            if self.bookmark is not None:
+                feed.resume(self.bookmark)
+            self.feed, self.bookmark = feed, None
+        return self.feed
+
+    def go_back_to(self, bookmark: Bookmark | None) -> None:
+        self.feed, self.bookmark = None, bookmark
+        self.share()
 
     def _arrays(self) -> dict[Path, Array]:
         """Those that can be overwritten. They are looked up each time, since a step may rebind them."""
-        leaves = {path: real_array(leaf) for path, leaf in trees.leaves_by_path(self._contents()).items()}
-        return {path: x for path, x in leaves.items() if is_array(x) and getattr(x.flags, "writeable", True)}
+        leaves = {path: real_array(leaf) for path, leaf in trees.leaves_by_path(self.contents()).items()}
+        return {path: leaf for path, leaf in leaves.items() if is_writable(leaf)}
 
     def _replace_others(self, arrays: dict[Path, Array], values: dict[Path, Any]) -> None:
-        """Put `values` in place of the scalars and read-only arrays."""
-        own = trees.leaves_by_path(self._contents())
-        self._put({path: of_same_kind(own[path], x) for path, x in values.items() if path not in arrays})
+        """Put `values` in place of the scalars and read-only arrays. Generators are each rank's own."""
+        own = trees.leaves_by_path(self.contents())
+        others = [path for path in values if path not in arrays and is_numeric(own.get(path))]
+        self._put({path: of_same_kind(own[path], values[path]) for path in others})
 
     def _put(self, leaves: dict[Path, Any]) -> None:
-        contents = _refilled(self._contents(), leaves, ())
+        contents = _refilled(self.contents(), leaves, ())
         self.tree, self.step_count = contents["state"], contents["step_count"]
 
-    def save(self, path: files.FilePath) -> None:
-        with self.lock:
-            arrays = self._arrays()
-            copies = dict(zip(arrays, self._save([*arrays.values()]), strict=True))
-            snapshot = trees.map_with_paths(copies.get, self._contents())
-        files.save(path, snapshot)
-
-    def written_outside(self, step: Jitted) -> list[str]:
-        """The names of the arrays that `step` updates and that share no memory with the state."""
-        own = [bounds(array) for array in self._arrays().values()]
-        written = {name: extent for entry in step._entries[:1] for name, extent in entry.hidden_writes.items()}
-        return [name for name, (low, high) in written.items() if not any(a < high and low < b for a, b in own)]
-
-    def read(self, path: files.FilePath) -> dict[Path, Any]:
-        """The leaves of a checkpoint that fits."""
-        saved, own = files.load(path), self._contents()
-        if not isinstance(saved, dict) or saved.keys() != own.keys():
-            raise ValueError(f"{path} is not a checkpoint that Trainer.save wrote; rt.load can read it")
-        parts = [(name, trees.leaves_by_path(own[name]), trees.leaves_by_path(saved[name])) for name in own]
-        files.refuse_differences(path, [line for part in parts for line in differences(*part)])
-        return trees.leaves_by_path(saved)
-
-    def numbers_in(self, values: dict[Path, Any]) -> dict[Path, Any]:
-        """What a checkpoint has where the state has Python numbers. The steps may have given them another type."""
-        return {path: values[path] for path, x in trees.leaves_by_path(self._contents()).items() if is_untyped(x)}
-
-    def restore(self, values: dict[Path, Any] | None, numbers: dict[Path, Any]) -> None:
+    def overwrite(self, values: dict[Path, Any] | None, numbers: dict[Path, Any]) -> None:
         """Every rank has the `numbers`, so that their types agree in the broadcast. Only rank 0 has the `values`."""
-        with self.lock:
-            self._put({path: self.device.upload(x) if is_array(x) else x for path, x in numbers.items()})
-            if values is not None:
-                arrays = self._arrays()
-                self._restore([*arrays.values()], [self.device.upload(on_host(values[path])) for path in arrays])
-                self._replace_others(arrays, values)
-            self.broadcast()
+        self._put({path: self.device.upload(x) if is_array(x) else x for path, x in numbers.items()})
+        if values is not None:
+            arrays = self._arrays()
+            for path, array in arrays.items():
+                if isinstance(saved := values.get(path), Stored):
+                    saved.read_into(array)
+                elif saved is not None:
+                    array[...] = self.device.upload(on_host(saved))
+            self._replace_others(arrays, values)
+        self.broadcast()
 
     def broadcast(self) -> None:
-        if distributed.size() == 1:
+        if self.ranks is None:
             return
         with self.lock:
-            arrays, leaves = self._arrays(), trees.leaves_by_path(self._contents())
+            arrays, leaves = self._arrays(), trees.leaves_by_path(self.contents())
             self._broadcast(_by_name(arrays))
             others = {path: on_host(x).copy() for path, x in leaves.items() if path not in arrays and is_numeric(x)}
             distributed.broadcast(_by_name(others))
             self._replace_others(arrays, others)
 
     def save_graph(self) -> KernelGraph:
-        return self._save.graph([*self._arrays().values()])
+        return self._rarely_run(_copies).graph([*self._arrays().values()])
 
     def restore_graph(self) -> KernelGraph:
         arrays = [*self._arrays().values()]
-        return self._restore.graph(arrays, [_empty_like(array, self.device) for array in arrays])
+        return self._rarely_run(_overwrite).graph(arrays, [_empty_like(array, self.device) for array in arrays])
 
     def broadcast_graph(self) -> KernelGraph:
         return self._broadcast.graph(_by_name(self._arrays()))
@@ -141,6 +163,14 @@ class JobState:
 
 def _by_name(leaves: dict[Path, Any]) -> dict[str, Any]:
     return {trees.spell(path[0], path[1:]): leaf for path, leaf in leaves.items()}
+
+
+def _refuse_unsaveable(tree: Any) -> None:
+    """Now, and not once it has been trained."""
+    for path, leaf in trees.leaves_by_path(tree).items():
+        if from_other_library(leaf) is not leaf:
+            raise TypeError(f"{trees.spell('state', path)} is a PyTorch tensor; give its numpy()")
+    take_apart(tree, "state")
 
 
 def _made(maker: Jitted) -> Any:

@@ -1,43 +1,43 @@
 """`Trainer`: a step, its state, and the loop and checkpoints around them."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from opruntime import distributed
-from opruntime.calls.jit import Jitted, JittedMethod, jit
 from opruntime.distributed.job import current_job
 from opruntime.kernels.graph import KernelGraph
+from opruntime.training import checkpoints
 from opruntime.training.feed import Feed
 from opruntime.training.files import FilePath
-from opruntime.training.loop import Loop
+from opruntime.training.loop import Loop, Schedule
 from opruntime.training.losses import Losses
-from opruntime.training.signals import Signals
 from opruntime.training.state import JobState, latest_graph
+from opruntime.training.step import Step, jitted_in
 
 
 class Trainer:
     """Runs `step(state, *batch)`, which updates `state` in place and returns its loss.
 
     `state` is a tree of arrays, or a function that makes one. `device` is by default where those arrays are.
-    In a job of several ranks, all start from rank 0's state.
+    The ranks of an MPI job all start from rank 0's state, and the step must exchange something. With
+    `distributed=True` that is taken on trust, and with False each rank is a job of its own.
     """
 
-    def __init__(self, step: Callable[..., Any], state: Any, *, device: str | None = None) -> None:
+    def __init__(
+        self, step: Callable[..., Any], state: Any, *, device: str | None = None, distributed: bool | None = None
+    ) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function, not a {type(step).__name__}")
-        distributed.rank()  # it chooses this rank's GPU
-        given = step.func if isinstance(step, JittedMethod) else step
-        self._job = job = JobState(state, device or (given._device if isinstance(given, Jitted) else None))
-        self._jitted = given if isinstance(given, Jitted) else jit(step, device=job.device.name)
-        self._step = step if given is self._jitted else self._jitted
-        self._unfinished: Feed | None = None
+        ranks, given = current_job(), jitted_in(step)  # the first chooses this rank's GPU
+        device = device or (given._device if given else None)
+        self._job = job = JobState(step, state, device, None if distributed is False else ranks)
+        self._step = Step(step, job, must_exchange=distributed is None)
+        self._running: Feed | None = None
         self.losses: list[Any] = []  # of the latest run, even if it raised
         self.graphs = Graphs(
             init=lambda: job.init_graph,
-            compute=partial(latest_graph, self._jitted, job.device),
+            compute=partial(latest_graph, self._step.jitted, job.device),
             save=job.save_graph,
             restore=job.restore_graph,
             broadcast=job.broadcast_graph,
@@ -52,64 +52,66 @@ class Trainer:
         """The steps finished so far, those before a restored checkpoint included."""
         return self._job.step_count
 
-    def run(self, batches: Iterable[Any], steps: int | None = None, *, prefetch: bool = True) -> list[Any]:
-        """Take a step for each batch, or for the first `steps` of them, and return the losses.
+    @property
+    def epoch(self) -> int:
+        """The passes finished over the latest batches, those before a restored checkpoint included."""
+        feed, bookmark = self._job.feed, self._job.bookmark
+        return feed.epoch if feed is not None else bookmark["epoch"] if bookmark else 0
 
-        A tuple or list is the step's arguments, and any other batch is its one argument. The iterator runs ahead of
-        the steps unless `prefetch` is false, which one that reads or changes the state needs.
+    def run(
+        self,
+        batches: Iterable[Any] | Callable[[int], Iterable[Any]],
+        steps: int | None = None,
+        *,
+        epochs: int | None = None,
+        callback: Callable[["Trainer"], Any] | None = None,
+        every: int | None = None,
+        prefetch: bool = False,
+    ) -> list[Any]:
+        """Take `steps` more steps or finish `epochs` more passes, by default one, and return the losses.
+
+        A tuple or list is the step's arguments, and any other batch is its one argument. The same `batches` go on
+        where they stopped. `callback(trainer)` is called after each epoch, or whenever `step_count` is a multiple of
+        `every`, and ends the run by returning True. With `prefetch` the batches are read ahead of the steps, so
+        they must not depend on those.
         """
-        if steps is not None and operator.index(steps) < 0:
-            raise ValueError(f"steps must be at least 0, not {steps}")
-        feed = self._unfinished if self._unfinished and self._unfinished.iterator is batches else Feed(batches)
-        losses = Losses(_expected_steps(batches, steps))
-        self.losses = losses.values
+        for name, number, least in [("steps", steps, 0), ("epochs", epochs, 0), ("every", every, 1)]:
+            if number is not None and operator.index(number) < least:
+                raise ValueError(f"{name} must be at least {least}, not {number}")
+        if not callable(callback) and (callback is not None or every is not None):
+            raise TypeError(f"callback must be a function that takes the trainer, not {callback!r}")
+        if self._running is not None:
+            raise RuntimeError("this Trainer is running already; to validate, call a jitted function")
+        feed = self._running = self._job.feed_for(batches)
         try:
-            loop = Loop(partial(self._step, self.state), self._jitted, self._job, feed, losses)
-            loop.run(steps, prefetch=prefetch)
+            losses = Losses(_expected_steps(feed, steps, epochs))
+            self.losses = losses.values
+            loop = Loop(self._step, self._job, feed, losses, prefetch=prefetch)
+            loop.run(Schedule(steps, epochs, callback and partial(callback, self), every))
         finally:
-            self._unfinished = feed if feed.ready and feed.iterator is batches else None
+            self._running = None
         return self.losses
 
-    def save(self, path: FilePath) -> None:
-        """Write the state, the random state and the step count to one file. Only rank 0 does so."""
-        if distributed.rank() == 0:
-            self._job.save(path)
-            if missed := self._job.written_outside(self._jitted):
-                problem = f"the step updates {', '.join(missed)}, which the checkpoint leaves out"
-                warnings.warn(f"{problem}; keep all that a resumed run needs in the state", RuntimeWarning, 2)
+    def save(self, path: FilePath, *, allow_nan: bool = False) -> None:
+        """Write all that the job needs in order to go on to one file. Only rank 0 does so.
+
+        A state that holds NaN does not replace a file, unless `allow_nan` is true.
+        """
+        if self._job.rank == 0:
+            checkpoints.save(self._job, path, allow_nan=allow_nan)
 
     def restore(self, path: FilePath) -> None:
         """Go back to a checkpoint, in the state's own memory. Every rank must call it, and rank 0 reads the file."""
-        try:
-            values = self._job.read(path) if distributed.rank() == 0 else None
-        except Exception as error:
-            kind = next((kind for kind in (FileNotFoundError, OSError) if isinstance(error, kind)), ValueError)
-            _from_rank_0(kind(str(error)))
-            raise
-        numbers = _from_rank_0(values and self._job.numbers_in(values))
-        if isinstance(numbers, Exception):
-            raise numbers
-        with Signals() as signals:
-            signals.hold()
-            self._job.restore(values, numbers)
-        self._unfinished = None
+        checkpoints.restore(self._job, path)
+        if self._running is not None:  # a run that is under way goes on with its next batch
+            self._job.feed, self._job.bookmark = self._running, None
 
 
-def _from_rank_0(outcome: Any) -> Any:
-    """What came of reading a checkpoint."""
-    job = current_job()
-    if job is None:
-        return outcome
-    job.meet("Trainer.restore")
-    return job.gather(outcome)[0]
-
-
-def _expected_steps(batches: Any, steps: int | None) -> int | None:
-    try:
-        length = len(batches)
-    except TypeError:
+def _expected_steps(feed: Feed, steps: int | None, epochs: int | None) -> int | None:
+    if feed.length is None or (steps is not None and epochs is None):
         return steps
-    return length if steps is None else min(length, steps)
+    left = max(feed.length * (1 if epochs is None else epochs) - (feed.used if feed.epoch < feed.begun else 0), 0)
+    return left if steps is None else min(left, steps)
 
 
 class Graphs(Mapping[str, KernelGraph]):
