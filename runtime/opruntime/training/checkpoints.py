@@ -23,10 +23,10 @@ def save(job: JobState, path: files.FilePath, *, allow_nan: bool) -> None:
     """The arrays go straight to the file, so no step may run meanwhile."""
     with job.lock:
         survey = job.survey()
-        contents = job.contents() | {"outside": job.outside.changed(survey), "ranks": job.all_ranks(survey)}
+        outside = job.outside.changed(survey)
         if not allow_nan and os.path.exists(path):
-            _refuse_nan(path, job.tree, contents["outside"])
-        files.save(path, contents)
+            _refuse_nan(path, job.tree, outside)
+        files.save(path, job.contents() | {"outside": outside, "ranks": job.all_ranks(survey)})
     _warn("CuPy does not show the state of {}, so a resumed job draws other numbers", unreadable_generators(survey))
 
 

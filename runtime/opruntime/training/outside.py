@@ -69,7 +69,7 @@ class Outside:
         lost = [path for path in self.changed(survey) if path not in values]
         places, filled = survey.reach.places, set()
         for path, saved in values.items():
-            own = survey.values.get(path)
+            own: Any = survey.values.get(path)
             is_whole = isinstance(saved, Stored) or is_array(saved)
             if is_whole and is_array(own) and (own.shape, own.dtype) == (saved.shape, saved.dtype):
                 if id(own) not in filled:  # two names of one array may have parted since
