@@ -48,3 +48,76 @@ def test_a_reshape_that_is_a_view_for_some_sizes(device):
         x = np.arange(6.0).reshape(2, 3)
         assert_array_equal(to_host(jitted(*to_device([x.copy(), np.array(n)], device))), step(x, np.array(n)))
     assert jitted.cache_info().traces == 1
+
+
+def write_to_the_chosen(p, a, b):
+    chosen = rt.cond(p, lambda: a, lambda: b[::-1])
+    chosen[0] += 10
+    return chosen * 1
+
+
+def write_to_a_candidate(p, a, b):
+    chosen = rt.cond(p, lambda: a, lambda: b + 1)
+    a *= 2
+    return chosen * 1
+
+
+def update_unless_skipped(p, a, b):
+    updated = rt.cond(p, lambda: a - b, lambda: a)
+    a[...] = updated
+    updated += 1
+    return updated * a
+
+
+def write_in_a_later_branch(p, a, b):
+    chosen = rt.cond(p, lambda: a, lambda: b * 1)
+    rt.cond(b[0] > 9, lambda: chosen.fill(7), lambda: None)
+    rt.cond(b[0] < 9, lambda: chosen[1:].fill(8), lambda: None)
+    return chosen * 1
+
+
+def write_after_no_iteration(p, a, b):
+    _, x = rt.while_loop(lambda s: s[0] < p * 2, lambda s: (s[0] + 1, s[1] + b), (0, a))
+    x += 100
+    return x * 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        write_to_the_chosen,
+        write_to_a_candidate,
+        update_unless_skipped,
+        write_in_a_later_branch,
+        write_after_no_iteration,
+    ],
+)
+def test_the_result_of_a_branch_or_a_loop_may_be_an_outer_array(step, device):
+    jitted = rt.jit(step)
+    for p in (True, False, True):
+        theirs = [np.array(p), np.arange(3.0), np.arange(4.0, 7)]
+        ours = to_device([array.copy() for array in theirs], device)
+        for got, want in zip(to_host([jitted(*ours), *ours]), [step(*theirs), *theirs], strict=True):
+            assert_array_equal(got, want)
+    assert jitted.cache_info().traces == 1
+
+
+@pytest.mark.parametrize(
+    "result_of",
+    [
+        lambda p, a, b: rt.while_loop(lambda s: s[0][0] < 1, lambda s: s[::-1], (a, b))[0],
+        lambda p, a, b: rt.cond(p, lambda: rt.cond(p, lambda: b, lambda: a + 1), lambda: a * 2),
+    ],
+    ids=["swapped", "nested"],
+)
+def test_a_write_to_an_alias_that_is_not_followed_is_never_lost(result_of):
+    def step(p, a, b):
+        result_of(p, a, b)[...] = -1
+
+    b = np.ones(2)
+    try:
+        rt.jit(step)(np.array(True), np.zeros(2), b)
+    except rt.TraceError as error:
+        assert "may share memory" in str(error) and b.tolist() == [1, 1]
+    else:
+        assert b.tolist() == [-1, -1]

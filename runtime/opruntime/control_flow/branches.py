@@ -8,6 +8,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.autodiff.tape import GradientTape
+from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
 from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
@@ -22,6 +23,7 @@ from opruntime.ir.graph import Node, Value
 from opruntime.passes.simplify import needed_nodes
 from opruntime.primitives.control import Branch, defined_symbols
 from opruntime.primitives.dispatch import is_tracing
+from opruntime.primitives.elementwise import logical_not
 from opruntime.tracing.scalars import scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_tensor, read, wrap, write
 
@@ -36,9 +38,14 @@ class _Leaf:
         self.value: Value | None = None
         self.is_scalar = True
         self.order: tuple[int, ...] | None = None
+        self.array: Tensor | None = None  # if it is one from outside the branch
+        self.shares: list[Tensor] = []
         if is_numeric(item) and type(item) not in PYTHON_NUMBERS:
             tensor = as_tensor(item)
             self.value, self.is_scalar, self.order = read(tensor), tensor._is_scalar, tensor._layout.order_of_copy()
+            self.shares = outer_arrays(tensor)
+            if self.shares and self.shares[0] is tensor:
+                self.array = self.shares.pop()
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
@@ -70,16 +77,19 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         for side, region in enumerate(regions)
     ]
     found = iter(branch(truth, regions, outputs))
-    leaves = [_result(next(found), *pair) if path in chosen else pair[0].item for path, pair in pairs.items()]
+    taken = {path: next(found) for path in chosen}
     for storage in written:
         write(handle(storage), next(found))
+    leaves = [_result(truth, taken[path], *pair) if path in chosen else pair[0].item for path, pair in pairs.items()]
     return trees.with_leaves(results[0], leaves)
 
 
-def _result(value: Value, first: _Leaf, second: _Leaf) -> Tensor:
-    return wrap(
-        value, scalar=first.is_scalar and second.is_scalar, order=first.order if first.order == second.order else None
-    )
+def _result(truth: Value, value: Value, first: _Leaf, second: _Leaf) -> Tensor:
+    order = first.order if first.order == second.order else None
+    result = wrap(value, scalar=first.is_scalar and second.is_scalar, order=order)
+    sides = [(truth, first.array), (logical_not(truth), second.array)]
+    result = standing_for(result, [(is_taken, array) for is_taken, array in sides if array is not None])
+    return sharing_with(result, first.shares + second.shares, "rt.cond")
 
 
 def _are_one(first: _Leaf, second: _Leaf) -> bool:

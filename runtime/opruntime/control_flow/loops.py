@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
+from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
 from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
     check_same_type,
@@ -22,8 +23,20 @@ from opruntime.ir.graph import Primitive, Value
 from opruntime.ops.conversion import converted
 from opruntime.primitives.control import defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, state
+from opruntime.primitives.elementwise import logical_not
 from opruntime.primitives.views import Alias
-from opruntime.tracing.tensor import Storage, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
+from opruntime.tracing.tensor import (
+    Storage,
+    Tensor,
+    as_tensor,
+    handle,
+    is_array,
+    is_tensor,
+    read,
+    storage_of,
+    wrap,
+    write,
+)
 
 Path = tuple[Any, ...]
 
@@ -62,7 +75,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     results = record_loop("rt.while_loop", region.nodes, first_test, starts, next_test, ends)
     for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
         write(handle(storage), value)
-    return loop.tree_of(results)
+    return trees.map_with_paths(partial(loop.with_aliases, logical_not(first_test)), loop.tree_of(results))
 
 
 class _LoopResult(Alias):
@@ -100,6 +113,7 @@ class _Loop:
         self.carried: dict[Path, tuple[np.dtype[Any], bool]] = {}  # its dtype, and whether it is a scalar
         self._orders: dict[Path, tuple[int, ...] | None] = {}
         self._storages: dict[Path, list[Storage]] = {}
+        self._passed_on: dict[Path, list[Tensor]] = {}  # the outer arrays that the body returns in place of new ones
         region = Region()
         region.run(lambda: self._compare(body_fn(trees.map_leaves(lambda leaf: leaf, init))))
         self.written = list(region.writes)
@@ -134,6 +148,16 @@ class _Loop:
         orders = {tensor._layout.order_of_copy() for tensor in tensors}
         self._orders[path] = orders.pop() if len(orders) == 1 else None
         self._storages[path] = [storage_of(tensor) for tensor in tensors]
+        self._passed_on[path] = [] if type(after) in PYTHON_NUMBERS else outer_arrays(tensors[-1])
+
+    def with_aliases(self, is_skipped: Value, path: Path, result: Any) -> Any:
+        if path not in self.carried:
+            return result
+        arrays = {at: leaf for at, leaf in self.leaves.items() if is_tensor(leaf) and not leaf._is_scalar}
+        if self._passed_on[path]:  # which array ends up here depends on the number of iterations
+            moved = [array for passed in self._passed_on.values() for array in passed]
+            return sharing_with(result, [*moved, *([arrays[path]] if path in arrays else [])], "rt.while_loop")
+        return standing_for(result, [(is_skipped, arrays[path])] if path in arrays else [])
 
     def first_values(self) -> list[Value]:
         carried = [converted(self.leaves[path], dtype) for path, (dtype, _) in self.carried.items()]

@@ -13,7 +13,7 @@ class Follower(Storage):
     All that changes lies in plain storages, so a branch or a loop undoes and carries those writes like any others.
     """
 
-    __slots__ = ("_copy", "_on_change", "_refresh", "_seen", "_sources")
+    __slots__ = ("_copy", "_on_change", "_refresh", "_seen", "sources")
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class Follower(Storage):
         refresh: Callable[[Value], Value],
         on_change: Callable[[Value], None] | None,
     ) -> None:
-        self._copy, self._sources, self._refresh, self._on_change = copy, sources, refresh, on_change
+        self._copy, self.sources, self._refresh, self._on_change = copy, sources, refresh, on_change
         self._seen = self._versions()
         self.layout, self.unless_written = copy._storage.layout, copy._storage.unless_written
         self.origin = self.on_write = None
@@ -30,7 +30,7 @@ class Follower(Storage):
         self.owner = state.context
 
     def _versions(self) -> list[int]:
-        return [storage_of(source).value.serial for source in self._sources]
+        return [storage_of(source).value.serial for source in self.sources]
 
     @property
     def value(self) -> Value:
