@@ -185,3 +185,18 @@ def test_a_gradient_goes_through_quantized_weights_but_not_activations(wrapped, 
             gradient(x)
     head = wrapped(rt.grad(lambda scale, x: scale * model(x)[0].sum()))
     assert head(np.float32(1), x) == pytest.approx(model(x)[0].sum())
+
+
+def test_a_resumed_job_has_the_running_statistics_and_the_draws_of_seeded_nodes(tmp_path):
+    def job():
+        text = "(float[n, 3] x) => (float[n, 3] y) { d = Dropout<seed = 5>(x) y = BatchNormalization(d, s, b, m, v) }"
+        model = rt.onnx.load(parsed(text, **{name: np.ones(3, np.float32) for name in "sbmv"}), training=True)
+        return model, rt.Trainer(lambda state, x: model(x)[0].max(), model.parameters)
+
+    (model, first), (twin, resumed), batches = job(), job(), [floats(8, 3)] * 3
+    first.run(batches)
+    first.save(tmp_path / "job")
+    resumed.restore(tmp_path / "job")
+    losses = first.run(batches)
+    assert resumed.run(batches) == losses and len(set(losses)) == 3
+    assert twin.buffers["m"].tolist() == model.buffers["m"].tolist() != [1, 1, 1]

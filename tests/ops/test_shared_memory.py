@@ -59,7 +59,7 @@ def write_to_the_chosen(p, a, b):
 def write_to_a_candidate(p, a, b):
     chosen = rt.cond(p, lambda: a, lambda: b + 1)
     a *= 2
-    return chosen * 1
+    return chosen
 
 
 def update_unless_skipped(p, a, b):
@@ -100,6 +100,16 @@ def test_the_result_of_a_branch_or_a_loop_may_be_an_outer_array(step, device):
         for got, want in zip(to_host([jitted(*ours), *ours]), [step(*theirs), *theirs], strict=True):
             assert_array_equal(got, want)
     assert jitted.cache_info().traces == 1
+
+
+@pytest.mark.parametrize("wrapped", [lambda f: rt.jit(rt.grad(f)), lambda f: rt.grad(rt.jit(f))])
+def test_a_gradient_goes_through_such_a_write(wrapped):
+    def loss(x, p):
+        a, b = x * 1, x * 2
+        rt.cond(p, lambda: a, lambda: b)[...] *= 10
+        return (a + b).sum()
+
+    assert [wrapped(loss)(np.ones(1), np.array(p))[0] for p in (True, False)] == [12, 21]
 
 
 @pytest.mark.parametrize(

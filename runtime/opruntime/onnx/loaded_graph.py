@@ -116,6 +116,7 @@ class LoadedGraph:
         self._rounds_activations = not lowering.quantizing.keys().isdisjoint(
             ["QuantizeLinear", "DynamicQuantizeLinear"]
         )
+        self._generators = lowering.generators
         if not graph.output:
             raise ValueError("the model is not valid: it has no outputs")
         self._required = [name for name in self._inputs if name not in self._body.constants]
@@ -148,6 +149,9 @@ class LoadedGraph:
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Of the inputs that have no default, and of the outputs."""
         return tuple(self._required), tuple(self._body.outputs)
+
+    def generators(self) -> list[np.random.RandomState]:
+        return self._generators
 
     def frozen_parameters(self) -> dict[str, Tensor]:
         return self._frozen

@@ -53,6 +53,7 @@ class Lowering:
         self._functions = {(domain_key(f.domain), f.name, f.overload): f for f in functions}
         self._unsupported: dict[str, list[str]] = {}  # with where each is met
         self.quantizing: dict[str, str] = {}  # the ops of `QUANTIZING_OPS` that we run, with where each is first met
+        self.generators: list[np.random.RandomState] = []  # of the nodes that have a seed
         self._node_count = 0
         self._function_sizes: dict[tuple[str, str, str], int] = {}  # in nodes, with their own calls expanded
 
@@ -165,7 +166,8 @@ class Lowering:
         if schema is not None and is_dtype_attribute(attribute):
             return dtype_for(attribute.i) if attribute.i else None
         if schema is not None and attribute.name == "seed":
-            return np.random.RandomState(int(attribute.i or attribute.f) % 2**32)
+            self.generators.append(np.random.RandomState(int(attribute.i or attribute.f) % 2**32))
+            return self.generators[-1]
 
         def converted(item: Any) -> Any:
             if isinstance(item, list):

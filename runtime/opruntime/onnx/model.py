@@ -19,9 +19,12 @@ from opruntime.tracing.tensor import Tensor
 class Model:
     """An ONNX model. Called with its inputs, by position or by name, it returns the list of its outputs."""
 
+    _job_state = ("_parameters", "_buffers", "_generators")  # a `Trainer` saves these
+
     def __init__(self, graph: LoadedGraph, device: str | None, training: bool) -> None:
         self._graph, self._training = graph, training
         self._parameters, self._buffers = graph.live_weights(device) if training else ({}, {})
+        self._generators = graph.generators()
         self._compiled = jit(Model._forward, device=device)
 
     @property

@@ -40,6 +40,11 @@ def _package_of(item: Any) -> str:
     return str(getattr(item, "__module__", None)).partition(".")[0]
 
 
+def _job_state_of(kind: type) -> tuple[str, ...]:
+    """The attributes in which one of our own objects keeps what a job changes."""
+    return getattr(kind, "_job_state", ()) if _package_of(kind) == "opruntime" else ()
+
+
 def _names_in(code: CodeType) -> dict[str, None]:
     names = dict.fromkeys(code.co_names)
     for constant in code.co_consts:
@@ -83,7 +88,7 @@ class Reach:
             return self._is_users(item.__globals__.get("__name__"))
         if _package_of(kind) in sys.stdlib_module_names or hasattr(kind, "__dataclass_fields__"):
             return is_in_users
-        return self._is_users(kind.__module__)
+        return self._is_users(kind.__module__) or bool(_job_state_of(kind))
 
     def _steps(self, path: Path, item: Any) -> Iterator[_Step]:
         kind = type(item)
@@ -111,7 +116,9 @@ class Reach:
         kind, attributes = type(item), attributes_of(item)
         is_machinery = _package_of(kind) in sys.stdlib_module_names or _package_of(kind) == "opruntime"
         if is_machinery and not (kind in (SimpleNamespace, UserDict, UserList) or "__dataclass_fields__" in dir(kind)):
-            attributes = {"__wrapped__": attributes["__wrapped__"]} if "__wrapped__" in attributes else {}
+            attributes = {
+                name: attributes[name] for name in ("__wrapped__", *_job_state_of(kind)) if name in attributes
+            }
         for name, value in attributes.items():
             yield (*path, name), value, partial(object.__setattr__, item, name)
         if self._is_users(kind.__module__):
