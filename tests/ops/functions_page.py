@@ -47,7 +47,8 @@ ignore their argument's values.
 
 {native}
 
-Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and Python's operators are ufuncs.
+Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and Python's operators are ufuncs. NumPy
+hides `out=...` from a Tensor, so on eager Tensors a 0-d result stays a scalar; `result[...]` is the array.
 
 | Ufunc method | Native for |
 |---|---|
