@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,8 +34,40 @@ EACH_LAYER = {
     "embedding": (lambda nn, table, i: nn.embedding(i, table, padding_idx=-1), [(6, 4)], TOKENS),
     "cross_entropy": (loss(ignore_index=2, label_smoothing=0.1), [(6, 5)], LABELS, WEIGHTS),
     "attention": (attention(), QKV, VISIBLE),
+    "silu": (lambda nn, x: nn.silu(x) + nn.silu(500 * x) + nn.silu(x * 0, inplace=True), [(4, 5)]),
+    "rms_norm": (lambda nn, x, gain: nn.rms_norm(x, (4, 5), gain), [(3, 4, 5), (4, 5)]),
+    "group_norm": (lambda nn, x, *affine: nn.group_norm(x + 10, 2, *affine), [(3, 6, 4, 5), (6,), (6,)]),
+    "mse_loss": (lambda nn, x, y: nn.mse_loss(x, y), [(4, 5), (4, 5)]),
+    "binary cross entropy": (
+        lambda nn, x, y, w: nn.binary_cross_entropy_with_logits(20 * x, y, w, pos_weight=w + 1),
+        [(4, 5), (4, 5)],
+        WEIGHTS,
+    ),
+    "conv1d": (lambda nn, *arrays: nn.conv1d(*arrays, 2, 3, 2, groups=2), [(2, 4, 9), (6, 2, 3), (6,)]),
+    "conv_transpose2d": (
+        lambda nn, *arrays: nn.conv_transpose2d(*arrays, (2, 3), (1, 0), (1, 2), 2, (1, 2)),
+        [(2, 4, 3, 4), (4, 3, 3, 2), (6,)],
+    ),
+    "interpolate": (lambda nn, x: nn.interpolate(nn.interpolate(x, None, 2), (5, 3), mode="bilinear"), [(2, 3, 4, 5)]),
 }
 OPTIONS = {
+    "rms_norm of small numbers": (lambda nn, x: nn.rms_norm(x * 1e-7, [5]) + nn.rms_norm(x, [5], eps=0.5), [(3, 5)]),
+    "group_norm of features": (lambda nn, x: nn.group_norm(x, 1, eps=0.1), [(3, 6)]),
+    "mse_loss, unreduced": (lambda nn, x, y: nn.mse_loss(x, y, reduction="none"), [(4, 5), (4, 5)]),
+    "mse_loss, weighted": (lambda nn, x, y, w: nn.mse_loss(x, y, weight=w), [(5,), (5,)], WEIGHTS),
+    "binary cross entropy at 0": (
+        lambda nn, x, y: nn.binary_cross_entropy_with_logits(x - x.sum(0), y, reduction="sum"),
+        [(1, 5), (1, 5)],
+    ),
+    "conv1d, same and unbatched": (lambda nn, *arrays: nn.conv1d(*arrays, padding="same"), [(4, 9), (6, 4, 3)]),
+    "conv_transpose2d, plain and unbatched": (
+        lambda nn, *arrays: nn.conv_transpose2d(*arrays),
+        [(4, 3, 4), (4, 3, 3, 2)],
+    ),
+    "conv_transpose2d past its dilation": (
+        lambda nn, *arrays: nn.conv_transpose2d(*arrays, padding=3, output_padding=2, dilation=3),
+        [(1, 2, 5, 4), (2, 3, 3, 2)],
+    ),
     "linear of a vector": (lambda nn, *arrays: nn.linear(*arrays), [(4,), (5, 4)]),
     "relu at 0": (lambda nn, x: nn.relu(x - x.sum(0)), [(1, 5)]),
     "softmax of a scalar": (lambda nn, x: nn.softmax(x, -1), [()]),
@@ -87,7 +120,10 @@ def test_the_options_match_torch(case, dtype):
     check(function, normal(*shapes, dtype=dtype), [x.astype(dtype) if x.dtype.kind == "f" else x for x in fixed])
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "cross_entropy", "dropout", "embedding", "layer_norm", "relu"])
+IN_PYTHON = "batch_norm binary_cross_entropy_with_logits cross_entropy dropout embedding group_norm interpolate"
+
+
+@pytest.mark.parametrize("name", [*IN_PYTHON.split(), "layer_norm", "mse_loss", "relu", "rms_norm", "silu"])
 def test_signatures_are_torchs(name):
     ours, theirs = (
         [(p.name, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
@@ -188,6 +224,11 @@ def test_an_index_out_of_range_is_refused(bad, message):
         (lambda x: nn.batch_norm(x[:1], None, None, training=True), ValueError, "more than one value"),
         (lambda x: nn.batch_norm(x, LABELS[:5], x[0], training=True), TypeError, "floating-point arrays"),
         (lambda x: nn.dropout(x, 1.5), ValueError, "between 0 and 1, not 1.5"),
+        (lambda x: nn.group_norm(x, 2), ValueError, r"num_groups=2 must divide axis 1 of the input \(6, 5\)"),
+        (lambda x: nn.mse_loss(x[:, :1], x[:, 0]), ValueError, r"target \(6,\) does not broadcast to .* \(6, 1\)"),
+        (lambda x: nn.binary_cross_entropy_with_logits(x, x[0]), ValueError, r"target must have shape \(6, 5\)"),
+        (lambda x: nn.conv1d(x[0], x[None]), ValueError, r"shaped \(N, C, L\) or \(C, L\)"),
+        (lambda x: nn.conv_transpose2d(x[None], x[None, None], output_padding=1), ValueError, "output_padding"),
         (lambda x: nn.gelu(x, "fast"), ValueError, "'none' or 'tanh'"),
         (lambda x: nn.softmax(x, 2), np.exceptions.AxisError, "axis 2"),
         (lambda x: nn.softmax(x * 1j, 0), TypeError, "real numbers"),
@@ -212,3 +253,9 @@ def test_bad_arguments_are_named(call, error, message):
 def test_softmax_is_by_default_over_the_last_axis(name, rank):
     x = np.random.default_rng(0).standard_normal((2, 3, 4, 5)[:rank])
     np.testing.assert_allclose(getattr(rt.nn, name)(x), getattr(scipy.special, name)(x, -1))
+
+
+def test_labels_and_numbers_do_not_widen_a_loss():
+    x = np.float32([0, 1])
+    for loss in (nn.mse_loss, partial(nn.binary_cross_entropy_with_logits, pos_weight=2.0)):
+        np.testing.assert_array_equal(loss(x, np.array([1, 0])), loss(x, x[::-1]), strict=True)

@@ -200,3 +200,43 @@ def test_a_resumed_job_has_the_running_statistics_and_the_draws_of_seeded_nodes(
     losses = first.run(batches)
     assert resumed.run(batches) == losses and len(set(losses)) == 3
     assert twin.buffers["m"].tolist() == model.buffers["m"].tolist() != [1, 1, 1]
+
+
+@pytest.mark.parametrize("trainable", ["1.*", ["1.weight", "1.bias"], lambda name: name.startswith("1.")])
+def test_only_the_chosen_weights_train_as_in_pytorch(trainable, device):
+    torch, x = pytest.importorskip("torch"), floats(4, 3)
+    module = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2), torch.nn.Linear(2, 1))
+    model = rt.onnx.load(from_torch(module, x), training=True, trainable=trainable, device=device)
+    gradients = rt.jit(rt.grad(lambda x: (model(x)[0] ** 2).sum(), wrt=model.parameters))(to_device(x, device))
+    (module(torch.tensor(x)) ** 2).sum().backward()
+    assert list(gradients) == ["1.weight", "1.bias"]
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(to_host(gradient), module.get_parameter(name).grad, 1e-4, 1e-6)
+
+
+def test_a_scalar_trains_only_by_name_and_a_wrong_name_is_refused():
+    graph = "(float[3] x) => (float[3] y) { t = Mul(x, scale) y = Add(t, shift) }"
+    proto = parsed(graph, scale=np.array(2, np.float32), shift=floats(3))
+    assert list(rt.onnx.load(proto, training=True, trainable="s*").parameters) == ["shift"]
+    model = rt.onnx.load(proto, training=True, trainable="scale")
+    assert rt.grad(lambda: model(np.ones(3, np.float32))[0].sum(), wrt=model.parameters)() == {"scale": 3}
+    for options, message in [
+        ({"training": True, "trainable": ["shift", "scales"]}, "'scales'.*Nearest: 'scale'"),
+        ({"training": True, "trainable": []}, "chooses none"),
+        ({"trainable": "shift"}, "needs training=True"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            rt.onnx.load(proto, **options)
+
+
+def test_what_the_manual_says_of_pytorchs_exporter():
+    torch, x = pytest.importorskip("torch"), floats(2, 3, 4, 4)
+    layers = [torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.LayerNorm(4), torch.nn.LayerNorm(4)]
+    module = torch.nn.Sequential(*layers)
+
+    def names(**options):
+        return set(rt.onnx.load(from_torch(module, x, **options), training=True).parameters)
+
+    assert names().isdisjoint(["1.weight", "3.weight"])
+    kept = names(training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    assert kept == dict(module.named_parameters()).keys()

@@ -8,12 +8,18 @@ import numpy as np
 from opruntime import random
 from opruntime.ir.graph import Value
 from opruntime.nn.arguments import Array, DType, dtype_error, float_dtype, layer, stopped, working
+from opruntime.ops.elementwise.special import expit
 from opruntime.ops.operands import value_of
 from opruntime.ops.shape_arguments import one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import shape_error
 from opruntime.primitives.reductions import reduce
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, wrap, write
+
+
+def _check_in_place(name: str, input: Array, dtype: DType, inplace: bool) -> None:
+    if inplace and not np.can_cast(dtype, as_tensor(input).dtype, "same_kind"):
+        raise dtype_error(name, f"cannot work in place on an array of {as_tensor(input).dtype}")
 
 
 def _delivered(result: Value, input: Array, inplace: bool) -> Array:
@@ -46,6 +52,15 @@ def gelu(input: Array, approximate: str = "none") -> Array:
     else:
         raise shape_error(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return ew.cast(ew.multiply(x, ew.add(ew.multiply(odd, 0.5), 0.5)), dtype)
+
+
+@layer
+def silu(input: Array, inplace: bool = False) -> Array:
+    """`input` times its logistic sigmoid."""
+    dtype = float_dtype("silu", input)
+    _check_in_place("silu", input, dtype, inplace)
+    x = working(input, dtype)
+    return _delivered(ew.cast(ew.multiply(x, expit(x)), dtype), input, inplace)
 
 
 def _shifted(x: Value, axes: list[int]) -> Value:
@@ -104,6 +119,5 @@ def dropout(input: Array, p: float = 0.5, training: bool = True, inplace: bool =
     if not training or is_zero(p):
         return input
     dtype = float_dtype("dropout", input)
-    if inplace and not np.can_cast(dtype, as_tensor(input).dtype, "same_kind"):
-        raise dtype_error("dropout", f"cannot work in place on an array of {as_tensor(input).dtype}")
+    _check_in_place("dropout", input, dtype, inplace)
     return _delivered(ew.cast(dropped_out(working(input, dtype), p), dtype), input, inplace)

@@ -1,4 +1,4 @@
-"""Cross entropy."""
+"""Losses. `size_average` and `reduce` are PyTorch's older way to spell `reduction`."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from opruntime.ir.symbolic import Shape, product
 from opruntime.nn.activations import check_probability, is_zero, shifted_and_log_sum
 from opruntime.nn.arguments import Array, float_dtype, layer, shaped, working
 from opruntime.nn.tables import checked_index
+from opruntime.ops.elementwise.special import log_expit
 from opruntime.ops.operands import size_as
 from opruntime.ops.shape_arguments import replaced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import same_shape, shape_error, shown
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import INDEX, iota, reshape
+from opruntime.primitives.views import INDEX, iota, reshape, stretchable
 from opruntime.tracing.tensor import as_tensor, read
 
 _NAME = "cross_entropy"
@@ -29,14 +30,8 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
-    """Of logits shaped (C,), (N, C) or (N, C, ...), against class indices or probabilities of the logits' shape.
-
-    `size_average` and `reduce` are PyTorch's older way to spell `reduction`.
-    """
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is not None and not reduce else "mean" if size_average in (None, True) else "sum"
-    if reduction not in ("none", "mean", "sum"):
-        raise shape_error(f"{_NAME}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    """Of logits shaped (C,), (N, C) or (N, C, ...), against class indices or probabilities of the logits' shape."""
+    reduction = _reduction(_NAME, size_average, reduce, reduction)
     check_probability(_NAME, "label_smoothing", label_smoothing)
     targets = as_tensor(target)
     has_indices = targets.dtype.kind in "iu"
@@ -52,9 +47,80 @@ def cross_entropy(
         raise shape_error(f"{_NAME}: ignore_index needs class indices, but the target holds probabilities")
     else:
         losses, total_weight = classes.against_probabilities(working(targets, dtype))
-    if reduction == "none":
-        return ew.cast(reshape(losses, classes.sample_shape), dtype)
-    return ew.cast(_total(losses) if reduction == "sum" else ew.divide(_total(losses), total_weight), dtype)
+    losses = reshape(losses, classes.sample_shape) if reduction == "none" else losses
+    return ew.cast(_reduced(losses, reduction, total_weight), dtype)
+
+
+@layer
+def mse_loss(
+    input: Array,
+    target: Array,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Array = None,
+) -> Array:
+    """The squared differences. With `weight`, which has the input's shape, their mean is a weighted one."""
+    name, dtype = "mse_loss", float_dtype("mse_loss", input, _typed(target), weight)
+    reduction, x = _reduction(name, size_average, reduce, reduction), working(input, dtype)
+    losses = ew.square(ew.subtract(x, _broadcastable(name, "target", target, x)))
+    if weight is None:
+        return ew.cast(_reduced(losses, reduction), dtype)
+    weights = shaped(name, "weight", working(weight, dtype), x.shape)
+    return ew.cast(_reduced(ew.multiply(losses, weights), reduction, _total(weights)), dtype)
+
+
+@layer
+def binary_cross_entropy_with_logits(
+    input: Array,
+    target: Array,
+    weight: Array = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Array = None,
+) -> Array:
+    """Of logits against probabilities of their shape. `pos_weight` multiplies the term of the positive class."""
+    name = "binary_cross_entropy_with_logits"
+    dtype = float_dtype(name, input, _typed(target), _typed(weight), _typed(pos_weight))
+    reduction, x = _reduction(name, size_average, reduce, reduction), working(input, dtype)
+    y, log_chance = shaped(name, "the target", working(target, dtype), x.shape), log_expit(x)
+    if pos_weight is not None:
+        extra = ew.subtract(_broadcastable(name, "pos_weight", pos_weight, x), 1)
+        log_chance = ew.multiply(log_chance, ew.add(ew.multiply(extra, y), 1))
+    losses = ew.subtract(ew.multiply(ew.subtract(1, y), x), log_chance)
+    if weight is not None:
+        losses = ew.multiply(losses, _broadcastable(name, "weight", weight, x))
+    return ew.cast(_reduced(losses, reduction), dtype)
+
+
+def _typed(item: Any) -> Array:
+    """None for labels and Python numbers, which must not widen a float32 loss."""
+    return item if hasattr(item, "dtype") and item.dtype.kind not in "biu" else None
+
+
+def _broadcastable(name: str, role: str, item: Any, x: Value) -> Value:
+    """A target of shape (N,) for an input of shape (N, 1) would compare every pair of samples."""
+    value = working(item, x.dtype)
+    if stretchable(value.shape, x.shape) is None:
+        raise shape_error(f"{name}: {role} {shown(value.shape)} does not broadcast to the input's {shown(x.shape)}")
+    return value
+
+
+def _reduction(name: str, size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is not None or reduce is not None:
+        return "none" if reduce is not None and not reduce else "mean" if size_average in (None, True) else "sum"
+    if reduction not in ("none", "mean", "sum"):
+        raise shape_error(f"{name}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    return reduction
+
+
+def _reduced(losses: Value, reduction: str, total_weight: Value | None = None) -> Value:
+    if reduction != "mean":
+        return losses if reduction == "none" else _total(losses)
+    return ew.divide(
+        _total(losses), size_as(product(losses.shape), losses.dtype) if total_weight is None else total_weight
+    )
 
 
 def _total(x: Value) -> Value:

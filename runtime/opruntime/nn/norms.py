@@ -1,13 +1,16 @@
-"""Batch and layer normalisation. They are fused loops, so they run in whatever layout their input has."""
+"""Normalisation layers. They are fused loops, so they run in whatever layout their input has."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import Shape
 from opruntime.nn.arguments import Array, dtype_error, float_dtype, layer, shaped, stopped, working
-from opruntime.ops.operands import size_along, size_as
-from opruntime.ops.shape_arguments import sizes_of
+from opruntime.ops.operands import size_along, size_as, widened
+from opruntime.ops.shape_arguments import fixed_int, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown
 from opruntime.primitives.reductions import reduce
@@ -23,6 +26,24 @@ def _inverse_deviation(variance: Value, eps: Any) -> Value:
     return ew.divide(1, ew.sqrt(ew.add(variance, working(eps, variance.dtype))))
 
 
+def _last_axes(name: str, x: Value, shape: Shape) -> range:
+    if not shape or not same_shape(x.shape[-len(shape) :], shape):
+        raise shape_error(f"{name}: the input's shape {shown(x.shape)} does not end in normalized_shape {shown(shape)}")
+    return range(x.ndim - len(shape), x.ndim)
+
+
+def _standardised(x: Value, axes: Sequence[int], eps: Any) -> Value:
+    deviations = ew.subtract(x, _mean(x, axes))
+    return ew.multiply(deviations, _inverse_deviation(_mean(ew.square(deviations), axes), eps))
+
+
+def _affine(name: str, x: Value, weight: Array, bias: Array, shape: Shape, broadcast_shape: Shape) -> Value:
+    for role, array, combine in (("weight", weight, ew.multiply), ("bias", bias, ew.add)):
+        if array is not None:
+            x = combine(x, reshape(shaped(name, role, working(array, x.dtype), shape), broadcast_shape))
+    return x
+
+
 @layer
 def layer_norm(
     input: Array, normalized_shape: Any, weight: Array = None, bias: Array = None, eps: float = 1e-5
@@ -30,16 +51,29 @@ def layer_norm(
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
     name, dtype, shape = "layer_norm", float_dtype("layer_norm", input, weight, bias), sizes_of(normalized_shape)
     x = working(input, dtype)
-    if not shape or not same_shape(x.shape[-len(shape) :], shape):
-        raise shape_error(f"{name}: the input's shape {shown(x.shape)} does not end in normalized_shape {shown(shape)}")
-    axes = range(x.ndim - len(shape), x.ndim)
-    deviations = ew.subtract(x, _mean(x, axes))
-    result = ew.multiply(deviations, _inverse_deviation(_mean(ew.square(deviations), axes), eps))
-    if weight is not None:
-        result = ew.multiply(result, shaped(name, "weight", working(weight, dtype), shape))
-    if bias is not None:
-        result = ew.add(result, shaped(name, "bias", working(bias, dtype), shape))
-    return ew.cast(result, dtype)
+    result = _standardised(x, _last_axes(name, x, shape), eps)
+    return ew.cast(_affine(name, result, weight, bias, shape, shape), dtype)
+
+
+@layer
+def rms_norm(input: Array, normalized_shape: Any, weight: Array = None, eps: float | None = None) -> Array:
+    """Divides by the root mean square over the last axes. `eps` is by default that of the dtype it is computed in."""
+    name, dtype, shape = "rms_norm", float_dtype("rms_norm", input, weight), sizes_of(normalized_shape)
+    x, eps = working(input, dtype), float(np.finfo(widened(dtype)).eps) if eps is None else eps
+    result = ew.multiply(x, _inverse_deviation(_mean(ew.square(x), _last_axes(name, x, shape)), eps))
+    return ew.cast(_affine(name, result, weight, None, shape, shape), dtype)
+
+
+@layer
+def group_norm(input: Array, num_groups: int, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
+    """Normalises each sample over each of `num_groups` runs of its channels (axis 1), with the axes that follow."""
+    name, dtype, groups = "group_norm", float_dtype("group_norm", input, weight, bias), fixed_int(num_groups)
+    x = working(input, dtype)
+    if x.ndim < 2 or groups < 1 or holds(x.shape[1] % groups, operator.ne, 0):
+        raise shape_error(f"{name}: num_groups={groups} must divide axis 1 of the input {shown(x.shape)}")
+    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    result = reshape(_standardised(grouped, range(2, grouped.ndim), eps), x.shape)
+    return ew.cast(_affine(name, result, weight, bias, x.shape[1:2], x.shape[1:2] + (1,) * (x.ndim - 2)), dtype)
 
 
 @layer

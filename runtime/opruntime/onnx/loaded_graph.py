@@ -1,7 +1,9 @@
 """A loaded model's graph: its inputs, which of its tensors are weights, and one run of it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ from opruntime.tracing.eager import asarray, tensor_over
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap
 
 FOR_TRAINING = "The parameters of this model are constants; load it with training=True"
+
+Trainable = str | Iterable[str] | Callable[[str], bool] | None
 
 
 class Declared(NamedTuple):
@@ -70,6 +74,25 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(value.name, dtype, tuple(shape) if tensor.HasField("shape") else None)
 
 
+def _chosen(weights: dict[str, Any], trainable: Trainable) -> dict[str, Any]:
+    """A scalar is most often a constant of a formula, so it trains only if it is named in full."""
+    arrays = [name for name, array in weights.items() if array.ndim]
+    if trainable is None or callable(trainable):
+        names = set(filter(trainable, arrays) if trainable else arrays)
+    else:
+        names = set()
+        for wanted in [trainable] if isinstance(trainable, str) else trainable:
+            found = [wanted] if wanted in weights else [name for name in arrays if fnmatchcase(name, wanted)]
+            if not found:
+                nearest = ", ".join(map(repr, get_close_matches(wanted, weights, 5, 0))) or "none"
+                problem = f"trainable names {wanted!r}, which is no floating-point weight of the model"
+                raise ValueError(f"{problem}; its exporter may have renamed, merged or folded it. Nearest: {nearest}")
+            names.update(found)
+    if trainable is not None and not names:
+        raise ValueError("trainable chooses none of the model's weights")
+    return {name: array for name, array in weights.items() if name in names}
+
+
 def _only_while_tracing(method: Any) -> Any:
     """A trace puts stand-ins into the dicts that it finds. What a step itself changes is refused after the trace."""
 
@@ -92,7 +115,7 @@ class _Frozen(dict[str, Tensor]):
 class LoadedGraph:
     """Its attributes are private, so that `jit` does not take the constants for a step's hidden arguments."""
 
-    def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto, training: bool) -> None:
+    def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto, training: bool, trainable: Trainable) -> None:
         path = None if isinstance(source, onnx.ModelProto) else Path(source)
         model = source if isinstance(source, onnx.ModelProto) else read_model(Path(source))
         if (opset := opsets_of(model).get("", 0)) > NEWEST_OPSET:
@@ -121,10 +144,12 @@ class LoadedGraph:
             raise ValueError("the model is not valid: it has no outputs")
         self._required = [name for name in self._inputs if name not in self._body.constants]
         self._live_types: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
-        self._parameters, self._statistics = self._weights(graph, roles)
+        self._parameters, self._statistics = self._weights(graph, roles, trainable)
         self._frozen = _Frozen({name: tensor_over(array) for name, array in self._parameters.items()})
 
-    def _weights(self, graph: onnx.GraphProto, roles: Mapping[str, set[Role]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _weights(
+        self, graph: onnx.GraphProto, roles: Mapping[str, set[Role]], trainable: Trainable
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters and the running statistics."""
         constants = self._body.constants
         names = [tensor.name for tensor in graph.initializer]
@@ -139,12 +164,10 @@ class LoadedGraph:
                     self._body.steps.remove(step)
                 else:
                     roles[source] |= roles[copy]
-        floats = {
-            name: constants[name] for name in names if constants[name].dtype.kind in "fV" and constants[name].ndim
-        }
-        statistics = {name: array for name, array in floats.items() if roles[name] == {Role.STATISTIC}}
-        trained = [name for name in floats if name not in statistics and roles[name] != {Role.SETTING}]
-        return {name: floats[name] for name in trained}, statistics
+        floats = {name: constants[name] for name in names if constants[name].dtype.kind in "fV"}
+        statistics = {name: array for name, array in floats.items() if roles[name] == {Role.STATISTIC} and array.ndim}
+        weights = {name: x for name, x in floats.items() if name not in statistics and roles[name] != {Role.SETTING}}
+        return _chosen(weights, trainable), statistics
 
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Of the inputs that have no default, and of the outputs."""

@@ -11,7 +11,7 @@ import onnx
 from opruntime.backends import get_device
 from opruntime.calls.jit import CacheInfo, jit
 from opruntime.kernels.graph import KernelGraph
-from opruntime.onnx.loaded_graph import FOR_TRAINING, LoadedGraph
+from opruntime.onnx.loaded_graph import FOR_TRAINING, LoadedGraph, Trainable
 from opruntime.profiling import Profile
 from opruntime.tracing.tensor import Tensor
 
@@ -85,12 +85,21 @@ class Model:
         return self._graph.run(inputs, self._parameters, self._buffers, training)
 
 
-def load(path: str | os.PathLike[str] | onnx.ModelProto, *, device: str | None = None, training: bool = False) -> Model:
+def load(
+    path: str | os.PathLike[str] | onnx.ModelProto,
+    *,
+    device: str | None = None,
+    training: bool = False,
+    trainable: Trainable = None,
+) -> Model:
     """The model in a file, or in an `onnx.ModelProto`.
 
     `device` is "cpu", "cuda" or "cuda:N"; by default the model runs where its inputs are. With `training=True` the
-    weights are live, Dropout drops, and BatchNormalization uses the batch's statistics.
+    weights are live, Dropout drops, and BatchNormalization uses the batch's statistics. `trainable` limits the live
+    weights to those that it names, with `*` for any text, or to those for whose name it returns true.
     """
     if device is not None:
         get_device(device)
-    return Model(LoadedGraph(path, training), device, training)
+    if trainable is not None and not training:
+        raise ValueError("trainable needs training=True")
+    return Model(LoadedGraph(path, training, trainable), device, training)

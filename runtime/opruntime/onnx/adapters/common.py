@@ -28,11 +28,6 @@ def along(x: Array, axis: int, key: Any) -> Array:
     return x[(*[slice(None)] * axis, key)]
 
 
-def laid_along(line: Array, axis: int, rank: int) -> Array:
-    """A vector, shaped to broadcast along one axis of an array of that rank."""
-    return line.reshape(line.size, *[1] * (rank - 1 - axis))
-
-
 def positions(shape: Any) -> list[Array]:
     """For each axis its indices, shaped to broadcast against the others."""
     return list(creation.indices(shape, sparse=True))

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opruntime.onnx.adapters.common import Array, along, axis_in, laid_along, positions
+from opruntime.nn.resampling import laid_along
+from opruntime.onnx.adapters.common import Array, along, axis_in, positions
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known, number
 from opruntime.ops.arrangement import creation

@@ -6,7 +6,8 @@ import numpy as np
 
 from opruntime import nn
 from opruntime.autodiff.transforms import stop_gradient
-from opruntime.onnx.adapters.common import Array, DType, axes_in, axis_in, laid_along, log_of_sum, wide
+from opruntime.nn.resampling import laid_along
+from opruntime.onnx.adapters.common import Array, DType, axes_in, axis_in, log_of_sum, wide
 from opruntime.onnx.adapters.reductions import hardmax
 from opruntime.onnx.adapters.shaping import flatten
 from opruntime.onnx.registry import register

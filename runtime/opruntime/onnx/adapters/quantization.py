@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.onnx.adapters.common import Array, DType, along, axis_in, laid_along, saturated, wide
+from opruntime.nn.resampling import laid_along
+from opruntime.onnx.adapters.common import Array, DType, along, axis_in, saturated, wide
 from opruntime.onnx.adapters.windows import conv
 from opruntime.onnx.registry import register
 

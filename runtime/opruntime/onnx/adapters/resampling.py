@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opruntime.onnx.adapters.common import Array, axes_in, laid_along, positions, saturated
+from opruntime.nn.resampling import blended, cubic_kernel, laid_along, linear_kernel, picked, taps_around, taps_inside
+from opruntime.onnx.adapters.common import Array, axes_in, positions, saturated
 from opruntime.onnx.limits import check_count
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known, number, numbers
@@ -28,21 +29,9 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _linear(distance: Array) -> Array:
-    return np.maximum(1 - distance, 0)
-
-
-def _cubic(distance: Array, a: float = -0.75) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-
-
 def _taps(centres: Array, kernel: Any, reach: int, shrink: Any = 1) -> list[tuple[Array, Array]]:
-    """The positions within `reach` of each centre, with their weights."""
     check_count("taps in a filter", 2 * reach)
-    places = [np.floor(centres) + offset for offset in range(1 - reach, reach + 1)]
-    return [(place, kernel(np.abs(place - centres) * shrink)) for place in places]
+    return taps_around(centres, kernel, reach, shrink)
 
 
 def _float(item: Any) -> Array:
@@ -106,10 +95,6 @@ def _sized_axes(old: list[Any], sizes: Array, policy: str) -> list[_Axis | None]
     return [_Axis(size, count, scale, 1.0) for size, count in zip(old, counts, strict=True)]
 
 
-def _picked(x: Array, places: Array, axis: int) -> Array:
-    return np.take(x, np.clip(places, 0, x.shape[axis] - 1).astype(np.int64), axis)
-
-
 @register("Resize", since=11)
 def resize(
     x: Array, roi: Array = None, scales: Array = None, sizes: Array = None, *,
@@ -127,7 +112,7 @@ def resize(
         plans = _scaled_axes(old, scales, mode)
     else:
         raise ValueError("Resize needs scales or sizes")
-    kernel, radius = (_linear, 1) if mode == "linear" else (partial(_cubic, a=cubic_coeff_a), 2)
+    kernel, radius = (linear_kernel, 1) if mode == "linear" else (partial(cubic_kernel, a=cubic_coeff_a), 2)
     y, masks = x if mode == "nearest" else x.astype(_working_dtype(x)), []
     for index, (axis, plan) in enumerate(zip(axes, plans, strict=True)):
         if plan is None and not crops:
@@ -138,19 +123,13 @@ def resize(
         if crops:
             masks.append(laid_along((centres < 0) | (centres > plan.size - 1), axis, x.ndim))
         if mode == "nearest":
-            y = _picked(y, _ROUNDINGS[nearest_mode](centres), axis)
+            y = picked(y, _ROUNDINGS[nearest_mode](centres), axis)
             continue
         shrink = np.minimum(_float(plan.stretched / plan.original), 1) if antialias else 1
         taps = _taps(
             centres, kernel, number(np.ceil(radius / shrink).astype(np.int64)) if antialias else radius, shrink
         )
-        if exclude_outside:
-            taps = [(place, weight * ((place >= 0) & (place < plan.size))) for place, weight in taps]
-        total = reduce(np.add, [weight for _, weight in taps])
-        terms = [
-            _picked(y, at, axis) * laid_along((weight / total).astype(y.dtype), axis, x.ndim) for at, weight in taps
-        ]
-        y = reduce(np.add, terms)
+        y = blended(y, taps_inside(taps, plan.size) if exclude_outside else taps, axis)
     y = np.where(reduce(np.logical_or, masks), extrapolation_value, y) if masks else y
     return y if y.dtype == x.dtype else saturated(y, x.dtype)
 
@@ -186,7 +165,7 @@ def grid_sample(
         if mode == "nearest":
             taps = [(np.rint(centres), np.ones_like(centres))]
         else:
-            taps = _taps(centres, _linear, 1) if mode.endswith("linear") else _taps(centres, _cubic, 2)
+            taps = _taps(centres, linear_kernel, 1) if mode.endswith("linear") else _taps(centres, cubic_kernel, 2)
         if padding_mode == "zeros":
             taps = [(place, np.where((place >= 0) & (place < size), weight, 0)) for place, weight in taps]
         inside = partial(_within, size=size, padding=padding_mode, align_corners=align_corners)

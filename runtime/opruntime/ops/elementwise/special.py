@@ -19,12 +19,12 @@ def _exp_of_minus_magnitude(x: Value) -> Value:
     return ew.exp(ew.where(ew.less(x, 0), x, ew.negative(x)))
 
 
-def _expit(x: Value) -> Value:
+def expit(x: Value) -> Value:
     small = _exp_of_minus_magnitude(x)
     return ew.divide(ew.where(ew.less(x, 0), small, 1), ew.add(small, 1))
 
 
-def _log_expit(x: Value) -> Value:
+def log_expit(x: Value) -> Value:
     return ew.subtract(ew.where(ew.less(x, 0), x, 0), ew.log1p(_exp_of_minus_magnitude(x)))
 
 
@@ -73,8 +73,8 @@ def _erfc(x: Value) -> Value:
 SCIPY_SPECIAL: dict[str, Callable[..., Value]] = {
     "erf": ew.erf,
     "erfc": _erfc,
-    "expit": _expit,
-    "log_expit": _log_expit,
+    "expit": expit,
+    "log_expit": log_expit,
     "logit": lambda x: ew.log(ew.divide(x, ew.subtract(1, x))),
     "ndtr": lambda x: ew.multiply(_erfc(ew.multiply(x, -math.sqrt(0.5))), 0.5),
     "xlog1py": partial(_times_log, ew.log1p),
