@@ -58,6 +58,11 @@ def measure() -> Iterator[Figure]:
     small, large = seconds_each(lambda: short(x), lambda: long(x))
     yield Figure("each further tiny kernel", (large - small) / EXTRA * 1e9, "ns", at_most=50)
 
+    loop = rt.jit(lambda count: rt.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, s[1] / 2 + 1), (0, 0.0)))
+    counts = np.array(0), np.array(EXTRA)
+    small, large = seconds_each(lambda: loop(counts[0]), lambda: loop(counts[1]))
+    yield Figure("each iteration of a tiny rt.while_loop", (large - small) / EXTRA * 1e9, "ns", at_most=300)
+
     small, large = (min(_build_seconds(ops) for _ in range(2)) for ops in (10_000, 100_000))
     yield Figure("building a graph of 100,000 ops", large, "s")
     yield Figure("that over a graph of 10,000 ops", large / small, "x", at_most=12)

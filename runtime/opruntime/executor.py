@@ -1,6 +1,6 @@
 """The executor: the one place that decides what is launched. Replay is its walk, captured."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -39,16 +39,14 @@ class Executor:
                 for function, arguments in info.launches:
                     stream.launch(function, arguments)
 
-    def run_segment(self, segment: Segment) -> bool | None:
-        """Run a segment that has no replay for these sizes, and leave it one if that is due. True takes its jump."""
-        walks = segment.get() or 0
+    def prepare(self, segment: Segment, walks: int) -> Callable[[], bool | None]:
+        """What runs a segment that has no replay for these sizes yet, and has been walked so often for them."""
         if segment.host is not None:
-            return segment.put(segment.host.bind())()
+            return segment.put(segment.host.bind())
         if self.replay and (not segment.atoms or walks >= self.graph.device.runs_before_capture):
-            return segment.put(self.binding.capture(partial(self.walk, segment.nodes)))()
+            return segment.put(self.binding.capture(partial(self.walk, segment.nodes)))
         segment.put(walks + 1)
-        self.walk(segment.nodes, self.binding.stream)
-        return None
+        return partial(self.walk, segment.nodes, self.binding.stream)
 
     def call(self, arrays: list[Array], parameters: tuple[Any, ...]) -> list[Array]:
         """`run`, for a caller that has checked the arrays and has the arena to itself."""

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import device_of, get_device
+from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Device
 from opruntime.executor import Executor
-from opruntime.ir.graph import Graph, Node, Value, concrete
+from opruntime.ir.graph import Graph, Value, concrete
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
-from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work
+from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work, producers_of
 from opruntime.primitives.control import with_subgraphs
 
 
@@ -39,17 +39,8 @@ def run_constants(values: list[Value]) -> list[np.ndarray[Any, Any]]:
     """The contents of constant values, computed on the CPU."""
     if not values:
         return []
-    nodes: dict[Node, None] = {}
-    on_host: dict[Value, Value] = {}
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        if value.array is not None:
-            if not isinstance(value.array, np.ndarray | np.generic):
-                on_host[value] = concrete(device_of(value.array).download(value.array))
-        elif value.node is not None and value.node not in nodes:
-            nodes[value.node] = None
-            pending += value.node.operands
-    graph = Graph(nodes=sorted(nodes, key=lambda node: node.outputs[0].serial), outputs=values)
-    graph = merge_common_work(graph, on_host)
+    nodes = producers_of(values)
+    used = [*values, *(operand for node in nodes for operand in node.operands)]
+    on_host = {x: concrete(device_of(x.array).download(x.array)) for x in used if is_cuda_array(x.array)}
+    graph = merge_common_work(Graph(nodes=nodes, outputs=values), on_host)
     return build(graph, get_device("cpu"), replay=False, simplify=False).call([], ())

@@ -3,13 +3,13 @@
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
 
-from opruntime.backends.base import Array
+from opruntime.backends.base import Array, Stream
 from opruntime.executor import Executor
 from opruntime.ir.kernel import Level
 from opruntime.kernels._replay import Segment
@@ -75,12 +75,14 @@ class _TimingExecutor(Executor):
         self.seconds[node] = self.seconds.get(node, 0.0) + time.perf_counter() - start
         return result
 
-    def run_segment(self, segment: Segment) -> bool | None:
-        if segment.host is not None:
-            return self._timed(segment.nodes[0], segment.host.bind())
-        for node in segment.nodes:
-            self._timed(node, partial(self.walk, (node,), self.binding.stream))
-        return None
+    def walk(self, nodes: Sequence[KernelNode], stream: Stream) -> None:
+        for node in nodes:
+            self._timed(node, partial(super().walk, (node,), stream))
+
+    def prepare(self, segment: Segment, walks: int) -> Callable[[], bool | None]:
+        if segment.host is None:
+            return super().prepare(segment, walks)
+        return partial(self._timed, segment.nodes[0], segment.host.bind())
 
 
 def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]) -> Profile:

@@ -1,5 +1,8 @@
 """The cache of one-op graphs, and what the GPU's ops wait for."""
 
+import os
+import subprocess
+import sys
 import tracemalloc
 import weakref
 
@@ -118,3 +121,26 @@ def test_a_bad_index_writes_nothing(device):
     with pytest.raises(IndexError):
         x[:0][rt.asarray([0], device)]
     assert x.tolist() == [0, 1, 2, 3]
+
+
+UNCACHED = """
+import numpy as np, opruntime as rt
+from opruntime.tracing import recipes
+
+recipes.Rehearsal.recipe = lambda *given: print("rehearsed")
+x = rt.asarray(np.arange(3.0))
+for _ in range(4):
+    assert rt.grad(lambda x: (x[::-1] * x).sum())(x).tolist() == [4, 2, 0]
+hits, traces, _, size = rt.op_cache_info()
+print(hits, traces > 8, size)
+"""
+
+
+def test_the_off_switch_keeps_nothing():
+    environment = os.environ | {"OPRUNTIME_OP_CACHE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", UNCACHED], env=environment, text=True) == "0 True 0\n"
+
+
+def test_more_kinds_of_call_than_the_tables_hold():
+    x = rt.asarray(np.arange(9000.0))
+    assert [x[index].item() for index in range(9000)] == list(range(9000))

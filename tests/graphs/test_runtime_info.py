@@ -86,7 +86,7 @@ def test_scalars_and_late_sizes_that_were_seen_before_need_no_new_plan_or_walk(m
     jitted, inputs = rt.jit(step, dynamic=True), [np.array([1.0, 2, sign]) for sign in (1, -1)]
     for x in inputs * 2:
         jitted(x, 0.5)
-    monkeypatch.setattr(rt.Executor, "run_segment", None)
+    monkeypatch.setattr(rt.Executor, "prepare", None)
     monkeypatch.setattr("opruntime.kernels.plan.Stage.lay_out", None)
     for number, x in enumerate(inputs * 3):
         np.testing.assert_allclose(jitted(x, 0.1 + number), step(x, 0.1 + number))

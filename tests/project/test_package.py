@@ -1,6 +1,5 @@
 """The installed package: what importing it loads, which way its imports run, and the first example."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -31,20 +30,32 @@ STAGES = [
 ]
 
 
-def imported_stages(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from re.findall(r"(?m)^opruntime\.([a-z]\w*)", "\n".join(prefix + name.name for name in node.names))
+CYTHON = Path(__file__).parents[2] / "pyx" / "opruntime"
+
+
+def sources():
+    """Each module's stage, path and text: Python, stubs and Cython."""
+    for root, patterns in ((PACKAGE, ["*.py", "*.pyi"]), (CYTHON, ["*.pyx", "*.pxd"])):
+        for path in {path for pattern in patterns for path in root.rglob(pattern)} - {PACKAGE / "__init__.py"}:
+            yield path.relative_to(root).parts[0].removesuffix(".py"), path, path.read_text(encoding="utf-8")
+
+
+def imported_stages(text):
+    yield from re.findall(r"(?m)^\s*(?:from|c?import) opruntime\.(\w+)", text)
+    for names in re.findall(r"(?m)^\s*from opruntime c?import (.*)", text):
+        yield from (name.split()[0] for name in names.split(","))
 
 
 def test_imports_run_down_the_stages():
     height = {stage: index for index, stages in enumerate(STAGES) for stage in stages}
-    upward = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        upward += [(str(path), stage) for stage in imported_stages(path.read_bytes()) if height[stage] > height[own]]
-    assert upward == []
+    imports = [(path, own, stage) for own, path, text in sources() for stage in imported_stages(text)]
+    assert {path.suffix for path, _, _ in imports} == {".py", ".pyi", ".pyx", ".pxd"}
+    assert [(str(path), stage) for path, own, stage in imports if height[stage] > height[own]] == []
+
+
+def test_no_stage_probes_the_context_for_what_it_does_not_declare():
+    probe = re.compile(r"(getattr|hasattr)\((state\.|thread\.)?context\b")
+    assert [str(path) for own, path, text in sources() if own not in ("calls", "jit") and probe.search(text)] == []
 
 
 def test_the_import_loads_nothing_heavy():

@@ -40,19 +40,24 @@ class GuardedPlanner:
 
 def install(monkeypatch):
     """Nothing is kept between runs, so each lays its buffers out in fresh poison and captures its walk anew."""
-    run_segment = Executor.run_segment
+    prepare = Executor.prepare
 
-    def checked_segment(self, segment):
-        is_taken = run_segment(self, segment)
-        segment.clear()
-        for stage in self.graph.plan.stages:
-            stage.clear()
-            if isinstance(stage.planner, GuardedPlanner):
-                stage.planner.check()
-        return is_taken
+    def checked(self, segment, walks):
+        step = prepare(self, segment, walks)
+
+        def run():
+            is_taken = step()
+            self.replayer.arena_moved()
+            self.graph.plan.arena_moved()
+            for stage in self.graph.plan.stages:
+                if isinstance(stage.planner, GuardedPlanner):
+                    stage.planner.check()
+            return is_taken
+
+        return run
 
     monkeypatch.setattr(plan, "MemoryPlanner", GuardedPlanner)
-    monkeypatch.setattr(Executor, "run_segment", checked_segment)
+    monkeypatch.setattr(Executor, "prepare", checked)
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@
 cimport numpy as cnp
 
 from opruntime.primitives._dispatch cimport ThreadState, applied, current
-from opruntime.tracing._recipes cimport Recipe
+from opruntime.tracing._recipes cimport Recipe, recipes
 from opruntime.ir._values cimport Node, Value, new_node
-from opruntime.tracing._cache_key cimport MAX_WORDS, KeyTable, CacheKey, push_static
+from opruntime.tracing._cache_key cimport CacheKey, push_static
 
 from opruntime.autodiff.cotangents import Cotangent
 from opruntime.autodiff.rules import gradient_recipe, gradient_terms
@@ -23,11 +23,6 @@ cdef extern from *:
     """
     #define PyArray_IsScalar_Generic(item) PyArray_IsScalar(item, Generic)
     """
-
-cdef enum:
-    MAX_RECIPES = 4096
-
-cdef KeyTable _recipes = KeyTable(MAX_RECIPES)
 
 
 cpdef Value kept(Value value):
@@ -139,12 +134,12 @@ cdef list _terms(Node node, list cotangents, tuple positions, ThreadState thread
     if len(cotangents) > 1 or not node.primitive.foldable:  # the rule of such a primitive may be the user's
         return gradient_terms(node, cotangents, positions)
     _describe(&key, node, positions, registers, None)
-    found = _recipes.get(&key) if key.count <= MAX_WORDS else False
+    found = recipes.get(&key) if recipes.accepts(&key) else False
     if found is None:
         named = []
         _describe(&key, node, positions, registers, named)
         found = gradient_recipe(node, cotangents[0], positions) or False
-        _recipes.put(&key, named, found)
+        recipes.put(&key, named, found)
     if found is False:
         return gradient_terms(node, cotangents, positions)
     (<Recipe?>found[0]).run(registers, thread)

@@ -1,88 +1,84 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, initializedcheck=False
 """The one quick path: a whole run from what the plan and the executor have kept for its sizes.
 
-It decides nothing. Wherever nothing is kept, it asks `Stage.lay_out` or `Executor.run_segment`.
+It decides nothing. Wherever nothing is kept, it asks `Stage.lay_out` or `Executor.prepare`.
 """
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t
 
-from opruntime.backends._slots cimport DeviceAddress
+from opruntime.backends._slots cimport DeviceAddress, SizeTable
 from opruntime.backends.cpu._tape cimport LaunchTape
 
+from array import array
+
 from opruntime.backends.base import Fault
-from opruntime.errors import AssumptionFailed, TraceError
+from opruntime.errors import AssumptionFailed
 
 cdef enum:
     KEPT_SHAPES = 128
 
 
+cdef int _keep(dict entries, key, entry) except -1:
+    entries[key] = entry
+    if len(entries) > KEPT_SHAPES:
+        del entries[next(iter(entries))]
+
+
 cdef class ShapeCache:
     """An entry for each of the values that some size expressions, the `atoms`, have lately had in `known`."""
 
+    cdef readonly tuple atoms
+    cdef dict known, entries
+    cdef object key
+    cdef bint has_floats
+
     def __init__(self, atoms, dict known):
         self.atoms, self.known, self.entries = tuple(atoms), known, {}
-        self.has_floats = any([atom.kind is not int and atom.kind is not bool for atom in atoms])
+        self.has_floats = any([atom.kind is float for atom in atoms])
 
     cpdef object get(self):
         """The entry for the current values, or None."""
-        return _find(self)
+        key = tuple([self.known[atom] for atom in self.atoms])
+        self.key = repr(key) if self.has_floats else key  # which tells 0.0 from -0.0, and matches NaN
+        entry = self.entries.pop(self.key, None)
+        return None if entry is None else self.entries.setdefault(self.key, entry)  # it is now the most recent
 
-    cpdef object put(self, entry):
+    def put(self, entry):
         """Keep it for the values of the last `get`."""
-        self.latest = self.entries[self.key] = entry
-        if len(self.entries) > KEPT_SHAPES:
-            del self.entries[next(iter(self.entries))]
+        _keep(self.entries, self.key, entry)
         return entry
 
-    cpdef void clear(self) noexcept:
-        self.latest = None
+    def clear(self):
         self.entries.clear()
-
-
-cdef inline object _find(ShapeCache cache):
-    cdef Py_ssize_t index
-    if cache.values is not None and not cache.has_floats:
-        for index in range(len(cache.atoms)):
-            if cache.known[cache.atoms[index]] != cache.values[index]:
-                break
-        else:
-            return cache.latest
-    cache.values = tuple([cache.known[atom] for atom in cache.atoms])
-    cache.key = repr(cache.values) if cache.has_floats else cache.values  # which tells 0.0 from -0.0, and matches NaN
-    cache.latest = cache.entries.pop(cache.key, None)
-    if cache.latest is not None:
-        cache.entries[cache.key] = cache.latest  # it is now the most recent
-    return cache.latest
 
 
 @cython.final
 cdef class Placement:
     """Some slots and some entries of the size table, as they are now. `results` are (index, shape) pairs."""
 
-    def __cinit__(self, list slots, SizeTable sizes not None, list positions, tuple results=(), int64_t bytes=0):
+    cdef readonly tuple results
+    cdef readonly int64_t bytes
+    cdef list slots, positions
+    cdef SizeTable sizes
+    cdef int64_t[::1] numbers
+
+    def __init__(self, list slots, SizeTable sizes not None, list positions, tuple results=(), int64_t bytes=0):
         cdef DeviceAddress slot
         self.slots, self.sizes, self.positions, self.results, self.bytes = slots, sizes, positions, results, bytes
-        cdef int64_t* number = <int64_t*>PyMem_Malloc((3 * len(slots) + len(positions)) * sizeof(int64_t))
-        if number == NULL:
-            raise MemoryError()
-        self.numbers = number
+        numbers = [0]
         for slot in slots:
-            number[0], number[1], number[2] = slot.ptr, slot.size, slot.arena_offset
-            number += 3
-        for position in positions:
-            number[0] = sizes.values[<Py_ssize_t>position]
-            number += 1
-
-    def __dealloc__(self):
-        PyMem_Free(self.numbers)
+            numbers += (slot.ptr, slot.size, slot.arena_offset)
+        self.numbers = array("q", numbers + [sizes.at(position) for position in positions])
 
     cdef int restore(self, bint with_bound_slots) except -1:
-        cdef int64_t* number = self.numbers
+        cdef int64_t* number = &self.numbers[0] + 1
+        cdef DeviceAddress slot
         for item in self.slots:
-            if with_bound_slots or not (<DeviceAddress>item).rebound_each_call:
-                (<DeviceAddress>item).ptr = number[0]
-            (<DeviceAddress>item).size, (<DeviceAddress>item).arena_offset = number[1], number[2]
+            slot = <DeviceAddress>item
+            if with_bound_slots or not slot.rebound_each_call:
+                slot.ptr = number[0]
+            slot.size, slot.arena_offset = number[1], number[2]
             number += 3
         for position in self.positions:
             self.sizes.values[<Py_ssize_t>position] = number[0]
@@ -92,19 +88,24 @@ cdef class Placement:
 cdef class Placements(ShapeCache):
     """The recent placements of a stage, which a subclass makes in `lay_out`."""
 
-    cpdef Placement select(self, plan):
-        """Bring the stage's sizes and slots, and so the runtime info, up to date with `known`."""
-        return self.selected(plan)
+    cdef readonly Placement current
+    cdef Route route  # that of the last run, by any executor
 
-    cdef Placement selected(self, plan):
-        cdef Placement placement = <Placement>_find(self)
+    def select(self, plan):
+        """Bring the stage's sizes and slots, and so the runtime info, up to date with `known`."""
+        cdef Placement placement = self.get()
+        self.route = None
         if placement is None:
             self.current = None
             placement = self.put(self.lay_out(plan))
-        elif placement is not self.current:
-            placement.restore(False)
-        self.current = placement
+        self.restore(placement)
         return placement
+
+    @cython.final
+    cdef int restore(self, Placement placement) except -1:
+        if placement is not self.current:
+            placement.restore(False)
+            self.current = placement
 
 
 @cython.final
@@ -114,10 +115,27 @@ cdef class Segment(ShapeCache):
     An entry is what replays it, or else how often it has been walked.
     """
 
+    cdef readonly list nodes
+    cdef readonly object host
+    cdef public Py_ssize_t target
+    cdef bint exchanges, is_late
+
     def __init__(self, list nodes, atoms, dict known, host):
         ShapeCache.__init__(self, atoms, known)
         self.nodes, self.host = nodes, host
         self.exchanges = any([node.spec.exchanges for node in nodes])
+        self.is_late = any([atom.late for atom in atoms])
+
+
+@cython.final
+cdef class Route:
+    """What one set of parameters leads to, so that a run looks it all up at once."""
+
+    cdef void* replayer
+    cdef tuple parameters
+    cdef Placement placement, bound
+    cdef list steps  # for each segment, unless late sizes decide it
+    cdef object steady_run  # on a GPU; it leaves the inputs and results where `bound` says
 
 
 @cython.final
@@ -126,81 +144,91 @@ cdef class Replayer:
 
     def __init__(self, plan, binding, list segments, bint waits):
         self.plan, self.binding, self.segments, self.waits = plan, binding, segments, waits
-        self.known, self.parameters, self.first_stage = plan.sizes.known, plan.parameters, plan.stages[0]
-        if type(binding) is CpuBinding:
-            self.cpu = binding
-        else:
-            self.steady_runs = ShapeCache(plan.parameters, self.known)
+        self.first_stage, self.routes = <Placements?>plan.stages[0], {}
+        self.parameters, (<Placements>self.first_stage).route = plan.parameters, None
+        self.keeps_routes = all([parameter.kind is not float for parameter in plan.parameters])
+        self.cpu = binding if type(binding) is CpuBinding else None
 
     def arena_moved(self):
+        self.routes.clear()
+        (<Placements>self.first_stage).route = None
         for segment in self.segments:
-            (<Segment>segment).clear()
-        if self.steady_runs is not None:
-            self.steady_runs.clear()
+            segment.clear()
 
     cpdef list run(self, executor, list arrays, tuple parameters):
-        cdef Py_ssize_t index
-        if len(parameters) != len(self.parameters):
-            raise TypeError(f"the graph takes {len(self.parameters)} parameters, not {len(parameters)}")
-        for index in range(len(parameters)):
-            self.known[self.parameters[index]] = parameters[index]
-        cdef Placement placement = self.first_stage.selected(self.plan)
+        cdef Route route = (<Placements>self.first_stage).route
+        if route is None or route.replayer is not <void*>self or parameters is not route.parameters:
+            route = _find_route(self, parameters)
         self.has_exchanged = False
         try:
-            if self.cpu is not None:
-                return self.run_on_cpu(executor, arrays, placement)
-            return self.run_on_gpu(executor, arrays, placement)
-        except BaseException as caught:
+            if self.cpu is None:
+                return _run_on_gpu(self, executor, arrays, route)
+            self.cpu.enter(arrays)
+            for result in route.placement.results:
+                self.cpu.place_result((<tuple>result)[0], <tuple>(<tuple>result)[1])
+            _run_segments(self, executor, route)
+            return self.cpu.leave()
+        except BaseException as error:
             self.binding.abandon()
-            error = executor.graph.error_for(caught) if isinstance(caught, Fault) else caught
-            if self.has_exchanged and isinstance(error, AssumptionFailed):  # the other ranks have moved on
-                problem = f"A size or branch changed after an exchange between ranks, which cannot be repeated: {error}"
-                error = TraceError(f"{problem}. Split the step in two after the exchange.")
-            if error is caught:
+            if not isinstance(error, (Fault, AssumptionFailed)):
                 raise
-        try:
-            raise error
-        finally:
-            error = None
+            raise executor.graph.error_for(error, self.has_exchanged) from None
 
-    cdef list run_on_cpu(self, executor, list arrays, Placement placement):
-        self.cpu.enter(arrays)
-        for result in placement.results:
-            self.cpu.place_result((<tuple>result)[0], <tuple>(<tuple>result)[1])
-        self.run_segments(executor)
-        return self.cpu.leave()
 
-    cdef list run_on_gpu(self, executor, list arrays, Placement placement):
-        binding = self.binding
-        steady = _find(self.steady_runs) if len(self.segments) == 1 else None
-        if steady is not None and (results := steady[0](arrays)) is not None:
-            (<Placement>steady[1]).restore(True)
-            return results
-        binding.enter(arrays)
-        for index, shape in placement.results:
-            binding.place_result(index, shape)
-        self.run_segments(executor)
-        if self.waits:
-            binding.wait()
-        results = binding.leave()
-        if len(self.segments) == 1:
-            step = (<Segment>self.segments[0]).latest
-            if run := binding.steady_run(step, [shape for _, shape in placement.results]):
-                self.steady_runs.put((run, Placement(binding.slots, self.plan.sizes, [])))
+cdef Route _find_route(Replayer replayer, tuple parameters):
+    cdef Placements stage = <Placements>replayer.first_stage
+    cdef Route route = <Route>replayer.routes.get(parameters)
+    cdef Py_ssize_t index
+    cdef list symbols = replayer.parameters
+    if route is not None and route is stage.route:
+        return route
+    if len(parameters) != len(symbols):
+        raise TypeError(f"the graph takes {len(symbols)} parameters, not {len(parameters)}")
+    for index in range(len(symbols)):
+        stage.known[symbols[index]] = parameters[index]
+    if route is None:
+        route = Route.__new__(Route)
+        route.placement, route.steps = stage.select(replayer.plan), [None] * len(replayer.segments)
+        route.replayer, route.parameters = <void*>replayer, parameters
+        if replayer.keeps_routes:
+            _keep(replayer.routes, parameters, route)
+    stage.restore(route.placement)
+    stage.route = route
+    return route
+
+
+cdef list _run_on_gpu(Replayer replayer, executor, list arrays, Route route):
+    if route.steady_run is not None and (results := route.steady_run(arrays)) is not None:
+        route.bound.restore(True)
         return results
+    binding = replayer.binding
+    binding.enter(arrays)
+    for index, shape in route.placement.results:
+        binding.place_result(index, shape)
+    _run_segments(replayer, executor, route)
+    if replayer.waits:
+        binding.wait()
+    results = binding.leave()
+    if len(route.steps) == 1 and replayer.keeps_routes:
+        route.steady_run = binding.steady_run(route.steps[0], [shape for _, shape in route.placement.results])
+        route.bound = Placement(binding.slots, route.placement.sizes, []) if route.steady_run else None
+    return results
 
-    cdef int run_segments(self, executor) except -1:
-        cdef Py_ssize_t position = 0
-        cdef Segment segment
-        while position < len(self.segments):
-            segment = <Segment>self.segments[position]
-            if self.cpu is None and self.binding.generation != self.generation:
-                self.generation = self.binding.generation
-                self.arena_moved()
-            self.has_exchanged |= segment.exchanges
-            step = _find(segment)
-            if type(step) is LaunchTape:
-                (<LaunchTape>step).replay()
-            elif executor.run_segment(segment) if step is None or type(step) is int else step():
-                position = segment.target
-            position += 1
+
+cdef int _run_segments(Replayer replayer, executor, Route route) except -1:
+    cdef Py_ssize_t position = 0
+    cdef Segment segment
+    while position < len(route.steps):
+        segment, step = <Segment>replayer.segments[position], route.steps[position]
+        replayer.has_exchanged |= segment.exchanges
+        if step is None:
+            step = segment.get()
+            if step is None or type(step) is int:
+                step = executor.prepare(segment, step or 0)
+            if not segment.is_late and step is segment.get():
+                route.steps[position] = step
+        if type(step) is LaunchTape:
+            (<LaunchTape>step).replay()
+        elif step():
+            position = segment.target
+        position += 1

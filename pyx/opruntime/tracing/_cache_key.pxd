@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport intptr_t
 
 cdef enum:
@@ -15,13 +16,12 @@ cdef inline void push(CacheKey* key, intptr_t word) noexcept:
 
 
 cdef int push_static(CacheKey* key, item, list named) except -1
-cdef bytes packed(CacheKey* key)
-cdef bint matches(bytes known, CacheKey* key) noexcept
 
 
+@cython.final
 cdef class KeyTable:
-    cdef dict entries
-    cdef Py_ssize_t capacity
+    cdef list entries, used
 
     cdef get(self, CacheKey* key)
+    cdef bint accepts(self, CacheKey* key) noexcept
     cdef int put(self, CacheKey* key, list named, item) except -1

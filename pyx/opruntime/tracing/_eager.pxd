@@ -1,33 +1,27 @@
+cimport cython
+
 from opruntime.primitives._dispatch cimport ThreadState
+from opruntime.tracing._cache_key cimport KeyTable
 from opruntime.tracing._tensor cimport Handle
 from opruntime.kernels._lock cimport FairLock
 from opruntime.ir._values cimport Value
 
 
-cdef class Site:
-    cdef object primitive
-    cdef tuple attributes
-    cdef bytes signature
-    cdef object target
-
-
 cdef class Launcher:
-    cdef dict launches
+    cdef KeyTable launches
     cdef FairLock lock
     cdef Py_ssize_t depth  # of `with` blocks that found the lock held by their own thread
     cdef Launcher spare
     cdef public long long hits
 
-    cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
+    @cython.final
+    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays)
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=*)
 
 
 cdef class HostDispatch:
     cdef Launcher launcher
-    cdef object cpu
-    cdef dict views, kernel_types
 
-    cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site)
-    cdef find(self, primitive, tuple attributes, list arrays)
+    cdef tuple execute(self, primitive, tuple operands, tuple attributes)
     cdef bint overwrite(self, ThreadState thread, Handle tensor, Value value) except -1
     cdef Handle tensor_for(self, array, bint exposed, bint plain)

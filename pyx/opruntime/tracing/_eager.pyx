@@ -4,7 +4,6 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport intptr_t
 
 from opruntime.backends.cpu._binding cimport MAX_RANK, array_over
@@ -12,11 +11,11 @@ from opruntime.tracing._tensor cimport Storage, dense_layout, new_handle, new_st
 from opruntime.kernels._lock cimport acquire, release
 from opruntime.kernels._replay cimport Replayer
 from opruntime.ir._values cimport new_value
-from opruntime.tracing._cache_key cimport MAX_WORDS, CacheKey, matches, packed, push
+from opruntime.tracing._cache_key cimport CacheKey, KeyTable, push, push_static
 
 from opruntime.ir.layout import Layout
 from opruntime.primitives.dispatch import open_tapes
-from opruntime.primitives.views import IDENTITY, View
+from opruntime.primitives.views import IDENTITY
 
 cnp.import_array()
 
@@ -24,31 +23,25 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_FromScalar(object scalar, cnp.PyArray_Descr* dtype)
     bint is_numpy_scalar "PyArray_CheckScalar" (object)
 
-cdef enum:
-    MAX_LAUNCHES = 4096
-    MAX_VIEWS = 4096
 
-cdef type view_type = View
-
-
-cdef inline void push_array(CacheKey* layouts, cnp.ndarray array) noexcept:
+cdef inline int describe(
+    CacheKey* key, primitive, tuple attributes, device, bint in_place, list arrays, list named
+) except -1:
     cdef int axis
-    push(layouts, cnp.PyArray_TYPE(array) << 8 | cnp.PyArray_NDIM(array))
-    for axis in range(cnp.PyArray_NDIM(array)):
-        push(layouts, cnp.PyArray_DIM(array, axis))
-        push(layouts, cnp.PyArray_STRIDE(array, axis))
-
-
-cdef object signature(list arrays):
-    """What tells the dtypes, shapes and strides of these arrays from any others'."""
-    cdef CacheKey layouts
-    layouts.count = 0
+    key.count = 0
+    push(key, <intptr_t><void*>primitive)
+    push(key, <intptr_t><void*>device | in_place)
+    push(key, len(attributes))
+    for attribute in attributes:
+        push_static(key, attribute, named)
     for array in arrays:
-        if cnp.PyArray_Check(array):
-            push_array(&layouts, <cnp.ndarray>array)
-        if not cnp.PyArray_Check(array) or layouts.count > MAX_WORDS:
-            return tuple([(other.dtype, other.shape, other.strides) for other in arrays])
-    return packed(&layouts)
+        if not cnp.PyArray_Check(array):
+            push_static(key, (array.dtype, array.shape, array.strides), named)
+            continue
+        push(key, -1 - (cnp.PyArray_TYPE(<cnp.ndarray>array) << 8 | cnp.PyArray_NDIM(<cnp.ndarray>array)))
+        for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
+            push(key, cnp.PyArray_DIM(<cnp.ndarray>array, axis))
+            push(key, cnp.PyArray_STRIDE(<cnp.ndarray>array, axis))
 
 
 cpdef layout_of(array):
@@ -59,7 +52,7 @@ cpdef layout_of(array):
 
 @cython.final
 cdef class Launch:
-    """A graph's executor, and the parameters that fit it to one set of shapes. It has none once it is forgotten."""
+    """A graph's executor, and the parameters that fit it to one set of shapes."""
 
     cdef readonly object executor
     cdef Replayer replayer
@@ -71,12 +64,8 @@ cdef class Launch:
         self.replayer = executor.replayer
         self.parameters = parameters
 
-    cdef list run(self, list arrays):
-        executor, replayer = self.executor, self.replayer  # they may be forgotten in mid-run
-        return replayer.run(executor, arrays, self.parameters)
-
-    def __call__(self, list arrays not None):
-        return self.run(arrays)
+    cpdef list run(self, list arrays):
+        return self.replayer.run(self.executor, arrays, self.parameters)
 
     cdef tuple values(self, list arrays, bint constant):
         cdef list results = self.run(arrays)
@@ -97,7 +86,7 @@ cdef class Launcher:
     """
 
     def __init__(self):
-        self.launches = {}
+        self.launches = KeyTable()
         self.lock = FairLock()
 
     def __enter__(self):
@@ -110,21 +99,25 @@ cdef class Launcher:
             release(self.lock)
 
     def forget_launches(self):
-        for launch in self.launches.values():
-            (<Launch>launch).executor = (<Launch>launch).replayer = None
         self.launches.clear()
         self.spare = None
 
-    cpdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
-        key = (primitive, attributes, device, in_place, signature(arrays))
-        launch = self.launches.get(key)
-        if launch is not None:
-            self.hits += 1
-            return launch
-        if len(self.launches) >= MAX_LAUNCHES:
-            self.forget_launches()
-        launch = self.launches[key] = <Launch?>self.prepare(key, arrays)
-        return launch
+    def launch_for(self, primitive, tuple attributes, device, list arrays):
+        return self.find(primitive, attributes, device, False, arrays)
+
+    @cython.final
+    cdef find(self, primitive, tuple attributes, device, bint in_place, list arrays):
+        """The launch. With no `device`, the launch or the view that applies it on the host, if there is one."""
+        cdef CacheKey key
+        describe(&key, primitive, attributes, device, in_place, arrays, None)
+        found = self.launches.get(&key)
+        if found is not None:
+            self.hits += type(found) is Launch
+        elif (found := self.prepare(primitive, attributes, device, in_place, arrays)) is not None:
+            named = [primitive, device]
+            describe(&key, primitive, attributes, device, in_place, arrays, named)
+            self.launches.put(&key, named, found)
+        return found
 
     cpdef list run(self, primitive, tuple attributes, device, list arrays, bint in_place=False):
         if not acquire(self.lock):
@@ -163,29 +156,20 @@ cdef class HostView:
         return array_over(array, start, array.descr, rank, words, words + rank, flags)
 
 
-cdef class Site:
-    """A place where one primitive is applied again and again. It remembers the launch or view that served it last."""
-
-
 cdef class HostDispatch:
     """Applies plain kernels and views to values on the host. The rest goes to a subclass's `apply_general`."""
 
-    def __init__(self, Launcher launcher, cpu):
+    def __init__(self, Launcher launcher):
         self.launcher = launcher
-        self.cpu = cpu
-        self.views = {}
-        self.kernel_types = {}
 
     def apply(self, primitive, tuple operands, tuple attributes):
-        return self.execute(primitive, operands, attributes, None)
+        return self.execute(primitive, operands, attributes)
 
-    cdef tuple execute(self, primitive, tuple operands, tuple attributes, Site site):
+    cdef tuple execute(self, primitive, tuple operands, tuple attributes):
         cdef Value operand, result
         cdef Py_ssize_t index
         cdef list arrays = [None] * len(operands)
         cdef bint constant = True
-        cdef CacheKey layouts
-        layouts.count = 0
         for index in range(len(operands)):
             operand = <Value?>operands[index]
             array = operand.array
@@ -193,21 +177,12 @@ cdef class HostDispatch:
                 if not is_numpy_scalar(array):
                     return self.apply_general(primitive, operands, attributes)
                 array = PyArray_FromScalar(array, NULL)
-            push_array(&layouts, <cnp.ndarray>array)
             arrays[index] = array
             constant = constant and operand.constant
         if not acquire(self.launcher.lock):
             return self.apply_general(primitive, operands, attributes)
         try:
-            target = None
-            if site is not None and site.target is not None and matches(site.signature, &layouts):
-                target = site.target
-            if type(target) is Launch and (<Launch>target).executor is not None:
-                self.launcher.hits += 1
-            elif type(target) is not HostView:
-                target = self.find(primitive, attributes, arrays)
-                if site is not None and layouts.count <= MAX_WORDS:
-                    site.signature, site.target = packed(&layouts), target
+            target = self.launcher.find(primitive, attributes, None, False, arrays)
             if type(target) is Launch:
                 return (<Launch>target).values(arrays, constant)
         finally:
@@ -217,21 +192,6 @@ cdef class HostDispatch:
         result = new_value((<HostView>target).shape, operand.dtype, (<HostView>target).of(array), constant)
         result.borrowed = operand.borrowed
         return (result,)
-
-    cdef find(self, primitive, tuple attributes, list arrays):
-        """The launch or the view that applies the primitive to these arrays, if there is one."""
-        if not PyObject_TypeCheck(primitive, <PyTypeObject*>view_type):
-            has_kernel = self.kernel_types.get(type(primitive))
-            if has_kernel is None:
-                has_kernel = self.kernel_types[type(primitive)] = self.has_kernel(primitive)
-            return self.launcher.find(primitive, attributes, self.cpu, False, arrays) if has_kernel else None
-        key = (primitive, attributes, signature(arrays))
-        view = self.views.get(key)
-        if view is None and (layout := primitive.layout(layout_of(arrays[0]), *attributes)) is not None:
-            if len(self.views) >= MAX_VIEWS:
-                self.views.clear()
-            view = self.views[key] = HostView(layout, arrays[0].itemsize)
-        return view
 
     def detached(self, Value value):
         if cnp.PyArray_Check(value.array):

@@ -1,4 +1,7 @@
 from opruntime.primitives._dispatch cimport ThreadState
+from opruntime.tracing._cache_key cimport KeyTable
+
+cdef KeyTable recipes
 
 
 cdef class Recipe:

@@ -13,7 +13,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport intptr_t
 
 from opruntime.primitives._dispatch cimport applied, current, literal, note_on
-from opruntime.tracing._eager cimport HostDispatch, Site
+from opruntime.tracing._eager cimport HostDispatch
 from opruntime.tracing._tensor cimport (
     Handle, Storage, dense_layout, new_handle, new_storage, new_view, owned, storage_in, value_in
 )
@@ -22,16 +22,17 @@ from opruntime.tracing._cache_key cimport MAX_WORDS, KeyTable, CacheKey, push, p
 
 cnp.import_array()
 
-cdef enum:
-    MAX_RECIPES = 2048  # of one rule
-
+recipes = KeyTable()
+RECIPES = recipes  # those of every rule, gradient rules too
 cdef object SEEN_ONCE = object()
 cdef frozenset STATIC_TYPES = frozenset([int, float, bool, str, type(None), EllipsisType, type, np.ufunc, type(np.sum)])
 cdef frozenset NUMPY_REALS = frozenset([np.float32, np.float64])
 
 
 @cython.final
-cdef class Step(Site):
+cdef class Step:
+    cdef object primitive
+    cdef tuple attributes
     cdef Py_ssize_t count
     cdef Py_ssize_t* places  # the register of each operand
 
@@ -71,7 +72,7 @@ cdef class Recipe:
                 Py_INCREF(operand)
                 PyTuple_SET_ITEM(operands, index, operand)
             if isinstance(thread.context, HostDispatch):
-                outputs = (<HostDispatch>thread.context).execute(step.primitive, operands, step.attributes, step)
+                outputs = (<HostDispatch>thread.context).execute(step.primitive, operands, step.attributes)
                 note_on(thread.tapes, step.primitive, operands, step.attributes, outputs)
             else:
                 outputs = applied(thread, step.primitive, operands, step.attributes)
@@ -135,19 +136,17 @@ cdef class CallRecipe:
 
 
 @cython.final
-cdef class Recipes:
-    """Those of one rule. An early call of each kind makes one with `rehearse`, and later calls replay it.
+cdef class CachedRule:
+    """An early call of each kind makes a recipe with `rehearse`, and later calls replay it.
 
     An `arithmetic` rule does not look at the values of scalars, so one recipe serves them all.
     """
 
     cdef object rule, rehearse
     cdef bint arithmetic
-    cdef KeyTable table
 
     def __init__(self, rule, rehearse, bint arithmetic):
         self.rule, self.rehearse, self.arithmetic = rule, rehearse, arithmetic
-        self.table = KeyTable(MAX_RECIPES)
 
     cdef call(self, tuple arguments):
         cdef ThreadState thread = current()
@@ -155,25 +154,26 @@ cdef class Recipes:
         cdef list named, slots = []
         if not self.describe_call(arguments, &key, None, slots, thread):
             return self.rule(*arguments)
-        recipe = self.table.get(&key)
+        recipe = recipes.get(&key)
         if recipe is None or recipe is SEEN_ONCE:
-            named, slots = [], []
+            named, slots = [self], []
             self.describe_call(arguments, &key, named, slots, thread)
             if recipe is None and isinstance(thread.context, HostDispatch):
                 recipe = SEEN_ONCE  # a loop over `x[i]` would never earn back its rehearsals
             else:
                 recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
-            self.table.put(&key, named, recipe)
+            recipes.put(&key, named, recipe)
         return (<CallRecipe>recipe).run(slots, thread) if type(recipe) is CallRecipe else self.rule(*arguments)
 
     cdef bint describe_call(self, tuple arguments, CacheKey* key, list named, list slots, ThreadState thread) except -1:
         key.count = 0
+        push(key, <intptr_t><void*>self)
         push(key, len(thread.tapes) > 0)
         push_static(key, thread.autocast, named)
         for argument in arguments:
             if not self.describe(argument, key, named, slots, thread.context):
                 return False
-        return key.count <= MAX_WORDS
+        return recipes.accepts(key)
 
     cdef bint describe(self, item, CacheKey* key, list named, list slots, context) except -1:
         """Add what the rule may see of `item` to `key`, and its arrays to `slots`. False if that cannot be done."""
@@ -232,9 +232,9 @@ cdef Handle _scalar_tensor(number, context):
 
 def shortcut(rule, rehearse, bint arithmetic):
     """A function, and so a method too, that stands in for `rule`."""
-    cdef Recipes recipes = Recipes(rule, rehearse, arithmetic)
+    cdef CachedRule cached = CachedRule(rule, rehearse, arithmetic)
 
     def call(*arguments):
-        return recipes.call(arguments)
+        return cached.call(arguments)
 
     return call

@@ -53,12 +53,6 @@ def custom_vjp(fun: Function, nondiff_argnums: Sequence[int] = ()) -> Any:
     return with_rule
 
 
-def announce_rule(*rule_and_arguments: Any) -> None:
-    """Tell a trace that wants to know that a gradient rule of the user's is about to run."""
-    if hasattr(state.context, "before_rule"):
-        state.context.before_rule(*rule_and_arguments)
-
-
 def _tracks(tape: Any, item: Any) -> bool:
     return is_tensor(item) and item._is_tracked_by(tape)
 
@@ -175,7 +169,7 @@ class _Rule(Primitive):
             return wrap(node.operands[leaf.place], scalar=leaf.is_scalar) if type(leaf) is _Slot else leaf
 
         seeds, residuals = trees.map_leaves(seed, self._output), trees.map_leaves(residual, self._residuals)
-        announce_rule(self._rule, self._statics, self._residuals)
+        state.context.before_rule(self._rule, self._statics, self._residuals)
         found = self._rule(*map(residual, self._statics), residuals, seeds)
         if not isinstance(found, tuple | list) or len(found) != len(self._dynamic):
             needed = f"a tuple of {len(self._dynamic)}, with a cotangent for each argument"

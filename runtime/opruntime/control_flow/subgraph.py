@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opruntime.ir.graph import Graph, Input, Node, Value, with_primitive
 from opruntime.ir.symbolic import Size, Symbol
-from opruntime.passes.simplify import has_effect, needed_nodes
+from opruntime.passes.simplify import has_effect, needed_nodes, producers_of
 from opruntime.primitives.control import Loop
 from opruntime.primitives.views import COMMIT, IDENTITY
 
@@ -22,17 +22,7 @@ def subgraph(nodes: Sequence[Node], outputs: Sequence[Value], given: Sequence[Va
     used = dict.fromkeys([*given, *(value for node in nodes for value in node.operands), *outputs])
     inputs = [Input(value, (), "") for value in used if value not in made and not value.constant]
     constants = [value for value in used if value not in made and value.constant]
-    return Graph(inputs, _producers(constants) + nodes, list(outputs))
-
-
-def _producers(constants: list[Value]) -> list[Node]:
-    found: dict[Node, None] = {}
-    while constants:
-        value = constants.pop()
-        if value.array is None and value.node is not None and value.node not in found:
-            found[value.node] = None
-            constants += value.node.operands
-    return sorted(found, key=lambda node: node.outputs[0].serial)
+    return Graph(inputs, producers_of(constants) + nodes, list(outputs))
 
 
 def loop(

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.autodiff.custom import announce_rule
 from opruntime.calls.call_trace import CallTrace
 from opruntime.custom_ops.kernels import c_address, cuda_source
 from opruntime.custom_ops.shapes import ShapeRule
@@ -135,7 +134,7 @@ class _Op:
         outputs = tuple(map(wrap, node.outputs))
         seeds = tuple([wrap(c) if c else np.zeros_like(out) for c, out in zip(cotangents, outputs, strict=True)])
         leading = (seeds, outputs) if len(outputs) > 1 else (seeds[0], outputs[0])
-        announce_rule(self._gradient)
+        state.context.before_rule(self._gradient)
         returned = self._gradient(*leading, *map(wrap, node.operands))
         gradients = returned if isinstance(returned, tuple | list) else [returned]
         if len(gradients) != len(node.operands):

@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array, Fault, KernelMod
-from opruntime.errors import at_line
+from opruntime.errors import AssumptionFailed, TraceError, at_line
 from opruntime.ir.graph import Graph
 from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import Expr, Symbol, traced_value
@@ -64,10 +64,16 @@ class KernelGraph:
         known = self.plan.sizes.known
         return {symbol: known[symbol] for symbol in self.plan.late_symbols if symbol in known}
 
-    def error_for(self, fault: Fault) -> Exception:
-        code, index, size = fault.args
-        kind, message, line = self.checks[code - 1]
-        return kind(at_line(message.format(index=index, size=size), line))
+    def error_for(self, error: Exception, has_exchanged: bool = False) -> Exception:
+        """What the caller sees of a failed check. A run that has met other ranks cannot be tried again."""
+        if isinstance(error, Fault):
+            code, index, size = error.args
+            kind, message, line = self.checks[code - 1]
+            error = kind(at_line(message.format(index=index, size=size), line))
+        if has_exchanged and isinstance(error, AssumptionFailed):
+            problem = f"A size or a branch changed after an exchange between ranks, which cannot be repeated: {error}"
+            return TraceError(f"{problem}. Split the step in two after the exchange.")
+        return error
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with each output's shape, dtype, format and arena offset."""

@@ -55,24 +55,25 @@ class HostCall:
 
     def __init__(self, node: KernelNode, plan: Plan, binding: Binding) -> None:
         self.node, self.plan, self.binding = node, plan, binding
-        self.primitive, sizes = node.spec.attributes
-        self.atoms = plan.atoms(sizes)
-        self.evaluate = compile_expressions(self.atoms, sizes) if self.atoms else lambda: sizes
+        self.primitive, self.sizes = node.spec.attributes
+        self.atoms = plan.atoms(self.sizes)
+        self.evaluate: Any = self.atoms and compile_expressions(self.atoms, self.sizes)
         self.stage = plan.stage_of(*self.primitive.defines)
 
     def bind(self) -> Callable[[], None]:
         """What runs it in the current plan."""
-        primitive, plan, known, spec = self.primitive, self.plan, self.plan.sizes.known, self.node.spec
+        primitive, plan, spec, wait = self.primitive, self.plan, self.node.spec, self.binding.wait
         inputs = [_viewer(ref, plan) for ref in spec.inputs]
-        outputs = [] if primitive.defines else [_viewer(ref, plan) for ref in spec.outputs]
+        fixed = [] if primitive.defines else [_viewer(ref, plan) for ref in spec.outputs]
 
         def run() -> None:
-            self.binding.wait()
-            sizes = self.evaluate(*[known[atom] for atom in self.atoms]) if self.atoms else self.evaluate()
-            results = primitive.run(*[view() for view in inputs], *sizes)
+            wait()
+            sizes = self.evaluate(*map(plan.sizes.known.get, self.atoms)) if self.atoms else self.sizes
+            results, outputs = primitive.run(*[view() for view in inputs], *sizes), fixed
             if primitive.defines:
                 self._define(results[len(spec.outputs) :])
-            for view, result in zip(outputs or [_viewer(ref, plan) for ref in spec.outputs], results, strict=False):
+                outputs = [_viewer(ref, plan) for ref in spec.outputs]
+            for view, result in zip(outputs, results, strict=False):
                 self._store(result, view())
 
         return run

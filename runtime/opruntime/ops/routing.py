@@ -7,7 +7,6 @@ import numpy as np
 from opruntime.ops.elementwise import ufuncs
 from opruntime.ops.host.library import call_library
 from opruntime.ops.registry import RULES, UFUNC_METHODS, NoNativeRule, load_every_rule, rule_of
-from opruntime.tracing.protocols import handlers
 
 
 def route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -31,7 +30,3 @@ def route_function(function: Any, arguments: tuple[Any, ...], keywords: dict[str
         except NoNativeRule:
             pass
     return call_library(function, arguments, keywords)
-
-
-handlers.ufunc = route_ufunc
-handlers.function = route_function

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ops import routing  # noqa: F401 - these four define what is wrapped here
-from opruntime.ops.arrangement import shaping  # noqa: F401
+from opruntime.ops.arrangement import shaping  # noqa: F401 - these three define what is wrapped here
 from opruntime.ops.elementwise import operators  # noqa: F401
+from opruntime.ops.routing import route_function, route_ufunc
 from opruntime.ops.selection import indexing  # noqa: F401
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.recipes import with_recipes
@@ -20,7 +20,7 @@ for _name in (*_ARITHMETIC, "pow", "rpow", "matmul", "rmatmul", "abs", "and", "o
     setattr(Tensor, f"__{_name}__", with_recipes(_rule, arithmetic=_name in _ARITHMETIC))
 
 _ARITHMETIC_UFUNCS = frozenset([np.add, np.subtract, np.multiply, np.divide, np.less, np.greater])
-_arithmetic_ufunc, _other_ufunc = with_recipes(handlers.ufunc, arithmetic=True), with_recipes(handlers.ufunc)
+_arithmetic_ufunc, _other_ufunc = with_recipes(route_ufunc, arithmetic=True), with_recipes(route_ufunc)
 
 
 def _route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -29,4 +29,4 @@ def _route_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords
 
 
 handlers.ufunc = _route_ufunc
-handlers.function = with_recipes(handlers.function)
+handlers.function = with_recipes(route_function)

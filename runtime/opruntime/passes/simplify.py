@@ -26,6 +26,18 @@ def needed_nodes(
     return needed[::-1]
 
 
+def producers_of(constants: Iterable[Value]) -> list[Node]:
+    """The nodes that compute these from concrete values, in order."""
+    found: dict[Node, None] = {}
+    pending = list(constants)
+    while pending:
+        value = pending.pop()
+        if value.array is None and value.node is not None and value.node not in found:
+            found[value.node] = None
+            pending += value.node.operands
+    return sorted(found, key=lambda node: node.outputs[0].serial)
+
+
 def with_live_nodes(graph: Graph, nodes: Sequence[Node]) -> Graph:
     """The graph with those of `nodes` that it needs. One that only finds a size stays, since tracing may want it."""
     return replace(graph, nodes=needed_nodes(nodes, [*graph.outputs, *graph.writes.values()], has_effect))

@@ -23,6 +23,7 @@ class Context:
     """What becomes of a primitive: eager mode executes it, a recorder adds it to a graph."""
 
     has_collectives = False  # whether an exchange with other ranks has been recorded
+    library_shapes_vary = False  # whether a library call has given another shape than when it was traced
 
     def apply(
         self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
@@ -36,6 +37,9 @@ class Context:
         except (ArithmeticError, ValueError) as error:
             note_unsteady(error)
             raise
+
+    def before_rule(self, *rule_and_arguments: Any) -> None:
+        """A gradient rule of the user's is about to run."""
 
     def attempt(self, expression: Expr) -> None:
         """Raise here what Python would raise here, and keep the graph for no value."""

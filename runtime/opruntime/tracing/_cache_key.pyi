@@ -1,1 +1,1 @@
-# Only other Cython modules call it; see its .pxd.
+IS_CACHING: bool

@@ -7,6 +7,8 @@ from opruntime.ir.graph import Primitive, Value
 from opruntime.primitives.views import Path
 from opruntime.tracing.tensor import Tensor
 
+RECIPES: Any
+
 class Recipe:
     def __init__(
         self, constants: list[Value], steps: list[tuple[Primitive, tuple[int, ...], tuple[Any, ...]]]

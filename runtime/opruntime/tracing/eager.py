@@ -32,7 +32,6 @@ from opruntime.tracing.eager_values import (
     copied,
     example_of,
     execute,
-    has_kernel,
     held,
     laid_out,
     store,
@@ -45,7 +44,6 @@ from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is
 
 class Eager(HostDispatch, TensorContext):
     apply_general = staticmethod(execute)
-    has_kernel = staticmethod(has_kernel)
 
     @property
     def has_symbols(self) -> bool:
@@ -136,7 +134,7 @@ class Eager(HostDispatch, TensorContext):
         return True
 
 
-eager = Eager(cache, get_device("cpu"))
+eager = Eager(cache)
 set_default_context(eager)
 
 

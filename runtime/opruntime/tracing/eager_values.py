@@ -18,7 +18,7 @@ from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, evaluate
 from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.elementwise import CHECK_INDEX
-from opruntime.primitives.host import HostPrimitive, Opaque
+from opruntime.primitives.host import HostPrimitive
 from opruntime.primitives.views import EMPTY, IDENTITY, IOTA, SIZE, UPDATE, Path, View
 from opruntime.tracing._eager import HostView, layout_of
 from opruntime.tracing._eager import held as held
@@ -73,11 +73,6 @@ def laid_out(array: Array, order: Sequence[int], device: Device | None = None) -
     if list(order) == sorted(order):
         return copied(array, device)
     return copied(array.transpose(order), device).transpose(inverse_permutation(order))
-
-
-def has_kernel(primitive: Primitive) -> bool:
-    """Whether `execute` gives primitives of this type, unless they are views, straight to the cache."""
-    return not isinstance(primitive, (Opaque, type(EMPTY), type(UPDATE)))
 
 
 def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]) -> tuple[Value, ...]:

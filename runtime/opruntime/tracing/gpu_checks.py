@@ -26,13 +26,13 @@ def launch_check(error: type[Exception], message: str, device: Device, arrays: l
     """The message names the line and the thread, so each of those has a graph, and a status word, of its own."""
     attributes = error, message + _origin().replace("{", "{{").replace("}", "}}")
     with cache:
-        launch = cache.find(CHECK_INDEX, attributes, device, False, arrays)
+        launch = cache.launch_for(CHECK_INDEX, attributes, device, arrays)
         _pending.checks[launch.executor] = error
         try:
-            results = launch(arrays)
+            results = launch.run(arrays)
         except error as failure:  # of an earlier run, and this one has not started
             _pending.failure = _pending.failure or failure
-            results = launch(arrays)
+            results = launch.run(arrays)
         if len(_pending.checks) > _MOST_PENDING:
             _collect()
     return results

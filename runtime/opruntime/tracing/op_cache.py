@@ -1,4 +1,10 @@
-"""Eager mode's bounded cache of one-op graphs.
+"""Eager mode's caches, behind one `clear` and one off switch, OPRUNTIME_OP_CACHE=0.
+
+| cache    | from                               | to |
+|----------|------------------------------------|----|
+| recipes  | a rule, and its operands' layouts  | the primitives that it applies: see `recipes.py` |
+| launches | a primitive, and the same          | a view, or a graph with its parameters |
+| families | a primitive, and a pattern of them | graphs of that one op |
 
 An op's *family* is its primitive, attributes, device, dtypes and the pattern of its operands' layouts.
 A family keeps a graph for each of its first few shapes, and then one resizable graph for all of them.
@@ -10,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.backends import get_device
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Graph, Input, Primitive, Value
 from opruntime.ir.layout import Layout, row_major
@@ -17,10 +24,13 @@ from opruntime.ir.symbolic import Size, Symbol, compile_expressions
 from opruntime.kernels.arena import Arena
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import Recorder, using
-from opruntime.primitives.views import COMMIT
-from opruntime.tracing._eager import Launch, Launcher, layout_of
+from opruntime.primitives.host import Opaque
+from opruntime.primitives.views import COMMIT, EMPTY, UPDATE, View
+from opruntime.tracing._cache_key import IS_CACHING
+from opruntime.tracing._eager import HostView, Launch, Launcher, layout_of
+from opruntime.tracing._recipes import RECIPES
 
-MAX_GRAPHS = 1024
+MAX_GRAPHS = 1024 if IS_CACHING else 0
 STATIC_SHAPES = 3  # of one family, before it moves to a resizable graph
 
 
@@ -128,8 +138,20 @@ class OpCache(Launcher):
         self._arenas: dict[Device, Arena] = {}
         self._traces = self._resizes = self._size = 0
 
-    def prepare(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> Launch:
-        op = Op(*key[:-1])
+    def prepare(
+        self,
+        primitive: Primitive,
+        attributes: tuple[Any, ...],
+        device: Device | None,
+        in_place: bool,
+        arrays: list[Array],
+    ) -> Launch | HostView | None:
+        if device is None and isinstance(primitive, View):
+            layout = primitive.layout(layout_of(arrays[0]), *attributes)
+            return layout and HostView(layout, arrays[0].itemsize)
+        if device is None and isinstance(primitive, (Opaque, type(EMPTY), type(UPDATE))):
+            return None
+        op = Op(primitive, attributes, device or get_device("cpu"), in_place)
         pattern, numbers = _pattern([layout_of(array) for array in arrays])
         dtypes = tuple([array.dtype for array in arrays])
         name = (op, dtypes, pattern)
@@ -175,6 +197,7 @@ class OpCache(Launcher):
     def clear(self) -> None:
         with self:
             self.forget_launches()
+            RECIPES.clear()
             self._families.clear()
             self._arenas.clear()
             self.hits = self._traces = self._resizes = self._size = 0

@@ -1,4 +1,4 @@
-"""How NumPy hands its calls over to us. The `ops` package fills these tables."""
+"""How NumPy hands its calls over to us."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,8 +6,10 @@ from typing import Any
 
 
 class Handlers:
-    ufunc: Callable[..., Any]  # (ufunc, method, inputs, keywords)
-    function: Callable[..., Any]  # (function, arguments, keywords)
+    """All that a tensor needs from the stage above it. `ops/shortcuts.py` provides it, once."""
+
+    ufunc: Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # ufunc, method, inputs, keywords
+    function: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # function, arguments, keywords
     # While a function is differentiated: catches the calls that NumPy's protocols miss, such as `np.zeros`.
     intercepting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = nullcontext
 

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Points a graph's slots at NumPy arrays."""
 
 cimport cython

@@ -319,7 +319,7 @@ def _record(
     follows_inputs = isinstance(call.function, np.ufunc) or call.function in GRADIENTS
     late: list[Symbol] = []
     shapes: list[Shape]
-    if getattr(state.context, "library_shapes_vary", False) and not follows_inputs:
+    if state.context.library_shapes_vary and not follows_inputs:
         symbols = [tuple([Symbol(f"{call.name} size", size, late=True) for size in array.shape]) for array in found]
         late = [symbol for shape in symbols for symbol in shape]
         shapes = list(symbols)
