@@ -10,6 +10,10 @@ MAX_DEPTH = 200
 Path = tuple[Any, ...]  # the keys that lead to a leaf
 
 
+class Attribute(str):
+    """A key that names an attribute of a plain object. See models.py."""
+
+
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The (key, child) pairs of a container, or None for a leaf."""
     kind = type(tree)
@@ -72,7 +76,7 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
 
 def spell(name: str, path: Path) -> str:
     """As in `params['w'][0]`."""
-    return name + "".join(f"[{key!r}]" for key in path)
+    return name + "".join(f".{key}" if type(key) is Attribute else f"[{key!r}]" for key in path)
 
 
 def dotted(path: Path) -> str:

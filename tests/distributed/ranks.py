@@ -5,6 +5,7 @@ import threading
 import time
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -80,6 +81,8 @@ def trees_of_every_kind(xp):
         np.testing.assert_array_equal(host(given["strided"]), tree(0, np)["strided"])
         assert sent["rest"] == (None, "text", 1.5, 3)
     assert type(dist.broadcast(rank)) is int
+    model = SimpleNamespace(w=xp.full(2, 1.0 + rank), act=np.tanh, rate=rank)
+    assert (dist.mean(model).w.tolist(), dist.broadcast(model).rate, model.w.tolist()) == ([1.5, 1.5], rank, [1, 1])
 
 
 def long_vectors_travel_in_parts(xp):

@@ -11,7 +11,7 @@ import opruntime as rt
 
 PACKAGE = Path(rt.__file__).parent
 STAGES = [
-    {"errors", "trees", "launcher"},
+    {"errors", "trees", "models", "launcher"},
     {"ir"},
     {"backends"},
     {"primitives"},

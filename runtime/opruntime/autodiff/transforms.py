@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
+from opruntime.autodiff.objects import Twins
 from opruntime.autodiff.sources import Argument, Reached, Source
 from opruntime.autodiff.tape import GradientTape, kept, outline
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.primitives.dispatch import apply, literal, same_shape, shown, state
 from opruntime.primitives.elementwise import cast
-from opruntime.primitives.views import STOP_GRADIENT
+from opruntime.primitives.views import STOP_GRADIENT, broadcast_to
 from opruntime.tracing.eager import eager, plain
 from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, storage_of, wrap
@@ -36,6 +37,7 @@ class _Forward:
         self.context = state.context
         self.tape = GradientTape()
         self.sources: list[Source] = []
+        self.optional: set[Source] = set()  # inside objects, whose gradient is None where the result does not use them
 
     def _among_threads(self) -> AbstractContextManager[None]:
         return self.tape.open_to_threads() if self.context is eager else nullcontext()
@@ -45,20 +47,30 @@ class _Forward:
         self.tape.arguments = peers
 
         def primal(position: int, path: tuple[Any, ...], leaf: Any) -> Any:
-            if leaf is None:
-                return None
+            if not _is_differentiated(path, leaf):
+                return leaf
             peers.append(Argument(leaf, partial(_spelled, self.function, position, path), self.tape, peers))
+            if models.is_inside_object(path):
+                self.optional.add(peers[-1])
             return peers[-1].primal
 
         given = list(arguments)
         for position in positions:
-            given[position] = trees.map_with_paths(partial(primal, position), arguments[position])
-        self.inputs = tuple([arguments[position] for position in positions])
+            given[position] = models.map_with_paths(partial(primal, position), arguments[position])
+        self.inputs = [arguments[position] for position in positions]
+        if not peers:
+            _refuse_objects_without_parameters(self.inputs)
+        twins = []
+        if self.optional:  # the function may change the objects, and the gradient is for what they were
+            self.inputs = [models.map_leaves(lambda leaf: leaf, tree) for tree in self.inputs]
+            twins = [Twins(arguments[at], given[at], partial(_spelled, self.function, at)) for at in positions]
         self.sources += peers
         with self._among_threads():
             result = self._run(given, keywords)
         for argument in peers:
             argument.check()
+        for twin in twins:
+            twin.carry_back(self.handed_back)
         if not self.tape.entries:
             others = [item for position, item in enumerate(arguments) if position not in positions]
             self._refuse_bypass(peers, trees.leaves((others, keywords)))
@@ -77,12 +89,18 @@ class _Forward:
                 raise ValueError(f"{problem}, so its gradient would be zero; use the argument, or give Tensors as wrt=")
 
     def on_tensors(self, arguments: Sequence[Any], keywords: dict[str, Any], wrt: Any) -> Any:
-        self.inputs = wrt
+        self.inputs = [wrt]
         watching: dict[Any, Value] = {}
         with self._among_threads():
-            for path, leaf in trees.leaves_by_path(wrt).items():
-                if leaf is not None:
+            for path, leaf in models.leaves_by_path(wrt).items():
+                if _is_differentiated(path, leaf):
                     self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), self.tape, watching))
+                    if models.is_inside_object(path):
+                        self.optional.add(self.sources[-1])
+            if not self.sources:
+                _refuse_objects_without_parameters(wrt)
+            if self.optional:
+                self.inputs = [models.map_leaves(lambda leaf: leaf, wrt)]
             return self._run(arguments, keywords)
 
     def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -119,11 +137,34 @@ class _Forward:
         return trees.map_leaves(plain, result)
 
     def gradients(self, seeds: Sequence[tuple[Value, Value]], *, once: bool) -> Any:
-        cotangents = self.tape.backward(seeds, [source.watched for source in self.sources], once=once)
-        found = [source.gradient(cotangents.pop()) for source in reversed(self.sources)]
-        if not self._keeps_tensors():
-            found = [x if s.is_tensor else plain(x) for x, s in zip(found, reversed(self.sources), strict=True)]
-        return trees.map_leaves(lambda leaf: None if leaf is None else found.pop(), self.inputs)
+        watched = [source.watched for source in self.sources]
+        cotangents = self.tape.backward(seeds, watched, once=once, zeros=not self.optional)
+        if self.optional and all(cotangent is None for cotangent in cotangents):
+            problem = f"the result depends on no differentiated array, such as {self.sources[0].name()}"
+            raise ValueError(f"{problem}; does the function use the object by another name?")
+        found = [self._gradient(source, cotangents.pop()) for source in reversed(self.sources)]
+
+        def gradient(path: tuple[Any, ...], leaf: Any) -> Any:
+            return found.pop() if _is_differentiated(path, leaf) else None
+
+        return tuple([models.map_with_paths(gradient, tree) for tree in self.inputs])
+
+    def _gradient(self, source: Source, cotangent: Value | None) -> Any:
+        if cotangent is None:
+            if source in self.optional:
+                return None
+            cotangent = broadcast_to(literal(0, source.watched.dtype), source.watched.shape)
+        tensor = source.gradient(cotangent)
+        return tensor if self._keeps_tensors() or source.is_tensor else plain(tensor)
+
+
+def _is_differentiated(path: tuple[Any, ...], leaf: Any) -> bool:
+    return models.is_parameter(leaf) if models.is_inside_object(path) else not (leaf is None or models.is_object(leaf))
+
+
+def _refuse_objects_without_parameters(tree: Any) -> None:
+    for leaf in filter(models.is_object, trees.leaves(tree)):
+        raise TypeError(f"the {type(leaf).__name__} to differentiate holds no writable floating-point array")
 
 
 def _spelled(function: Function, position: int, path: tuple[Any, ...]) -> str:
@@ -174,7 +215,7 @@ def value_and_grad(
             result = forward.on_tensors(arguments, keywords, wrt)
         loss = _loss(forward, result[0] if has_aux else result)
         gradients = forward.gradients([(loss, literal(1, loss.dtype))], once=True)
-        several = wrt is not None or isinstance(numbers, Sequence)
+        several = wrt is None and isinstance(numbers, Sequence)
         return forward.handed_back(result), gradients if several else gradients[0]
 
     return differentiated
@@ -266,4 +307,4 @@ def stop_gradient(x: Any) -> Any:
     def stopped(leaf: Any) -> Any:
         return wrap(apply(STOP_GRADIENT, (read(leaf),)), scalar=leaf._is_scalar) if is_tensor(leaf) else leaf
 
-    return trees.map_leaves(stopped, x)
+    return models.map_leaves(stopped, x)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.calls.jit import jit
 from opruntime.distributed.job import current_job
 from opruntime.distributed.packing import broadcast_leaves, mean_leaves
@@ -47,7 +47,7 @@ def broadcast(tree: _Tree) -> _Tree:
             received[path] = leaf
         elif type(leaf) in WEAK and not is_tracing():
             received[path] = type(leaf)(received[path].item())
-    return trees.map_with_paths(received.get, tree)
+    return models.map_with_paths(received.get, tree)
 
 
 def mean(tree: _Tree) -> _Tree:
@@ -57,7 +57,7 @@ def mean(tree: _Tree) -> _Tree:
         means = {path: _mean_of_one(leaf) for path, leaf in leaves.items()}
     else:
         means = _exchanged(mean_leaves, leaves)
-    return trees.map_with_paths(means.get, tree)
+    return models.map_with_paths(means.get, tree)
 
 
 def _mean_of_one(leaf: Any) -> Any:
@@ -69,7 +69,7 @@ def _mean_of_one(leaf: Any) -> Any:
 def _numeric_leaves(tree: Any) -> dict[tuple[Any, ...], Any]:
     """In an order that does not depend on how a rank filled its dicts."""
     found = {}
-    for path, leaf in sorted(trees.leaves_by_path(tree).items(), key=lambda pair: repr(pair[0])):
+    for path, leaf in sorted(models.arrays_by_path(tree).items(), key=lambda pair: repr(pair[0])):
         if is_tensor(leaf) or is_array(leaf) or type(leaf) in WEAK or isinstance(leaf, np.number | np.bool_):
             found[path] = leaf
         elif not (leaf is None or isinstance(leaf, str)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models
 from opruntime.autodiff.transforms import value_and_grad
 from opruntime.backends.base import Array
 from opruntime.optim.optimizers import Optimizer
@@ -52,13 +52,13 @@ class LossScaler:
         def unscaled(*arguments: Any, **keywords: Any) -> tuple[Any, Any]:
             (_, result), grads = value_and_grad(scaled, argnums, has_aux=True, wrt=wrt)(*arguments, **keywords)
             inverse = 1 / self.scale
-            return result, trees.map_leaves(lambda g: None if g is None else widened(g) * inverse, grads)
+            return result, models.map_arrays(lambda g: widened(g) * inverse, grads)
 
         return unscaled
 
     def update(self, optimizer: Optimizer, params: Any, grads: Any) -> Any:
         """`optimizer.update` if all of `grads` is finite, which it returns. Then the scale is adjusted."""
-        checks = [np.isfinite(gradient).all() for gradient in trees.leaves(grads) if gradient is not None]
+        checks = [np.isfinite(gradient).all() for gradient in models.arrays_by_path(grads).values()]
         require(checks, "grads", "a tree with an array in it", grads)
         is_finite = reduce(operator.and_, checks)
         optimizer.update(params, grads, where=is_finite)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.backends.base import Array
 from opruntime.optim.parameters import (
     gradients_for,
-    is_floating,
     is_half,
+    map_parameters,
     require,
     scalar_beside,
     trainable,
@@ -40,14 +40,16 @@ class Optimizer(ABC):
         self.weight_decay = float(weight_decay)
         self.lr = scalar_beside(params, lr(np.int64(0)) if callable(lr) else lr, np.float64)
         self.step_count = scalar_beside(params, 0, np.int64)
-        has_halves = any(map(is_half, trainable(params).values()))
-        self.master = trees.map_leaves(lambda p: widened(p) if is_half(p) else None, params) if has_halves else None
+        self._paths = frozenset(arrays := trainable(params))
+        has_halves = any(map(is_half, arrays.values()))
+        self.master = map_parameters(lambda p: widened(p) if is_half(p) else None, params) if has_halves else None
 
     @np.errstate(all="ignore")
     def update(self, params: Any, grads: Any, *, where: Any = None) -> None:
         """Take one step, in place. If the scalar `where` is false nothing changes, and the host is not asked."""
         arrays = trainable(params)
-        gradients = gradients_for(arrays, grads)
+        gradients = gradients_for(arrays, grads, self._paths)
+        arrays = {path: arrays[path] for path in gradients}
         averages = [_checked(tree, arrays) for tree in self._averages()]
         masters = _checked(self.master, {path: array for path, array in arrays.items() if is_half(array)})
         rate = self.lr if self.schedule is None else self.schedule(self.step_count)
@@ -88,7 +90,7 @@ def _assign(target: Array, value: Any, where: Any) -> None:
 
 
 def _zeros_for(params: Any) -> Any:
-    return trees.map_leaves(lambda p: np.zeros_like(p, working_dtype(p)) if is_floating(p) else None, params)
+    return map_parameters(lambda parameter: np.zeros_like(parameter, working_dtype(parameter)), params)
 
 
 def _unrounded(parameter: Array, master: Array) -> Array:
@@ -99,7 +101,7 @@ def _unrounded(parameter: Array, master: Array) -> Array:
 
 def _checked(tree: Any, arrays: dict[Path, Array]) -> dict[Path, Array]:
     """What `tree` holds for each of `arrays`."""
-    own = trees.leaves_by_path(tree)
+    own = models.leaves_by_path(tree)
     for path, array in arrays.items():
         if own.get(path) is None or own[path].shape != array.shape:
             wanted = f"{trees.spell('params', path)} of {array.dtype} and shape {array.shape}"
@@ -175,7 +177,7 @@ class Adam(Optimizer):
 
     def _places(self) -> dict[Path, int]:
         """Sorted, so that a checkpoint fits however the dicts were filled."""
-        paths = [path for path, mean in trees.leaves_by_path(self.mean).items() if mean is not None]
+        paths = [path for path, mean in models.leaves_by_path(self.mean).items() if mean is not None]
         return {path: place for place, path in enumerate(sorted(paths, key=trees.dotted))}
 
     def _factors(self, rate: Any, count: Array, dtypes: DTypes) -> dict[Path, list[Array]]:

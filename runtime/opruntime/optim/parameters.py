@@ -1,10 +1,11 @@
 """The arrays in trees of parameters and gradients, and the checks that all of `optim` shares."""
 
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.backends.base import Array
 from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -13,6 +14,15 @@ from opruntime.trees import Path
 
 def is_floating(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and (leaf.dtype.kind == "f" or leaf.dtype.name == "bfloat16")
+
+
+def is_trained(path: Path, leaf: Any) -> bool:
+    return models.is_parameter(leaf) if models.is_inside_object(path) else is_floating(leaf)
+
+
+def map_parameters(function: Callable[[Array], Any], params: Any) -> Any:
+    """A tree like `params`, with None for what is not trained."""
+    return models.map_with_paths(lambda path, leaf: function(leaf) if is_trained(path, leaf) else None, params)
 
 
 def is_half(leaf: Any) -> bool:
@@ -32,7 +42,9 @@ def trainable(params: Any) -> dict[Path, Array]:
     """The floating-point arrays of `params`, checked to be fit for updates in place."""
     found: dict[Path, Array] = {}
     first_paths: dict[int, Path] = {}
-    for path, leaf in trees.leaves_by_path(params).items():
+    for path, leaf in models.leaves_by_path(params).items():
+        if not is_trained(path, leaf) and models.is_inside_object(path):
+            continue
         name = trees.spell("params", path)
         if hasattr(leaf, "dtype") and leaf.dtype.kind == "c":
             raise TypeError(f"{name} is complex; keep its real and imaginary parts as two arrays")
@@ -45,14 +57,17 @@ def trainable(params: Any) -> dict[Path, Array]:
             raise ValueError(f"{first} and {name} are one array; keep it once in params, and use it twice in the loss")
         found[path] = leaf
     if not found:
-        wanted = "an array, or dicts, lists, tuples and dataclasses of them"
+        wanted = "an array, or dicts, lists, tuples and objects that hold them"
         raise ValueError(f"params holds no floating-point array; it is a {type_name(params)}, and must be {wanted}")
     return found
 
 
-def gradients_for(arrays: dict[Path, Array], grads: Any) -> dict[Path, Array]:
-    """The gradient of each of `arrays`, but for those whose gradient is None."""
-    given = trees.leaves_by_path(grads)
+def gradients_for(arrays: dict[Path, Array], grads: Any, known: Container[Path]) -> dict[Path, Array]:
+    """The gradient of each of `arrays`, but for those whose gradient is None.
+
+    An object may gain arrays that are not `known`, such as a cached activation. They need none.
+    """
+    given = {path: None if models.is_setting(path, x) else x for path, x in models.leaves_by_path(grads).items()}
     problems = [
         f"{trees.spell('grads', path)} belongs to no floating-point array in params"
         for path, gradient in given.items()
@@ -61,7 +76,8 @@ def gradients_for(arrays: dict[Path, Array], grads: Any) -> dict[Path, Array]:
     for path, array in arrays.items():
         name, gradient = trees.spell("grads", path), given.get(path)
         if gradient is None:
-            if not any(path[:length] in given for length in range(len(path) + 1)):
+            is_needed = path in known or not models.is_inside_object(path)
+            if is_needed and not any(path[:length] in given for length in range(len(path) + 1)):
                 problems.append(f"{name} is missing; give None to leave a parameter as it is")
         elif not hasattr(gradient, "shape"):
             problems.append(f"{name} is a {type(gradient).__name__}, not an array")

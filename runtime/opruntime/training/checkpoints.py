@@ -12,6 +12,7 @@ from opruntime.tracing.tensor import is_array
 from opruntime.training import files
 from opruntime.training.leaves import differences, is_numeric, is_untyped, on_host, real_array
 from opruntime.training.migration import with_new_fields
+from opruntime.training.objects import data_of, take_free_attributes
 from opruntime.training.outside import restore_generators, unreadable_generators
 from opruntime.training.signals import Signals
 from opruntime.training.state import JobState
@@ -31,7 +32,7 @@ def save(job: JobState, path: files.FilePath, *, allow_nan: bool) -> None:
 
 
 def _refuse_nan(path: files.FilePath, state: Any, outside: dict[Path, Any]) -> None:
-    leaves = {("state", *keys): leaf for keys, leaf in trees.leaves_by_path(state).items()} | outside
+    leaves = {("state", *keys): leaf for keys, leaf in trees.leaves_by_path(data_of(state)).items()} | outside
     for keys, leaf in leaves.items():
         if is_numeric(leaf):
             array = real_array(leaf) if is_array(real_array(leaf)) else on_host(leaf)
@@ -43,7 +44,7 @@ def _refuse_nan(path: files.FilePath, state: Any, outside: dict[Path, Any]) -> N
 class _Common(NamedTuple):
     """What every rank needs from the file, besides the arrays of the state."""
 
-    numbers: dict[Path, Any]  # where the state has Python numbers, since the steps may have given them another type
+    retyped: dict[Path, Any]  # Python numbers and free attributes, whose types the steps may have changed
     outside: dict[Path, Any] | None  # format 1 has none
     ranks: list[Any]
 
@@ -65,7 +66,7 @@ def restore(job: JobState, path: files.FilePath) -> None:
         cleanup.enter_context(Signals()).hold()
         with job.lock:
             job.outside.start(job.tree)
-            job.overwrite(values, common.numbers)
+            job.overwrite(values, common.retyped)
             survey, lost = job.survey(), []
             if common.outside is not None:
                 lost += job.outside.restore(survey, common.outside, job.device)
@@ -77,9 +78,11 @@ def restore(job: JobState, path: files.FilePath) -> None:
 
 
 def _read(job: JobState, path: files.FilePath, saved: Any) -> tuple[dict[Path, Any], _Common]:
-    own = job.contents()
+    own = data_of(job.contents())
     if not isinstance(saved, dict) or not own.keys() <= saved.keys():
         raise ValueError(f"{path} is not a checkpoint that Trainer.save wrote; rt.load can read it")
+    saved = data_of(saved)
+    free = take_free_attributes(own, saved, job.fixed_attributes)
     parts = {name: with_new_fields(trees.leaves_by_path(saved[name]), own[name]) for name in own}
     lines = [line for name in own for line in differences(name, trees.leaves_by_path(own[name]), parts[name])]
     files.refuse_differences(path, lines)
@@ -87,7 +90,7 @@ def _read(job: JobState, path: files.FilePath, saved: Any) -> tuple[dict[Path, A
     numbers = {keys: values[keys] for keys, leaf in trees.leaves_by_path(own).items() if is_untyped(leaf)}
     outside = saved.get("outside")
     outside = outside if job.ranks is None else _in_memory(outside)
-    return values, _Common(_in_memory(numbers), outside, _in_memory(saved.get("ranks", [])))
+    return values, _Common(_in_memory(numbers | free), outside, _in_memory(saved.get("ranks", [])))
 
 
 def _in_memory(tree: Any) -> Any:

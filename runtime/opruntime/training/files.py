@@ -9,14 +9,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.errors import trace_error
 from opruntime.optim.parameters import is_floating
 from opruntime.primitives.dispatch import is_tracing
+from opruntime.tracing.tensor import is_array
 from opruntime.training import foreign, tensor_files
 from opruntime.training.atomic import write_atomically
-from opruntime.training.leaves import differences, from_other_library, of_same_kind
+from opruntime.training.leaves import differences, from_other_library, of_same_kind, real_array
 from opruntime.training.migration import with_new_fields
+from opruntime.training.objects import data_of, fixed_attributes, take_free_attributes, with_value
 from opruntime.training.outline import Arrays, put_together, take_apart
 from opruntime.training.tensor_files import CHECKSUM_KEY, TensorFile
 
@@ -56,7 +58,7 @@ def load(path: FilePath, *, like: Any = None, dtype: Any = None) -> Any:
             is_ours, tree = False, foreign.read_npz(file, partial(_converted_dtype, dtype))
         else:
             is_ours, tree = False, foreign.read_shards(file, lambda shard: _read(shard, dtype)[1])
-    return tree if like is None else _fitted(name, tree, trees.map_leaves(from_other_library, like), is_ours)
+    return tree if like is None else _fitted(name, tree, like, is_ours)
 
 
 @contextmanager
@@ -72,15 +74,33 @@ def opened(path: FilePath) -> Iterator[Any]:
 
 
 def _fitted(name: str, tree: Any, like: Any, is_ours: bool) -> Any:
-    wanted = trees.leaves_by_path(like)
+    result = models.map_leaves(from_other_library, like, whole=True)
+    own, free = data_of(result), {}
     if is_ours:
-        found = with_new_fields(trees.leaves_by_path(tree), like)
+        saved = data_of(tree)
+        free = take_free_attributes(own, saved, fixed_attributes(own))
+        wanted, found = trees.leaves_by_path(own), with_new_fields(trees.leaves_by_path(saved), own)
     else:
+        wanted = trees.leaves_by_path(own)
         paths = {trees.dotted(keys): keys for keys in wanted}
         found = {paths.get(key, (key,)): array for key, array in tree.items()}
-        found = {keys: None for keys, leaf in wanted.items() if leaf is None} | found
+        settings = [keys for keys, leaf in wanted.items() if leaf is None or _is_setting(keys, leaf)]
+        found = {keys: wanted[keys] for keys in settings} | found
     refuse_differences(name, differences("tree", wanted, found))
-    return trees.map_with_paths(lambda keys, leaf: of_same_kind(leaf, found[keys]), like)
+    values = {keys: of_same_kind(leaf, found[keys]) for keys, leaf in wanted.items() if found[keys] is not leaf}
+    tied: dict[int, Any] = {}
+    for keys, value in values.items():
+        if is_array(real_array(value)) and models.is_inside_object(keys):
+            value = tied.setdefault(id(wanted[keys]), value)
+        result = result if value is wanted[keys] else with_value(result, keys, value)
+    for keys, value in free.items():
+        result = with_value(result, keys, value)
+    return result
+
+
+def _is_setting(keys: trees.Path, leaf: Any) -> bool:
+    """Another program's file has only an object's arrays."""
+    return models.is_inside_object(keys) and not is_array(real_array(leaf))
 
 
 def refuse_differences(name: FilePath, lines: list[str]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import namedtuple
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from opruntime.errors import type_name
 from opruntime.tracing.tensor import is_array
 from opruntime.training import generators
 from opruntime.training.leaves import from_other_library, is_number, is_numeric, is_numpy_scalar, on_host, real_array
+from opruntime.training.objects import Fields, data_of
 from opruntime.training.tensor_files import METADATA, Stored, can_hold
 from opruntime.trees import Path
 
@@ -28,7 +30,7 @@ def take_apart(tree: Any, name: str = "tree") -> tuple[Outline, Arrays]:
     """The arrays are the tree's own, on their devices. `name` is what an error calls it."""
     arrays: Arrays = {}
     try:
-        return _outline(tree, (), arrays), arrays
+        return _outline(data_of(tree), (), arrays), arrays
     except _UnsaveableError as error:
         raise TypeError(f"{trees.spell(name, error.args[0])} {error.args[1]}") from None
 
@@ -41,7 +43,7 @@ def _outline(tree: Any, path: Path, arrays: Arrays) -> Outline:
         raise ValueError(f"containers are nested more than {trees.MAX_DEPTH} deep; does one contain itself?")
     items = [[_plain_key(key, path), _outline(child, (*path, key), arrays)] for key, child in pairs]
     if isinstance(tree, dict):
-        return {"kind": "dict", "items": items}
+        return {"kind": "object" if isinstance(tree, Fields) else "dict", "items": items}
     if isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):
         return {"kind": "list" if isinstance(tree, list) else "tuple", "items": items}
     kind = "namedtuple" if isinstance(tree, tuple) else "dataclass"
@@ -105,6 +107,8 @@ def put_together(outline: Outline, arrays: Arrays) -> Any:
     items = {_hashable(key): put_together(child, arrays) for key, child in outline["items"]}
     if kind == "dict":
         return items
+    if kind == "object":
+        return SimpleNamespace(**items)
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(items.values())
     if kind == "namedtuple":

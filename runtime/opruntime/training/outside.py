@@ -6,10 +6,11 @@ import numpy as np
 
 from opruntime.backends import bounds, device_of
 from opruntime.backends.base import Device
+from opruntime.models import attributes_of
 from opruntime.tracing.tensor import is_array
 from opruntime.training import generators
 from opruntime.training.leaves import is_numeric, is_writable, on_host, real_array
-from opruntime.training.reach import Place, Reach, attributes_of
+from opruntime.training.reach import Place, Reach
 from opruntime.training.tensor_files import Stored, can_hold, crc_of
 from opruntime.trees import Path
 

@@ -13,6 +13,7 @@ from inspect import getattr_static
 from types import BuiltinMethodType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from opruntime.models import attributes_of
 from opruntime.training.generators import kind_of
 from opruntime.training.leaves import is_numeric
 from opruntime.trees import Path
@@ -161,20 +162,6 @@ class Reach:
             self._starts.add(unique)
             self._variables[identity] = (unique,)
             yield (unique,), value, put
-
-
-def attributes_of(item: Any) -> dict[str, Any]:
-    """Without running any of its code."""
-    found = {}
-    for base in type(item).__mro__:
-        if "__slots__" in vars(base):
-            for name, member in vars(base).items():
-                with suppress(AttributeError):  # it is not set
-                    if type(member).__name__ == "member_descriptor":
-                        found[name] = member.__get__(item)
-    with suppress(AttributeError):
-        found |= object.__getattribute__(item, "__dict__")
-    return found
 
 
 def _item_steps(path: Path, item: Any) -> Iterator[_Step]:

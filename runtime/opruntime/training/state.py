@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import distributed, trees
+from opruntime import distributed, models, trees
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.calls.guards.overlaps import clusters
@@ -22,6 +22,7 @@ from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.training import generators
 from opruntime.training.feed import Bookmark, Feed
 from opruntime.training.leaves import from_other_library, is_numeric, is_writable, of_same_kind, on_host, real_array
+from opruntime.training.objects import data_of, fixed_attributes, with_value
 from opruntime.training.outline import take_apart
 from opruntime.training.outside import Outside, Survey, generators_in
 from opruntime.training.tensor_files import Stored
@@ -58,7 +59,7 @@ class JobState:
     def __init__(self, step: Callable[..., Any], state: Any, device: str | None, ranks: Job | None) -> None:
         self.step_count, self.ranks, self.rank = 0, ranks, 0 if ranks is None else ranks.rank
         self.lock = threading.RLock()
-        maker = jit(state, device=device) if callable(state) and trees.children(state) is None else None
+        maker = jit(state, device=device) if _is_maker(state) else None
         tree = state if maker is None else _made(maker)
         _refuse_unsaveable(tree)
         self.device = get_device(device) if device else _home_of(tree)
@@ -66,6 +67,7 @@ class JobState:
         mover = self._rarely_run(_overwrite)
         self.tree = _moved(tree, self.device, mover)
         self.init_graph = latest_graph(maker if maker and maker._entries else mover, self.device)
+        self.fixed_attributes = fixed_attributes(data_of(self.contents()))
         self.outside = Outside(step)
         self.feed: Feed | None = None  # the latest run's
         self.bookmark: Bookmark | None = None  # a checkpoint's, until the next run
@@ -81,6 +83,9 @@ class JobState:
     def contents(self) -> dict[str, Any]:
         """What all ranks have alike."""
         return {"state": self.tree, "random": self.random._asdict(), "step_count": self.step_count}
+
+    def _leaves(self) -> dict[Path, Any]:
+        return trees.leaves_by_path(data_of(self.contents()))
 
     def survey(self) -> Survey:
         return self.outside.survey(self.tree, self.feed and self.feed.source)
@@ -114,22 +119,24 @@ class JobState:
 
     def _arrays(self) -> dict[Path, Array]:
         """Those that can be overwritten. They are looked up each time, since a step may rebind them."""
-        leaves = {path: real_array(leaf) for path, leaf in trees.leaves_by_path(self.contents()).items()}
+        leaves = {path: real_array(leaf) for path, leaf in self._leaves().items()}
         return {path: leaf for path, leaf in leaves.items() if is_writable(leaf)}
 
     def _replace_others(self, arrays: dict[Path, Array], values: dict[Path, Any]) -> None:
         """Put `values` in place of the scalars and read-only arrays. Generators are each rank's own."""
-        own = trees.leaves_by_path(self.contents())
+        own = self._leaves()
         others = [path for path in values if path not in arrays and is_numeric(own.get(path))]
         self._put({path: of_same_kind(own[path], values[path]) for path in others})
 
     def _put(self, leaves: dict[Path, Any]) -> None:
-        contents = _refilled(self.contents(), leaves, ())
+        contents = self.contents()
+        for path, leaf in leaves.items():
+            with_value(contents, path, leaf)
         self.tree, self.step_count = contents["state"], contents["step_count"]
 
-    def overwrite(self, values: dict[Path, Any] | None, numbers: dict[Path, Any]) -> None:
-        """Every rank has the `numbers`, so that their types agree in the broadcast. Only rank 0 has the `values`."""
-        self._put({path: self.device.upload(x) if is_array(x) else x for path, x in numbers.items()})
+    def overwrite(self, values: dict[Path, Any] | None, retyped: dict[Path, Any]) -> None:
+        """Every rank has `retyped`, so that all types agree in the broadcast. Only rank 0 has the `values`."""
+        self._put(trees.map_leaves(lambda leaf: self.device.upload(leaf) if is_array(leaf) else leaf, retyped))
         if values is not None:
             arrays = self._arrays()
             for path, array in arrays.items():
@@ -144,7 +151,7 @@ class JobState:
         if self.ranks is None:
             return
         with self.lock:
-            arrays, leaves = self._arrays(), trees.leaves_by_path(self.contents())
+            arrays, leaves = self._arrays(), self._leaves()
             self._broadcast(_by_name(arrays))
             others = {path: on_host(x).copy() for path, x in leaves.items() if path not in arrays and is_numeric(x)}
             distributed.broadcast(_by_name(others))
@@ -165,9 +172,18 @@ def _by_name(leaves: dict[Path, Any]) -> dict[str, Any]:
     return {trees.spell(path[0], path[1:]): leaf for path, leaf in leaves.items()}
 
 
+def _is_maker(state: Any) -> bool:
+    """A model may be callable too."""
+    return (
+        callable(state)
+        and trees.children(state) is None
+        and not (models.is_object(state) and models.holds_array(state))
+    )
+
+
 def _refuse_unsaveable(tree: Any) -> None:
     """Now, and not once it has been trained."""
-    for path, leaf in trees.leaves_by_path(tree).items():
+    for path, leaf in trees.leaves_by_path(data_of(tree)).items():
         if from_other_library(leaf) is not leaf:
             raise TypeError(f"{trees.spell('state', path)} is a PyTorch tensor; give its numpy()")
     take_apart(tree, "state")
@@ -182,7 +198,7 @@ def _made(maker: Jitted) -> Any:
 
 
 def _home_of(tree: Any) -> Device:
-    on_gpu = [array for array in map(real_array, trees.leaves(tree)) if is_cuda_array(array)]
+    on_gpu = [array for array in map(real_array, trees.leaves(data_of(tree))) if is_cuda_array(array)]
     return device_of(on_gpu[0]) if on_gpu else get_device("cpu")
 
 
@@ -192,38 +208,21 @@ def _empty_like(array: Array, device: Device) -> Array:
 
 def _moved(tree: Any, device: Device, overwrite: Jitted) -> Any:
     """`tree` itself if all its arrays are on `device`, and else a new tree with copies of those that are not."""
-    arrays = {id(leaf): real_array(leaf) for leaf in trees.leaves(tree) if is_array(leaf) or is_tensor(leaf)}
+    leaves = trees.leaves_by_path(data_of(tree))
+    arrays = {id(leaf): real_array(leaf) for leaf in leaves.values() if is_array(leaf) or is_tensor(leaf)}
     sources = {key: array for key, array in arrays.items() if device_of(array) is not device}
     if not sources:
         return tree
-    for path, leaf in trees.leaves_by_path(tree).items():
+    for path, leaf in leaves.items():
         if is_tensor(leaf) and id(leaf) in sources:  # the step may reach it by another name, and would miss a copy
             problem = f"{trees.spell('state', path)} is a Tensor on {leaf.device}, but the job runs on {device.name}"
             raise DeviceError(f"{problem}; make it there, as in rt.asarray(x, {device.name!r})")
     _refuse_shared_memory([array for array in sources.values() if not is_cuda_array(array)], device)
     targets = {key: _empty_like(array, device) for key, array in sources.items()}
     overwrite([*targets.values()], [*sources.values()])
-    return trees.map_leaves(lambda leaf: targets.get(id(leaf), leaf), tree)
+    return models.map_leaves(lambda leaf: targets.get(id(leaf), leaf), tree, whole=True)
 
 
 def _refuse_shared_memory(arrays: list[Array], device: Device) -> None:
     if any(np.shares_memory(arrays[a], arrays[b]) for group in clusters(arrays) for a, b in combinations(group, 2)):
         raise ValueError(f"arrays of the state share memory, which copies would not; make the state on {device.name}")
-
-
-def _refilled(tree: Any, values: dict[Path, Any], path: Path) -> Any:
-    """`tree` with the leaves in `values`. All containers but tuples change in place, since the user holds them."""
-    pairs = trees.children(tree)
-    if pairs is None:
-        return values.get(path, tree)
-    before = dict(pairs)
-    after = {key: _refilled(child, values, (*path, key)) for key, child in before.items()}
-    changed = [key for key in before if after[key] is not before[key]]
-    if changed and isinstance(tree, tuple):
-        return trees.rebuilt_tuple(type(tree), after.values())
-    for key in changed:
-        if isinstance(tree, dict | list):
-            tree[key] = after[key]
-        else:
-            object.__setattr__(tree, key, after[key])
-    return tree

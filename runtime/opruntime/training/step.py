@@ -9,6 +9,7 @@ from opruntime.calls.jit import Jitted, JittedMethod, jit
 from opruntime.errors import DeviceError
 from opruntime.training.feed import Batch
 from opruntime.training.leaves import is_numeric
+from opruntime.training.objects import data_of
 from opruntime.training.state import JobState
 
 
@@ -25,7 +26,7 @@ class Step:
         self.jitted = given or jit(function, device=job.device.name)
         self.call: Any = function if given else self.jitted
         self._job = job
-        self._must_exchange = must_exchange and any(map(is_numeric, trees.leaves(job.tree)))
+        self._must_exchange = must_exchange and any(map(is_numeric, trees.leaves(data_of(job.tree))))
 
     @contextmanager
     def checking_first(self, batch: Batch, results: list[Any]) -> Iterator[None]:
@@ -69,7 +70,7 @@ def _refuse_returned_state(result: Any, state: Any) -> None:
     """A step written for JAX would otherwise run to the end and learn nothing."""
 
     def shapes(tree: Any) -> dict[Any, Any]:
-        return {path: getattr(leaf, "shape", ()) for path, leaf in trees.leaves_by_path(tree).items()}
+        return {path: getattr(leaf, "shape", ()) for path, leaf in trees.leaves_by_path(data_of(tree)).items()}
 
     if isinstance(result, float | int) or getattr(result, "shape", None) == ():
         return
