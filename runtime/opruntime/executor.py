@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from opruntime.backends._slots import slot_of
@@ -11,9 +10,9 @@ from opruntime.errors import AssumptionFailed
 from opruntime.kernels._replay import Replayer, Segment
 from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.graph import KernelGraph
-from opruntime.kernels.host_step import HostCall, HostJump
 from opruntime.kernels.nodes import KernelNode
-from opruntime.kernels.run_arguments import prepare
+from opruntime.kernels.run_arguments import checked_arguments
+from opruntime.kernels.segments import split
 
 
 class Executor:
@@ -41,8 +40,8 @@ class Executor:
 
     def prepare(self, segment: Segment, walks: int) -> Callable[[], bool | None]:
         """What runs a segment that has no replay for these sizes yet, and has been walked so often for them."""
-        if segment.host is not None:
-            return segment.put(segment.host.bind())
+        if segment.bind_host is not None:
+            return segment.put(segment.bind_host())
         if self.replay and (not segment.atoms or walks >= self.graph.device.runs_before_capture):
             return segment.put(self.binding.capture(partial(self.walk, segment.nodes)))
         segment.put(walks + 1)
@@ -55,14 +54,14 @@ class Executor:
     def run(self, *arrays: Array) -> list[Array]:
         """The graph's outputs for these inputs. They belong to the caller."""
         with self.graph.arena.lock:
-            prepared, parameters = prepare(self.graph, arrays)
+            prepared, parameters = checked_arguments(self.graph, arrays)
             self._attach()
             try:
                 results = self.call(prepared, parameters)
             except AssumptionFailed as error:
                 if not self.graph.retrace(prepared):
                     raise ValueError(f"the graph does not fit these values: {error}") from None
-                prepared, parameters = prepare(self.graph, arrays)
+                prepared, parameters = checked_arguments(self.graph, arrays)
                 self._attach()
                 results = self.call(prepared, parameters)
             for array, copy, written in zip(arrays, prepared, self.graph.written, strict=True):
@@ -87,23 +86,6 @@ class Executor:
         results = [slot_of(ref.buffer) for ref in plan.results]
         self.binding = graph.device.binding(inputs, graph.written, results, graph.arena)
         waits = graph.has_guards or (bool(graph.checks) and not self._defer_faults)
-        self.replayer = Replayer(plan, self.binding, self._segments(graph.execution_order), waits)
+        segments = split(graph.execution_order, plan, self.binding, captures=self.replay)
+        self.replayer = Replayer(plan, self.binding, segments, waits)
         graph.arena.users.add(self.replayer)
-
-    def _segments(self, order: list[KernelNode]) -> list[Segment]:
-        """Each node that the host runs is a segment, and so is each stretch of launches between two of them."""
-        plan, segments = self.graph.plan, []
-        on_host = {at for at, node in enumerate(order) if node.is_host or (node.spec.op == "jump" and not self.replay)}
-        for start, stop in pairwise(sorted({0, len(order), *on_host, *[at + 1 for at in on_host]})):
-            nodes, spec = order[start:stop], order[start].spec
-            atoms, host = plan.atoms_of(nodes), None
-            if start in on_host:
-                host = (HostJump if spec.op == "jump" else HostCall)(nodes[0], plan, self.binding)
-            if isinstance(host, HostCall) and host.primitive.defines:  # it finds its own sizes too late for a key
-                atoms = [atom for atom in atoms if plan.stage_of(atom) is not host.stage]
-            segments.append(Segment(nodes, atoms, plan.sizes.known, host))
-        jumps = {at: s.nodes[0].spec.attributes for at, s in enumerate(segments) if isinstance(s.host, HostJump)}
-        places = {label: at for at, (label, *_) in jumps.items()}
-        for at, (_, target, *_) in jumps.items():
-            segments[at].target = places[target]
-        return segments

@@ -80,9 +80,9 @@ class _TimingExecutor(Executor):
             self._timed(node, partial(super().walk, (node,), stream))
 
     def prepare(self, segment: Segment, walks: int) -> Callable[[], bool | None]:
-        if segment.host is None:
+        if segment.bind_host is None:
             return super().prepare(segment, walks)
-        return partial(self._timed, segment.nodes[0], segment.host.bind())
+        return partial(self._timed, segment.nodes[0], segment.bind_host())
 
 
 def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]) -> Profile:

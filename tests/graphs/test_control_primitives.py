@@ -201,3 +201,29 @@ def test_late_sizes_in_a_loop_and_in_the_gradient_of_a_branch(device):
     inputs = [(floats(9, n)[:, 0].copy(),) for n in range(1, 7)]
     assert check(shrink, *inputs, device=device).cache_info().traces == 1
     assert check(rt.grad(loss), *inputs, device=device).cache_info().traces == 1
+
+
+def test_a_branch_that_skips_an_update_copies_nothing(device):
+    def step(w, g):
+        def update():
+            w[...] -= g
+
+        rt.cond(g[0] > 0, update, lambda: None)
+
+    check(step, *[(floats(1000), np.full(1000, sign)) for sign in (1.0, -1.0, 2.0)], device=device)
+    graph = rt.jit(step).graph(*to_device([floats(1000), floats(1000)], device))
+    assert [node.op for node in graph.execution_order[1:]] == ["cond", "subtract", "else", "end"]
+
+
+def test_a_fault_in_a_branch_leaves_what_it_would_have_updated(device):
+    def step(w, index):
+        def update():
+            w[0] = 5
+            w[...] = w * w[index]
+
+        rt.cond(index > 0, update, lambda: None)
+
+    w = to_device(np.ones(3), device)
+    with pytest.raises(IndexError):
+        rt.jit(step)(w, to_device(np.array(3), device))
+    assert w.tolist()[1:] == [1, 1]

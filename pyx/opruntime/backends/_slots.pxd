@@ -7,7 +7,7 @@ cdef class DeviceAddress:
     cdef readonly object dtype
     cdef readonly str format
     cdef readonly object owner  # Dropping this would leave ptr dangling.
-    cdef int64_t arena_offset  # -1 outside the arena
+    cdef readonly int64_t arena_offset  # -1 outside the arena
     cdef bint rebound_each_call  # an input or a result
 
 

@@ -29,10 +29,6 @@ def set_size(DeviceAddress slot not None, int64_t size):
     slot.size = size
 
 
-def arena_offset(DeviceAddress slot not None):
-    return None if slot.arena_offset < 0 else slot.arena_offset
-
-
 cpdef DeviceAddress slot_of(buffer):
     """The buffer's slot, made at first use."""
     cdef DeviceAddress slot = buffer.slot

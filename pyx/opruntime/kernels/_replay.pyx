@@ -110,19 +110,18 @@ cdef class Placements(ShapeCache):
 
 @cython.final
 cdef class Segment(ShapeCache):
-    """A stretch of launches, or one node that `host` runs. If that jumps, the run goes on after segment `target`.
-
-    An entry is what replays it, or else how often it has been walked.
+    """A stretch of launches, or a host node, whose step `bind_host` makes. If that returns True,
+    the run goes on after segment `target`. An entry is its step, or else how often it has been walked.
     """
 
     cdef readonly list nodes
-    cdef readonly object host
+    cdef readonly object bind_host
     cdef public Py_ssize_t target
     cdef bint exchanges, is_late
 
-    def __init__(self, list nodes, atoms, dict known, host):
+    def __init__(self, list nodes, atoms, dict known, bind_host):
         ShapeCache.__init__(self, atoms, known)
-        self.nodes, self.host = nodes, host
+        self.nodes, self.bind_host = nodes, bind_host
         self.exchanges = any([node.spec.exchanges for node in nodes])
         self.is_late = any([atom.late for atom in atoms])
 

@@ -32,9 +32,9 @@ class Placements(ShapeCache):
 @final
 class Segment(ShapeCache):
     nodes: list[KernelNode]
-    host: Any
+    bind_host: Any
     target: int
-    def __init__(self, nodes: list[KernelNode], atoms: Sequence[Expr], known: dict[Expr, Any], host: Any) -> None: ...
+    def __init__(self, nodes: list[KernelNode], atoms: Sequence[Expr], known: Any, bind_host: Any) -> None: ...
 
 @final
 class Replayer:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime.backends._slots import arena_offset
 from opruntime.ir.kernel import Buffer, Ref
 from opruntime.kernels.nodes import KernelNode
 
@@ -19,8 +18,8 @@ def _describe_output(info: Any, index: int, ref: Ref) -> str:
         shape = info.output_shape(index)
     except LookupError:
         shape = ref.shape
-    offset = arena_offset(info.output_device_address(index))
-    place = ref.buffer.home.name.lower() if offset is None else f"arena offset {offset}"
+    offset = info.output_device_address(index).arena_offset
+    place = ref.buffer.home.name.lower() if offset < 0 else f"arena offset {offset}"
     return f"{shape} {info.output_type(index)} {info.output_format(index)}, {place}"
 
 

@@ -15,7 +15,7 @@ from opruntime.kernels.graph import KernelGraph
 from opruntime.kernels.nodes import KernelNode
 
 
-def prepare(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tuple[Any, ...]]:
+def checked_arguments(graph: KernelGraph, given: Sequence[Any]) -> tuple[list[Array], tuple[Any, ...]]:
     """The arrays in the layouts that the kernels read, copied where they differ, and the graph's parameters."""
     if len(given) != len(graph.inputs):
         raise TypeError(f"the graph has {len(graph.inputs)} inputs, but run was given {len(given)} arrays")

@@ -22,7 +22,7 @@ from opruntime.passes.statements import (
     row_major_strides,
     same_elements,
 )
-from opruntime.primitives.control import Loop
+from opruntime.primitives.control import Branch, Loop
 from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
 from opruntime.primitives.host import Opaque
 from opruntime.primitives.matmul import MATMUL
@@ -351,10 +351,28 @@ class _Assigner:
         outputs = [fresh(out.shape, out.dtype) for out in node.outputs]
         if primitive.overwrites_first:
             outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
+        if isinstance(primitive, Branch):
+            self._keep_in_place(node, inputs[1:], outputs)
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)
         self.lowered.statements.append(Statement(op, primitive.name, inputs, outputs, detail, node.line))
         for out, ref in zip(node.outputs, outputs, strict=True):
             self._bind(out, ref)
+
+    def _keep_in_place(self, node: Node, inputs: list[Ref], outputs: list[Ref]) -> None:
+        """Where one side of a branch only passes an input on, the other overwrites that, and neither copies it."""
+        sides = node.primitive.subgraphs
+        inner = [step.primitive for side in sides for step in side.nodes]
+        may_stop = any(isinstance(primitive, Opaque) or primitive is CHECK_INDEX for primitive in inner)
+        taken: set[Buffer] = set()
+        for side in sides:
+            places = {given.value: ref for given, ref in zip(side.inputs, inputs, strict=True)}
+            for position, ref in enumerate(map(places.get, side.outputs)):
+                if ref is None or ref.buffer in taken or outputs[position].buffer in taken:
+                    continue
+                is_safe = ref.buffer.home is Home.ARENA or not may_stop
+                if is_safe and self._may_overwrite(ref, node.outputs[position], self.now):
+                    outputs[position] = ref
+                    taken.add(ref.buffer)
 
     def _loop(self, node: Node, loop: Loop) -> None:
         """Its body overwrites the condition and the carried values, so each needs a buffer that nothing else reads."""

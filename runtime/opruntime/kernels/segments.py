@@ -1,16 +1,41 @@
-"""Running a host node: Python, on array views of the cached addresses."""
+"""Splits an execution order at the nodes that Python runs, on array views of the cached addresses."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from opruntime.backends import device_of
 from opruntime.backends._slots import slot_of
 from opruntime.backends.base import Array, Binding
 from opruntime.errors import AssumptionFailed, at_line
-from opruntime.ir.kernel import Home, Ref
+from opruntime.ir.kernel import Home, Jump, KernelSpec, Ref
 from opruntime.ir.symbolic import compile_expressions
+from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 from opruntime.kernels.plan import Plan
+
+
+def split(order: list[KernelNode], plan: Plan, binding: Binding, *, captures: bool) -> list[Segment]:
+    """Each node that the host runs is a segment, and so is each stretch of launches between two of them."""
+    on_host = {at for at, node in enumerate(order) if node.is_host or (node.spec.op == "jump" and not captures)}
+    segments, jumps = [], {}
+    for start, stop in pairwise(sorted({0, len(order), *on_host, *[at + 1 for at in on_host]})):
+        nodes, spec = order[start:stop], order[start].spec
+        atoms = plan.atoms_of(nodes)
+        bind: Any = None
+        if spec.op == "host":
+            call = _HostCall(nodes[0], plan, binding)
+            bind = call.bind
+            if call.primitive.defines:  # it finds its own sizes too late for a key
+                atoms = [atom for atom in atoms if plan.stage_of(atom) is not call.stage]
+        elif start in on_host:
+            bind, jumps[len(segments)] = partial(_bind_jump, spec, plan, binding), Jump(*spec.attributes)
+        segments.append(Segment(nodes, atoms, plan.sizes.known, bind))
+    places = {jump.label: at for at, jump in jumps.items()}
+    for at, jump in jumps.items():
+        segments[at].target = places[jump.target]
+    return segments
 
 
 def _viewer(ref: Ref, plan: Plan) -> Callable[[], Array]:
@@ -30,27 +55,20 @@ def _viewer(ref: Ref, plan: Plan) -> Callable[[], Array]:
     return lambda: fixed
 
 
-class HostJump:
-    """A jump that the device cannot capture."""
+def _bind_jump(spec: KernelSpec, plan: Plan, binding: Binding) -> Callable[[], bool]:
+    """What tells, in the current plan, whether the jump is taken."""
+    condition = _viewer(spec.inputs[0], plan) if spec.inputs else lambda: True
+    when, waits = Jump(*spec.attributes).when, bool(spec.inputs) or spec.after_check
 
-    def __init__(self, node: KernelNode, plan: Plan, binding: Binding) -> None:
-        self.spec, self.plan, self.binding = node.spec, plan, binding
+    def is_taken() -> bool:
+        if waits:
+            binding.wait()
+        return bool(condition()) is when
 
-    def bind(self) -> Callable[[], bool]:
-        """What tells, for the current plan, whether the jump is taken."""
-        spec, wait, when = self.spec, self.binding.wait, self.spec.attributes[2]
-        condition = _viewer(spec.inputs[0], self.plan) if spec.inputs else lambda: True
-        waits = bool(spec.inputs) or spec.after_check
-
-        def is_taken() -> bool:
-            if waits:
-                wait()
-            return bool(condition()) is when
-
-        return is_taken
+    return is_taken
 
 
-class HostCall:
+class _HostCall:
     """A node of a `HostPrimitive`."""
 
     def __init__(self, node: KernelNode, plan: Plan, binding: Binding) -> None:
