@@ -135,6 +135,7 @@ def collatz(n, log):
     return rt.while_loop(lambda state: state[1] != 1, body, (0, n))
 
 
+@pytest.mark.needs_replays
 def test_on_the_cpu_no_python_runs_between_iterations():
     log = np.zeros(4, int)
     run, executor = compiled(collatz, np.array(6), log)

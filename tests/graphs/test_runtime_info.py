@@ -1,6 +1,7 @@
 """What is launched is what `runtime_info` reports, by every route."""
 
 import numpy as np
+import pytest
 
 import opruntime as rt
 from opruntime.ir.kernel import Ref
@@ -63,6 +64,7 @@ def contents(graph, node):
     return to_host(graph.device.view(slot.owner, slot.ptr, slot.dtype, shape, (shape[1] * size, size)))
 
 
+@pytest.mark.needs_replays
 def test_runtime_info_follows_replays_of_earlier_shapes(device):
     def step(x, w):
         return np.sort(x, axis=0).cumsum(1).cumsum(1) @ w
@@ -79,6 +81,7 @@ def test_runtime_info_follows_replays_of_earlier_shapes(device):
     assert graph.resize_count == 2
 
 
+@pytest.mark.needs_replays
 def test_scalars_and_late_sizes_that_were_seen_before_need_no_new_plan_or_walk(monkeypatch):
     def step(x, rate):
         return np.heaviside(x[x > 0], rate) * np.interp(rate, [0, 1], x[:2], period=2 * rate)

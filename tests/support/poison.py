@@ -61,5 +61,6 @@ def install(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def poisoned_arena(monkeypatch):
-    install(monkeypatch)
+def poisoned_arena(monkeypatch, request):
+    if not request.node.get_closest_marker("needs_replays"):
+        install(monkeypatch)
