@@ -19,7 +19,8 @@ from opruntime.kernels.plan import Plan
 def split(order: list[KernelNode], plan: Plan, binding: Binding, *, captures: bool) -> list[Segment]:
     """Each node that the host runs is a segment, and so is each stretch of launches between two of them."""
     on_host = {at for at, node in enumerate(order) if node.is_host or (node.spec.op == "jump" and not captures)}
-    segments, jumps = [], {}
+    segments: list[Segment] = []
+    jumps = {}
     for start, stop in pairwise(sorted({0, len(order), *on_host, *[at + 1 for at in on_host]})):
         nodes, spec = order[start:stop], order[start].spec
         atoms = plan.atoms_of(nodes)
