@@ -72,7 +72,7 @@ def test_same_as_python_in_one_trace(step, device):
     assert check(step, *SIGNS, device=device).cache_info().traces == 1
 
 
-def test_a_swap_and_a_loop_of_no_turns():
+def test_a_swap_and_a_loop_of_no_iterations():
     def step(x, iterations):
         return rt.while_loop(lambda s: s[0] < iterations, lambda s: (s[0] + 1, s[2], s[1] + s[2]), (0, x, x))
 

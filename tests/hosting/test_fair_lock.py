@@ -112,7 +112,7 @@ def test_a_signal_handler_may_call_what_its_thread_waits_for(runner):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_fork_while_another_thread_has_the_turn(runner):
+def test_fork_while_another_thread_holds_the_lock(runner):
     with stuck_in_a_run(runner) as (run, _):
         child = os.fork()
         if child == 0:

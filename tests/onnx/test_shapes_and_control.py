@@ -86,7 +86,7 @@ def test_if_follows_its_condition_and_has_a_gradient(other, traces):
     assert model.cache_info().traces <= traces
 
 
-def test_a_loop_collects_as_many_rows_as_it_has_turns(device):
+def test_a_loop_collects_as_many_rows_as_it_has_iterations(device):
     model, expected = loaded(parsed(HALVING))
     for peak, most in [(8, 99), (100, 2**62), (100, 2), (0, 5)]:
         assert_agrees(model, expected, np.float32([peak, 1]), np.array(most), device=device)

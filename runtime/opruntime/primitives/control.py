@@ -12,15 +12,14 @@ from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
 from opruntime.primitives.host import Opaque
 
 
-@dataclass(eq=False, repr=False)
 class Guard(Opaque):
     """Its 0-d boolean operand must be true. Otherwise the run ends in `AssumptionFailed(message, label)`."""
 
-    message: str
-    label: Any = None
-
     name = "guard"
     assumes = True
+
+    def __init__(self, message: str, label: Any = None) -> None:
+        self.message, self.label = message, label
 
 
 def guard(condition: Value, message: str, label: Any = None) -> None:

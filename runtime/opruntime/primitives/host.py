@@ -117,16 +117,14 @@ class Scalar(HostPrimitive):
         return [np.array(number, self.types[0][1])]
 
 
-@dataclass(eq=False, repr=False)
 class SizeGuard(HostPrimitive):
     """Its one late expression must be as `expected`. `label` becomes `AssumptionFailed.guard`."""
 
-    expression: Expr
-    expected: Any
-    label: Any = None
-
     name = "assume"
     assumes = True
+
+    def __init__(self, expression: Expr, expected: Any, label: Any = None) -> None:
+        self.expression, self.expected, self.label = expression, expected, label
 
     def run(self, found: Any) -> Sequence[Any]:
         if found != self.expected:
