@@ -1,5 +1,7 @@
 """A job that is restored in a new process goes on as an unbroken one: its draws, its batches and its variables."""
 
+import copy
+import itertools
 import random
 import signal
 import sys
@@ -12,6 +14,7 @@ import scipy.stats
 
 import opruntime as rt
 from opruntime import trees
+from opruntime.training.reach import Reach
 from support.arrays import to_host
 from training import format1_jobs
 
@@ -259,6 +262,32 @@ def test_a_signal_in_the_middle_of_a_read(path, prefetch):
     assert wanted[resumed.step_count :] == resumed.run(batches)
 
 
+class Augmented:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index + rt.random.uniform(dtype=float) + np.random.rand()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loader_whose_workers_draw(path):
+    torch = pytest.importorskip("torch")
+
+    def job():
+        start_process()
+        loader = torch.utils.data.DataLoader(Augmented(), shuffle=True, num_workers=1, multiprocessing_context="fork")
+        return rt.Trainer(lambda state, x: x.sum(), {}), loader
+
+    trainer, loader = job()
+    trainer.run(loader, 8)
+    trainer.save(path)
+    wanted = trainer.run(loader, 10)
+    trainer, loader = job()
+    trainer.restore(path)
+    assert trainer.run(loader, 10) == wanted
+
+
 def test_other_data_starts_at_its_beginning(path):
     def resumed():
         trainer = rt.Trainer(lambda state, x: x.sum(), {})
@@ -300,3 +329,49 @@ def test_a_checkpoint_of_format_1_goes_on_training(name, device, path):
     state = rt.load(old, like=like)["state"]
     state["optimizer"].update(state["params"], state["params"])
     assert int(state["optimizer"].step_count) == 6
+
+
+def test_an_iterator_that_starts_over_is_pointed_out(path):
+    def batches():
+        rng = np.random.default_rng(0)
+        while True:
+            yield {"x": rng.random(1)}
+
+    def job():
+        trainer = rt.Trainer(lambda state, batch: batch["x"].sum(), {})
+        if path.exists():
+            trainer.restore(path)
+        return trainer
+
+    wanted = job().run(batches(), 5)
+    first = job()
+    first.run(batches(), 3)
+    first.save(path)
+    assert job().run(itertools.islice(batches(), 3, None), 2) == wanted[3:]
+    with pytest.warns(RuntimeWarning, match="may repeat them all") as caught:
+        job().run(batches(), 2)
+    assert caught[0].filename == __file__
+
+
+def test_data_is_not_searched():
+    rows, tree, rng = [list(range(1000))] * 2000, 0, random.Random()
+    for _ in range(4):
+        tree = [copy.deepcopy(tree) for _ in range(20)]
+    reach = Reach({"step": lambda: (rows, tree, rng)})
+    assert list(reach.generators()) == [("rng",)]
+    assert ("rows", 0) not in reach.places and len(reach.places) <= 50_000
+
+
+def test_nan_outside_the_state_counts_unless_it_was_there_at_first(path):
+    log, weights = np.full(3, np.nan), np.ones(1)
+
+    def step(state, x):
+        log[0] = weights[0] = x[0]
+
+    trainer = rt.Trainer(step, {})
+    trainer.save(path)
+    trainer.run(ONES)
+    trainer.save(path)
+    trainer.run([np.full(1, np.nan)])
+    with pytest.raises(ValueError, match="weights holds NaN"):
+        trainer.save(path)

@@ -159,7 +159,9 @@ class _Forward:
 
 
 def _is_differentiated(path: tuple[Any, ...], leaf: Any) -> bool:
-    return models.is_parameter(leaf) if models.is_inside_object(path) else not (leaf is None or models.is_object(leaf))
+    if models.is_inside_object(path):
+        return models.is_parameter(leaf)
+    return type(leaf) is np.ndarray or not (leaf is None or models.is_object(leaf))
 
 
 def _refuse_objects_without_parameters(tree: Any) -> None:

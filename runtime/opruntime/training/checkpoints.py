@@ -5,18 +5,15 @@ import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opruntime import trees
-from opruntime.tracing.tensor import is_array
 from opruntime.training import files
-from opruntime.training.leaves import differences, is_numeric, is_untyped, on_host, real_array
+from opruntime.training.leaves import differences, has_nan, is_untyped
 from opruntime.training.migration import with_new_fields
 from opruntime.training.objects import data_of, take_free_attributes
 from opruntime.training.outside import restore_generators, unreadable_generators
 from opruntime.training.signals import Signals
 from opruntime.training.state import JobState
-from opruntime.training.tensor_files import Stored, host_blocks
+from opruntime.training.tensor_files import Stored
 from opruntime.trees import Path
 
 
@@ -26,7 +23,7 @@ def save(job: JobState, path: files.FilePath, *, allow_nan: bool) -> None:
         survey = job.survey()
         outside = job.outside.changed(survey)
         if not allow_nan and os.path.exists(path):
-            _refuse_nan(path, job.tree, outside)
+            _refuse_nan(path, job.tree, {k: x for k, x in outside.items() if k not in job.outside.began_with_nan})
         files.save(path, job.contents() | {"outside": outside, "ranks": job.all_ranks(survey)})
     _warn("CuPy does not show the state of {}, so a resumed job draws other numbers", unreadable_generators(survey))
 
@@ -34,11 +31,9 @@ def save(job: JobState, path: files.FilePath, *, allow_nan: bool) -> None:
 def _refuse_nan(path: files.FilePath, state: Any, outside: dict[Path, Any]) -> None:
     leaves = {("state", *keys): leaf for keys, leaf in trees.leaves_by_path(data_of(state)).items()} | outside
     for keys, leaf in leaves.items():
-        if is_numeric(leaf):
-            array = real_array(leaf) if is_array(real_array(leaf)) else on_host(leaf)
-            if array.dtype.kind not in "biu" and any(np.isnan(block).any() for block in host_blocks(array)):
-                problem = f"{trees.spell(keys[0], keys[1:])} holds NaN, so {path} was not replaced"
-                raise ValueError(f"{problem}; save under another name, or pass allow_nan=True")
+        if has_nan(leaf):
+            problem = f"{trees.spell(keys[0], keys[1:])} holds NaN, so {path} was not replaced"
+            raise ValueError(f"{problem}; save under another name, or pass allow_nan=True")
 
 
 class _Common(NamedTuple):

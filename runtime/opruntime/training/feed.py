@@ -78,8 +78,21 @@ class Feed:
             else:
                 self._beginnings.clear()
             self._start_states, self._first_batch = before, _fingerprint(first[0])
+        elif not self._can_restart:
+            self._note_first_of_stream(_fingerprint(first[0]))
         self.iterator, self.begun, self.used = chain(first, iterator), self.begun + 1, 0
         return True
+
+    def _note_first_of_stream(self, fingerprint: int) -> None:
+        """An iterator's owner may have moved it on already, so none of its batches can be dropped."""
+        if self._first_batch is None:
+            self._first_batch = fingerprint
+        elif self._first_batch == fingerprint and not self.begun:
+            problem = (
+                "this iterator starts with the batch that the restored job started with, so it may repeat them all"
+            )
+            remedy = "Skip step_count batches, or give a function that makes it: run(lambda epoch: batches())"
+            warnings.warn(f"{problem}. {remedy}.", RuntimeWarning, 6)
 
     def _started(self, epoch: int) -> Iterator[Any]:
         """`islice` hides the iterator, since some loaders are their own and would start again at each `iter`."""
@@ -110,6 +123,8 @@ class Feed:
 
     def bookmark(self) -> Bookmark | None:
         """A tree that can be saved, from which `resume` finds this place."""
+        if not self._can_restart and self.iterator is not None:
+            return {"source": None, "first_batch": self._first_batch, "epoch": 0}
         if not (self._can_restart and self.begun):
             return None
         if self._is_fixed:
@@ -129,6 +144,8 @@ class Feed:
 
     def resume(self, mark: Bookmark) -> None:
         """Go to the place, if this is the data that it lies in."""
+        if not self._can_restart and mark["source"] is None:
+            self._first_batch = mark["first_batch"]
         if not self._can_restart or mark["source"] != [type(self.source).__name__, self.length]:
             return
         own = self._own_generators()
@@ -193,8 +210,11 @@ def _copied(part: Any) -> Any:
 
 def _fingerprint(batch: Any) -> int:
     crc = 0
-    for place in Reach({"": batch}).places.values():
-        leaf = real_array(from_other_library(place.value))
+    parts = batch if type(batch) in (tuple, list) else [batch]
+    if not all(map(is_array, parts)):
+        parts = [place.value for place in Reach({"": batch}).places.values()]
+    for part in parts:
+        leaf = real_array(from_other_library(part))
         if is_array(leaf) and can_hold(leaf.dtype):
             crc = crc_of(leaf, crc)
         elif not is_array(leaf) and (is_numeric(leaf) or type(leaf) is str):

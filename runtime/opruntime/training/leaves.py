@@ -11,7 +11,7 @@ from opruntime.backends.base import Array
 from opruntime.tracing.eager import array_of, asarray
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.training import generators
-from opruntime.training.tensor_files import Stored, bfloat16
+from opruntime.training.tensor_files import Stored, bfloat16, holds_nan
 from opruntime.trees import Path
 
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float), complex: np.dtype(complex)}
@@ -56,6 +56,11 @@ def on_host(leaf: Any) -> np.ndarray[Any, Any]:
     """A numeric leaf as a NumPy array, which may share its memory."""
     leaf = leaf.read() if type(leaf) is Stored else real_array(leaf)
     return np.asarray(device_of(leaf).download(leaf) if is_array(leaf) else leaf, _NUMBER_DTYPES.get(type(leaf)))
+
+
+def has_nan(leaf: Any) -> bool:
+    array = real_array(leaf)
+    return is_numeric(leaf) and holds_nan(array if is_array(array) else on_host(array))
 
 
 def of_same_kind(model: Any, value: Any) -> Any:

@@ -9,7 +9,7 @@ from opruntime.backends.base import Device
 from opruntime.models import attributes_of
 from opruntime.tracing.tensor import is_array
 from opruntime.training import generators
-from opruntime.training.leaves import is_numeric, is_writable, on_host, real_array
+from opruntime.training.leaves import has_nan, is_numeric, is_writable, on_host, real_array
 from opruntime.training.reach import Place, Reach
 from opruntime.training.tensor_files import Stored, can_hold, crc_of
 from opruntime.trees import Path
@@ -29,6 +29,7 @@ class Outside:
     def __init__(self, step: Any) -> None:
         self._step = step
         self._first: dict[Path, Any] | None = None
+        self.began_with_nan: set[Path] = set()  # such as a log that is filled as the job goes
 
     def survey(self, state: Any, data: Any = None) -> Survey:
         """The values in `data` are left out, since the feed finds its own way back."""
@@ -51,7 +52,9 @@ class Outside:
 
     def start(self, state: Any) -> None:
         if self._first is None:
-            self._first = {path: _fingerprint(value) for path, value in self.survey(state).values.items()}
+            values = self.survey(state).values
+            self._first = {path: _fingerprint(value) for path, value in values.items()}
+            self.began_with_nan = {path for path, value in values.items() if has_nan(value)}
 
     def changed(self, survey: Survey) -> dict[Path, Any]:
         """The items that a list has gained are a log, and do not count."""

@@ -18,7 +18,9 @@ from opruntime.training.generators import kind_of
 from opruntime.training.leaves import is_numeric
 from opruntime.trees import Path
 
-MOST_ITEMS = 10_000  # a longer container is data, which would take seconds to search
+_MOST_ITEMS = 10_000  # a larger container is data, which would take seconds to search
+_LONG_SEQUENCE = 100  # its items are taken to be alike
+_MOST_PLACES = 50_000  # from one root
 
 
 class Place(NamedTuple):
@@ -66,13 +68,17 @@ class Reach:
         seen: dict[int, Any] = {}
         for name, root in roots.items():
             waiting = deque([((name,), Place(root, None, True))])
-            while waiting:
+            for _ in range(_MOST_PLACES):
+                if not waiting:
+                    break
                 path: Path
                 path, place = waiting.popleft()
                 self.places[path], item = place, place.value
                 if id(item) in seen or item is None or type(item) is str or is_numeric(item) or kind_of(item):
                     continue
                 seen[id(item)] = item
+                if len(waiting) > _MOST_PLACES:
+                    continue
                 is_users = self._has_users_data(item, place.is_users)
                 waiting += [(inner, Place(value, put, is_users)) for inner, value, put in self._steps(path, item)]
 
@@ -164,9 +170,14 @@ class Reach:
             yield (unique,), value, put
 
 
+def _size_of(container: Any) -> int:
+    first = container[0] if isinstance(container, list | tuple) and len(container) > _LONG_SEQUENCE else None
+    return len(container) * (max(len(first), 1) if isinstance(first, dict | list | tuple) else 1)
+
+
 def _item_steps(path: Path, item: Any) -> Iterator[_Step]:
     kind = type(item)
-    if issubclass(kind, dict | list | tuple | deque) and len(item) <= MOST_ITEMS:
+    if issubclass(kind, dict | list | tuple | deque) and _size_of(item) <= _MOST_ITEMS:
         pairs = [*dict.items(item)] if issubclass(kind, dict) else [*enumerate(item)]
         for position, (key, value) in enumerate(pairs):
             put = None if issubclass(kind, tuple) else partial(item.__setitem__, key)

@@ -68,6 +68,10 @@ def crc_of(array: Array, crc: int = 0) -> int:
     return crc
 
 
+def holds_nan(array: Array) -> bool:
+    return array.dtype.kind not in "biu" and any(np.isnan(block).any() for block in host_blocks(array))
+
+
 def _checksum(covered: list[str], entries: dict[str, Any], crcs: dict[str, int]) -> str:
     tensors = [[name, entries[name]["dtype"], entries[name]["shape"], crcs[name]] for name in sorted(entries)]
     return f"{zlib.crc32(json.dumps([covered, tensors], separators=(',', ':')).encode()):08x}"
