@@ -31,10 +31,14 @@ struct Extent {
 // What the steps of one task share.
 struct Frame {
     View* views;       // the spills of chains lie just before them
+    const char* code;  // the machine code of the loop's chains, if they have any
     bool has_company;  // other cores are working on the same long loop
     bool faulted;
     Status fault;
 };
+
+// A fold takes a line in runs of this many bytes, whose totals it combines pairwise to be as accurate as NumPy.
+constexpr int64_t kRunBytes = 64 * OPRUNTIME_VECTOR_BYTES;
 
 struct Step;
 using Routine = void (*)(const Step& step, Frame& frame, Extent extent);

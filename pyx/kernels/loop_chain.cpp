@@ -1,4 +1,4 @@
-// The step that runs a chain over a tile, block by block. See Note [Chains].
+// The steps that run a chain over a tile: as links (see Note [Chains]), or as machine code (see Note [Emitting]).
 #include "loop_chain.h"
 
 #include <algorithm>
@@ -17,8 +17,14 @@ struct Chain {
     List<int64_t> outputs;  // the views that it writes, other than slots and booleans
 };
 
-bool is_one_line(const Chain& chain, const Frame& frame, Extent extent) {
-    for (const ChainOperand& operand : chain.operands) {
+struct EmittedChain {
+    int64_t entry;       // within the loop's code
+    int64_t run_length;  // in elements if it folds, and else 0
+    List<ChainOperand> operands;
+};
+
+bool is_one_line(List<ChainOperand> operands, const Frame& frame, Extent extent) {
+    for (const ChainOperand& operand : operands) {
         if (frame.views[operand.view].outer != extent.inner * operand.itemsize) return false;
     }
     return true;
@@ -38,7 +44,7 @@ template <class T>
 void run_chain(const Step& step, Frame& frame, Extent extent) {
     constexpr int64_t vector = simd::kVectorBytes;
     const Chain& chain = *pointer<const Chain>(step.details[0]);
-    if (extent.outer > 1 && is_one_line(chain, frame, extent)) extent = {1, extent.outer * extent.inner};
+    if (extent.outer > 1 && is_one_line(chain.operands, frame, extent)) extent = {1, extent.outer * extent.inner};
     const Link* links = chain.links;
     char* views = reinterpret_cast<char*>(frame.views);
     const int64_t end = extent.inner * sizeof(T);
@@ -64,5 +70,19 @@ void run_chain(const Step& step, Frame& frame, Extent extent) {
 // The first detail is the chain.
 OPRUNTIME_ROUTINE(chain_float32) { run_chain<float>(step, frame, extent); }
 OPRUNTIME_ROUTINE(chain_float64) { run_chain<double>(step, frame, extent); }
+
+OPRUNTIME_ROUTINE(emitted_chain) {
+    using Code = void (*)(View* views, int64_t lines, int64_t count, int64_t first, int64_t has_company);
+    const EmittedChain& chain = *pointer<const EmittedChain>(step.details[0]);
+    const auto code = reinterpret_cast<Code>(reinterpret_cast<uintptr_t>(frame.code) + chain.entry);
+    if (chain.run_length == 0) {
+        if (extent.outer > 1 && is_one_line(chain.operands, frame, extent)) extent = {1, extent.outer * extent.inner};
+        return code(frame.views, extent.outer, extent.inner, 0, frame.has_company);
+    }
+    // The totals of a line's last run may reach into the next line or the slot's padding, so those runs go first.
+    for (int64_t first = (extent.inner - 1) & -chain.run_length; first >= 0; first -= chain.run_length) {
+        code(frame.views, extent.outer, std::min(chain.run_length, extent.inner - first), first, frame.has_company);
+    }
+}
 
 }  // namespace loop

@@ -51,6 +51,7 @@ struct Program {
 // One loop's words: this header, its sizes, and for each operand an address and its strides in bytes.
 struct Loop {
     const Program* program;
+    const char* code;
     int64_t partial_count, partial_stride;  // in elements
 
     const int64_t* sizes() const { return reinterpret_cast<const int64_t*>(this + 1); }
@@ -69,6 +70,7 @@ class Walk {
 public:
     Walk(const Loop& loop, int64_t part, int64_t parts) : loop_(loop), program_(*loop.program), part_(part) {
         frame_.has_company = parts > 1 && loop.picoseconds() >= 2 * kSmallLoop && threads::has_company();
+        frame_.code = loop.code;
         const int64_t grain = program_.shared_axis == inner_axis() ? kGrain / 4 : 1;
         range_ = threads::share(loop.sizes()[program_.shared_axis], part, parts, grain);
         choose_tile();

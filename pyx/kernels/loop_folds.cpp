@@ -1,4 +1,7 @@
 // Reductions of a tile into running totals. The tile is contiguous along its inner axis.
+//
+// An emitted chain may have folded each run of a line into the run's first vector already, which the step's first
+// detail tells. It keeps the order of `fold_short_runs`: change the two together.
 #include <cmath>
 
 #include "loop.h"
@@ -50,7 +53,7 @@ struct Minimum {
 };
 
 template <class T>
-constexpr int64_t kLongestRun = 64 * kLanes<T>;  // longer ones are halved, which keeps sums as accurate as NumPy's
+constexpr int64_t kLongestRun = kRunBytes / sizeof(T);
 
 template <class T, size_t... Lane>
 constexpr Vec<T> lane_numbers(std::index_sequence<Lane...>) {
@@ -59,7 +62,7 @@ constexpr Vec<T> lane_numbers(std::index_sequence<Lane...>) {
 
 // Folds each of `Lines` lines into a vector. Doing several at once shares the work of the loop.
 template <class T, class Op, int Lines>
-OPRUNTIME_INLINE std::array<Vec<T>, Lines> fold_short_runs(View tile, int64_t count) {
+OPRUNTIME_INLINE std::array<Vec<T>, Lines> fold_short_runs(View tile, int64_t count, bool is_folded) {
     constexpr int64_t lanes = kLanes<T>;
     const Op op;
     std::array<Vec<T>, Lines> totals;
@@ -67,34 +70,35 @@ OPRUNTIME_INLINE std::array<Vec<T>, Lines> fold_short_runs(View tile, int64_t co
 #pragma GCC unroll 4
         for (int line = 0; line < Lines; ++line) totals[line] = update(tile.line<T>(line), totals[line]);
     };
-    int64_t at = (count - 1) % uint64_t{lanes} + 1;
-    if (at == lanes) {
-        for_each_line([](const T* values, Vec<T>&) { return simd::load(values); });
-    } else {
-        const auto wanted = lane_numbers<T>(std::make_index_sequence<lanes>()) < T(at);
-        const Vec<T> identity = simd::splat(Op::template kIdentity<T>);
-        const simd::FirstLanes<T> first(at);
-        for_each_line([&](const T* values, Vec<T>&) {
-            return wanted ? count < lanes ? first.load(values) : simd::load(values) : identity;
-        });
-    }
+    const Vec<T> identity = simd::splat(Op::template kIdentity<T>);
+    for_each_line([&](const T*, Vec<T>&) { return identity; });
+    if (is_folded) count = std::min(count, lanes);
+    int64_t at = 0;
     for (; count - at >= 4 * lanes; at += 4 * lanes) {
         for_each_line([&](const T* values, Vec<T>& total) {
             const Vec<T> front = op(simd::load(values + at), simd::load(values + at + lanes));
             return op(total, op(front, op(simd::load(values + at + 2 * lanes), simd::load(values + at + 3 * lanes))));
         });
     }
-    for (; at != count; at += lanes) {
+    for (; count - at >= lanes; at += lanes) {
         for_each_line([&](const T* values, Vec<T>& total) { return op(total, simd::load(values + at)); });
+    }
+    if (at != count) {
+        const auto wanted = lane_numbers<T>(std::make_index_sequence<lanes>()) < T(count - at);
+        const simd::FirstLanes<T> first(count - at);
+        for_each_line(
+            [&](const T* values, Vec<T>& total) { return op(total, wanted ? first.load(values + at) : identity); });
     }
     return totals;
 }
 
 template <class T, class Op>
-Vec<T> fold_run(T* values, int64_t count) {
-    if (count <= kLongestRun<T>) return fold_short_runs<T, Op, 1>({reinterpret_cast<char*>(values), 0, 0}, count)[0];
-    const int64_t half = round_up(count / 2, 4 * kLanes<T>);
-    return Op()(fold_run<T, Op>(values, half), fold_run<T, Op>(values + half, count - half));
+Vec<T> fold_run(T* values, int64_t count, bool is_folded) {
+    if (count <= kLongestRun<T>) {
+        return fold_short_runs<T, Op, 1>({reinterpret_cast<char*>(values), 0, 0}, count, is_folded)[0];
+    }
+    const int64_t half = round_up(count / 2, kLongestRun<T>);
+    return Op()(fold_run<T, Op>(values, half, is_folded), fold_run<T, Op>(values + half, count - half, is_folded));
 }
 
 template <class Op, class V>
@@ -129,20 +133,21 @@ template <class T, class Op>
 void fold_inner(const Step& step, const Frame& frame, Extent extent) {
     constexpr int group = 16 / sizeof(T);
     const View tile = frame.views[step.views[0]], totals = frame.views[step.views[1]];
+    const bool is_folded = step.details[0];
     if (totals.outer == 0 && tile.outer == extent.inner * tile.inner) extent = {1, extent.outer * extent.inner};
     int64_t line = 0;
     if (totals.outer == sizeof(T) && extent.inner <= kLongestRun<T>) {
         for (Vec<T, group> sums; line + group <= extent.outer; line += group) {
             const View lines{tile.line<char>(line), tile.outer, tile.inner};
             std::memcpy(&sums, totals.line<T>(line), sizeof sums);
-            sums = Op()(sums, fold_each<Op>(fold_short_runs<T, Op, group>(lines, extent.inner)));
+            sums = Op()(sums, fold_each<Op>(fold_short_runs<T, Op, group>(lines, extent.inner, is_folded)));
             std::memcpy(totals.line<T>(line), &sums, sizeof sums);
         }
     }
     // The same order of lanes as above, so that a row's result does not depend on where it lies.
     for (; line < extent.outer; ++line) {
         T& total = *totals.line<T>(line);
-        total = Op()(total, simd::fold(fold_run<T, Op>(tile.line<T>(line), extent.inner), Op()));
+        total = Op()(total, simd::fold(fold_run<T, Op>(tile.line<T>(line), extent.inner, is_folded), Op()));
     }
 }
 
@@ -153,7 +158,7 @@ void sum_inner_compensated(const Step& step, const Frame& frame, Extent extent) 
     const View totals = frame.views[step.views[2]];
     for (int64_t line = 0; line < extent.outer; ++line) {
         T &total = *totals.line<T>(line), &error = *errors.line<T>(line);
-        const T term = simd::sum(fold_run<T, Add>(tile.line<T>(line), extent.inner)) + error;
+        const T term = simd::sum(fold_run<T, Add>(tile.line<T>(line), extent.inner, step.details[0])) + error;
         const T sum = total + term, dropped = term - (sum - total);
         error = std::isfinite(dropped) ? dropped : 0;
         total = sum;

@@ -1,63 +1,11 @@
-// The operations of a chain, and the names by which Python finds them. See Note [Chains].
+// The links of a chain, and the names by which Python finds them. See Note [Chains].
 #include <string_view>
 
 #include "loop_chain.h"
+#include "loop_operations.h"
 
 namespace loop {
 namespace {
-
-using simd::bits;
-
-template <class V>
-OPRUNTIME_INLINE V filled(simd::LaneOf<V> value) {
-    return simd::splat(value);
-}
-
-template <class V>
-OPRUNTIME_INLINE V choose(V mask, V yes, V no) {
-    return decltype(mask < mask)(mask) < 0 ? yes : no;
-}
-
-// In `result`, `a` is the accumulator, and `x` and `y` are the link's operands.
-#define OPERATION(Name, result)                          \
-    struct Name {                                        \
-        template <class V>                               \
-        OPRUNTIME_INLINE static V apply(V a, V x, V y) { \
-            return V(result);                            \
-        }                                                \
-    }
-
-OPERATION(Load, x);
-OPERATION(Negative, -a);
-OPERATION(Absolute, simd::absolute(a));
-OPERATION(Square, (a * a));
-OPERATION(Sign, a > 0 ? filled<V>(1) : a < 0 ? filled<V>(-1) : a + 0);
-OPERATION(Sqrt, simd::sqrt(a));
-OPERATION(Exp, simd::exp(a));
-OPERATION(Expm1, simd::expm1(a));
-OPERATION(Log, simd::log(a));
-OPERATION(Log1p, simd::log1p(a));
-OPERATION(Tanh, simd::tanh(a));
-OPERATION(Erf, simd::erf(a));
-OPERATION(MaskToNumber, bits(a) & bits(filled<V>(1)));
-OPERATION(Not, ~bits(a));
-OPERATION(And, bits(a) & bits(x));
-OPERATION(Or, bits(a) | bits(x));
-OPERATION(Xor, bits(a) ^ bits(x));
-OPERATION(Add, a + x);
-OPERATION(Subtract, a - x);
-OPERATION(Multiply, (a * x));
-OPERATION(Divide, a / x);
-OPERATION(Maximum, simd::maximum(a, x));
-OPERATION(Minimum, simd::minimum(a, x));
-OPERATION(Less, a < x);
-OPERATION(LessEqual, a <= x);
-OPERATION(Equal, a == x);
-OPERATION(NotEqual, a != x);
-// One link for two operations. The product is rounded, as in NumPy: fused, `x * x - x * x` would not be zero.
-OPERATION(MultiplyAdd, (a * x + y));
-OPERATION(MultiplySubtract, (y - a * x));
-OPERATION(Where, choose(a, x, y));
 
 // The accumulator as an operation's second argument, or its third.
 template <class Op>

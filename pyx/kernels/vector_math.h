@@ -1,6 +1,9 @@
 // Elementary functions on vectors of float or double, good to a few ulp over the whole range.
 //
 // Each polynomial is a weighted minimax fit on the interval named beside it, lowest power first.
+//
+// The emitter runs these same functions on `emit::Traced` vectors, which is why its code gives the same bits.
+// So they choose with `select`, and make their constants with `filled`.
 #pragma once
 
 #include <limits>
@@ -83,18 +86,29 @@ struct Constants<double> {
 };
 
 template <class V>
+OPRUNTIME_INLINE V filled(LaneOf<V> value) {
+    if constexpr (std::is_class_v<V>) return V(value);
+    else return splat(value);
+}
+
+template <class Mask, class V>
+OPRUNTIME_INLINE V select(Mask mask, V yes, V no) {
+    return mask ? yes : no;
+}
+
+template <class V>
 OPRUNTIME_INLINE auto bits(V x) {
     return Vec<typename Constants<LaneOf<V>>::Bits>(x);
 }
 
 template <class V>
 OPRUNTIME_INLINE auto sign_bit(V x) {
-    return bits(x) & bits(splat<LaneOf<V>>(-0.0));
+    return bits(x) & bits(filled<V>(-0.0));
 }
 
 template <class V>
 OPRUNTIME_INLINE V absolute(V x) {
-    return V(bits(x) & ~bits(splat<LaneOf<V>>(-0.0)));
+    return V(bits(x) & ~bits(filled<V>(-0.0)));
 }
 
 // These two give `b` if either is NaN, which makes each one instruction on x86.
@@ -125,12 +139,12 @@ OPRUNTIME_INLINE V smaller(V a, V b) {
 // As in NumPy, a NaN on either side is the result.
 template <class V>
 OPRUNTIME_INLINE V maximum(V a, V b) {
-    return a != a ? a : larger(a, b);
+    return select(a != a, a, larger(a, b));
 }
 
 template <class V>
 OPRUNTIME_INLINE V minimum(V a, V b) {
-    return a != a ? a : smaller(a, b);
+    return select(a != a, a, smaller(a, b));
 }
 
 template <class V>
@@ -158,9 +172,9 @@ OPRUNTIME_INLINE V sqrt(V x) {
 
 template <class V, class T, int Count>
 OPRUNTIME_INLINE V polynomial(V x, const T (&coefficients)[Count]) {
-    V sum = splat(coefficients[Count - 1]);
+    V sum = filled<V>(coefficients[Count - 1]);
 #pragma GCC unroll 32
-    for (int power = Count - 2; power >= 0; --power) sum = multiply_add(sum, x, splat(coefficients[power]));
+    for (int power = Count - 2; power >= 0; --power) sum = multiply_add(sum, x, filled<V>(coefficients[power]));
     return sum;
 }
 
@@ -174,10 +188,10 @@ struct Reduced {
     OPRUNTIME_INLINE explicit Reduced(V x) {
         // Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
         constexpr T rounder = T(3 * (uint64_t{1} << (C::kFractionBits - 1)) + C::kBias);
-        const V rounded = multiply_add(x, splat<T>(1.4426950408889634 / Factors), splat(rounder));
+        const V rounded = multiply_add(x, filled<V>(1.4426950408889634 / Factors), filled<V>(rounder));
         const V n = rounded - rounder;
         power = V(bits(rounded) << C::kFractionBits);
-        rest = multiply_add(n, splat(-Factors * C::kLn2Low), multiply_add(n, splat(-Factors * C::kLn2High), x));
+        rest = multiply_add(n, filled<V>(-Factors * C::kLn2Low), multiply_add(n, filled<V>(-Factors * C::kLn2High), x));
     }
 
     OPRUNTIME_INLINE V expm1_of_rest() const { return multiply_add(rest * rest, polynomial(rest, C::kExpm1), rest); }
@@ -188,7 +202,7 @@ struct Reduced {
 template <class V>
 OPRUNTIME_INLINE V exp(V x) {
     using C = Constants<LaneOf<V>>;
-    const Reduced<V, 2> reduced(smaller(splat(C::kExpIsInfinite), larger(splat(C::kExpIsZero), x)));
+    const Reduced<V, 2> reduced(smaller(filled<V>(C::kExpIsInfinite), larger(filled<V>(C::kExpIsZero), x)));
     return polynomial(reduced.rest, C::kExp) * reduced.power * reduced.power;
 }
 
@@ -196,17 +210,17 @@ template <class V>
 OPRUNTIME_INLINE V expm1(V x) {
     using T = LaneOf<V>;
     using C = Constants<T>;
-    const Reduced<V> reduced(smaller(splat(C::kExpIsInfinite), larger(splat<T>(-40), x)));
+    const Reduced<V> reduced(smaller(filled<V>(C::kExpIsInfinite), larger(filled<V>(-40), x)));
     // Near overflow 2^n itself is out of range, so a factor is held back. The 1 no longer counts there.
     const auto large = x > 60;
-    const V power = large ? V(bits(reduced.power) - (typename C::Bits{4} << C::kFractionBits)) : reduced.power;
+    const V power = select(large, V(bits(reduced.power) - (typename C::Bits{4} << C::kFractionBits)), reduced.power);
     const V result = multiply_add(power, reduced.expm1_of_rest(), power - 1);
-    return V(bits(large ? result * 16 : result) | sign_bit(x));
+    return V(bits(select(large, result * 16, result)) | sign_bit(x));
 }
 
 template <class V>
 OPRUNTIME_INLINE V tanh(V x) {
-    const V size = smaller(splat(Constants<LaneOf<V>>::kTanhIsOne), absolute(x));
+    const V size = smaller(filled<V>(Constants<LaneOf<V>>::kTanhIsOne), absolute(x));
     const Reduced<V> twice(size + size);
     const V excess = multiply_add(twice.power, twice.expm1_of_rest(), twice.power - 1);
     return V(bits(excess / (excess + 2)) | sign_bit(x));
@@ -219,37 +233,37 @@ OPRUNTIME_INLINE V log(V x) {
     using Limits = std::numeric_limits<T>;
     constexpr T whole = T(uint64_t{1} << C::kFractionBits);  // its lowest bit counts 1
     const auto denormal = x < Limits::min();
-    const auto root_half = bits(splat<T>(0.7071067811865476));
+    const auto root_half = bits(filled<V>(0.7071067811865476));
 
     // x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-    const auto shifted = bits(denormal ? x * T(0x1p64) : x) + (bits(splat<T>(1)) - root_half);
-    const V n = V(shifted >> C::kFractionBits | bits(splat(whole))) -
-                (denormal ? splat<T>(whole + C::kBias + 64) : splat<T>(whole + C::kBias));
+    const auto shifted = bits(select(denormal, x * T(0x1p64), x)) + (bits(filled<V>(1)) - root_half);
+    const V n = V(shifted >> C::kFractionBits | bits(filled<V>(whole))) -
+                select(denormal, filled<V>(whole + C::kBias + 64), filled<V>(whole + C::kBias));
     const V f = V((shifted & ((typename C::Bits{1} << C::kFractionBits) - 1)) + root_half) - 1;
 
     // log(1 + f) = 2 atanh(s), arranged so that the exact f carries most of it.
     const V s = f / (f + 2), s2 = s * s;
     const V small = multiply_add(s, multiply_add(s2, polynomial(s2, C::kLog), -f), n * C::kLn2Low);
-    V result = multiply_add(n, splat(C::kLn2High), f + small);
-    result = x < Limits::infinity() ? result : x;
-    result = x == 0 ? splat(-Limits::infinity()) : result;
-    return x < 0 ? splat(Limits::quiet_NaN()) : result;
+    V result = multiply_add(n, filled<V>(C::kLn2High), f + small);
+    result = select(x < Limits::infinity(), result, x);
+    result = select(x == 0, filled<V>(-Limits::infinity()), result);
+    return select(x < 0, filled<V>(Limits::quiet_NaN()), result);
 }
 
 template <class V>
 OPRUNTIME_INLINE V log1p(V x) {
     const V sum = x + 1, correction = (x - (sum - 1)) / sum;  // for what the sum has lost of x
-    return V(bits(log(sum) + (correction == correction ? correction : V{})) | sign_bit(x));
+    return V(bits(log(sum) + select(correction == correction, correction, filled<V>(0))) | sign_bit(x));
 }
 
 template <class V>
 OPRUNTIME_INLINE V erf(V x) {
     using C = Constants<LaneOf<V>>;
-    const V size = smaller(splat(C::kErfIsOne), absolute(x));
+    const V size = smaller(filled<V>(C::kErfIsOne), absolute(x));
     const V near = multiply_add(size, polynomial(size * size, C::kErf), size);
     const Reduced<V> erfc(polynomial(size - 1, C::kLogErfc));
     const V far = 1 - multiply_add(erfc.power, erfc.expm1_of_rest(), erfc.power);
-    return V(bits(size < 1 ? near : far) | sign_bit(x));
+    return V(bits(select(size < 1, near, far)) | sign_bit(x));
 }
 
 }  // namespace simd

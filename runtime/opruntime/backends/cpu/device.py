@@ -10,7 +10,7 @@ from opruntime.backends.base import Array, Device, KernelMod, Launch
 from opruntime.backends.cpu import indexing, library, memory
 from opruntime.backends.cpu._binding import CpuBinding, address, view
 from opruntime.backends.cpu._tape import JUMP
-from opruntime.backends.cpu.loops import fused_kernel
+from opruntime.backends.cpu.loops import fused_kernels
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 
@@ -24,7 +24,6 @@ def _jump_kernel(spec: KernelSpec) -> KernelMod:
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "jump": _jump_kernel,
-    "fused": fused_kernel,
     "matmul": matmul_kernel,
     "gather": indexing.gather_kernel,
     "scatter": indexing.scatter_kernel,
@@ -51,7 +50,8 @@ class CpuDevice(Device):
     sums_columns = captures_jumps = True
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
-        return [_builder(spec.op)(spec) for spec in specs]
+        fused = iter(fused_kernels([spec for spec in specs if spec.op == "fused"]))
+        return [next(fused) if spec.op == "fused" else _builder(spec.op)(spec) for spec in specs]
 
     def zero_fill(self, buffer: Buffer) -> Launch:
         whole = Ref(buffer, (buffer.count,), (1,))

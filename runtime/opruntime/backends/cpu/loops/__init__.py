@@ -1,22 +1,26 @@
-"""Fused loops on the CPU. With no compiler at hand, each becomes a program of precompiled routines.
+"""Fused loops on the CPU. Each becomes a program of steps over tiles: chains of float operations, and other routines.
 
-See Note [Tiles] in pyx/kernels/loop.h and Note [Chains] in pyx/kernels/loop_chain.h for how one runs.
+In pyx/kernels, see Note [Tiles] in loop.h, Note [Chains] in loop_chain.h and Note [Emitting] in emit_chain.cpp.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import library
+from opruntime.backends.cpu.loops import machine_code
 from opruntime.backends.cpu.loops.encoding import Program, encode
 from opruntime.backends.cpu.loops.lowering import lower
 from opruntime.backends.cpu.loops.nest import Outline, is_plain, nest_of, outline_of
 from opruntime.backends.cpu.loops.schedule import schedule
 from opruntime.backends.cpu.loops.splitting import Splitter
-from opruntime.ir.kernel import KernelSpec, Ref
-from opruntime.ir.symbolic import Size, product
+from opruntime.ir.kernel import KernelSpec, Loop, Ref
+from opruntime.ir.symbolic import Shape, Size, product
 
 
 class Compiled(NamedTuple):
@@ -26,27 +30,51 @@ class Compiled(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _compile(outline: Outline, address_count: int) -> Compiled:
+def _compile(outline: Outline, address_count: int, emits: bool) -> Compiled:
     splitter = Splitter(address_count)
     nest = lower(nest_of(outline))
-    programs = [encode(piece, schedule(piece.nest)) for piece in splitter.split(nest)]
+    programs = [encode(piece, schedule(piece.nest), emits) for piece in splitter.split(nest)]
     return Compiled(programs, splitter.workspaces, is_plain(nest.instructions))
 
 
-def fused_kernel(spec: KernelSpec) -> KernelMod:
+class _BoundLoop(NamedTuple):
+    compiled: Compiled
+    addresses: list[Size | Ref]
+    shape: Shape
+
+
+def _bound(loop: Loop, emits: bool) -> _BoundLoop:
+    addresses: list[Size | Ref] = []
+    return _BoundLoop(_compile(outline_of(loop, addresses), len(addresses), emits), addresses, loop.shape)
+
+
+def fused_kernels(specs: Sequence[KernelSpec]) -> list[KernelMod]:
+    """The kernels of one graph, whose machine code lies together."""
+    if machine_code.is_enabled():
+        with suppress(OSError):  # no executable memory is to be had
+            return _kernels(specs, emits=True)
+    return _kernels(specs, emits=False)
+
+
+def _kernels(specs: Sequence[KernelSpec], emits: bool) -> list[KernelMod]:
+    kernels = [[_bound(loop, emits) for loop in spec.attributes] for spec in specs]
+    codes = {program.code: None for loops in kernels for loop in loops for program in loop.compiled.programs}
+    pages = machine_code.load(b"".join(codes)) if any(codes) else None
+    starts = dict(zip(codes, accumulate(map(len, codes), initial=pages.address if pages else 0), strict=False))
+    return [_kernel(loops, pages, starts) for loops in kernels]
+
+
+def _kernel(loops: list[_BoundLoop], pages: machine_code.CodePages | None, starts: dict[bytes, int]) -> KernelMod:
     module = KernelMod(work=0)
-    module.keep_alive = []
+    module.keep_alive = pages, [loop.compiled for loop in loops]
     launches: list[list[Any]] = []
-    for loop in spec.attributes:
-        addresses: list[Size | Ref] = []
-        compiled = _compile(outline_of(loop, addresses), len(addresses))
-        module.keep_alive.append(compiled)
-        module.work += product(loop.shape) if compiled.is_plain else 1  # even an empty row has a sum
+    for compiled, addresses, shape in loops:
+        module.work += product(shape) if compiled.is_plain else 1  # even an empty row has a sum
         addresses += [module.workspace(dtype, count) for dtype, count in compiled.workspaces]
         for position, program in enumerate(compiled.programs):
             if position == len(launches):
                 launches.append([0])
             launches[position][0] += 1
-            launches[position] += program.words(addresses)
+            launches[position] += program.words(addresses, starts[program.code])
     module.launches = [Launch(library.kernel("run_loops"), words) for words in launches]
     return module

@@ -69,8 +69,7 @@ def links_of(chain: list[Value]) -> tuple[list[Link], int]:
     def source(value: Value) -> Source:
         if value.place is None or value in spills:
             return Source(Kind.SPILL, spills[value])
-        # A chain that spans only the outer axis runs along that.
-        varies = value.span.inner or (value.span.outer and not span.inner)
+        varies = value.varies_within(span)
         if value.dtype == BOOL:
             return Source(Kind.BOOL_TILE if varies else Kind.BOOL_SCALAR, value.place)
         return Source(Kind.TILE if varies else Kind.SCALAR, value.place)

@@ -4,18 +4,21 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from opruntime.backends.cpu.library import VECTOR_BYTES
+from opruntime.backends.cpu.library import VECTOR_BYTES, kernel
+from opruntime.backends.cpu.loops import machine_code
 from opruntime.backends.cpu.loops.chains import Source, links_of
 from opruntime.backends.cpu.loops.nest import ANY_LENGTHS, Nest
 from opruntime.backends.cpu.loops.routines import Kind, chain_function, link_handlers, routine
 from opruntime.backends.cpu.loops.splitting import Piece
-from opruntime.backends.cpu.loops.tiling import holds_whole_rows, nanoseconds_per_element
+from opruntime.backends.cpu.loops.tiling import expands_broadcasts, holds_whole_rows, nanoseconds_per_element
 from opruntime.backends.cpu.loops.values import Place, Span, Stage, Value
 from opruntime.ir.kernel import Level, Ref
 from opruntime.ir.symbolic import Size
 
 _VIEW_BYTES = 24
 _SPILL_BYTES = 8 * VECTOR_BYTES
+_RUN_BYTES = 64 * VECTOR_BYTES
+_MOST_TOTALS = 4  # each takes a register from its chain
 _STEP_VIEWS = 4
 _ABSENT = Source(Kind.ABSENT, 0)
 
@@ -28,19 +31,24 @@ class Program(NamedTuple):
     template: list[Size]
     addresses: list[tuple[int, int]]  # which word takes which of the kernel's addresses
     memory: list["array[int]"]  # what the words point to
+    code: bytes  # of its chains, unless they are links
 
-    def words(self, addresses: Sequence[Size | Ref]) -> list[Size | Ref]:
+    def words(self, addresses: Sequence[Size | Ref], code_address: int) -> list[Size | Ref]:
         words: list[Size | Ref] = [*self.template]
+        words[1] = code_address
         for word, address in self.addresses:
             words[word] = addresses[address]
         return words
 
 
 class _Encoder:
-    def __init__(self, places: Iterable[Place]) -> None:
+    def __init__(self, places: Iterable[Place], emits: bool, folds_in_chains: bool) -> None:
         self.views = {place: index for index, place in enumerate(places)}
         self.memory: list[array[int]] = []
-        self.spills = 0
+        self.spill_bytes = 0
+        self.emits, self.folds_in_chains = emits, folds_in_chains
+        self.code = bytearray()
+        self.begun_folds: set[Value] = set()  # by the chain that computes what they reduce
 
     def keep(self, words: Sequence[int] | bytes) -> int:
         """The address of a lasting copy."""
@@ -59,13 +67,25 @@ class _Encoder:
             shown = first.arguments if first.op == "fold" else [*first.arguments, first]
             function, details = routine(first.op, tuple([value.dtype for value in shown]), first.detail)
             views = [self.views[value.place] for value in shown if value.place]
+            details = (1, 0) if first in self.begun_folds else details
+        elif self.emits:
+            function, details, views = kernel("loop_emitted_chain"), self.emitted(values, first.floats.itemsize), []
         else:
             function, details, views = chain_function(first.floats), self.chain(values, first.floats.itemsize), []
         return [function, first.span.outer, first.span.inner, *views, *[0] * (_STEP_VIEWS - len(views)), *details]
 
+    def emitted(self, values: list[Value], itemsize: int) -> tuple[int, int]:
+        folds = _sole_row_folds(values)[:_MOST_TOTALS] if self.folds_in_chains else []
+        self.begun_folds.update(folds)
+        chain = machine_code.emit(values, itemsize, self.views.__getitem__, folds)
+        entry, run_length = len(self.code) + chain.entry, _RUN_BYTES // itemsize if folds else 0
+        self.code += chain.code
+        self.spill_bytes = max(self.spill_bytes, chain.spill_bytes)
+        return self.keep([entry, run_length, *self.list_of([*chain.operands.items()])]), 0
+
     def chain(self, values: list[Value], itemsize: int) -> tuple[int, int]:
         links, spills = links_of(values)
-        self.spills = max(self.spills, spills)
+        self.spill_bytes = max(self.spill_bytes, spills * _SPILL_BYTES)
         words: list[int] = []
         operands: dict[int, int] = {}
         for name, sources in links:
@@ -80,6 +100,21 @@ class _Encoder:
         places = [value.place for value in values if value.place and value.place.itemsize == itemsize]
         outputs = [(self.views[place],) for place in places if place.operand]
         return self.keep([self.keep(words), *self.list_of([*operands.items()]), *self.list_of(outputs)]), 0
+
+
+def _sole_row_folds(chain: list[Value]) -> list[Value]:
+    """The folds along the inner axis that are all that needs a value of the chain in memory."""
+    members = set(chain)
+    folds = []
+    for value in chain:
+        if value.place is None or value.place.operand or value.dtype != value.floats:
+            continue
+        fold, *others = [user for user in value.users if user not in members]
+        if fold.op == "fold" and not others and fold.span == value.span:
+            totals = fold.arguments[-1].span
+            if not totals.inner and totals.outer == value.span.outer:
+                folds.append(fold)
+    return folds
 
 
 def _tile_limits(nest: Nest, stages: list[Stage], places: list[Place]) -> tuple[int, int, int]:
@@ -98,18 +133,21 @@ def _tile_limits(nest: Nest, stages: list[Stage], places: list[Place]) -> tuple[
     return elements, 8 if folds_lines else 1, 64
 
 
-def encode(piece: Piece, stages: list[Stage]) -> Program:
+def encode(piece: Piece, stages: list[Stage], emits: bool) -> Program:
+    """`emits` changes how chains run, and nothing that could change a result."""
     nest = piece.nest
     values = [value for stage in stages for step in stage.steps for value in step]
     places = [*{each.place: None for value in values for each in (*value.arguments, value) if each.place}]
     operands = sorted([(place, place.operand) for place in places if place.operand], key=lambda pair: pair[1].partial)
-    constants = [(place, place.constant) for place in places if place.constant]
+    viewed = {each.place for value in values if value.floats is None or not emits for each in value.arguments}
+    constants = [(place, place.constant) for place in places if place.constant and place in viewed]
     slots: dict[Span, list[Place]] = {}
     for place in places:
         if not place.operand and not place.constant:
             slots.setdefault(place.span, []).append(place)
 
-    encoder = _Encoder([*dict(operands), *dict(constants), *[slot for group in slots.values() for slot in group]])
+    views = [*dict(operands), *dict(constants), *[slot for group in slots.values() for slot in group]]
+    encoder = _Encoder(views, emits, folds_in_chains=nest.shape[-1] != 1 and not expands_broadcasts(nest))
     setup = encoder.steps(stages[0])
     later = [(stage.level == Level.ELEMENT, *encoder.steps(stage)) for stage in stages[1:] if stage.steps]
     groups = [
@@ -130,15 +168,15 @@ def encode(piece: Piece, stages: list[Stage]) -> Program:
         bool(nest.positions(["column_sum"])),
         *encoder.list_of([(encoder.keep(contents.ljust(16, b"\0")),) for _, contents in constants]),
         *encoder.list_of(groups),
-        len(places),
-        encoder.spills * _SPILL_BYTES,
+        len(views),
+        encoder.spill_bytes,
         *setup,
         *encoder.list_of(later),
     ]
 
-    words = [encoder.keep(program), piece.partial_count, piece.partial_stride, *nest.shape]
+    words = [encoder.keep(program), 0, piece.partial_count, piece.partial_stride, *nest.shape]
     addresses = [(len(words) - 1, 0)] if nest.shape[-1] in ANY_LENGTHS else []
     for place, operand in operands:
         addresses.append((len(words), operand.address))
         words += [0, *[stride * place.itemsize for stride in operand.strides]]
-    return Program(words, addresses, encoder.memory)
+    return Program(words, addresses, encoder.memory, bytes(encoder.code))

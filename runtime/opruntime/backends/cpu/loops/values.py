@@ -44,6 +44,10 @@ class Value:
         for argument in self.arguments:
             argument.users.append(self)
 
+    def varies_within(self, chain: Span) -> bool:
+        """Whether it differs from lane to lane. A chain that spans only the outer axis runs along that."""
+        return self.span.inner or (self.span.outer and not chain.inner)
+
 
 class Stage(NamedTuple):
     """Steps that run once, for each tile of rows, or for each chunk of those. A step is a chain, or one other value."""
