@@ -150,6 +150,19 @@ def test_training_on_the_cpu(program):
     check_training(program)
 
 
+@programs(30, Network, most_lines=12)
+def test_machine_code_and_the_interpreter_give_the_same_bits(monkeypatch, program):
+    note(program.source)
+    results = []
+    for switch in "01":
+        monkeypatch.setenv("OPRUNTIME_MACHINE_CODE", switch)
+        step = rt.jit(rt.value_and_grad(program.loss))
+        runs = [step(program.parameters(0), *program.batch(size)) for size in program.batches]
+        results.append([array for loss, gradients in runs for array in (loss, *gradients)])
+    for interpreted, emitted in zip(*results, strict=True):
+        assert_same_bits(emitted, interpreted)
+
+
 @programs(4, Network, most_lines=12)
 def test_training_on_the_gpu(cuda, program):
     note(program.source)

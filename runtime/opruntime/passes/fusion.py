@@ -8,9 +8,12 @@ from collections.abc import Callable
 
 from opruntime.ir.kernel import Buffer, Home
 from opruntime.passes.groups import Group
+from opruntime.passes.memory_budget import MemoryBudget
 from opruntime.passes.statements import COMPUTED, Statement
 
 Policy = Callable[[Statement, Statement], bool]  # whether a statement may share a loop with that one
+
+_MOST_STREAMS = 48  # a loop that walks more arrays than this outruns a processor's prefetchers
 
 
 def fuse(statements: list[Statement], max_operands: int, may_share: Policy | None) -> list[Group]:
@@ -20,7 +23,8 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
     next_write: dict[Buffer, Group] = {}
     loads: dict[Buffer, int] = {}  # how many later reads need the buffer to be in memory
     scalars: Group | None = None  # the next loop of scalars, which unrelated ones may as well join
-    families = _families(statements)
+    families, budget = _families(statements), MemoryBudget(statements)
+    makers = {each.write.buffer: family for each, family in zip(statements, families, strict=True) if each.shape}
     next_of_family: dict[int, Group] = {}
     fence = len(statements)  # a check must finish before the host or the caller's memory sees anything
 
@@ -43,14 +47,20 @@ def fuse(statements: list[Statement], max_operands: int, may_share: Policy | Non
             for candidate in (dependent, *siblings):
                 if candidate is None or candidate.shape is None or candidate.operand_count + 4 > max_operands:
                     continue
+                if len(candidate.streams) + 4 > _MOST_STREAMS or not budget.allows(position, candidate.number):
+                    continue
                 if (may_share is None or may_share(statement, candidate.root)) and candidate.admit(statement, loads):
                     group = candidate
                     break
         if group is None:
-            group = Group(statement, position, loads, keeps_all=may_share is not None)
+            group = Group(statement, position, len(groups), loads, keeps_all=may_share is not None)
             groups.append(group)
             scalars = group if group.shape == () else scalars
         next_of_family[families[position]] = group
+        budget.place(position, group.number)
+        if statement.shape:  # what its own family makes is likely to join the loop, and never to be in memory
+            arrays = [ref for ref in statement.reads if makers.get(ref.buffer) != families[position]]
+            group.note_streams(arrays)
         for buffers, table in ((reads, next_read), (writes, next_write)):
             for buffer in buffers:
                 if buffer not in table or group.position < table[buffer].position:

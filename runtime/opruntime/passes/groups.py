@@ -7,7 +7,8 @@ from opruntime.ir.symbolic import Shape, Size, exact_quotient, hint, product
 from opruntime.passes.statements import COMPUTED, Statement, are_disjoint
 
 _LONGEST_SHARED_ROW = 16384  # a longer row would leave the cache between its passes
-_MOST_STATEMENTS = 256
+_MOST_STATEMENTS = 4096
+_MOST_REPEATED = 256  # of a loop with many reductions, each of whose passes may compute all before it again
 
 
 class Member:
@@ -28,14 +29,18 @@ class Member:
 class Group:
     """Statements, last first, that run as one loop at `position`. Without a `shape` it is one whole kernel."""
 
-    def __init__(self, root: Statement, position: int, loads: dict[Buffer, int], keeps_all: bool) -> None:
+    def __init__(self, root: Statement, position: int, number: int, loads: dict[Buffer, int], keeps_all: bool) -> None:
         self.root = root
         self.position = position
+        self.number = number  # how many groups run after it
         self.shape = root.shape
         self.row_rank = root.row_rank
         self.members: list[Member] = []
         self.accesses: dict[Buffer, list[tuple[Member, int]]] = {}  # its stores and loads, by index in `refs`
         self.operand_count = 0
+        self.streams: set[tuple[Buffer, Size]] = set()  # the arrays that it is sure to walk, with their offsets
+        self.reductions = 0
+        self._changed: list[tuple[Member, list[Ref], bool]] = []  # as they were before the last `_fit`
         if root.shape is None:
             for ref in root.inputs + root.outputs:  # a kernel may update its output
                 loads[ref.buffer] = loads.get(ref.buffer, 0) + 1
@@ -44,7 +49,7 @@ class Group:
 
     def admit(self, statement: Statement, loads: dict[Buffer, int]) -> bool:
         """Take in an earlier statement, if it can run in this loop with the same meaning."""
-        if len(self.members) >= _MOST_STATEMENTS:
+        if len(self.members) >= max(_MOST_STATEMENTS // max(self.reductions, 1), _MOST_REPEATED):
             return False
         if statement.op == "column_sum" and statement.write.buffer in self.accesses:
             return False  # its result is whole only after the last row
@@ -53,15 +58,25 @@ class Group:
             if self._agrees(member):
                 self._add(member, loads)
                 return True
-        before = self.shape, self.row_rank, [(member, member.refs, member.per_row) for member in self.members]
+        before = self.shape, self.row_rank
+        self._changed = []
         fitted = self._fit(statement)
         if fitted is not None and self._agrees(fitted):
             self._add(fitted, loads)
             return True
-        self.shape, self.row_rank, members = before
-        for member, refs, per_row in members:
+        self.shape, self.row_rank = before
+        for member, refs, per_row in reversed(self._changed):
             member.refs, member.per_row = refs, per_row
         return False
+
+    def note_streams(self, reads: list[Ref]) -> None:
+        """Count these reads of the statement that was added last, and its write if that is stored."""
+        member = self.members[-1]
+        write = member.statement.write
+        self.streams.discard((write.buffer, write.offset))
+        for ref in [*reads, write] if member.stored else reads:
+            if any(ref.strides) and ref.buffer.home not in COMPUTED:
+                self.streams.add((ref.buffer, ref.offset))
 
     def _agrees(self, member: Member) -> bool:
         """Whether every buffer that it shares with the loop is met at the same index, or not at all."""
@@ -79,6 +94,7 @@ class Group:
 
     def _add(self, member: Member, loads: dict[Buffer, int], keep: bool = False) -> None:
         self.members.append(member)
+        self.reductions += member.statement.op == "reduce"
         write = member.refs[0]
         buffer = write.buffer
         remaining, overwritten = [], False
@@ -168,6 +184,7 @@ class Group:
         self.row_rank = len(self.shape)
         self.shape += inner
         for member in self.members:
+            self._changed.append((member, member.refs, member.per_row))
             member.per_row = True
             member.refs = [Ref(r.buffer, self.shape, r.strides + (0,) * len(inner), r.offset) for r in member.refs]
 
@@ -179,6 +196,7 @@ class Group:
         if self.row_rank is not None:
             self.row_rank = sum(map(len, parts[: self.row_rank]))
         for member in self.members:
+            self._changed.append((member, member.refs, member.per_row))
             member.refs = [Ref(r.buffer, shape, _split_strides(r.strides, parts), r.offset) for r in member.refs]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from opruntime.ir.kernel import Buffer, Home, Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.symbolic import Shape
 from opruntime.passes.groups import Group
+from opruntime.passes.memory_budget import SLACK_BYTES, arena_bytes
 
 SCALAR, ROW, ELEMENT = Level
 
@@ -32,6 +33,7 @@ def kernel_specs(groups: list[Group], max_loops: int, max_operands: int) -> list
             and len(last.inputs + last.outputs + spec.inputs + spec.outputs) <= 4 * max_operands
             and written.isdisjoint(reads | writes)
             and read.isdisjoint(writes)
+            and sum(map(arena_bytes, writes | written)) <= SLACK_BYTES  # none can take the place of another's operand
             and not (checking and any(buffer.home is Home.INPUT for buffer in writes))
         ):
             last.attributes += spec.attributes

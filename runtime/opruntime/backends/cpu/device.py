@@ -48,6 +48,7 @@ class CpuDevice(Device):
     name = "cpu"
     xp = np
     sums_columns = captures_jumps = True
+    max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         fused = iter(fused_kernels([spec for spec in specs if spec.op == "fused"]))

@@ -1,6 +1,7 @@
 """Turns an arranged loop into stages of steps, and gives each value a place."""
 
 from collections import defaultdict
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
@@ -135,31 +136,37 @@ class _Passes:
 
 def _group(values: list[Value]) -> list[list[Value]]:
     """Orders one stage's values into few and long chains, with the other values between them."""
-    pending = dict.fromkeys(values)
+    order = {value: index for index, value in enumerate(values)}
+    waits = {value: sum([argument in order for argument in value.arguments]) for value in values}
+    ready: dict[Any, list[int]] = defaultdict(list)  # a heap for each kind of chain, and for None
     steps: list[list[Value]] = []
 
-    def is_ready(value: Value) -> bool:
-        return value in pending and pending.keys().isdisjoint(value.arguments)
+    def kind_of(value: Value) -> Any:
+        return None if value.floats is None else (value.floats.itemsize, value.span)
 
-    def grow(chain: list[Value], first: Value) -> None:
-        def can_join(value: Value) -> bool:
-            return value.floats is first.floats and value.span == first.span and is_ready(value)
+    def take(value: Value, kind: Any) -> Value | None:
+        """Returns a user that can follow it in its chain, and so finds it still in the accumulator."""
+        steps[-1].append(value)
+        follower = None
+        for user in value.users:
+            if user in waits:
+                waits[user] -= 1
+                if waits[user] == 0 and kind and not follower and kind_of(user) == kind:
+                    follower = user
+                elif waits[user] == 0:
+                    heappush(ready[kind_of(user)], order[user])
+        return follower
 
-        for start in list(pending):
-            value = start if can_join(start) else None
-            while value is not None:  # a user of the last value finds it still in the accumulator
-                chain.append(value)
-                del pending[value]
-                value = next(filter(can_join, value.users), None)
-
-    while pending:
-        for value in list(pending):
-            if value.floats is None and is_ready(value):
-                steps.append([value])
-                del pending[value]
-        if pending:
-            steps.append([])
-            grow(steps[-1], min(filter(is_ready, pending), key=lambda value: sum(value.span)))
+    for value in values:
+        if waits[value] == 0:
+            ready[kind_of(value)].append(order[value])
+    while kinds := [kind for kind, heap in ready.items() if heap]:
+        kind = None if None in kinds else min(kinds, key=lambda kind: (sum(kind[1]), ready[kind][0]))
+        steps.append([])
+        while ready[kind] and (kind or not steps[-1]):
+            next_value: Value | None = values[heappop(ready[kind])]
+            while next_value is not None:
+                next_value = take(next_value, kind)
     return steps
 
 
