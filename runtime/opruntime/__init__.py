@@ -4,9 +4,7 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from opruntime import ops as _ops  # noqa: F401 - it gives Tensor its methods
-from opruntime.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp
 from opruntime.backends._slots import DeviceAddress
-from opruntime.calls.interception import modules as _interception  # noqa: F401 - gradients use it too
 from opruntime.errors import DeviceError, TraceError
 from opruntime.executor import Executor
 from opruntime.kernels._runtime_info import OpRuntimeInfo, cache_graph_op_runtime_info
@@ -14,6 +12,7 @@ from opruntime.tracing.autocast import autocast
 from opruntime.tracing.eager import asarray
 from opruntime.tracing.op_cache import op_cache_clear, op_cache_info
 from opruntime.tracing.tensor import Tensor
+from opruntime.transforms.gradients import grad, stop_gradient, value_and_grad, vjp
 
 if _TYPE_CHECKING:
     from opruntime import distributed as distributed
@@ -21,13 +20,13 @@ if _TYPE_CHECKING:
     from opruntime import onnx as onnx
     from opruntime import optim as optim
     from opruntime import random as random
-    from opruntime.autodiff.custom import custom_vjp
-    from opruntime.autodiff.recomputation import recompute
-    from opruntime.calls.jit import jit
     from opruntime.control_flow import cond, while_loop
     from opruntime.custom_ops import define_op
     from opruntime.hand_built import KernelGraph
+    from opruntime.jit.function import jit
     from opruntime.training import Trainer, load, save
+    from opruntime.transforms.custom import custom_vjp
+    from opruntime.transforms.recomputation import recompute
 
 # `rt.jit` is the function. Its package takes that name only when it is first loaded.
 _importlib.import_module("opruntime.jit")
@@ -39,11 +38,11 @@ _HOMES = {
     "KernelGraph": "hand_built",
     "Trainer": "training",
     "cond": "control_flow",
-    "custom_vjp": "autodiff.custom",
+    "custom_vjp": "transforms.custom",
     "define_op": "custom_ops",
-    "jit": "calls.jit",
+    "jit": "jit.function",
     "load": "training",
-    "recompute": "autodiff.recomputation",
+    "recompute": "transforms.recomputation",
     "save": "training",
     "while_loop": "control_flow",
 }

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from types import FrameType
 
 import numpy as np
@@ -63,22 +62,7 @@ def outside_line() -> Line | None:
 
 
 def trace_error(problem: str, rewrite: str) -> TraceError:
-    error = TraceError(f"{at_line(problem, outside_line())}. {rewrite}")
-    note_unsteady(error)
-    return error
-
-
-class _Unsteady(threading.local):
-    errors: list[Exception] | None = None  # a list while this thread traces a step
-
-
-unsteady = _Unsteady()
-
-
-def note_unsteady(error: Exception) -> None:
-    """The plain step would not raise `error` on every call, so a graph must not record how the step handles it."""
-    if unsteady.errors is not None:
-        unsteady.errors.append(error)
+    return TraceError(f"{at_line(problem, outside_line())}. {rewrite}")
 
 
 def type_name(item: object) -> str:

@@ -7,8 +7,8 @@ met twice, such as a tied weight or a layer's parent, counts once.
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from types import MemberDescriptorType, MethodType, SimpleNamespace
+from functools import lru_cache, partial
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -145,3 +145,18 @@ def is_parameter(leaf: Any) -> bool:
     if hasattr(type(leaf), "_writeable"):  # a Tensor
         return leaf._writeable and not leaf._is_scalar
     return hasattr(leaf, "flags") and getattr(leaf.flags, "writeable", True)
+
+
+def captured_by(function: Any, depth: int = 4) -> list[Any]:
+    """What a closure, a partial or a wrapper holds, and what those hold in turn."""
+    found = [getattr(function, "__wrapped__", None)]
+    if isinstance(function, partial):
+        found += [function.func, *function.args, *function.keywords.values()]
+    elif type(function) is MethodType:
+        found.append(function.__self__)
+    elif type(function) is FunctionType:
+        found += function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                found.append(cell.cell_contents)
+    return found + [inner for item in found if depth and callable(item) for inner in captured_by(item, depth - 1)]

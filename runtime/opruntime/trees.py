@@ -31,7 +31,7 @@ def rebuilt_tuple(kind: Any, items: Iterable[Any]) -> Any:
 
 
 def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
-    kind = tree.__class__  # a lazy stand-in for a container gives the plain type
+    kind = type(tree)
     if issubclass(kind, (list, tuple)):
         return rebuilt_tuple(kind, entries.values())
     if kind is dict:
@@ -47,6 +47,8 @@ def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
 
 def map_with_paths(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     """A tree of the same structure that holds `function(keys that lead to the leaf, leaf)`."""
+    if hasattr(type(tree), "_as_tree"):  # a tracer's stand-in for something from outside the step
+        tree = tree._as_tree()
     pairs = children(tree)
     if pairs is None:
         return function(path, tree)

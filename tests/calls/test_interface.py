@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime.calls.jit import MOST_ENTRIES
+from opruntime.jit.function import MOST_BLOCKS as MOST_ENTRIES
 from support.arrays import to_host
 
 X = np.arange(3.0)

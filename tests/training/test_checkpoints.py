@@ -27,7 +27,7 @@ def test_restoring_repeats_a_run_in_the_same_memory_without_a_trace(tmp_path, de
     trainer.run(batches[:4])
     trainer.save(tmp_path / "checkpoint")
     first, leaves, graph = trainer.run(batches[4:]), trees.leaves(trainer.state), trainer.graphs.compute
-    binding = step._entries[0].executor.binding
+    binding = step._executors()[0].binding
     generation = getattr(binding, "generation", None)  # on a GPU, it changes when a CUDA graph is lost
     rt.random.seed(99)
     trainer.restore(tmp_path / "checkpoint")

@@ -1,50 +1,86 @@
 # cython: auto_pickle=False, boundscheck=False, wraparound=False, initializedcheck=False
-"""A call of a jitted function that has been traced before, from start to end."""
+"""A call of a jitted function, from block to block. See Note [Blocks] in `blocks.py`."""
 
 cimport cython
+from cpython.contextvars cimport get_value
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM
 
-from opruntime.jit._guard cimport Program, put
+from opruntime.jit._steps cimport Script, Step, put
 from opruntime.kernels._lock cimport FairLock, acquire, release
 from opruntime.kernels._replay cimport Replayer
+from opruntime.primitives._dispatch cimport ThreadState, current
 
 import numpy as np
+from numpy._core.umath import _extobj_contextvar
 
 from opruntime.errors import AssumptionFailed
-from opruntime.primitives.dispatch import state as _state
+from opruntime.tracing.eager import eager as _eager
 
-cdef object state = _state
+cdef enum:
+    LARGEST_LOSS = 8  # in the units of `Block.gain`
+
+cdef object eager = _eager
+cdef object errstate = _extobj_contextvar  # `np.geterr` takes as long as a small step
+cdef object quiet_errstate = None  # the latest one that asks for nothing that kernels do not do
+
+
+cdef bint is_errstate_quiet() except -1:
+    global quiet_errstate
+    found = get_value(errstate)
+    if found is not quiet_errstate:
+        if not {"ignore", "warn"}.issuperset(np.geterr().values()):
+            return False
+        quiet_errstate = found
+    return True
 
 
 @cython.final
-cdef class Entry:
-    """One trace, ready to run.
+cdef class Point:
+    """A place where a call can be between two blocks. `frames` says where, and `blocks` start there."""
 
-    Registers 0 and 1 hold the call's arguments and keywords, and `blank` has the constants in the others.
-    `guard` reads and checks; `prepare` computes and checks; `finish` writes back and builds the result.
+    cdef readonly object frames
+    cdef bint is_in_try
+    cdef readonly list blocks  # the most recently used first
+    cdef public Py_ssize_t hits, traces
+    cdef public Py_ssize_t misses  # since the last hit
+
+    def __init__(self, frames, bint is_in_try=False):
+        self.frames, self.blocks, self.is_in_try = frames, [], is_in_try
+
+
+@cython.final
+cdef class Block:
+    """One trace, ready to run. The first registers get the values of its point, and `blank` has the constants.
+
+    `check` reads and guards, and changes nothing but random generators. Then the graph runs, and `finish` does the
+    stores and builds `result`. If `successor` is a point, that is a call for the host and then the values to go on with.
     """
 
     cdef readonly list blank
-    cdef public Program guard, prepare, finish
+    cdef public Script check, finish
     cdef readonly object executor
     cdef public tuple inputs, outputs  # the register of each of the graph's
     cdef public Py_ssize_t parameters, result
-    cdef public object rewind  # undoes the random draws of a run that could not finish
-    cdef public object notes  # for explanations
+    cdef public Point successor
+    cdef public object caller  # makes the host's call as if from the user's line
+    cdef public Py_ssize_t gain  # over plain NumPy, by an estimate in which ending a block costs 1
+    cdef public object autocast
+    cdef public bint is_differentiated
+    cdef public bint has_effects  # its graph does what may not be repeated
+    cdef public object fallback  # why the host's call runs the user's own Python, if it does
+    cdef public object rewind  # given the registers, undoes the draws of `check`
+    cdef public object notes, summary  # for explanations
     cdef public dict hidden_writes  # by name, where each written array that is no argument lay when it was traced
+    cdef Replayer replayer
     cdef Py_ssize_t[::1] input_registers
-    cdef Replayer replayer  # the executor's
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
+    cdef object interruption  # what a signal handler raised during `finish`
 
     def complete(self, executor, list blank):
-        self.executor, self.replayer = executor, executor.replayer
+        self.executor, self.replayer = executor, executor and executor.replayer
         self.input_registers = np.array(self.inputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
-
-    cdef inline bint fits(self, tuple arguments, dict keywords) except -1:
-        put(self.registers, 0, arguments)
-        put(self.registers, 1, keywords)
-        return self.guard.run(self.registers) < 0 and self.prepare.run(self.registers) < 0
 
     cdef inline int forget_call(self) except -1:
         cdef Py_ssize_t index
@@ -54,83 +90,177 @@ cdef class Entry:
                 put(registers, index, <object>PyList_GET_ITEM(blank, index))
         return 0
 
-    cpdef object run(self, list registers):
+    cdef inline bint start(self, list values) except -1:
+        """Run `check` and the graph. Unless that succeeds, nothing has changed."""
         cdef Py_ssize_t index
-        cdef list outputs, arrays = self.arrays
-        parameters = registers[self.parameters]
-        for index in range(len(arrays)):
-            put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
+        cdef list outputs, registers = self.registers, arrays = self.arrays
+        cdef bint is_done = False
+        for index in range(len(values)):
+            put(registers, index, <object>PyList_GET_ITEM(values, index))
         try:
-            outputs = self.replayer.run(self.executor, arrays, parameters)
-        except AssumptionFailed:
-            if self.rewind is not None:
-                self.rewind()
-            raise
+            if self.check.run(registers) >= 0:
+                return False
+            if self.replayer is not None:
+                for index in range(len(arrays)):
+                    put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
+                try:
+                    outputs = self.replayer.run(self.executor, arrays, <tuple>registers[self.parameters])
+                finally:
+                    for index in range(len(arrays)):
+                        put(arrays, index, None)
+                for index in range(len(self.outputs)):
+                    put(registers, self.outputs[index], outputs[index])
+            is_done = True
         finally:
-            for index in range(len(arrays)):
-                put(arrays, index, None)
-        for index in range(min(len(outputs), len(self.outputs))):
-            put(registers, self.outputs[index], outputs[index])
-        self.finish.run(registers)
-        return registers[self.result]
+            if not is_done and self.rewind is not None:
+                self.rewind(registers)
+        return True
+
+    cdef inline object end(self):
+        """The arrays are written by now, so a signal must not keep the stores from following."""
+        for step in self.finish.steps:
+            try:
+                (<Step>step).run(self.registers)
+            except BaseException as error:
+                (<Step>step).run(self.registers)
+                self.interruption = error
+        return self.registers[self.result]
 
 
 cdef class Dispatcher:
-    """Runs the first entry that fits. A subclass supplies `_call_plainly` and `_call_unseen`."""
+    """Runs the first block that fits, at each point. A subclass supplies what is not a replay."""
 
-    cdef public list _entries  # the most recently used first
-    cdef public Py_ssize_t _hits
-    cdef public object _eager  # the context outside any trace
-    cdef public bint _diverted  # every call goes to `_call_plainly`
+    cdef public Point _start
+    cdef public object _function
+    cdef public Py_ssize_t _hits, _traces
+    cdef public bint _is_diverted  # every call goes to `_call_diverted`
+    cdef public bint _is_plain  # every call goes to `_function`
     cdef FairLock lock
     cdef object __weakref__
 
     def __cinit__(self):
-        self._entries, self.lock = [], FairLock()
-
-    cdef int refuse_reentry(self) except -1:
-        raise RuntimeError(f"{self.__name__} was called again from inside one of its own runs")
+        self.lock = FairLock()
 
     def _exclusively(self, function, *arguments):
-        """Call `function` while no call runs. In Python, Ctrl-C could come between `take` and `try`."""
+        """Call `function` while no block runs. In Python, Ctrl-C could come between `acquire` and `try`."""
         if not acquire(self.lock):
-            self.refuse_reentry()
+            raise RuntimeError(f"{self.__name__} cannot be changed from inside one of its own runs")
         try:
             return function(*arguments)
         finally:
             release(self.lock)
 
-    def __call__(self, *arguments, **keywords):
-        if self._diverted or state.context is not self._eager or state.tapes:
-            return self._call_plainly(arguments, keywords)
-        return self.dispatch(arguments, keywords)
+    def __call__(self, /, *arguments, **keywords):
+        cdef ThreadState thread = current()
+        if self._is_diverted or thread.context is not eager or thread.tapes:
+            return self._call_diverted(arguments, keywords)
+        if self._is_plain:
+            return self._function(*arguments, **keywords)
+        return self.dispatch(thread, arguments, keywords)
 
     def _call_compiled(self, tuple arguments, dict keywords):
-        return self.dispatch(arguments, keywords)
+        return self.dispatch(current(), arguments, keywords)
 
     @cython.final
-    cdef object dispatch(self, tuple arguments, dict keywords):
-        cdef Py_ssize_t index
-        cdef Entry entry
-        cdef object failure = None
-        if not acquire(self.lock):
-            self.refuse_reentry()
-        try:
-            for index in range(len(self._entries)):
-                entry = <Entry?>self._entries[index]
-                try:
-                    if not entry.fits(arguments, keywords):
-                        continue
-                    result = entry.run(entry.registers)
-                except AssumptionFailed as error:
-                    failure = str(error)
-                    continue
-                finally:
-                    entry.forget_call()
-                if index:
-                    self._entries.insert(0, self._entries.pop(index))
-                self._hits += 1
+    cdef object dispatch(self, ThreadState thread, tuple arguments, dict keywords):
+        cdef Point point = self._start
+        cdef Block block
+        cdef list values = [self._function, arguments, keywords]
+        cdef bint is_hit = True, has_traced = False, is_from_call = False, is_protected
+        cdef Py_ssize_t gain = 0
+        cdef object error = None
+        while is_errstate_quiet() and acquire(self.lock):
+            block = None
+            try:
+                block = self.started(thread, point, values, &has_traced)
+                if block is None:
+                    break
+                values = None
+                result = block.end()
+                error, block.interruption = block.interruption, None
+            except BaseException as caught:
+                if values is None:
+                    raise
+                error = caught
+                break
+            finally:
+                if block is not None:
+                    block.forget_call()
+                release(self.lock)
+            gain += block.gain
+            if block.successor is None:
+                if error is not None:
+                    raise error
+                self._hits += is_hit and not has_traced
+                if gain < -LARGEST_LOSS:
+                    self._note_loss(point)
                 return result
-            return self._call_unseen(arguments, keywords, failure)
+            # A signal must not skip the call that ends a `with` or a `finally`, or the whole block would be its window.
+            is_protected = point.is_in_try
+            point, values, result = block.successor, (<tuple>result)[3], (<tuple>result)[:3]
+            values.append(None)
+            if is_protected and error is None:
+                try:
+                    PyErr_CheckSignals()
+                except BaseException as caught:
+                    error = caught
+            if is_protected or error is None:
+                try:
+                    values[len(values) - 1] = block.caller(*<tuple>result)
+                except BaseException as caught:
+                    error, is_from_call = caught, True
+            result = None
+            if error is not None:
+                break
+            if block.fallback is not None:
+                is_hit = False
+                self._notice(*block.fallback)
+        try:
+            if point is self._start and error is None and not thread.tapes:
+                return self._function(*arguments, **keywords)
+            return self._finish_plainly(point, values, error, is_from_call)
         finally:
-            release(self.lock)
+            error = None
+
+    @cython.final
+    cdef Block started(self, ThreadState thread, Point point, list values, bint* has_traced):
+        """The block that has run its graph for these values, traced now if need be. None if there is none."""
+        cdef Py_ssize_t index
+        cdef Block block
+        cdef object failure = None
+        cdef bint fits, is_differentiated = len(thread.tapes) > 0
+        for index in range(len(point.blocks) + 1):
+            if index < len(point.blocks):
+                block = <Block>point.blocks[index]
+                if block.autocast is not thread.autocast or block.is_differentiated != is_differentiated:
+                    continue
+            else:
+                traces = point.traces
+                try:
+                    block = self._trace(point, values, failure)
+                finally:
+                    if point.traces != traces and not has_traced[0]:
+                        has_traced[0] = True
+                        self._traces += 1
+                if block is None:
+                    return None
+                index = -1
+            fits = False
+            try:
+                fits = block.start(values)
+            except AssumptionFailed as error:
+                failure = str(error)
+            except Exception as error:
+                if not self._may_repeat(block, error):
+                    raise
+                return None
+            finally:
+                if not fits:
+                    block.forget_call()
+            if fits:
+                if index >= 0:
+                    point.hits, point.misses = point.hits + 1, 0
+                if index > 0:
+                    point.blocks.insert(0, point.blocks.pop(index))
+                return block
+        return None

@@ -116,7 +116,7 @@ cdef class using:
 cdef class AutocastBlock:
     """It keeps no state of its own, so it may be entered again, in itself and on any thread."""
 
-    cdef object dtype
+    cdef readonly object dtype
 
     def __init__(self, dtype):
         self.dtype = dtype

@@ -17,7 +17,7 @@ from opruntime.control_flow.leaves import (
     paired_leaves,
     truth_value,
 )
-from opruntime.control_flow.regions import Region, call_in_region
+from opruntime.control_flow.regions import Region
 from opruntime.control_flow.subgraph import subgraph
 from opruntime.ir.graph import Node, Value
 from opruntime.passes.simplify import needed_nodes
@@ -63,7 +63,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     regions = Region(), Region()
 
     def leaves_of(function: Callable[..., Any]) -> Any:
-        return trees.map_leaves(_Leaf, call_in_region(function, *operands, outer=operands))
+        return trees.map_leaves(_Leaf, function(*operands))
 
     results = [regions[0].run(lambda: leaves_of(true_fn)), regions[1].run(lambda: leaves_of(false_fn))]
     defined = defined_symbols(regions[0].nodes + regions[1].nodes)

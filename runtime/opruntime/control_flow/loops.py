@@ -16,7 +16,7 @@ from opruntime.control_flow.leaves import (
     paired_leaves,
     truth_value,
 )
-from opruntime.control_flow.regions import Region, call_in_region
+from opruntime.control_flow.regions import Region
 from opruntime.control_flow.subgraph import loop as record_loop
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Primitive, Value
@@ -54,7 +54,6 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         raise mismatch("while_loop: cond_fn and body_fn must be functions")
     if not is_tracing():
         return _run_eagerly(cond_fn, body_fn, init)
-    cond_fn, body_fn = partial(call_in_region, cond_fn), partial(call_in_region, body_fn)
     init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
     loop = _Loop(init, body_fn)
     starts = [apply(CARRIED, (value,)) for value in loop.first_values()]

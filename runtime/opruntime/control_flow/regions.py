@@ -12,11 +12,6 @@ Application = tuple[Primitive, tuple[Value, ...], tuple[Any, ...], tuple[Value, 
 _TRACE_CACHES = ("recorded", "_late_sizes", "_late_guards")  # what they learn in a region holds only there
 
 
-def call_in_region(function: Callable[..., Any], *arguments: Any, outer: Any = None) -> Any:
-    """Call the user's branch or body. `outer` is the part of its arguments that the step sees again afterwards."""
-    return state.context.call_region(function, arguments, outer)
-
-
 class _Context:
     """The trace under another identity, so that a storage from outside the region is seen when it is first used."""
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.calls.call_trace import CallTrace
 from opruntime.custom_ops.kernels import c_address, cuda_source
 from opruntime.custom_ops.shapes import ShapeRule
 from opruntime.errors import DeviceError, at_line, user_line
@@ -61,7 +60,7 @@ class _Custom(Primitive):
     """Attributes: see ir/custom.py."""
 
     name = "custom"
-    effect = True
+    effect = is_sealed = True
     mergeable = foldable = False
 
     def __init__(self, vjp: Callable[..., list[Any]]) -> None:
@@ -81,7 +80,6 @@ class _Op:
     def __init__(self, kernels: CustomKernels, rule: ShapeRule, python_kernel: Any, gradient: Any) -> None:
         self.__name__ = kernels.name
         self._kernels, self._rule, self._python_kernel, self._gradient = kernels, rule, python_kernel, gradient
-        self._shape, self._workspace = rule.shape, rule.workspace  # here a trace finds them, and guards what they read
         self._primitive = _Custom(self._vjp)
 
     def __repr__(self) -> str:
@@ -96,19 +94,18 @@ class _Op:
             raise DeviceError(at_line(f"{name} was defined without a {missing} kernel", user_line()))
         types, workspace, is_list = self._rule.infer(inputs, operands)
         if on_cpu and self._python_kernel:
-            if isinstance(state.context, CallTrace):
-                state.context.check_kernel(name, self._python_kernel)
             sizes = [size for shape, _ in types for size in shape]
-            run = self._python_runner(len(operands), types)
+            run = self._python_runner(state.context.for_host(self._python_kernel), len(operands), types)
             outputs = LibraryCall(name, run, types, effect=True, rehearsal=run, vjp=self._vjp)(operands, sizes)
         else:
-            outputs = apply_many(self._primitive, operands, kernels, types, workspace)
+            primitive = _Custom(self._vjp) if is_tracing() else self._primitive  # a trace works on a copy of this op
+            outputs = apply_many(primitive, operands, kernels, types, workspace)
         results: list[Any] = [wrap(value) for value in outputs]
         if not (is_tracing() or state.tapes or any(map(is_tensor, inputs))):
             results = [array_of(tensor) for tensor in results]
         return tuple(results) if is_list else results[0]
 
-    def _python_runner(self, count: int, types: Sequence[ArrayType]) -> Callable[..., list[Any]]:
+    def _python_runner(self, kernel: Any, count: int, types: Sequence[ArrayType]) -> Callable[..., list[Any]]:
         line = user_line()
 
         def run(*given: Any) -> list[Any]:
@@ -116,7 +113,7 @@ class _Op:
             for array in arrays:
                 array.flags.writeable = False
             with untraced():
-                returned = self._python_kernel(*arrays)
+                returned = kernel(*arrays)
             results = [np.asarray(x) for x in (returned if isinstance(returned, tuple | list) else [returned])]
             found = [(result.shape, result.dtype) for result in results]
             wanted = [(tuple([next(sizes) for _ in shape]), dtype) for shape, dtype in types]
@@ -134,7 +131,6 @@ class _Op:
         outputs = tuple(map(wrap, node.outputs))
         seeds = tuple([wrap(c) if c else np.zeros_like(out) for c, out in zip(cotangents, outputs, strict=True)])
         leading = (seeds, outputs) if len(outputs) > 1 else (seeds[0], outputs[0])
-        state.context.before_rule(self._gradient)
         returned = self._gradient(*leading, *map(wrap, node.operands))
         gradients = returned if isinstance(returned, tuple | list) else [returned]
         if len(gradients) != len(node.operands):

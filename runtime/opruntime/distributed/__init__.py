@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import models, trees
-from opruntime.calls.jit import jit
 from opruntime.distributed.job import current_job
 from opruntime.distributed.packing import broadcast_leaves, mean_leaves
+from opruntime.jit.function import jit
 from opruntime.ops.operands import WEAK
 from opruntime.primitives.dispatch import is_tracing
 from opruntime.tracing.eager import array_of

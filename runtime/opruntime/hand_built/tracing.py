@@ -1,5 +1,6 @@
 """Traces the nodes of a hand-built graph, so that they mean what NumPy's functions mean."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from opruntime.backends import device_of
 from opruntime.backends.base import Array, Device
-from opruntime.calls.interception.stand_ins import stand_in_for
 from opruntime.hand_built.declarations import Declarations
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Shape, Size, Symbol
+from opruntime.jit.libraries import rule_for_call
 from opruntime.kernels.nodes import KernelNode, NodeOutput
 from opruntime.primitives.dispatch import state
+from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.views import INDEX, concatenate, empty, reshape, size_value
 from opruntime.tracing.scalars import Symbolic, as_size
 from opruntime.tracing.tensor import as_tensor, check_dtype, read, wrap
@@ -69,6 +71,21 @@ def _outputs_of(result: Any) -> Sequence[Any]:
     return result if isinstance(result, list | tuple) else [result]
 
 
+def _drawing(function: Any) -> Any:
+    """A method of a random generator draws on each run. Any other function is left as it is."""
+    generator = getattr(function, "__self__", None)
+    if not type(generator).__module__.startswith("numpy.random"):
+        return function
+
+    def draw(*arguments: Any, **keywords: Any) -> Any:
+        example = np.asarray(getattr(copy.deepcopy(generator), function.__name__)(*arguments, **keywords))
+        run = lambda: [np.asarray(function(*arguments, **keywords))]  # noqa: E731
+        types = [(example.shape, example.dtype)]
+        return wrap(LibraryCall(function.__name__, run, types, effect=True, rehearsal=lambda: [example])([])[0])
+
+    return draw
+
+
 def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, examples: Sequence[Array]) -> Graph:
     results: dict[KernelNode, Sequence[Any]] = {}
     named: dict[str, Symbol] = {}
@@ -95,7 +112,7 @@ def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, exampl
                 function, inputs, attributes = declared.nodes[node]
                 trace.recorded.clear()  # every declared node runs, even one that repeats another
                 state.line = node.line
-                function = stand_in_for(function) or function  # NumPy itself would not dispatch `zeros`
+                function = rule_for_call(function) or _drawing(function)  # NumPy itself would not dispatch `zeros`
                 result = function(*resolved(inputs), **{key: resolved(item) for key, item in attributes.items()})
                 results[node] = _outputs_of(result)
         finally:

@@ -47,3 +47,5 @@ class CustomKernels:
     launch: Callable[..., Any] | None
     has_workspace: bool
     zeroed: bool
+
+    is_sealed = True  # a trace does not look into it

@@ -285,7 +285,7 @@ def parts(expression: Expr) -> list[Expr]:
     return [a for a in expression.arguments if isinstance(a, Expr)] if isinstance(expression, Call) else []
 
 
-def _in_order(expressions: Iterable[Expr], is_known: Callable[[Expr], bool]) -> list[Expr]:
+def in_order(expressions: Iterable[Expr], is_known: Callable[[Expr], bool]) -> list[Expr]:
     """What has to be computed for these expressions, each after its parts. A long chain meets no recursion limit."""
     found: set[Expr] = set()
     pending = list(expressions)
@@ -311,7 +311,7 @@ def evaluate(item: Any, value_of: Callable[[Expr], Any]) -> Any:
         values[part] = value_of(part)
         return values[part] is not None
 
-    for part in _in_order([item], is_known):
+    for part in in_order([item], is_known):
         if isinstance(part, Polynomial):
             values[part] = sum([factor * math.prod([values[a] for a in atoms]) for atoms, factor in part.terms.items()])
         elif isinstance(part, Call):
@@ -355,10 +355,8 @@ def stride_length(stride: Size) -> int:
     return abs(hint(stride))
 
 
-def compile_expressions(
-    parameters: Sequence[Expr], results: Sequence[Any], also: Iterable[Expr] = ()
-) -> Callable[..., tuple[Any, ...]]:
-    """A Python function from the values of `parameters` to the values of `results`. It computes `also` too."""
+def compile_expressions(parameters: Sequence[Expr], results: Sequence[Any]) -> Callable[..., tuple[Any, ...]]:
+    """A Python function from the values of `parameters` to the values of `results`."""
     names = {parameter: f"p{index}" for index, parameter in enumerate(parameters)}
     scope: dict[str, Any] = {}
     lines = [f"def evaluate({', '.join(f'p{index}' for index in range(len(parameters)))}):"]
@@ -369,7 +367,7 @@ def compile_expressions(
             return f"c{len(scope) - 1}"
         return names[item]
 
-    for item in _in_order([item for item in (*results, *also) if isinstance(item, Expr)], names.__contains__):
+    for item in in_order([item for item in results if isinstance(item, Expr)], names.__contains__):
         if isinstance(item, Polynomial):
             source = item.spell(name)
         elif isinstance(item, Call) and item.function in _INFIX:

@@ -1,31 +1,47 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opruntime.jit._guard import Program
+from opruntime.jit._steps import Script
 
 _Result = TypeVar("_Result")
 
-class Entry:
+class Point:
+    frames: Any
+    blocks: list[Block]
+    hits: int
+    traces: int
+    misses: int
+    def __init__(self, frames: Any, is_in_try: bool = False) -> None: ...
+
+class Block:
     blank: list[Any]
-    guard: Program
-    prepare: Program
-    finish: Program
+    check: Script
+    finish: Script
     executor: Any
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     parameters: int
     result: int
+    successor: Point | None
+    caller: Any
+    gain: int
+    autocast: Any
+    is_differentiated: bool
+    has_effects: bool
+    fallback: Any
     rewind: Any
-    hidden_writes: dict[str, tuple[int, int]]
     notes: Any
+    summary: Any
+    hidden_writes: dict[str, tuple[int, int]]
     def complete(self, executor: Any, blank: list[Any]) -> None: ...
-    def run(self, registers: list[Any]) -> Any: ...
 
 class Dispatcher:
-    _entries: list[Entry]
+    _start: Point
+    _function: Callable[..., Any]
     _hits: int
-    _eager: Any
-    _diverted: bool
+    _traces: int
+    _is_diverted: bool
+    _is_plain: bool
     def _exclusively(self, function: Callable[..., _Result], *arguments: Any) -> _Result: ...
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any: ...
     def _call_compiled(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from opruntime.calls.differentiated import DifferentiatedTrace
 from opruntime.errors import at_line, user_line
+from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.onnx.adapters.shaping import identity
 from opruntime.onnx.body import Statistic
 from opruntime.onnx.files import TensorReader, dtype_for, read_model
 from opruntime.onnx.limits import check_size
 from opruntime.onnx.lowering import Lowering, opsets_of
 from opruntime.onnx.schemas import NEWEST_OPSET, Role
-from opruntime.primitives.dispatch import is_tracing, shown, state
+from opruntime.primitives.dispatch import shown, state
 from opruntime.tracing.eager import asarray, tensor_over
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, storage_of, wrap
 
@@ -93,27 +93,19 @@ def _chosen(weights: dict[str, Any], trainable: Trainable) -> dict[str, Any]:
     return {name: array for name, array in weights.items() if name in names}
 
 
-def _only_while_tracing(method: Any) -> Any:
-    """A trace puts stand-ins into the dicts that it finds. What a step itself changes is refused after the trace."""
-
-    def guarded(self: dict[str, Tensor], *arguments: Any, **keywords: Any) -> Any:
-        if not is_tracing():
-            raise TypeError(FOR_TRAINING)
-        return method(self, *arguments, **keywords)
-
-    return guarded
+def _refuse_change(*arguments: Any, **keywords: Any) -> Any:
+    raise TypeError(FOR_TRAINING)
 
 
 class _Frozen(dict[str, Tensor]):
-    __setitem__, __delitem__, __ior__ = map(_only_while_tracing, (dict.__setitem__, dict.__delitem__, dict.__ior__))
-    update, pop, popitem, clear = map(_only_while_tracing, (dict.update, dict.pop, dict.popitem, dict.clear))
+    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = _refuse_change
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
 
 
 class LoadedGraph:
-    """Its attributes are private, so that `jit` does not take the constants for a step's hidden arguments."""
+    is_sealed = True  # a trace does not look into it
 
     def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto, training: bool, trainable: Trainable) -> None:
         path = None if isinstance(source, onnx.ModelProto) else Path(source)

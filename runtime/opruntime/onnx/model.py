@@ -1,7 +1,4 @@
-"""`load`, and the models that it returns.
-
-`jit` looks into this module as it does into a user's, and so finds a model's live weights in any step that calls it.
-"""
+"""`load`, and the models that it returns."""
 
 import os
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 import onnx
 
 from opruntime.backends import get_device
-from opruntime.calls.jit import CacheInfo, jit
+from opruntime.jit.function import CacheInfo, jit
 from opruntime.kernels.graph import KernelGraph
 from opruntime.onnx.loaded_graph import FOR_TRAINING, LoadedGraph, Trainable
 from opruntime.profiling import Profile

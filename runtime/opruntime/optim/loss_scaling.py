@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opruntime import models
-from opruntime.autodiff.transforms import value_and_grad
 from opruntime.backends.base import Array
 from opruntime.optim.optimizers import Optimizer
 from opruntime.optim.parameters import require, scalar_beside, widened
+from opruntime.transforms.gradients import value_and_grad
 
 
 @dataclass(init=False, repr=False, eq=False)

@@ -118,28 +118,20 @@ class _Assigner:
     def _committed_values(self) -> dict[Value, Ref]:
         """The values that may go straight into the caller's memory, each with its place there."""
         committed: dict[Value, Ref] = {}
-        awaited: set[Value] = set()  # of those, the ones whose own node is yet to be met
         for node in reversed(self.graph.nodes if self.graph.writes else ()):
             primitive = node.primitive
-            awaited.difference_update(node.outputs)
             if primitive is COMMIT and node.attributes[0] in self.graph.writes:
                 committed[node.outputs[0]] = committed[node.operands[0]] = self.refs[node.attributes[0]]
-                awaited.add(node.operands[0])
             elif (primitive is RESHAPE or primitive is TRANSPOSE) and node.outputs[0] in committed:
                 (x,), place = node.operands, committed[node.outputs[0]]
                 if primitive is TRANSPOSE:
                     committed[x] = Ref(place.buffer, *place.layout.transposed(inverse_permutation(*node.attributes)))
                 elif layout := place.layout.reshaped(x.shape):
                     committed[x] = Ref(place.buffer, *layout)
-                awaited.add(x)
-            elif primitive.assumes:
-                # The call may start again from here, so nothing before it may be written.
+            elif primitive.assumes or isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
+                # If this fails the call starts again, so nothing before it may be written.
                 earlier = {out for other in self.graph.nodes[: self.graph.nodes.index(node)] for out in other.outputs}
                 return {value: place for value, place in committed.items() if value not in earlier}
-            elif isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
-                # If this raises, the write that comes after it must not have happened.
-                while awaited:
-                    committed.pop(awaited.pop(), None)
         return committed
 
     def run(self) -> LoweredGraph:

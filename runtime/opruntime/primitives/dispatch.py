@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from opruntime.errors import at_line, note_unsteady, user_line
+from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Graph, Primitive, Value
 from opruntime.ir.symbolic import Expr, Shape, Size, compare, hint, traced_value
 from opruntime.primitives._dispatch import apply as apply
@@ -32,14 +32,7 @@ class Context:
 
     def decide(self, expression: Expr) -> Any:
         """The expression's value in this call. What is recorded from now on holds only for that value."""
-        try:
-            return traced_value(expression)
-        except (ArithmeticError, ValueError) as error:
-            note_unsteady(error)
-            raise
-
-    def before_rule(self, *rule_and_arguments: Any) -> None:
-        """A gradient rule of the user's is about to run."""
+        return traced_value(expression)
 
     def attempt(self, expression: Expr) -> None:
         """Raise here what Python would raise here, and keep the graph for no value."""
@@ -56,18 +49,12 @@ class Recorder(Context):
         self.graph = Graph()
         self.recorded: dict[Any, tuple[Value, ...]] = {}
         self.has_symbols = False
-        self.attempted: set[Expr] = set()  # each call computes these, used or not, since they may raise
 
     apply = record_node
 
     def decide(self, expression: Expr) -> Any:
         value = self.graph.guards[expression] = super().decide(expression)
         return value
-
-    def attempt(self, expression: Expr) -> None:
-        super().attempt(expression)
-        if not expression.late:
-            self.attempted.add(expression)
 
 
 def is_tracing() -> bool:

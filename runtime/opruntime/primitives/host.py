@@ -73,13 +73,6 @@ class LibraryCall(HostPrimitive):
 
 
 @dataclass(eq=False, repr=False)
-class Draw(LibraryCall):
-    """A call that moves a random generator on."""
-
-    effect: bool = True
-
-
-@dataclass(eq=False, repr=False)
 class HostSort(HostPrimitive):
     """NumPy's own sort along the last axis. Given positions as its sizes, it only partitions there."""
 

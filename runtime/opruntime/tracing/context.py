@@ -37,7 +37,7 @@ class TensorContext(Context):
         raise NotImplementedError
 
     def contents_for_python(self, value: Value) -> np.ndarray[Any, Any] | None:
-        """`contents` where there is no doing without them, so that a trace may keep its graph for their values."""
+        """`contents` where there is no doing without them, so that a trace may go out of its way for them."""
         return self.contents(value)
 
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
@@ -47,6 +47,34 @@ class TensorContext(Context):
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds."""
         raise NotImplementedError
+
+    def before_library_call(self) -> None:
+        """A function with no rule is about to become a node."""
+
+    def watching(self, storage: "Storage") -> None:
+        """A gradient counts every use of this memory, through whichever tensor."""
+
+    def draw(self, generator: Any, name: str, *arguments: Any) -> Any:
+        """From one of NumPy's generators, anew on each run."""
+        return getattr(generator, name)(*arguments)
+
+    def opened(self, tree: Any) -> Any:
+        """A tree from the step, with real containers and objects in place of a tracer's stand-ins for those."""
+        return tree
+
+    def rebind(self, holder: Any, key: Any, value: Any) -> None:
+        """Set an attribute of an `opened` object, or with the key None, all that a list or a dict holds."""
+        if key is not None:
+            object.__setattr__(holder, key, value)
+        elif isinstance(holder, list):
+            holder[:] = value
+        else:
+            holder.clear()
+            holder.update(value)
+
+    def for_host(self, function: Any) -> Any:
+        """One of the user's functions, as a node can call it on each run."""
+        return function
 
     def needs_static(self, size: Expr) -> None:
         """Start again with `size` as a plain int."""

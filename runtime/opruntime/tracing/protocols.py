@@ -1,7 +1,6 @@
 """How NumPy hands its calls over to us."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 
@@ -10,8 +9,6 @@ class Handlers:
 
     ufunc: Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # ufunc, method, inputs, keywords
     function: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # function, arguments, keywords
-    # While a function is differentiated: catches the calls that NumPy's protocols miss, such as `np.zeros`.
-    intercepting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = nullcontext
 
 
 handlers = Handlers()

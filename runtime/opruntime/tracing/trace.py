@@ -1,7 +1,7 @@
 """The context in which a step's tensors record a graph."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -56,8 +56,6 @@ class Trace(Recorder, TensorContext):
         self.device = device
         self.arrays: dict[Value, Array] = {}
         self.scalars: dict[tuple[Expr, np.dtype[Any]], Value] = {}
-        # Calls a branch or a loop's body with its arguments. The third is what those hold of the step's own state.
-        self.call_region: Callable[[Any, tuple[Any, ...], Any], Any] = _call_unchecked
         self._input_storages: list[Storage] = []
         self._held_floats: dict[Expr, Value] = {}
         self._late_sizes: dict[Value, Symbol] = {}
@@ -129,9 +127,10 @@ class Trace(Recorder, TensorContext):
             self.scalars[expression, dtype] = self._input(array, str(expression), Layout((), ()))
         return self.scalars[expression, dtype]
 
-    def float_from(self, value: Value, name: str, example: float) -> Symbol:
+    def float_from(self, value: Value) -> Symbol:
         """The Python float that a 0-d value holds. It is brought to the host only if more than arithmetic needs it."""
-        symbol = Symbol(name, example, dimension=False, late=True)
+        symbol = Symbol(f"float{len(self._held_floats)}", 0.0, dimension=False, late=True)
+        symbol.example = None
         self._held_floats[symbol] = value
         ReadNumber(symbol)([value])
         return symbol
@@ -202,10 +201,6 @@ class Trace(Recorder, TensorContext):
         self.arrays.update(zip(values, executor.call(list(given.values()), executor.graph.examples), strict=True))
         for symbol, example in executor.graph.late_sizes().items():
             symbol.example = example
-
-
-def _call_unchecked(function: Any, arguments: tuple[Any, ...], outer: Any) -> Any:
-    return function(*arguments)
 
 
 def rehearsed(node: Node) -> Node:

@@ -12,10 +12,10 @@ import numpy as np
 from opruntime import distributed, models, trees
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
-from opruntime.calls.guards.overlaps import clusters
-from opruntime.calls.jit import Jitted, jit
 from opruntime.distributed.job import Job
 from opruntime.errors import DeviceError
+from opruntime.jit.function import Jitted, jit
+from opruntime.jit.overlaps import clusters
 from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -44,9 +44,9 @@ def _broadcast(arrays: dict[str, Array]) -> None:
 
 def latest_graph(function: Jitted, device: Device) -> KernelGraph:
     """The graph that `function` ran last, or one without kernels if it has not run."""
-    if not function._entries:
+    if not (executors := function._executors()):
         return jit(_copies, device=device.name).graph([])
-    graph: KernelGraph = function._entries[0].executor.graph
+    graph: KernelGraph = max(executors, key=lambda executor: len(executor.graph.execution_order)).graph
     return graph
 
 
@@ -66,7 +66,7 @@ class JobState:
         self.random = state_on(self.device)
         mover = self._rarely_run(_overwrite)
         self.tree = _moved(tree, self.device, mover)
-        self.init_graph = latest_graph(maker if maker and maker._entries else mover, self.device)
+        self.init_graph = latest_graph(maker if maker and maker._executors() else mover, self.device)
         self.fixed_attributes = fixed_attributes(data_of(self.contents()))
         self.outside = Outside(step)
         self.feed: Feed | None = None  # the latest run's

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from opruntime import trees
-from opruntime.calls.jit import Jitted, JittedMethod, jit
 from opruntime.errors import DeviceError
+from opruntime.jit.function import Jitted, JittedMethod, jit
 from opruntime.training.feed import Batch
 from opruntime.training.leaves import is_numeric
 from opruntime.training.objects import data_of
@@ -49,13 +49,13 @@ class Step:
     def _refuse_other_device(self) -> None:
         """A step that the user jitted follows its batches, and a checkpoint would then miss its random state."""
         own = self._job.device
-        for entry in self.jitted._entries[:1]:
-            if (other := entry.executor.graph.device) is not own:
+        for executor in self.jitted._executors()[:1]:
+            if (other := executor.graph.device) is not own:
                 raise DeviceError(f"the step ran on {other.name}, not {own.name}; give Trainer device={other.name!r}")
 
     def raise_late_faults(self) -> None:
-        for entry in self.jitted._entries:
-            entry.executor.wait()
+        for executor in self.jitted._executors():
+            executor.wait()
 
 
 def _divergence(size: int) -> RuntimeError:

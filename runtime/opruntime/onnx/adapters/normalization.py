@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from opruntime import nn
-from opruntime.autodiff.transforms import stop_gradient
 from opruntime.nn.resampling import laid_along
 from opruntime.onnx.adapters.common import Array, DType, axes_in, axis_in, log_of_sum, wide
 from opruntime.onnx.adapters.reductions import hardmax
 from opruntime.onnx.adapters.shaping import flatten
 from opruntime.onnx.registry import register
+from opruntime.transforms.gradients import stop_gradient
 
 
 @register("Softmax", since=13)

@@ -8,8 +8,7 @@ from opruntime import random
 from opruntime.onnx.adapters.common import Array, DType, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known
-from opruntime.ops.host.draws import TracedGenerator
-from opruntime.primitives.dispatch import is_tracing, state
+from opruntime.primitives.dispatch import state
 from opruntime.tracing.tensor import as_tensor
 
 Seed = np.random.RandomState | None  # loading turns the attribute into the generator
@@ -19,7 +18,7 @@ def _draw(kind: str, shape: Any, seed: Seed) -> Array:
     """From the standard "uniform" or "normal" distribution."""
     if seed is None:
         return as_tensor(getattr(random, kind)(shape, device=state.context.device.name))
-    return as_tensor(getattr(TracedGenerator(seed) if is_tracing() else seed, kind)(0.0, 1.0, tuple(shape)))
+    return as_tensor(state.context.draw(seed, kind, 0.0, 1.0, tuple(shape)))
 
 
 @register("Dropout", training=False)

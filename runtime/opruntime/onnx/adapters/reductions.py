@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.autodiff.transforms import stop_gradient
 from opruntime.nn.resampling import laid_along
 from opruntime.onnx.adapters.common import Array, along, axes_in, axis_in, log_of_sum, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import number
 from opruntime.ops.arrangement import creation
+from opruntime.transforms.gradients import stop_gradient
 
 
 def _extremes(x: Array) -> tuple[Any, Any]:

@@ -3,28 +3,27 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from types import CellType
 from typing import Any
 
 import numpy as np
 
 from opruntime import trees
 from opruntime.backends import device_of
-from opruntime.calls.call_trace import CallTrace
-from opruntime.calls.entries import collector_paused, parameter_names, undecided_view
-from opruntime.calls.guards.history import History
-from opruntime.calls.guards.overlaps import Setting, TraceAgain, clusters
-from opruntime.calls.guards.recipe import Place, Recipe
-from opruntime.calls.interrupts import HeldInterrupts
-from opruntime.calls.jit import Jitted
-from opruntime.calls.running import running
-from opruntime.calls.state.bindings import Busy
-from opruntime.calls.state.changes import Change, close
-from opruntime.calls.state.containers import refill
-from opruntime.calls.state.walk import Walk
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Expr, symbols_of
+from opruntime.jit._steps import ABSENT, item_of
+from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
+from opruntime.jit.blocks import parameter_names, tracing
+from opruntime.jit.calls import CallTracer
+from opruntime.jit.function import Jitted
+from opruntime.jit.overlaps import clusters
+from opruntime.jit.packages import package_of
+from opruntime.jit.places import Obstacle, Place
+from opruntime.jit.points import first_point
+from opruntime.jit.symbols import History
 from opruntime.onnx.exporting.dimensions import Dimensions
 from opruntime.onnx.exporting.sizes import beyond_onnx
 from opruntime.onnx.model import Model
@@ -57,34 +56,34 @@ def trace_for_export(function: Callable[..., Any], args: Any) -> Traced:
     jitted = getattr(function, "func", getattr(function, "__func__", function))
     if isinstance(jitted, Jitted) and jitted._dynamic is False:
         dimensions.fix(dimensions.free())
-    with HeldInterrupts() as interrupts, collector_paused():
-        return _narrowest_trace(call, dimensions, interrupts)
+    return _narrowest_trace(call, dimensions)
 
 
-def _narrowest_trace(call: "_Call", dimensions: Dimensions, interrupts: HeldInterrupts) -> Traced:
+def _narrowest_trace(call: "_Call", dimensions: Dimensions) -> Traced:
     """Trace until the inputs' shapes say all that shapes can of the guards. Each retrace has fewer free axes."""
     devices = (device_of(array) for array in call.arrays.values())
-    setting = Setting(device=next((device for device in devices if device.name != "cpu"), None))
+    device = next((device for device in devices if device.name != "cpu"), None)
     while True:
-        trace = CallTrace(Recipe((), {}), History(dynamic=False), None, setting, set())
+        trace = BlockTrace(History(dynamic=False), None, device, set())
+        t = CallTracer(trace, package_of(call.function), splits=False, is_single=True, stop_at=None)
         try:
-            traced = _attempt(call, dimensions, trace, interrupts)
-        except Busy as busy:
-            interrupts.allowing(busy.finished.wait)
-        except TraceAgain as again:
-            setting = again.setting
+            traced = _attempt(call, dimensions, t)
+        except OnAnotherDevice as signal:
+            device = signal.args[0]
         except SizeMustBeStatic as signal:
             if not dimensions.fix(signal.args[0].symbols):
-                raise undecided_view() from None
-        except Exception:  # perhaps from code that cannot take a symbolic size; the batch axes are the last to go
+                raise trace_error("Whether a reshape is a view depends on a run-time size", "Copy it.") from None
+        except (Exception, Obstacle) as error:  # perhaps from a symbolic size; the batch axes are the last to go
             if not (dimensions.fix(dimensions.free(first_axis=1)) or dimensions.fix(dimensions.free())):
-                raise
+                raise (
+                    error.as_error(f"{call.name} cannot be exported") if isinstance(error, Obstacle) else error
+                ) from None
         else:
             unwritable = symbols_of(filter(beyond_onnx, [*traced.graph.guards, *traced.scalars.values()]))
             if not (dimensions.narrow(traced.graph.guards) or dimensions.fix(unwritable)):
                 return traced
         finally:
-            trace.close()
+            t.close()
 
 
 def _joined(stem: str, path: tuple[Any, ...]) -> str:
@@ -116,10 +115,10 @@ class _Call:
                 self.names[path] = name
                 self.arrays[name] = array if array.flags.c_contiguous else array.copy(order="C")
 
-    def with_inputs(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    def with_inputs(self, tensors: dict[str, Tensor], trace: BlockTrace) -> dict[str, Any]:
         def replaced(path: tuple[Any, ...], leaf: Any) -> Any:
             if path not in self.names:
-                return leaf
+                return trace.script.constant(leaf, _joined(path[0], path[1:]))
             tensor = tensors[self.names[path]]
             if issubclass(type(leaf), np.generic):
                 tensor._is_scalar, tensor._writeable = True, False
@@ -129,36 +128,34 @@ class _Call:
         return arguments
 
 
-def _attempt(call: _Call, dimensions: Dimensions, trace: CallTrace, interrupts: HeldInterrupts) -> Traced:
-    recipe, walk = trace.recipe, Walk(trace, set())
+def _attempt(call: _Call, dimensions: Dimensions, t: CallTracer) -> Traced:
+    trace, t.skips_reports = t.trace, True
     trace.has_symbols = bool(dimensions.free())
-    with trace:
+    with tracing(t):
         tensors = {
             name: trace.add_input(array, name, row_major(dimensions.shapes[name]))
             for name, array in call.arrays.items()
         }
         inputs = {read(tensor): name for name, tensor in tensors.items()}
-        try:
-            function = walk.enter_step(call.function)
-            given = {name: walk.enter(recipe.constant(x, name)) for name, x in call.with_inputs(tensors).items()}
-            arguments, keywords = ((), given) if call.is_by_keyword else (given.values(), {})
-            with running(trace, walk, call.function):
-                returned = interrupts.allowing(function, *arguments, **keywords)
-            outputs, refusals = _outputs(returned)
-        finally:
-            changes = close(walk)
+        given = call.with_inputs(tensors, trace)
+        arguments, keywords = ((), given) if call.is_by_keyword else (tuple(given.values()), {})
+        t.frames += first_point().frames.frames([trace.script.constant(call.function, call.name), arguments, keywords])
+        outputs, refusals = _outputs(t.opened(t.resume()))
+        kept = {id(leaf) for leaf in trees.leaves(given)}
         graph = trace.finish([value for _, value in outputs])
     scalars = {value: expression for (expression, _), value in trace.scalars.items()}
     pure = drop_dead_work(replace(graph, writes={}))
     names = call.output_names if len(call.output_names) == len(outputs) else [name for name, _ in outputs]
     traced = Traced(call.name, pure, list(names), inputs, scalars, refusals=refusals)
-    replaced = {id(_replaced(change)) for change in changes}
     for value, name in inputs.items():
-        if value in graph.writes or id(tensors[name]) in replaced:
+        if value in graph.writes or id(tensors[name]) not in kept:
             traced.refusals.append(f"it changes its argument {name}; return the new value instead")
-    _add_weights(traced, trace, replaced)
-    if any(map(_is_counting, changes)):
+    replaced = [_replaced(*operands) for _, operands in t.heap.effects]
+    _add_weights(traced, trace, set(map(id, replaced)))
+    if any(type(before) in (int, float) for before in replaced):
         traced.refusals.append("it changes a Python number on each call; pass that in and return the new value instead")
+    if t.generators:
+        traced.refusals.append("it draws from NumPy's or Python's random numbers; pass those in instead")
     return traced
 
 
@@ -174,7 +171,7 @@ def _outputs(returned: Any) -> tuple[list[tuple[str, Value]], list[str]]:
     return outputs, refusals if outputs or refusals else ["it returns no array"]
 
 
-def _add_weights(traced: Traced, trace: CallTrace, replaced: set[int]) -> None:
+def _add_weights(traced: Traced, trace: BlockTrace, replaced: set[int]) -> None:
     """State that the results do not depend on may change, as when a layer keeps its input for the backward pass."""
     used = {*traced.graph.outputs, *(operand for node in traced.graph.nodes for operand in node.operands)}
     changed = _changed_memory(trace)
@@ -186,7 +183,7 @@ def _add_weights(traced: Traced, trace: CallTrace, replaced: set[int]) -> None:
                 traced.refusals.append(f"it reads and changes {name}; pass that in and return the new value instead")
 
 
-def _changed_memory(trace: CallTrace) -> set[Value]:
+def _changed_memory(trace: BlockTrace) -> set[Value]:
     """The hidden arrays that are written, and those that share memory with one, whose readers would miss the write."""
     values = list(trace.sources)
     changed = {value for value in values if trace.sources[value].is_written}
@@ -210,9 +207,11 @@ def _route(place: Place | None) -> Iterator[Place]:
         place = place.parent
 
 
-def _replaced(change: Change) -> Any:
-    return change.owner.value if change.function is refill else change.replaces
-
-
-def _is_counting(change: Change) -> bool:
-    return all(type(number) in (int, float) for number in (change.replaces, *change.operands[-1:]))
+def _replaced(owner: Any, *operands: Any) -> Any:
+    """What a store overwrites, or else the object that it changes."""
+    owner = owner.value if type(owner) is Place else owner
+    if type(owner) is CellType:
+        return owner.cell_contents if owner != CellType() else ABSENT
+    if len(operands) < 2:
+        return owner
+    return vars(owner).get(operands[0], ABSENT) if isinstance(owner, type) else item_of(owner, operands[0])

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends.base import Device
-from opruntime.errors import AssumptionFailed, note_unsteady, trace_error
+from opruntime.errors import AssumptionFailed, trace_error
 from opruntime.ir.graph import ArrayType, Value, concrete
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
-from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves, opened
+from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
 from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
 from opruntime.primitives.dispatch import is_tracing, note, shown, state
@@ -41,11 +41,11 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     if function in GRADIENTS:
         arguments = [as_tensor(item) for item in arguments]
     keywords = {key: False if key.startswith("overwrite_") else item for key, item in keywords.items()}
-    if is_tracing():
-        arguments, keywords = map_nested(opened, (tuple(arguments), keywords))
     given = Arguments(arguments, keywords)
     device = state.context.device_for(name_of(function), *given.operands)
     is_constant = not given.sizes and all(value.constant for value in given.operands)
+    if not is_constant:
+        state.context.before_library_call()
     is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)
     numbers: list[Any]
     if is_placeholder:
@@ -53,13 +53,8 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     else:
         arrays, numbers = given.examples() if is_tracing() else (list(map(array_in, given.operands)), [])
     call = _Call(function, given, is_repeated=is_tracing() and not is_constant)
-    try:
-        with untraced():
-            result, found = call.discover(arrays, numbers, device)
-    except Exception as error:
-        if not is_constant:
-            note_unsteady(error)
-        raise
+    with untraced():
+        result, found = call.discover(arrays, numbers, device)
     if not is_tracing():
         outputs = tuple([held(device.upload(array), constant=is_constant) for array in found])
         note(LibraryCall(call.name, function, vjp=call.vjp), tuple(given.operands), ((),), outputs)
@@ -253,7 +248,7 @@ class _Call:
                     run = on_gpu
             except (TypeError, ValueError, NotImplementedError, AssumptionFailed):
                 pass
-        if self.signature.has_callbacks or any(map(callable, nested_leaves(self.signature.template))):
+        if any(map(callable, nested_leaves(self.signature.template))):
             run = partial(_run_untraced, run)
         return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
 

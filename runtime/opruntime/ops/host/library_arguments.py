@@ -1,10 +1,9 @@
 """The arguments of a library call, taken apart into what changes from run to run and what does not."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from opruntime.ir.symbolic import Expr
-from opruntime.ops.host.library_callbacks import Callback, may_call_back
 from opruntime.primitives.dispatch import Context, state
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read
@@ -43,29 +42,6 @@ class _Slot:
         self.index = index
 
 
-class Opened(NamedTuple):
-    """A callback among a call's arguments, with the values that it reaches where they can be given slots."""
-
-    callback: Callback
-    values: list[Any]
-
-
-def opened(item: Any) -> Any:
-    if not may_call_back(item):
-        return item
-    callback = Callback(item)
-    values, callback.traced = callback.traced, []  # the graph must not keep the trace alive
-    return Opened(callback, values)
-
-
-def _closed(item: Any) -> Any:
-    if type(item) is Opened:
-        return item.callback.given(item.values)
-    if type(item) is dict:
-        return {key: _closed(part) for key, part in item.items()}
-    return type(item)(map(_closed, item)) if type(item) in (list, tuple) else item
-
-
 class Signature:
     """A call's arguments with a slot for each array and each symbolic scalar. It keeps none of them alive."""
 
@@ -73,17 +49,14 @@ class Signature:
         self.template = (tuple(arguments), keywords)
         leaves = nested_leaves(self.template)
         count = sum(type(item) is _Slot for item in leaves)
-        self.has_callbacks = any(type(item) is Callback for item in leaves)
         self._slots_lead = [item.index for item in arguments[:count] if type(item) is _Slot] == list(range(count))
         self._rest = tuple(arguments[count:])
 
     def call(self, function: Callable[..., Any], given: Sequence[Any]) -> Any:
         """Call `function` with `given`, the arrays and then the scalars, in the slots."""
-        if self._slots_lead and not self.has_callbacks:
+        if self._slots_lead:
             return function(*given, *self._rest, **self.template[1])
         arguments, keywords = map_nested(lambda item: given[item.index] if type(item) is _Slot else item, self.template)
-        if self.has_callbacks:
-            arguments, keywords = _closed((arguments, keywords))
         return function(*arguments, **keywords)
 
 

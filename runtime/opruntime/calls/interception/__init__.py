@@ -1,1 +1,0 @@
-"""What a traced step gets in place of the functions of libraries and of Python itself."""

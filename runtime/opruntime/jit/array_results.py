@@ -1,0 +1,134 @@
+"""The steps that make real arrays of a block's tensors, sharing memory wherever NumPy's would."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from opruntime.backends import device_of
+from opruntime.backends.base import Array
+from opruntime.ir.graph import Value
+from opruntime.ir.layout import inverse_permutation
+from opruntime.ir.symbolic import Expr
+from opruntime.jit._steps import Call, Gather, Step, ToScalar
+from opruntime.jit.block_trace import BlockTrace
+from opruntime.ops.selection.indexing import Row
+from opruntime.primitives.views import transpose
+from opruntime.tracing.eager import tensor_over, tensor_owning
+from opruntime.tracing.scalars import Symbolic, scalar_value
+from opruntime.tracing.tensor import Storage, Tensor, confirm_copies, read, storage_of
+
+
+class ArrayResults:
+    """`outputs` are the graph's, by register. `add_steps` has to come before any step that uses a `register_for`."""
+
+    def __init__(self, trace: BlockTrace) -> None:
+        self.outputs: dict[int, Value] = {}
+        self._trace, self._script = trace, trace.script
+        self._arrays: dict[Storage, list[tuple[Tensor, int, bool]]] = {}
+        self._memories: dict[Storage, int] = {}
+
+    def register_for(self, tensor: Tensor, *, as_tensor: bool) -> int:
+        register = self._script.register()
+        self._arrays.setdefault(storage_of(tensor), []).append((tensor, register, as_tensor))
+        return register
+
+    def number(self, size: object) -> int:
+        if not (isinstance(size, Expr) and size.late):
+            return self._script.number(size)
+        found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
+        return self._script.call(operator.methodcaller("item"), [found])
+
+    def tuple_of(self, registers: list[int]) -> int:
+        self._script.steps.append(Gather(registers, target := self._script.register()))
+        return target
+
+    def tensors(self) -> list[tuple[Tensor, int]]:
+        """The traced tensors that each call builds, with their registers."""
+        return [(tensor, register) for wanted in self._arrays.values() for tensor, register, _ in wanted]
+
+    def add_steps(self) -> None:
+        """Once it is known which of the tensors share memory."""
+        seen = {*self._arrays, *(source.storage for source in self._trace.sources.values())}
+        doubts = Counter(size for storage in seen for size in set(storage.unless_written) if not size.late)
+        confirm_copies(size for size, count in doubts.items() if count > 1)  # the caller could write to either
+        sharers = Counter(_table_of(storage) for storage, wanted in self._arrays.items() for _ in wanted)
+        for storage, wanted in self._arrays.items():
+            table = _table_of(storage)
+            # To find a row of the caller's array on a GPU, the host would have to wait for its index.
+            is_callers = table.origin is not None and (table is storage or self._trace.device.name == "cpu")
+            if not is_callers and (sharers[table] == 1 or (table.origin is not None and len(wanted) == 1)):
+                self._separate_array(*wanted[0])
+                continue
+            base = self._memory_of(storage, wanted[0][2])
+            for tensor, register, tensors in wanted:
+                self._view(tensor, base, register, tensors)
+
+    def _memory_of(self, storage: Storage, tensors: bool) -> int:
+        """The register of an array that is laid out as `storage` is: the caller's, a new one, or a row of either."""
+        if storage.origin is not None:
+            return self._trace.sources[storage.origin].place.register
+        if type(storage) is Row:
+            base = self._memory_of(storage_of(storage.table), tensors)
+            self._view(storage.table, base, table := self._script.register(), tensors=False)
+            return self._script.call(_row_of, [table, *map(self._output, storage.indices)])
+        if storage not in self._memories:
+            self._memories[storage] = self._in_memory_order(storage.value, storage.layout.axis_order(), tensors)
+        return self._memories[storage]
+
+    def _output(self, value: Value, register: int | None = None) -> int:
+        register = self._script.register() if register is None else register
+        self.outputs[register] = value
+        return register
+
+    def _in_memory_order(self, value: Value, order: tuple[int, ...], tensors: bool) -> int:
+        register = self._output(transpose(value, order))
+        device = self._trace.device
+        return register if tensors or self._trace.xp is device.xp else self._script.call(device.download, [register])
+
+    def _separate_array(self, tensor: Tensor, target: int, tensors: bool) -> None:
+        layout, trace = tensor._layout, self._trace
+        axes = tuple(range(tensor.ndim))
+        order = layout.order_of_copy() or axes
+        conversions: list[Callable[[int, int], Step]] = []
+        if not tensors and trace.xp is not trace.device.xp:
+            conversions.append(lambda source, to: Call(trace.device.download, [source], to))
+        if order != axes:
+            turn = operator.methodcaller("transpose", inverse_permutation(order))
+            conversions.append(lambda source, to: Call(turn, [source], to))
+        if tensors:
+            conversions.append(lambda source, to: Call(partial(tensor_owning, scalar=tensor._is_scalar), [source], to))
+        elif tensor._is_scalar and trace.xp is np:
+            conversions.append(lambda source, to: ToScalar(source, None, to))
+        self._output(transpose(read(tensor), order), target)
+        self._script.steps += [convert(target, target) for convert in conversions]
+
+    def _view(self, tensor: Tensor, base: int, target: int, tensors: bool) -> None:
+        layout = tensor._layout
+        numbers = [self.tuple_of([self.number(size) for size in part]) for part in (layout.shape, layout.strides)]
+        view = partial(_view_of, writeable=tensor._writeable)
+        self._script.steps.append(Call(view, [base, *numbers, self.number(layout.offset)], target))
+        if tensors:
+            self._script.steps.append(Call(tensor_over, [target], target))
+        elif tensor._is_scalar and self._trace.xp is np:
+            self._script.steps.append(ToScalar(target, None, target))
+
+
+def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, *, writeable: bool) -> Array:
+    device, itemsize = device_of(base), base.itemsize
+    address = device.address(base) + offset * itemsize
+    view = device.view(base, address, base.dtype, shape, tuple([stride * itemsize for stride in strides]))
+    if not writeable and isinstance(view, np.ndarray):
+        view.flags.writeable = False
+    return view
+
+
+def _table_of(storage: Storage) -> Storage:
+    """The storage whose memory this one lies in."""
+    return _table_of(storage_of(storage.table)) if type(storage) is Row else storage
+
+
+def _row_of(table: Array, *indices: Array) -> Array:
+    return table[(*map(int, indices), ...)]

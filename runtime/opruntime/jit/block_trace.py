@@ -1,0 +1,278 @@
+"""The graph of one block. Its inputs are the arrays and scalars that the interpreter meets."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from opruntime.backends import device_of, get_device, is_cuda_array
+from opruntime.backends.base import Array, Device
+from opruntime.errors import DeviceError, TraceError
+from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import Expr, Size, hint, product
+from opruntime.jit._steps import Equals, Extent, HasType, Is, ReadTensor
+from opruntime.jit.places import Place, ScriptWriter, Stop
+from opruntime.jit.stand_ins import Bound
+from opruntime.jit.symbols import History, Symbols
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.control import guard
+from opruntime.primitives.dispatch import literal, state
+from opruntime.primitives.views import Path, reshape
+from opruntime.tracing import random_state
+from opruntime.tracing.eager import array_of, is_eager, memory_of
+from opruntime.tracing.scalars import wrapped
+from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
+from opruntime.tracing.trace import Trace
+
+_SMALL_ARRAY = 4096  # elements; copying so few costs less than ending a block
+
+
+@dataclass(eq=False, repr=False)
+class Source:
+    """Where each call finds a graph input. A NumPy scalar has no `extent`."""
+
+    place: Place
+    storage: Storage
+    extent: Extent | None = None
+    exclusive_at: int | None = None  # the first operation for which it may share no memory, as one that writes it
+    is_read_early: bool = False  # by a check
+
+    @property
+    def is_written(self) -> bool:
+        return self.storage.value is not self.storage.origin
+
+
+class OnAnotherDevice(BaseException):
+    """The block has to be traced for the device in `args[0]`."""
+
+
+def is_traceable(array: Array) -> bool:
+    try:
+        check_array(array)
+    except TraceError:
+        return False
+    address = array.data.ptr if is_cuda_array(array) else 0
+    strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+    return getattr(array.flags, "aligned", True) and not any(step % array.itemsize for step in [address, *strides])
+
+
+class BlockTrace(Trace):
+    tracer: Any
+
+    def __init__(self, history: History, wanted: str | None, device: Device | None, static: set[Hashable]) -> None:
+        super().__init__(device or get_device(wanted or "cpu"))
+        self.script = ScriptWriter()
+        self.symbols = Symbols(self.script, history, static)
+        self.library_shapes_vary = history.library_shapes_vary
+        self.sources: dict[Value, Source] = {}
+        self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
+        self.takes_tensors = False
+        self.may_stop = False  # whether the current operation can be left to the host, and so needs no host node
+        self.writes = 0
+        self.has_large_partial_write = False
+        self._wanted_device = wanted
+        self._met_device_array = False
+        self._from_tensors: set[Value] = set()
+        self._nodes_followed = 0
+        self._whole_tensors: dict[Storage, tuple[Tensor, Place]] = {}
+        self._adopted: dict[Any, Tensor] = {}
+
+    @property
+    def xp(self) -> ModuleType:
+        """The module whose arrays the step would have made."""
+        return self.device.xp if self._met_device_array else np
+
+    def close(self) -> None:
+        """Let go of the call's objects at once. Its values and nodes refer to each other."""
+        for name in ("arrays", "sources", "places", "script", "symbols", "tracer", "_adopted", "_whole_tensors"):
+            vars(self).pop(name, None)
+
+    def number(self, place: Place, *, size: bool = False) -> Any:
+        number = self.symbols.number(place, size=size)
+        self.has_symbols |= isinstance(number, Expr)
+        return wrapped(number)
+
+    def numpy_scalar(self, place: Place) -> Tensor | None:
+        try:
+            check_dtype(place.value.dtype)
+        except TraceError:
+            return None
+        self.script.guard(HasType(place.register, type(place.value)), place)
+        tensor = self._add(place, self.add_input(np.array(place.value), place.name), None)
+        tensor._is_scalar, tensor._writeable = True, False
+        return tensor
+
+    def array(self, place: Place) -> Tensor:
+        self._note_device(place)
+        layout, extent = self.symbols.layout(place)
+        self.has_symbols |= bool(self.symbols)
+        return self._add(place, self.add_input(place.value, place.name, layout), extent)
+
+    def tensor(self, place: Place) -> Tensor:
+        """For an eager tensor."""
+        eager = place.value
+        if not is_eager(eager):
+            raise Stop("a Tensor of another trace")
+        self.takes_tensors |= place.is_argument
+        memory = self.script.child(place, "memory", place.name, array_of(eager), is_item=True)
+        self.script.guard(ReadTensor(place.register, eager, array_of, memory.register), place)
+        tensor = self.array(memory)
+        tensor._is_scalar = eager._is_scalar
+        self._from_tensors.add(tensor._storage.value)
+        if not eager._path:
+            self._whole_tensors[eager._storage] = tensor, place
+        self.places[id(tensor)] = tensor, place
+        return tensor
+
+    def _add(self, place: Place, tensor: Tensor, extent: Extent | None) -> Tensor:
+        self.sources[tensor._storage.origin] = Source(place, tensor._storage, extent)
+        self.places[id(tensor)] = tensor, place
+        return tensor
+
+    def early(self, tensor: Tensor) -> Place | None:
+        """Where a check can read the tensor, if it is an input as the block found it."""
+        source = self.sources.get(tensor._storage.value) if id(tensor) in self.places else None
+        if source is None or tensor._is_tracked() or is_cuda_array(source.place.value):
+            return None
+        source.is_read_early = True
+        return self.places[id(tensor)][1]
+
+    def comes_from_tensor(self, tensor: Tensor) -> bool:
+        """Whether plain Python would have an eager tensor for it."""
+        if self._from_tensors:
+            for node in self.graph.nodes[self._nodes_followed :]:
+                if not self._from_tensors.isdisjoint(node.operands):
+                    self._from_tensors.update(node.outputs)
+            self._nodes_followed = len(self.graph.nodes)
+        return bool(self._from_tensors) and tensor._storage.value in self._from_tensors
+
+    def adopt(self, storage: Storage) -> Storage:
+        """For a tensor that opruntime's own code holds, such as a model's constant."""
+        if storage not in self._adopted:
+            if not is_eager(handle(storage)):
+                return super().adopt(storage)
+            if storage in self._whole_tensors:
+                self._adopted[storage], place = self._whole_tensors[storage]
+                self.script.guard(Is(place.register, place.value), place)
+            else:
+                self._adopted[storage] = self.array(self.script.constant(memory_of(storage), "a constant"))
+        return self._adopted[storage]._storage
+
+    def capture(self, array: Array) -> Tensor:
+        if not random_state.is_state(array):
+            return super().capture(array)
+        if id(array) not in self._adopted:
+            self._adopted[id(array)] = self.array(self.script.constant(array, "the state of rt.random"))
+        return self._adopted[id(array)]
+
+    def decide(self, expression: Expr) -> Any:
+        if expression.late and self.may_stop:
+            raise Stop
+        is_new = not expression.late and expression not in self.graph.guards
+        value = super().decide(expression)
+        if is_new:
+            place = Place(self.script.number(expression), value, str(expression), None)
+            self.script.guard(Equals(place.register, value), place, line=state.line or ("", 0))
+        return value
+
+    def attempt(self, expression: Expr) -> None:
+        super().attempt(expression)
+        if not expression.late:
+            self.script.number(expression)
+
+    def apparent_type(self, tensor: Tensor) -> type:
+        kind: type = tensor._dtype.type if tensor._is_scalar and self.xp is np else self.xp.ndarray
+        return kind
+
+    def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
+        source = self.sources.get(value)
+        if source is None or source.extent is not None:
+            return super().size_from(value, nonnegative=nonnegative)
+        size: Size = self.symbols.number(self._derived(source.place, int))
+        self.has_symbols |= isinstance(size, Expr)
+        return size
+
+    def _derived(self, place: Place, function: Callable[[Any], Any]) -> Place:
+        register = self.script.call(function, [place.register])
+        return Place(register, function(place.value), place.name, (place.key, function), is_argument=place.is_argument)
+
+    def contents_for_python(self, value: Value) -> np.ndarray[Any, Any] | None:
+        """Where the block cannot end, the graph is kept for the one integer or truth value that Python needs."""
+        if value.constant:
+            return self.contents(value)
+        if self.may_stop:
+            raise Stop
+        if product(value.shape) != 1 or value.dtype.kind not in "biu":
+            return None
+        (array,) = self.evaluate([value])
+        found = np.array(device_of(array).download(array))
+        is_unchanged = ew.equal(reshape(value, ()), literal(found.item(), value.dtype))
+        guard(is_unchanged, f"a value that Python reads at line {(state.line or '??')[1]} is no longer {found}", None)
+        return found
+
+    def before_library_call(self) -> None:
+        if self.may_stop:
+            raise Stop
+
+    def watching(self, storage: Storage) -> None:
+        if source := self.sources.get(storage.origin):
+            source.exclusive_at, source.is_read_early = source.exclusive_at or self.tracer.number, True
+
+    def draw(self, generator: Any, name: str, *arguments: Any) -> Any:
+        t = self.tracer
+        return t.value(t.finished_call(Bound(name, t.value(self.script.constant(generator, "a seed"))), arguments))
+
+    def opened(self, tree: Any) -> Any:
+        return self.tracer.opened(tree)
+
+    def rebind(self, holder: Any, key: Any, value: Any) -> None:
+        self.tracer.rebind(holder, key, value)
+
+    def for_host(self, function: Any) -> Any:
+        if self.tracer.may_stop:
+            raise Stop
+        places = [source.place for source in self.sources.values() if source.is_written]
+        if self.tracer.heap.effects or not all(random_state.is_state(place.value) for place in places):
+            raise Stop("a Python kernel after a change that it might read")
+        return function.pinned()
+
+    def write_in_place(self, storage: Storage, path: Path, value: Value) -> bool:
+        self._note_write(storage, is_partial=bool(path))
+        return False
+
+    def scatter_in_place(
+        self, storage: Storage, path: Path, indices: Sequence[Value], values: Value, combine: str | None
+    ) -> bool:
+        self._note_write(storage, is_partial=True)
+        return False
+
+    def _note_write(self, storage: Storage, *, is_partial: bool) -> None:
+        self.writes += 1
+        if source := self.sources.get(storage.origin):
+            source.exclusive_at = source.exclusive_at or self.tracer.number
+            self.has_large_partial_write |= is_partial and hint(product(storage.layout.shape)) > _SMALL_ARRAY
+
+    def from_cupy(self, tensor: Tensor) -> Tensor:
+        if self._wanted_device is not None:
+            return tensor
+        self._met_device_array = True
+        self._move_to(self.device if self.device.name != "cpu" else get_device("cuda"))
+        source = self.sources.get(tensor._storage.origin)
+        return tensor.__copy__() if source and isinstance(source.place.value, np.ndarray) else tensor
+
+    def _note_device(self, place: Place) -> None:
+        if not is_cuda_array(place.value) or random_state.is_state(place.value):
+            return
+        device, is_chosen = device_of(place.value), self._met_device_array or self._wanted_device not in (None, "cuda")
+        if device is not self.device and is_chosen:
+            problem = f"{place.name} is on {device.name}, but the step runs on {self.device.name}"
+            raise DeviceError(f"{problem}; move the array there first")
+        self._met_device_array = True
+        self._move_to(device)
+
+    def _move_to(self, device: Device) -> None:
+        if device is not self.device and (self.graph.nodes or self._adopted):
+            raise OnAnotherDevice(device)
+        self.device = device

@@ -1,0 +1,319 @@
+"""What a call means to the tracer: a frame to enter, a handler, array work, or else something for the host."""
+
+import operator
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from opruntime.jit import attributes, built_ins, draws, polyfills  # noqa: F401 - the handlers
+from opruntime.jit._steps import ABSENT, is_generic_access, lookup
+from opruntime.jit.bytecode import decoded
+from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
+from opruntime.jit.heap import IMMUTABLE_TYPE
+from opruntime.jit.interpreter import NO_KEYWORDS, NULL, Frame, Generator
+from opruntime.jit.libraries import rule_for_call
+from opruntime.jit.methods import call_method
+from opruntime.jit.operands import Opening, cell_contents, cell_of, compute, for_rule, is_constant, pinned
+from opruntime.jit.operators import number_in, python_method
+from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
+from opruntime.jit.places import Place, Stop
+from opruntime.jit.stand_ins import Bound, Closure
+from opruntime.jit.tracer import DESCRIPTORS, HANDLERS, Tracer, handles, is_plain, is_stateless
+from opruntime.primitives._dispatch import AutocastBlock
+from opruntime.primitives.dispatch import state
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor
+
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+
+_RECORDING_MODULES = tuple(
+    f"opruntime.{name}"
+    for name in (
+        *(
+            "transforms",
+            "control_flow",
+            "custom_ops",
+            "distributed",
+            "nn",
+            "onnx.loaded_graph",
+            "ops",
+            "optim",
+            "random",
+        ),
+        *("tracing.autocast", "tracing.eager", "ir.custom", "trees", "models"),
+    )
+)
+_TRANSFORMS = ("opruntime.transforms", "opruntime.control_flow")  # they look into their arguments only through `trees`
+_CHANGE_THE_ARRAY_OBJECT = (
+    "setflags",
+    "resize",
+    "tofile",
+    "dump",
+    "byteswap",
+    "setfield",
+    "__setstate__",
+    "get",
+    "set",
+)
+_ERRSTATE_DECORATOR = np.errstate()(len).__code__  # type: ignore[attr-defined]
+_TAKE_AN_ARRAY_FIRST = (np.array, np.asarray, np.asanyarray)
+
+
+class CallTracer(Tracer):
+    def items(self, result: Any) -> Sequence[Any]:
+        return items(self, result)
+
+    def call(self, function: Any, arguments: Arguments, keywords: Keywords = NO_KEYWORDS) -> Any:
+        function = self.value(function)
+        if handler := HANDLERS.get(id(function)):
+            return handler(self, *arguments, **keywords)
+        kind = real_type(function)
+        if self.skips_reports and (function is print or (kind is FunctionType and _is_logging(function))):
+            return None
+        if kind is Bound:
+            return self._call_method(function.function, function.owner, arguments, keywords)
+        if kind is Closure:
+            return self._enter(function, arguments, keywords)
+        if kind is FunctionType:
+            return self._call_function(function, arguments, keywords)
+        if kind in DESCRIPTORS:
+            return self._call_descriptor(function, arguments, keywords)
+        if issubclass(kind, type):
+            return self._instantiate(function, arguments, keywords)
+        if type(function) is not Place and kind not in (partial, weakref.ref) and _is_compiled(function):
+            return self._call_library(function, arguments, keywords)
+        return self._call_object(function, kind, arguments, keywords)
+
+    def _call_object(self, function: Any, kind: type, arguments: Arguments, keywords: Keywords) -> Any:
+        if kind in (MethodType, BuiltinMethodType, MethodWrapperType):
+            owner = self.value(self.field(function, "__self__"))
+            if kind is MethodType and not draws.is_generator(real_type(owner)):
+                return self.call(self.field(function, "__func__"), [owner, *arguments], keywords)
+            name = constant(self, self.field(function, "__name__"))
+            if type(lookup(real_type(owner), name)) is FunctionType and kind is not MethodType:
+                raise Stop
+            return self.call(attributes.get_attribute(self, owner, name), arguments, keywords)
+        if hasattr(kind, "_call_compiled"):
+            return self.call(self.field(function, "_function"), arguments, keywords)
+        method = self.heap.lookup(kind, "__call__")
+        if method is ABSENT or self.value(method) is None:
+            raise Stop
+        return self.call(method, [function, *arguments], keywords)
+
+    def _call_method(self, function: Any, owner: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if type(function) is not str:
+            return self.call(function, [owner, *arguments], keywords)
+        kind = real_type(owner)
+        if draws.is_generator(kind):
+            return draws.draw(self, owner, function, arguments, keywords)
+        if kind is Tensor and function == "item" and not arguments and owner.dtype.kind in "iuf":
+            if not (is_constant(owner) or self.trace.early(owner)):
+                return number_in(self, owner, float if owner.dtype.kind == "f" else int)
+        if function in _CHANGE_THE_ARRAY_OBJECT and kind is Tensor:
+            raise Stop(f"the method {function} of an array")
+        is_read = function in ("item", "tolist", "tobytes") and (self.may_stop or self.trace.early(owner))
+        if kind in (str, Symbolic) or is_read:
+            if function == "join":
+                arguments = [items(self, argument) for argument in arguments]
+            return compute(self, getattr(self.type_of(owner), function), [owner, *arguments], keywords)
+        return self._on_arrays(getattr(owner, function), arguments, keywords)
+
+    def _call_descriptor(self, method: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        base, name = method.__objclass__, method.__name__
+        if is_generic_access(method) and name != "__delattr__":
+            return (attributes.generic_get if name == "__getattribute__" else attributes.generic_set)(self, *arguments)
+        if base in CONTAINERS and arguments:
+            return call_method(self, method, *arguments, **keywords)
+        first = self.value(arguments[0]) if arguments else None
+        if type(first) in (Tensor, Symbolic) and issubclass(self.type_of(first), base):
+            return self._call_method(name, first, arguments[1:], keywords)
+        if name == "__call__" and base is partial:
+            given = [*items(self, self.field(first, "args")), *arguments[1:]]
+            named = entries(self, self.value(self.field(first, "keywords"))) | keywords
+            return self.call(self.field(first, "func"), given, named)
+        if name == "__call__" and base is weakref.ref and len(arguments) == 1:
+            if type(first) is Place and self.heap.effects:
+                raise Stop  # a store may have dropped the last reference
+            return self.derived(method, [first]) if type(first) is Place else first()
+        if name == "__call__" and base is type:
+            return self.call(polyfills.construct, arguments, keywords)
+        if name == "__init__" and issubclass(base, BaseException) and type(first) is not Place:
+            return method(first, *arguments[1:], **keywords)
+        if base in (str, bytes, int, float, complex, range, np.dtype):
+            return compute(self, method, arguments, keywords)
+        raise Stop(f"{base.__name__}.{name}")
+
+    def _instantiate(self, kind: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if draws.is_seeding(kind) or (package_of(kind) in ARRAY_LIBRARIES and not issubclass(kind, BaseException)):
+            return self._call_library(kind, arguments, keywords)
+        if method := python_method(self, type(kind), "__call__"):
+            return self.call(method, [kind, *arguments], keywords)
+        if kind.__flags__ & IMMUTABLE_TYPE and id(kind.__new__) not in HANDLERS:
+            raise Stop(f"a new {kind.__name__}")
+        return self.call(polyfills.construct, [kind, *arguments], keywords)
+
+    def _call_function(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        real = function.value if type(function) is Place else function
+        module = str(real.__globals__.get("__name__"))
+        if real.__code__ is _ERRSTATE_DECORATOR and type(function) is Place:
+            inner, manager = (cell_contents(self, cell_of(self, function, index)) for index in range(2))
+            return self.call(polyfills.within_errstate, [manager, inner, *arguments], keywords)
+        if module.partition(".")[0] in ARRAY_LIBRARIES:
+            return self._call_library(pinned(self, function), arguments, keywords)
+        if real is polyfills.on_host:
+            raise Stop
+        if module.startswith(_RECORDING_MODULES) or (module, real.__name__) == ("opruntime.jit.function", "jit"):
+            return self._call_ours(function, module, arguments, keywords)
+        return self._enter(function, arguments, keywords)
+
+    def _enter(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        real = function.value if type(function) is Place else function
+        code, scope = (real.code, real.scope) if type(real) is Closure else (real.__code__, real.__globals__)
+        program = decoded(code)
+        if program.problem:
+            self.runs_users_code |= is_users(code.co_filename, scope, self.package)
+            stop = Stop(program.problem)
+            stop.line = program.problem_line
+            raise stop
+        slots = program.bind(arguments, keywords, partial(self._default, function))
+        if slots is None:
+            raise Stop
+        if code.co_argcount and type(slots[0]) is Place and slots[0].name.endswith(".__self__"):
+            slots[0].name = code.co_varnames[0]
+        if count := len(code.co_freevars):
+            if type(function) is Place:
+                slots[-count:] = [cell_of(self, function, index) for index in range(count)]
+            else:
+                slots[-count:] = items(self, function.parts["__closure__"])
+        for slot in slots:
+            if type(slot) is dict and not any(slot is given for given in (*arguments, *keywords.values())):
+                self.made(slot)  # that of `**keywords`
+        frame = Frame(program, scope, slots)
+        return self.unbuildable(Generator(self, frame)) if program.is_generator else frame
+
+    def _default(self, function: Any, key: int | str) -> Any:
+        name = "__defaults__" if type(key) is int else "__kwdefaults__"
+        defaults = self.value(function.parts.get(name) if type(function) is Closure else self.field(function, name))
+        found = ABSENT if defaults is None else item(self, defaults, key)
+        return NULL if found is ABSENT else found
+
+    def _call_library(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if draws.is_seeding(function):
+            return draws.seeded(self, function, arguments, keywords)
+        if type(function) is BuiltinMethodType and is_plain(owner := function.__self__) and type(owner) is not type:
+            return compute(self, getattr(type(owner), function.__name__), [owner, *arguments], keywords)
+        if function is np.fromiter and len(arguments) < 3 and "count" not in keywords:
+            arguments = [items(self, arguments[0]), *arguments[1:]]
+        if (rule := rule_for_call(function)) is None:
+            raise Stop(f"a call of {getattr(function, '__name__', type(function).__name__)}")
+        as_array = function in _TAKE_AN_ARRAY_FIRST or type(function) in (np.ufunc, type(np.sum))
+        return self._on_arrays(rule, arguments, keywords, first_as_array=as_array and function is not np.concatenate)
+
+    def _on_arrays(self, rule: Any, arguments: Arguments, keywords: Keywords, *, first_as_array: bool = False) -> Any:
+        given = [for_rule(self, x, as_array=first_as_array and not index) for index, x in enumerate(arguments)]
+        return self.natively(rule, given, {name: for_rule(self, x) for name, x in keywords.items()})
+
+    def _call_ours(self, function: Any, module: str, arguments: Arguments, keywords: Keywords) -> Any:
+        """opruntime's own functions take stand-ins as they are."""
+        opening, callbacks = Opening(self), len(self.callbacks)
+        is_transform = module.startswith(_TRANSFORMS)
+        self.runs_users_code |= is_transform
+        function = opening.of(function) if type(function) is Place else function
+        owner = self.value(arguments[0]) if arguments else None
+        is_new = function.__name__ == "__init__" and type(owner) is not Place
+
+        def prepared(argument: Any) -> Any:
+            value = self.value(argument)
+            is_data = real_type(value) not in (Closure, Bound) and not callable(
+                getattr(value, "value", value) if type(value) is Place else value
+            )
+            return value if is_transform and (function.__closure__ or is_data) else opening.of(value)
+
+        given = [owner if is_new and not index else prepared(argument) for index, argument in enumerate(arguments)]
+        named = {name: prepared(argument) for name, argument in keywords.items()}
+        self.runs_users_code |= len(self.callbacks) > callbacks
+        self.is_undone = False
+        result = self.natively(function, given, named, is_composite=True)
+        opening.check_unchanged()
+        return result
+
+    def call_back(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        result = self.value(self.finished_call(function, arguments, keywords))
+        return tuple(map(self.value, items(self, result))) if real_type(result) is tuple else result
+
+    def opened(self, tree: Any) -> Any:
+        return Opening(self, as_tree=True).of(tree)
+
+    def rebind(self, holder: Any, key: Any, value: Any) -> None:
+        def original(item: Any) -> Any:
+            if id(item) in self.originals:
+                return self.originals[id(item)][1]
+            if type(item) is dict:
+                return {name: original(part) for name, part in item.items()}
+            return type(item)(map(original, item)) if type(item) in (list, tuple) else item
+
+        holder, value = original(holder), original(value)
+        if key is not None:
+            self.finished_call(object.__setattr__, [holder, key, value])
+        else:
+            self.finished_call(polyfills.refill, [holder, value])
+
+    def pin(self, function: Any) -> Any:
+        return pinned(self, function)
+
+    def likeness(self, function: Any) -> Any:
+        """Something with the function's signature."""
+        real = function.value if type(function) is Place else function
+        if type(real) not in (Closure, FunctionType):
+            return real
+        code = real.code if type(real) is Closure else real.__code__
+        defaults = [self._default(function, -count) for count in range(code.co_argcount, 0, -1)]
+        cells = tuple([CellType() for _ in code.co_freevars])
+        twin = FunctionType(code, {}, None, tuple([self.value(x) for x in defaults if x is not NULL]), cells)
+        names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+        twin.__kwdefaults__ = {name: None for name in names if self._default(function, name) is not NULL}
+        return twin
+
+
+def _is_logging(function: Any) -> bool:
+    real = function.value if type(function) is Place else function
+    return package_of(real) == "logging" and real.__name__ in ("debug", "info", "warning", "error", "log")
+
+
+def _is_compiled(function: Any) -> bool:
+    return (
+        is_stateless(function) or type(function) is BuiltinMethodType or package_of(type(function)) in ARRAY_LIBRARIES
+    )
+
+
+@handles(np.errstate)
+def _errstate(t: Tracer, **settings: Any) -> Any:
+    given = {name: constant(t, setting) for name, setting in settings.items()}
+    if "call" in given or not all(setting in (None, "ignore", "warn") for setting in given.values()):
+        raise Stop("an np.errstate that does more than silence warnings")
+    np.errstate(**given)
+    return t.unbuildable(polyfills.QuietErrstate())
+
+
+@handles(AutocastBlock.__enter__)
+def _enter_autocast(t: Tracer, block: Any) -> None:
+    dtype = t.value(t.field(t.value(block), "dtype"))
+    t.autocasts.append((t.number, state.autocast))
+    state.autocast = dtype
+
+
+@handles(AutocastBlock.__exit__)
+def _exit_autocast(t: Tracer, block: Any, *error: Any) -> None:
+    if not t.autocasts:
+        raise Stop
+    _, state.autocast = t.autocasts.pop()
+
+
+@handles(operator.itemgetter)
+def _itemgetter(t: Tracer, key: Any) -> Any:
+    return t.unbuildable(partial(t.callback(polyfills.item_at), key))

@@ -1,0 +1,359 @@
+"""Lists, tuples, deques, dicts and sets, whether the block made them or finds them outside."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir.symbolic import traced_value
+from opruntime.jit import polyfills
+from opruntime.jit._steps import (
+    ABSENT,
+    Gather,
+    ReadItem,
+    ReadItemAt,
+    UnpackDict,
+    UnpackSequence,
+    item_of,
+    lookup,
+)
+from opruntime.jit.heap import is_run_time
+from opruntime.jit.interpreter import Generator
+from opruntime.jit.operations import EXHAUSTED
+from opruntime.jit.places import Place, Stop
+from opruntime.jit.stand_ins import Closure, Cursor, Range, View
+from opruntime.jit.tracer import Tracer, is_plain, is_stateless
+from opruntime.primitives.dispatch import decide
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor
+
+SEQUENCES = (list, tuple, deque)
+CONTAINERS = (*SEQUENCES, dict, OrderedDict, defaultdict, set, frozenset)
+_LONGEST_UNROLLED = 2048  # items of a container from outside; the host goes through a longer one
+_LENGTH, _KEYS, _ITEMS = object(), object(), object()
+
+
+def real_type(item: Any) -> type:
+    """For what `Tracer.value` has given."""
+    return type(item.value if type(item) is Place else item)
+
+
+def constant(t: Tracer, item: Any) -> Any:
+    """A number, a string or a slice as its value in this call, for which the block is then kept."""
+    item = t.value(item)
+    kind = type(item)
+    if kind is Symbolic or kind is Range:
+        if t.splits or (kind is Symbolic and item.expr.late and t.may_stop):
+            raise Stop
+        return range(*[constant(t, x) for x in item.bounds]) if kind is Range else t.natively(decide, [item.expr])
+    if kind is Tensor and item._is_scalar:
+        if place := t.trace.early(item):
+            return t.fixed(Place(place.register, place.value, place.name, place.key))
+        return t.natively(item._on_host, ["A key or an index", ""])[()]
+    if kind is slice:
+        return slice(constant(t, item.start), constant(t, item.stop), constant(t, item.step))
+    return t.fixed(item) if kind is Place and type(item.value) is str else item
+
+
+def as_key(t: Tracer, key: Any, *, run_time: bool = False) -> Any:
+    """Something that hashes and compares as `key` does. With `run_time`, its parts may change from call to call."""
+    key = t.value(key)
+    kind = real_type(key)
+    if kind is tuple:
+        return tuple([as_key(t, part, run_time=run_time) for part in items(t, key)])
+    if run_time and (kind is str or (kind is Symbolic and not key.expr.late)):
+        return key
+    if run_time and kind is Tensor and key._is_scalar and (place := t.trace.early(key)):
+        return place
+    key = constant(t, key)
+    if is_plain(key) or is_stateless(key) or kind is Closure:
+        return key
+    if lookup(kind, "__eq__") is not object.__eq__ or kind.__hash__ not in (object.__hash__, Enum.__hash__):
+        raise Stop(f"a {kind.__name__} as a key")
+    if type(key) is Place and not run_time:
+        t.heap.tell_apart(key)
+    elif type(key) is not Place and run_time:
+        raise Stop("a new object as a key")
+    return key
+
+
+def place_of(t: Tracer, key: Any) -> Place:
+    """A register for a run-time key or number."""
+    if type(key) is Symbolic:
+        return Place(t.script.number(key.expr), traced_value(key.expr), str(key.expr), None)
+    if type(key) is not tuple or is_plain(key):
+        return key if type(key) is Place else t.script.constant(key, repr(key)[:40])
+    parts = [place_of(t, part) for part in key]
+    t.script.steps.append(Gather([part.register for part in parts], register := t.script.register()))
+    return Place(register, tuple([part.value for part in parts]), "(...)", None)
+
+
+def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:
+    """What a dict or a sequence holds at `key`, or ABSENT. `name` is for an item that the user sees as a variable."""
+    if type(container) is not Place:
+        return item_of(container, key if name else as_key(t, key))
+    if name is None:
+        key = _index(t, container, as_key(t, key, run_time=True))
+
+    def find() -> Any:
+        if not is_run_time(key):
+            found = item_of(container.value, key)
+            return t.script.read(
+                ReadItem, container, key, name or f"{container.name}[{key!r}]", found, is_item=not name
+            )
+        at = place_of(t, key)
+        found = item_of(container.value, at.value)
+        place = Place(t.script.register(), found, f"{container.name}[{at.name}]", t.site())
+        t.script.guard(ReadItemAt(container.register, at.register, place.register, found is not ABSENT), place, "there")
+        return ABSENT if found is ABSENT else place
+
+    return t.heap.read(container, key, find)
+
+
+def _item_name(t: Tracer, container: Place, key: Any) -> str:
+    if container not in t.item_names:
+        return f"{container.name}[{key!r}]"
+    names = t.item_names[container]
+    return names[key] if names else str(key)
+
+
+def _index(t: Tracer, container: Place, key: Any, *, is_store: bool = False) -> Any:
+    """Once a sequence is stored to, each of its items goes by one index."""
+    if issubclass(type(container.value), dict):
+        return key
+    if not issubclass(t.type_of(key), int | np.integer):
+        raise Stop("an index that is no integer")
+    if not is_run_time(key) and key < 0 and (is_store or t.heap.stores(container)):
+        return length(t, container) + key if key >= -len(container.value) else key
+    return key
+
+
+def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[..., Any] = dict.__setitem__) -> None:
+    t.changing(container)
+    if type(container) is not Place:
+        function(container, as_key(t, key), new)
+        return
+    key = _index(t, container, as_key(t, key, run_time=True), is_store=True)
+    if not issubclass(type(container.value), dict) and item(t, container, key) is ABSENT:
+        raise Stop
+    t.heap.store(container, key, function, key, new)
+
+
+def length(t: Tracer, container: Any) -> Any:
+    if type(container) is not Place:
+        return _base(container).__len__(container)
+    if t.heap.stores(container) and issubclass(type(container.value), dict):
+        return len(entries(t, container))
+
+    def find() -> Place:
+        size = _base(container.value).__len__
+        register = t.script.call(size, [container.register])
+        return Place(register, size(container.value), f"len({container.name})", (container.key, _LENGTH))
+
+    return t.value(t.heap.read(container, _LENGTH, find))
+
+
+def _base(container: Any) -> Any:
+    return next(base for base in type(container).__mro__ if base in CONTAINERS)
+
+
+def has_changing_length(t: Tracer, container: Place) -> bool:
+    size = _base(container.value).__len__(container.value)
+    return t.trace.symbols.varies(((container.key, _LENGTH), int), size)
+
+
+def _check_unrolling(t: Tracer, container: Place) -> None:
+    is_long = _base(container.value).__len__(container.value) > _LONGEST_UNROLLED
+    if (is_long and t.may_stop) or (has_changing_length(t, container) and t.splits and t.number > 1):
+        raise Stop
+
+
+def entries(t: Tracer, mapping: Any) -> dict[Any, Any]:
+    """A dict's items, in order."""
+    if type(mapping) is not Place:
+        return dict(_base(mapping).items(mapping))
+    stores, real = t.heap.stores(mapping), mapping.value
+
+    def find() -> list[Any]:
+        _check_unrolling(t, mapping)
+        keys = tuple(_base(real).keys(real))
+        if isinstance(real, OrderedDict) or not is_plain(keys):
+            return [as_key(t, key) for key in items(t, t.derived(tuple, [t.derived(_base(real).keys, [mapping])]))]
+        places = [t.script.child(mapping, k, _item_name(t, mapping, k), item_of(real, k), is_item=True) for k in keys]
+        t.script.guard(UnpackDict(mapping.register, keys, places[0].register if keys else 0), mapping, line=t.line())
+        for key, place in zip(keys, places, strict=True):
+            t.heap.found(mapping, key, place)
+        return list(keys)
+
+    return {key: item(t, mapping, key) for key in t.heap.read(mapping, _KEYS, find)} | stores
+
+
+def items(t: Tracer, iterable: Any) -> list[Any]:
+    """All that a loop over it would get."""
+    iterable = t.value(iterable)
+    if type(iterable) in (list, tuple):
+        return list(iterable)
+    kind = real_type(iterable)
+    if type(iterable) is Place and issubclass(kind, SEQUENCES):
+        if kind in SEQUENCES or t.value(t.heap.lookup(kind, "__iter__")) is _base(iterable.value).__iter__:
+            return _unpacked(t, iterable)
+    return list(iterator(t, iterable))
+
+
+def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
+    stores = t.heap.stores(sequence)
+
+    def find() -> list[Place]:
+        _check_unrolling(t, sequence)
+        found = list(_base(sequence.value).__iter__(sequence.value))
+        places = [t.script.child(sequence, i, _item_name(t, sequence, i), x, is_item=True) for i, x in enumerate(found)]
+        unpack = UnpackSequence(sequence.register, len(found), places[0].register if places else 0)
+        t.script.guard(unpack, sequence, line=t.line())
+        return [t.heap.found(sequence, index, place) for index, place in enumerate(places)]
+
+    return [stores.get(index, place) for index, place in enumerate(t.heap.read(sequence, _ITEMS, find))]
+
+
+def is_iterator(item: Any) -> bool:
+    """Whether it is one that the block made, and that `next` can advance as it is."""
+    kind = type(item)
+    return kind in (Cursor, Generator, zip, enumerate, map, np.ndindex) or kind.__module__ == "itertools"
+
+
+def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
+    """One that compiled code can advance, inside the current operation."""
+    found = t.value(t.finished_call(iter, [iterable]) if _has_own_iterator(t, iterable) else cursor(t, iterable))
+    if is_iterator(found):
+        t.is_undone &= type(found) is Cursor and found is not iterable
+        return found
+    if type(lookup(real_type(found), "__next__")) is not type(iterator):
+        raise Stop("an iterator from outside")
+    return t.unbuildable(Cursor(found, lambda _: _next(t, found)))
+
+
+def _has_own_iterator(t: Tracer, iterable: Any) -> bool:
+    return real_type(t.value(iterable)) not in (*CONTAINERS, range, str, Tensor, View, Range)
+
+
+def _next(t: Tracer, source: Any) -> Any:
+    if (found := t.finished_call(next, [source, EXHAUSTED])) is EXHAUSTED:
+        raise StopIteration
+    return found
+
+
+def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
+    """What the built-in type's own `__iter__` gives, or with a step of -1 its `__reversed__`."""
+    source = constant(t, source) if type(t.value(source)) is not Tensor else t.value(source)
+    kind = real_type(source)
+    size: Callable[[], Any] = partial(len, source)
+    fetch: Callable[[int], Any] = partial(lambda index: source[index])
+    if kind is range:
+        source, step = source[::step], 1
+    elif kind is Tensor:
+        rows = t.natively(lambda: source.shape[0] if source.ndim else len(source), [])
+        size, fetch = partial(int, constant(t, rows)), lambda index: t.natively(source.__getitem__, [index])
+    elif issubclass(kind, SEQUENCES):
+        if type(source) is Place:
+            _unpacked(t, source)
+            size = lambda: len(_unpacked(t, source)) if t.heap.is_changed(source) else len(source.value)  # noqa: E731
+        else:
+            size = partial(length, t, source)
+        fetch = partial(item, t, source)
+    elif kind is not str:
+        return _cursor_by_key(t, source, step)
+
+    def checked(index: int) -> Any:
+        t.changing(made)
+        if not 0 <= index < size():
+            raise StopIteration
+        return fetch(index)
+
+    made = t.made(Cursor(source, checked, 0 if step > 0 else size() - 1, step))
+    return t.unbuildable(made) if issubclass(kind, deque) and step < 0 else made
+
+
+def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
+    mapping, method = (source.mapping, source.method.__name__) if type(source) is View else (source, "keys")
+    is_set = issubclass(real_type(mapping), set | frozenset)
+    if not (is_set or issubclass(real_type(mapping), dict)):
+        raise Stop(f"a loop over a {real_type(mapping).__name__}")
+    keys = (members(t, mapping) if is_set else list(entries(t, mapping)))[::step]
+    stored = len(t.heap.stores(mapping).keys() - keys) if type(mapping) is Place else 0
+
+    def fetch(index: int) -> Any:
+        t.changing(made)
+        if type(mapping) is not Place:
+            if length(t, mapping) != len(keys):
+                raise Stop
+        elif t.heap.is_changed(mapping) and len(t.heap.stores(mapping).keys() - keys) != stored:
+            raise Stop
+        if index >= len(keys):
+            raise StopIteration
+        if method == "keys":
+            return keys[index]
+        if (found := item(t, mapping, keys[index])) is ABSENT:
+            raise Stop
+        return found if method == "values" else (keys[index], found)
+
+    made = t.made(Cursor(source, fetch))
+    return t.unbuildable(made) if step < 0 or (is_set and type(mapping) is not Place) else made
+
+
+def members(t: Tracer, group: Any) -> list[Any]:
+    if type(group) is not Place:
+        return list(_base(group).__iter__(group))
+    t.heap.stores(group)
+    _check_unrolling(t, group)
+    return items(t, t.derived(tuple, [t.derived(_base(group.value).__iter__, [group])]))
+
+
+def shallow_copy(t: Tracer, container: Any) -> Any:
+    """One that the block made, of the built-in type that the container is or derives from."""
+    base = _base(container.value if type(container) is Place else container)
+    if issubclass(base, dict):
+        factory = t.field(container, "default_factory") if base is defaultdict else None
+        return t.made(base(*[as_factory(t, factory)] * (base is defaultdict), entries(t, container)))
+    if issubclass(base, set | frozenset):
+        return t.made(base(as_key(t, member) for member in members(t, container)))
+    found = _unpacked(t, container) if type(container) is Place else base.__iter__(container)
+    return t.made(deque(found, constant(t, t.field(container, "maxlen"))) if base is deque else base(found))
+
+
+def as_factory(t: Tracer, function: Any) -> Any:
+    return None if t.is_same(function, None) else t.callback(function)
+
+
+def subscript(t: Tracer, container: Any, key: Any) -> Any:
+    key = t.value(key)
+    is_mapping = issubclass(real_type(container), dict)
+    if type(key) is slice and not is_mapping:
+        if type(container) is not Place:
+            return t.made(_base(container).__getitem__(container, constant(t, key)))
+        if t.heap.stores(container) or (type(container.value) is tuple and not has_changing_length(t, container)):
+            return subscript(t, shallow_copy(t, container), key)
+        bounds = [place_of(t, as_key(t, part, run_time=True)) for part in (key.start, key.stop, key.step)]
+        return t.derived(_base(container.value).__getitem__, [container, t.derived(slice, bounds)])
+    found = item(t, container, key)
+    if found is not ABSENT:
+        return found
+    if is_mapping and t.heap.lookup(real_type(container), "__missing__") is not ABSENT:
+        return t.call(t.heap.lookup(real_type(container), "__missing__"), [container, key])
+    if is_run_time(key := as_key(t, key, run_time=type(container) is Place)):
+        raise Stop
+    raise t.raising(KeyError(key) if is_mapping else IndexError(f"{real_type(container).__name__} index out of range"))
+
+
+def contains(t: Tracer, container: Any, member: Any) -> Any:
+    kind = real_type(container)
+    if issubclass(kind, dict):
+        return item(t, container, member) is not ABSENT
+    if issubclass(kind, SEQUENCES):
+        found, member = items(t, shallow_copy(t, container)), t.value(member)
+        return member in found if is_plain(member) and is_plain(found) else t.call(polyfills.contains, [found, member])
+    if type(container) is not Place:
+        return _base(container).__contains__(container, as_key(t, member))
+    t.heap.stores(container)
+    return t.derived(_base(container.value).__contains__, [container, place_of(t, as_key(t, member, run_time=True))])

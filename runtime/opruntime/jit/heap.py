@@ -1,0 +1,137 @@
+"""What a block reads from the containers outside it, and what it stores there. No store happens until its finish."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from opruntime.jit._steps import Apart, Extent, LookUp, lookup
+from opruntime.jit.places import Place, ScriptWriter, Stop
+from opruntime.tracing.scalars import Symbolic
+
+IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`: the built-in types, and most others that are written in C
+WHOLE = object()  # as a key: the container's length, keys or order
+
+
+class _Contents:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.found: dict[Hashable, Any] = {}
+        self.stored: dict[Hashable, list[Any]] = {}  # the operands of each store, whose last is the item
+        self.is_blurred = False  # a store may have changed any item but those in `stored`
+
+
+def is_run_time(key: Any) -> bool:
+    return type(key) in (Place, Symbolic) or (type(key) is tuple and any(map(is_run_time, key)))
+
+
+def _identity(key: Any) -> Hashable:
+    """Comparing a run-time number would add a guard."""
+    return key.expr if type(key) is Symbolic else tuple(map(_identity, key)) if type(key) is tuple else key
+
+
+class Heap:
+    """An owner is the place of a container, a cell or an object with slots. `effects` are calls, in program order."""
+
+    def __init__(self, script: ScriptWriter) -> None:
+        self.effects: list[tuple[Callable[..., Any], list[Any]]] = []
+        self._script = script
+        self._contents: dict[Place, _Contents] = {}
+        self._writers: dict[Hashable, set[Place]] = {}  # by key; under WHOLE, those whose keys cannot tell
+        self._written: dict[Place, None] = {}
+        self._suspects: dict[Place, None] = {}  # owners that must not turn out to be one of those
+        self._lookups: dict[tuple[type, str], Any] = {}
+        self._class_stores: dict[str, tuple[type, Any]] = {}
+
+    def _access(self, owner: Place, key: Hashable) -> _Contents:
+        if self._written:
+            rivals = [self._written] if key is WHOLE else [self._writers.get(key, ()), self._writers.get(WHOLE, ())]
+            if any(len(writers) > (owner in writers) for writers in rivals):
+                self._suspects[owner] = None
+        return self._contents.get(owner) or self._contents.setdefault(owner, _Contents(owner))
+
+    def read(self, owner: Place, key: Any, find: Callable[[], Any]) -> Any:
+        """What is at `key` by now. `find` adds the step that reads what was there when the block began."""
+        is_vague = is_run_time(key)
+        identity = _identity(key)
+        contents = self._access(owner, WHOLE if is_vague else key)
+        if identity in contents.stored:
+            return contents.stored[identity][-1]
+        if contents.is_blurred or (is_vague and contents.stored):
+            raise Stop(f"reading {owner.name} after changing it")
+        if identity not in contents.found:
+            contents.found[identity] = find()
+        return contents.found[identity]
+
+    def found(self, owner: Place, key: Hashable, place: Place) -> Any:
+        """The place of what was at `key` when the block began, which is `place` unless that has been read already."""
+        return self._access(owner, key).found.setdefault(key, place)
+
+    def is_changed(self, owner: Place) -> bool:
+        self._access(owner, WHOLE)
+        return owner in self._written
+
+    def stores(self, owner: Place) -> dict[Any, Any]:
+        """The items that the block has stored, by key."""
+        contents = self._access(owner, WHOLE)
+        if contents.is_blurred:
+            raise Stop(f"reading {owner.name} after changing it")
+        return {key: operands[-1] for key, operands in contents.stored.items()}
+
+    def store(self, owner: Place, key: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """`function(owner, *operands)` puts the last operand at `key`. Only the last store at a key is done."""
+        is_vague = is_run_time(key)
+        identity = _identity(key)
+        is_sequence = issubclass(type(owner.value), list | deque)  # another name for it may count from the other end
+        contents = self._note_writer(owner, WHOLE if is_vague or is_sequence else key)
+        if identity in contents.stored:
+            contents.stored[identity][-1] = operands[-1]
+            return
+        if is_vague or contents.is_blurred:
+            contents.stored, contents.is_blurred = {}, True
+        contents.stored[identity] = [owner, *operands]
+        self.effects.append((function, contents.stored[identity]))
+
+    def change(self, owner: Place, function: Callable[..., Any], *operands: Any) -> None:
+        """A call that cannot fail, after which the block cannot tell what the owner holds."""
+        contents = self._note_writer(owner, WHOLE)
+        contents.stored, contents.is_blurred = {}, True
+        self.effects.append((function, [owner, *operands]))
+
+    def _note_writer(self, owner: Place, key: Hashable) -> _Contents:
+        contents = self._access(owner, key)
+        self._writers.setdefault(key, set()).add(owner)
+        self._written[owner] = None
+        return contents
+
+    def tell_apart(self, place: Place) -> None:
+        """The block relies on this object being none of the others of which that is said."""
+        self._written[place] = self._suspects[place] = None
+
+    def lookup(self, kind: type, name: str) -> Any:
+        """What `kind` or its bases hold at `name`."""
+        if kind.__flags__ & IMMUTABLE_TYPE:
+            return lookup(kind, name)
+        if name in self._class_stores and (store := self._class_stores[name])[0] in kind.__mro__:
+            if store[0] is not kind:
+                raise Stop(f"reading {kind.__name__}.{name} after changing it in a base class")
+            return store[1]
+        if (kind, name) not in self._lookups:
+            owner = self._script.constant(kind)
+            self._lookups[kind, name] = self._script.read(
+                LookUp, owner, name, f"{kind.__name__}.{name}", lookup(kind, name)
+            )
+        return self._lookups[kind, name]
+
+    def store_in_class(self, kind: type, name: str, item: Any) -> None:
+        if self._class_stores.get(name, (kind,))[0] is not kind:
+            raise Stop(f"setting {name} in several classes")
+        self._class_stores[name] = kind, item
+        self.effects.append((type.__setattr__, [kind, name, item]))
+
+    def guard_aliases(self) -> None:
+        """The block takes objects that were distinct to be so again, wherever a store would show through."""
+        if self._suspects:
+            written = [Extent(place.register) for place in self._written]
+            read = [Extent(place.register) for place in self._suspects if place not in self._written]
+            self._script.steps += written + read
+            self._script.guard(Apart(written, read), None, "one object is now reached where two were")

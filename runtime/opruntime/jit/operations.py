@@ -1,0 +1,140 @@
+"""What Python's instructions do, as functions. The interpreter applies them, so any of them can be left to the host."""
+
+from collections.abc import Callable
+from itertools import islice
+from types import CellType, CodeType, FunctionType
+from typing import Any, NoReturn
+
+EXHAUSTED = object()  # what a `for` loop gets from an iterator that has ended
+
+
+def builtins_of(scope: dict[str, Any]) -> dict[str, Any]:
+    found = scope["__builtins__"]
+    return found if type(found) is dict else vars(found)
+
+
+def load_global(scope: dict[str, Any], name: str) -> Any:
+    found = scope.get(name, EXHAUSTED)
+    if found is EXHAUSTED and (found := builtins_of(scope).get(name, EXHAUSTED)) is EXHAUSTED:
+        raise NameError(f"name {name!r} is not defined", name=name)
+    return found
+
+
+def delete_global(scope: dict[str, Any], name: str) -> None:
+    if scope.pop(name, EXHAUSTED) is EXHAUSTED:
+        raise NameError(f"name {name!r} is not defined", name=name)
+
+
+def unbound(name: str, is_free: bool = False) -> NameError:
+    problem = f"variable {name!r} where it is not associated with a value"
+    if is_free:
+        return NameError(f"cannot access free {problem} in enclosing scope", name=name)
+    return UnboundLocalError(f"cannot access local {problem}")
+
+
+def load_cell(cell: CellType, name: str, is_free: bool) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        raise unbound(name, is_free) from None
+
+
+def store_cell(item: Any, cell: CellType) -> None:
+    cell.cell_contents = item
+
+
+def delete_cell(cell: CellType, name: str, is_free: bool) -> None:
+    load_cell(cell, name, is_free)
+    del cell.cell_contents
+
+
+def make_function(code: CodeType, scope: dict[str, Any], names: tuple[str, ...], *parts: Any) -> FunctionType:
+    attributes = dict(zip(names, parts, strict=True))
+    function = FunctionType(code, scope, closure=attributes.pop("__closure__", None))
+    for name, part in attributes.items():
+        is_flat = name == "__annotations__" and type(part) is tuple
+        setattr(function, name, dict(zip(part[::2], part[1::2], strict=True)) if is_flat else part)
+    return function
+
+
+def make_set(*items: Any) -> set[Any]:
+    return set(items)
+
+
+def make_dict(*keys_and_values: Any) -> dict[Any, Any]:
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
+
+
+def make_dict_with_keys(*values_then_keys: Any) -> dict[Any, Any]:
+    return dict(zip(values_then_keys[-1], values_then_keys, strict=False))
+
+
+def merge_keywords(keywords: dict[str, Any], more: Any) -> None:
+    for name, item in {**more}.items():
+        if name in keywords:
+            raise TypeError(f"got multiple values for keyword argument {name!r}")
+        keywords[name] = item
+
+
+def call_spread(function: Callable[..., Any], arguments: Any, keywords: Any = None) -> Any:
+    return function(*arguments, **(keywords or {}))
+
+
+def unpacked(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
+    """The values for `before` names, and then for a starred one and `after` more unless that is None."""
+    if not (hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")):
+        raise TypeError(f"cannot unpack non-iterable {type(iterable).__name__} object")
+    items = tuple(islice(iterable, before + 1 if after is None else None))
+    if len(items) < before + (after or 0):
+        expected = before if after is None else f"at least {before + after}"
+        raise ValueError(f"not enough values to unpack (expected {expected}, got {len(items)})")
+    if after is not None:
+        return (*items[:before], list(items[before : len(items) - after]), *items[len(items) - after :])
+    if len(items) > before:
+        raise ValueError(f"too many values to unpack (expected {before})")
+    return items
+
+
+def modulo(a: Any, b: Any) -> Any:
+    return a % b  # a Tensor knows by this instruction that it is only being formatted
+
+
+def modulo_in_place(a: Any, b: Any) -> Any:
+    a %= b
+    return a
+
+
+def joined(*texts: str) -> str:
+    return "".join(texts)
+
+
+def special_method(manager: Any, name: str) -> Any:
+    kind = type(manager)
+    for base in kind.__mro__:
+        if name in vars(base):
+            method = vars(base)[name]
+            return method.__get__(manager, kind) if hasattr(method, "__get__") else method
+    raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol")
+
+
+def exit_with(exit_method: Callable[..., Any], error: BaseException) -> Any:
+    return exit_method(type(error), error, error.__traceback__)
+
+
+def throw(error: Any = EXHAUSTED, cause: Any = EXHAUSTED) -> NoReturn:
+    if error is EXHAUSTED:
+        raise
+    if cause is EXHAUSTED:
+        raise error
+    raise error from cause
+
+
+def import_name(level: int, names: Any, scope: dict[str, Any], name: str) -> Any:
+    return builtins_of(scope)["__import__"](name, scope, None, names, level)
+
+
+def import_from(module: Any, name: str) -> Any:
+    try:
+        return getattr(module, name)
+    except AttributeError:
+        raise ImportError(f"cannot import name {name!r} from {module.__name__!r}", name=module.__name__) from None

@@ -1,0 +1,98 @@
+"""A call between two blocks: where each of its frames is, and the values that those hold."""
+
+from collections.abc import Iterator, Sequence
+from types import CellType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opruntime.jit import polyfills
+from opruntime.jit._dispatcher import Point
+from opruntime.jit.bytecode import Code, decoded
+from opruntime.jit.interpreter import NULL, Frame, Interpreter
+from opruntime.jit.places import Place
+from opruntime.jit.stand_ins import Closure
+from opruntime.jit.tracer import Tracer, is_plain, is_stateless
+from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.tensor import Tensor, is_array
+
+_DEEPEST_LOOK = 4
+
+
+class Position(NamedTuple):
+    code: Code
+    scope: dict[str, Any]
+    pc: int
+    has_value: tuple[bool, ...]  # for each variable, and then for each place on the stack
+
+
+class Whereabouts(NamedTuple):
+    positions: tuple[Position, ...]
+    takes_tensors: bool = False  # the call was given eager tensors, so it returns those
+
+    def key(self) -> Any:
+        return self.takes_tensors, *[(code, id(scope), pc, mask) for code, scope, pc, mask in self.positions]
+
+    def names(self) -> Iterator[str]:
+        for code, _, _, has_value in self.positions:
+            names = [*code.names, *[f"a value in {code.code.co_name}"] * len(has_value)]
+            yield from (name for name, is_there in zip(names, has_value, strict=False) if is_there)
+
+    def frames(self, values: Sequence[Any]) -> list[Frame]:
+        remaining, frames = iter(values), []
+        for code, scope, pc, has_value in self.positions:
+            held = [next(remaining) if is_there else NULL for is_there in has_value]
+            frames.append(frame := Frame(code, scope, held[: len(code.names)]))
+            frame.pc, frame.stack = pc, held[len(code.names) :]
+        return frames
+
+
+def first_point() -> Point:
+    """Its values are the function, the arguments and the keyword arguments."""
+    return Point(Whereabouts((Position(decoded(polyfills.start.__code__), vars(polyfills), 0, (True,) * 3),)))
+
+
+def point_after(t: Tracer, points: dict[Any, Point]) -> tuple[Point, list[Any]]:
+    """Where the call is once the host has done the current operation, and its values but for that one's result."""
+    positions, values = [], []
+    for frame in t.frames:
+        live = frame.code.live[frame.pc] | frame.code.live[frame.pc - 1]
+        slots = [x if live >> slot & 1 or _has_lifetime(t, x) else NULL for slot, x in enumerate(frame.slots)]
+        held = [*slots, *frame.stack, *[None] * (frame is t.frames[-1])]
+        positions.append(Position(frame.code, frame.scope, frame.pc, tuple([item is not NULL for item in held])))
+        values += [item for item in held if item is not NULL]
+    where = Whereabouts(tuple(positions), t.trace.takes_tensors)
+    if where.key() not in points:
+        points[where.key()] = Point(where, any(frame.pc in frame.code.handlers for frame in t.frames))
+    return points[where.key()], values[:-1]
+
+
+def _has_lifetime(t: Tracer, item: Any, depth: int = 0) -> bool:
+    """Whether dropping a dead variable early could show, through a finaliser or a weak reference."""
+    kind = type(item)
+    if kind is Place:
+        found = item.value
+        return not (
+            is_array(found) or isinstance(found, Tensor | np.generic | int | float | str) or is_stateless(found)
+        )
+    if item is NULL or kind in (Tensor, Symbolic) or id(item) in t.opaque or is_stateless(item):
+        return False
+    if kind in (list, tuple, dict, Closure, CellType) and depth < _DEEPEST_LOOK:
+        if kind is CellType:
+            return item != CellType() and _has_lifetime(t, item.cell_contents, depth + 1)
+        parts = item.parts.values() if kind is Closure else [*item, *item.values()] if kind is dict else item
+        return any(_has_lifetime(t, part, depth + 1) for part in parts)
+    return not is_plain(item)
+
+
+def finish_plainly(point: Point, values: list[Any], error: BaseException | None, is_from_call: bool) -> Any:
+    """The rest of the call, as plain Python. `error` is raised by the host's call, or else just after it."""
+    interpreter = Interpreter()
+    interpreter.frames = point.frames.frames(values)
+    values.clear()
+    if error is not None and not is_from_call:
+        interpreter.frames[-1].pc += 1
+    try:
+        return interpreter.resume(0, error)
+    finally:
+        del error  # or its traceback would hold it

@@ -1,0 +1,174 @@
+"""Built-ins that call back into Python, written in Python. They are interpreted, so a block can end inside one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any
+
+from numpy import errstate
+
+from opruntime.jit.operations import EXHAUSTED
+
+Function = Callable[..., Any]
+
+
+def start(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return function(*arguments, **keywords)
+
+
+def construct(kind: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    instance = kind.__new__(kind, *arguments, **keywords)
+    if isinstance(instance, kind) and type(instance).__init__(instance, *arguments, **keywords) is not None:
+        raise TypeError("__init__() should return None")
+    return instance
+
+
+def first_implemented(operation: Function, a: Any, b: Any, *methods: tuple[Function, bool]) -> Any:
+    """A binary operator. Each method comes with whether it is reflected."""
+    for method, is_reflected in methods:
+        result = method(b, a) if is_reflected else method(a, b)
+        if result is not NotImplemented:
+            return result
+    return on_host(operation, a, b)
+
+
+def on_host(function: Function, /, *arguments: Any) -> Any:
+    """The tracer does not look into this one."""
+    return function(*arguments)
+
+
+def converted(conversion: Function, method: Function, /, *arguments: Any) -> Any:
+    return conversion(method(*arguments))
+
+
+def negated(function: Function, /, *arguments: Any) -> bool:
+    return not function(*arguments)
+
+
+def falsity(item: Any) -> bool:
+    return False if item else True  # noqa: SIM211 - `not` is what this stands for
+
+
+def unless_raises(kind: type[Exception], default: Any, function: Function, /, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except kind:
+        return default
+
+
+def attribute_or_fallback(get: Function, arguments: tuple[Any, ...], fallback: Function, owner: Any, name: str) -> Any:
+    try:
+        return get(*arguments)
+    except AttributeError:
+        pass
+    return fallback(owner, name)
+
+
+def has_attribute(owner: Any, name: str) -> bool:
+    return getattr(owner, name, EXHAUSTED) is not EXHAUSTED
+
+
+def by_index(sequence: Any) -> Iterator[Any]:
+    index = 0
+    while (item := unless_raises(IndexError, EXHAUSTED, type(sequence).__getitem__, sequence, index)) is not EXHAUSTED:
+        yield item
+        index += 1
+
+
+def contains(items: Iterable[Any], member: Any) -> bool:
+    for item in items:  # noqa: SIM110
+        if item is member or item == member:
+            return True
+    return False
+
+
+def missing(mapping: Any, key: Any) -> Any:
+    """For a defaultdict."""
+    if mapping.default_factory is None:
+        raise KeyError(key)
+    mapping[key] = item = mapping.default_factory()
+    return item
+
+
+def pairs(mapping: Any) -> list[tuple[Any, Any]]:
+    return [(key, mapping[key]) for key in mapping.keys()]  # noqa: SIM118
+
+
+def extreme(is_beyond: Function, items: list[Any]) -> Any:
+    best = items[0]
+    for item in items[1:]:
+        if is_beyond(item, best):
+            best = item
+    return best
+
+
+def choice(generator: Any, sequence: Any) -> Any:
+    return sequence[generator.randrange(len(sequence))] if sequence else on_host(generator.choice, sequence)
+
+
+def refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def item_at(key: Any, container: Any) -> Any:
+    return container[key]
+
+
+class QuietErrstate:
+    """An `np.errstate` that only silences warnings, which kernels do not issue anyway."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def within_errstate(settings: Any, function: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    """For `np.errstate` as a decorator."""
+    kinds = {"all": settings._all, "divide": settings._divide, "over": settings._over, "under": settings._under}
+    with errstate(**kinds, invalid=settings._invalid):
+        return function(*arguments, **keywords)
+
+
+def add_numbers(numbers: list[Any], start: Any) -> Any:
+    return sum(numbers, start)
+
+
+def _sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
+    numbers = []  # `sum` itself must add a run of floats, since it compensates for their rounding
+    for item in iterable:
+        if type(item) in (int, float) and type(start) in (int, float):
+            numbers.append(item)
+            continue
+        if numbers:
+            start, numbers = add_numbers(numbers, start), []
+        start = start + item
+    return add_numbers(numbers, start) if numbers else start
+
+
+def _any(iterable: Iterable[Any], /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+def _all(iterable: Iterable[Any], /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+def _filter(function: Function | None, iterable: Iterable[Any], /) -> Iterator[Any]:
+    return (item for item in iterable if (item if function is None else function(item)))
+
+
+def _reduce(function: Function, iterable: Iterable[Any], result: Any = EXHAUSTED, /) -> Any:
+    for item in iterable:
+        result = item if result is EXHAUSTED else function(result, item)
+    return reduce(function, ()) if result is EXHAUSTED else result
+
+
+POLYFILLS: dict[Function, Function] = {sum: _sum, any: _any, all: _all, filter: _filter, reduce: _reduce}

@@ -1,0 +1,113 @@
+"""Which sizes, strides and Python scalars of a block are run-time values, and the guards for the rest."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from opruntime.backends import is_cuda_array
+from opruntime.ir.layout import Layout
+from opruntime.ir.symbolic import Size, Symbol, hint
+from opruntime.jit._steps import Equals, Extent, HasType, IsDeviceArray, IsHostArray, Rule, is_equal
+from opruntime.jit.places import Place, ScriptWriter
+
+_MOST_ROUTES = 100_000
+
+
+class History:
+    """What the earlier traces of one function have taught. Everything starts static."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self.dynamic = dynamic
+        self.library_shapes_vary = False
+        self.changed_decisions = 0  # how often a block missed because Python needed a run-time number itself
+        self._first: dict[Hashable, Any] = {}
+        self._varying: set[Hashable] = set()
+
+    def varies(self, key: Hashable, value: Any, *, is_argument: bool) -> bool:
+        """Note the value that a trace found at `key`, and say whether it should be a run-time value."""
+        if self.dynamic is False:
+            return False
+        if len(self._first) > _MOST_ROUTES:
+            self._first.clear()
+        if not is_equal(self._first.setdefault(key, value), value):
+            self._varying.add(key)
+        return key in self._varying or (is_argument and self.dynamic is True)
+
+
+class Symbols:
+    """`static` holds the keys of the numbers that this trace keeps static, whatever the history."""
+
+    def __init__(self, script: ScriptWriter, history: History, static: set[Hashable]) -> None:
+        self._keys: dict[Symbol, list[Hashable]] = {}
+        self._script = script
+        self._history = history
+        self._static = static
+        self._sizes: dict[int, Symbol] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._keys)
+
+    def varies(self, key: Hashable, value: Any, *, is_argument: bool = False) -> bool:
+        return self._history.varies(key, value, is_argument=is_argument) and key not in self._static
+
+    def _new(self, key: Hashable, name: str, example: Any, register: int | None = None, *, size: bool = True) -> Symbol:
+        symbol = Symbol(name, example, dimension=size)
+        self._script.expressions[symbol] = self._script.register() if register is None else register
+        self._keys[symbol] = [key]
+        return symbol
+
+    def keys_of(self, symbols: Iterable[Symbol]) -> set[Hashable]:
+        return {key for symbol in symbols for key in self._keys.get(symbol, ())}
+
+    def number(self, place: Place, *, size: bool = False) -> Any:
+        """The int or float at `place`, or a symbol for it."""
+        key: tuple[Any, Any] = (place.key, type(place.value))
+        is_unsteady = place.is_unsteady and key not in self._static
+        if not (is_unsteady or self.varies(key, place.value, is_argument=place.is_argument)):
+            self._script.guard(Equals(place.register, place.value), place)
+            return place.value
+        self._script.guard(HasType(place.register, type(place.value)), place)
+        return self._new(key, place.name, place.value, place.register, size=size)
+
+    def layout(self, place: Place) -> tuple[Layout, Extent]:
+        """The layout of the array at `place`, and the step that guards it."""
+        array = place.value
+        sizes = [self._size(place, axis) for axis in range(array.ndim)]
+        shape = tuple([size for size, _, _ in sizes])
+        strides: list[Size] = [0] * array.ndim
+        rules = [(Rule.ANY, 0)] * array.ndim  # a stride means nothing along an axis of one element
+        packed: Size = 1  # the stride that would leave no gap after the axes so far
+        inner = None
+        innermost_first = range(array.ndim)[::-1]
+        for axis in sorted(innermost_first, key=lambda axis: abs(array.strides[axis]) if array.size else 0):
+            stride = array.strides[axis] // array.itemsize
+            if array.size == 0 or shape[axis] == 1:
+                strides[axis] = packed
+                if array.size == 0:
+                    packed = packed * (shape[axis] or 1)
+                continue
+            key = (place.key, "stride", array.ndim, axis)
+            strides[axis], rules[axis] = stride, (Rule.FIXED, array.strides[axis])
+            if stride == hint(packed):
+                if inner is not None and not isinstance(packed, int):
+                    strides[axis], rules[axis] = packed, (Rule.FOLLOWS, inner)
+            elif stride > 1 and self.varies(key, stride):
+                symbol = strides[axis] = self._new(key, f"{place.name}.strides[{axis}]", stride)
+                rules[axis] = (Rule.BINDS, self._script.expressions[symbol])
+            if stride:
+                packed, inner = strides[axis] * shape[axis] * (1 if stride > 0 else -1), axis
+        axes = [(rule, operand, *stride_rule) for (_, rule, operand), stride_rule in zip(sizes, rules, strict=True)]
+        step = (IsDeviceArray if is_cuda_array(array) else IsHostArray)(place.register, array, axes)
+        self._script.guard(step, place)
+        return Layout(shape, tuple(strides)), step
+
+    def _size(self, place: Place, axis: int) -> tuple[Size, Rule, int]:
+        size, key = place.value.shape[axis], (place.key, "size", place.value.ndim, axis)
+        if not self.varies(key, size, is_argument=place.is_argument) or size < 2:  # 0 and 1 broadcast differently
+            return size, Rule.FIXED, size
+        # Changing sizes that are equal are taken to stay so, which lets more loops fuse. The guard checks it.
+        if size in self._sizes:
+            symbol = self._sizes[size]
+            self._keys[symbol].append(key)
+            return symbol, Rule.BOUND, self._script.expressions[symbol]
+        symbol = self._sizes[size] = self._new(key, f"{place.name}.shape[{axis}]", size)
+        return symbol, Rule.BINDS, self._script.expressions[symbol]

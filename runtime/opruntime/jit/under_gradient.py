@@ -1,0 +1,125 @@
+"""Runs a function while an eager gradient is taken, so that `np.zeros` and its kin give tensors there too."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from opruntime.jit import libraries, polyfills
+from opruntime.jit import operations as ops
+from opruntime.jit._steps import ABSENT, is_generic_access, item_of, lookup
+from opruntime.jit.bytecode import decoded
+from opruntime.jit.interpreter import NULL, Frame, Generator, Interpreter
+from opruntime.jit.packages import is_users, package_of
+from opruntime.primitives.dispatch import state
+from opruntime.tracing.eager import eager
+from opruntime.tracing.tensor import Tensor
+
+Function = Callable[..., Any]
+
+_CALLING_BACK = ("opruntime.jit.polyfills", "opruntime.transforms.custom", "opruntime.transforms.recomputation")
+_CALLING_BACK += ("opruntime.control_flow.branches", "opruntime.control_flow.loops")
+_BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul")
+_SPECIAL_METHODS = {id(getattr(operator, name)): f"__{name}__" for name in (*_BINARY, "neg", "getitem", "setitem")}
+_SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name in _BINARY}
+_NEVER_WARNING = frozenset(
+    map(id, (ops.load_global, ops.load_cell, ops.store_cell, slice, operator.is_, ops.make_function))
+)
+_COMMON = (Tensor, np.ndarray, float, int, dict, list, tuple)
+
+
+def call_under_gradient(function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if state.context is not eager:  # a tracer is watching already
+        return function(*arguments, **keywords)
+    interpreter = _Intercepting(package_of(getattr(function, "func", function)))
+    frame = interpreter.frame_for(function, arguments, keywords)
+    if type(frame) is Frame:
+        return interpreter.run(frame)
+    return (libraries.rule_for_call(function) or function)(*arguments, **keywords) if frame is None else frame
+
+
+class _Intercepting(Interpreter):
+    def __init__(self, package: str) -> None:
+        super().__init__()
+        self._package = package
+
+    def apply(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if id(function) in _NEVER_WARNING:
+            return function(*operands)
+        if id(function) in _SPECIAL_METHODS:
+            found = None if type(operands[0]) is Tensor else self._for_operator(function, operands)
+        elif function is getattr and len(operands) == 2:
+            found = None if type(operands[0]) is Tensor else self._for_property(*operands)
+        elif function is ops.call_spread:
+            return self.apply(operands[0], tuple(operands[1]), dict(operands[2] or {}))
+        elif type(function) is np.ufunc and operands and type(operands[0]) is type(operands[-1]) is Tensor:
+            found = None
+        elif (found := self.frame_for(function, operands, keywords)) is None and state.tapes:
+            function = libraries.rule_for_call(function) or function
+        return super().apply(function, operands, keywords) if found is None else found
+
+    def _for_operator(self, function: Function, operands: Sequence[Any]) -> Any:
+        name, first, last = _SPECIAL_METHODS[id(function)], operands[0], operands[-1]
+        if id(first) in libraries.INDEXERS and function is operator.getitem:
+            return libraries.indexed(*operands)
+        is_binary = name[2:-2].removeprefix("i") in _BINARY
+        if type(first) in (int, float) and is_binary and type(last) not in _COMMON:
+            method, is_reflected = lookup(type(last), f"__r{name[2:].removeprefix('i')}"), True
+        else:
+            method, is_reflected = lookup(type(first), name), False
+        if type(method) is not FunctionType or (
+            is_binary and type(last) is not type(first) and isinstance(last, type(first))
+        ):
+            return None
+        if is_binary:
+            return self.frame_for(polyfills.first_implemented, [function, *operands, (method, is_reflected)], {})
+        return self.frame_for(method, operands, {})
+
+    def _for_property(self, owner: Any, name: Any) -> Any:
+        kind = type(owner)
+        found = lookup(kind, name) if type(name) is str else None
+        if type(found) is not property or lookup(kind, "__getattr__") is not ABSENT:
+            return None
+        return self.frame_for(found.fget, [owner], {}) if is_generic_access(lookup(kind, "__getattribute__")) else None
+
+    def frame_for(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """A frame or a generator for a call of the user's code. None for any other call."""
+        kind = type(function)
+        if kind is FunctionType:
+            return self._frame(function, arguments, keywords)
+        if kind is MethodType:
+            return self.frame_for(function.__func__, [function.__self__, *arguments], keywords)
+        if kind is partial:
+            return self.frame_for(function.func, [*function.args, *arguments], function.keywords | keywords)
+        if function is map and arguments and type(arguments[0]) is FunctionType:
+            return map(lambda *items: call_under_gradient(arguments[0], items, {}), *arguments[1:], **keywords)
+        if function is polyfills.reduce:
+            return self._frame(polyfills.POLYFILLS[function], arguments, keywords)
+        method = lookup(kind, "__call__")
+        if method is vars(type)["__call__"] and self._is_followed(lookup(function, "__init__")):
+            return self._frame(polyfills.construct, [function, *arguments], keywords)
+        return self._frame(method, [function, *arguments], keywords) if type(method) is FunctionType else None
+
+    def _is_followed(self, function: Any) -> bool:
+        if type(function) is not FunctionType:
+            return False
+        scope = function.__globals__
+        return scope.get("__name__") in _CALLING_BACK or is_users(function.__code__.co_filename, scope, self._package)
+
+    def _frame(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if not self._is_followed(function) or (code := decoded(function.__code__)).problem:
+            return None
+
+        def default(key: int | str) -> Any:
+            found = item_of((function.__defaults__ or ()) if type(key) is int else function.__kwdefaults__ or {}, key)
+            return NULL if found is ABSENT else found
+
+        if (slots := code.bind(arguments, keywords, default)) is None:
+            return None
+        if function.__closure__:
+            slots[-len(function.__closure__) :] = function.__closure__
+        frame = Frame(code, function.__globals__, slots)
+        return Generator(self, frame) if code.is_generator else frame
