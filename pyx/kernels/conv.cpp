@@ -38,7 +38,7 @@ public:
         const int64_t longest = std::clamp(frame_.windows_in(kChunkBytes), kFewestWindows, kMostWindows);
         const int64_t chunks = std::min(windows, round_up(ceil_div(windows, longest), ceil_div(threads, parts)));
         const int64_t cells = chunks * parts, tasks = threads > 1 ? cells : 1;
-        return sliding::run_tasks(tasks, [&](int64_t task) {
+        return threads::run_tasks(tasks, [&](int64_t task) {
             for (int64_t cell = task; cell < cells; cell += tasks) {
                 const Range some_panels = threads::share(panels_.count(), cell / chunks, parts);
                 if (!convolve_chunk(threads::share(windows, cell % chunks, chunks), some_panels)) return false;

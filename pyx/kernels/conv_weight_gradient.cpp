@@ -43,7 +43,7 @@ public:
             for (int64_t input = 0; input < arguments_.gradient.inputs; ++input) *source++ = offset + input;
         });
 
-        const int outcome = sliding::run_tasks(terms * parts, [&](int64_t task) {
+        const int outcome = threads::run_tasks(terms * parts, [&](int64_t task) {
             const Range some_panels = threads::share(panels_.count(), task / terms, parts);
             return sum_term(threads::share(windows, task % terms, terms), some_panels, sums + task % terms * size);
         });

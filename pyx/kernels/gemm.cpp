@@ -47,13 +47,22 @@ template <class T>
 OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
     constexpr int64_t lanes = simd::kLanes<T>;
     const double rows = problem.rows, depth = problem.depth, vectors = ceil_div(problem.columns, lanes);
-    if (suits_dot_products(problem)) return rows * problem.columns * (depth / lanes + 4);
+    if (suits_dot_products(problem)) {
+        const double per_copy = problem.a.column_stride != 1 ? 1 : 0;
+        return rows * (round_up(problem.columns, kDotColumns) * (depth / lanes * (rows == 1 ? 1 : 0.6) + 4) +
+                       depth * per_copy);
+    }
     const double per_multiply = vectors == 1 ? 0.7 : 0.5;  // a narrow tile waits for its own sums
     const bool b_has_rows = problem.packed.data || problem.b.column_stride == 1;
     const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes;
     const double per_read = b_has_rows ? 1.5 : b_transposes ? 3 : lanes;
     const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 4 : 1;
-    return vectors * (rows * depth * per_multiply + depth * per_read + rows * (1 + depth / kBlockDepth) * per_write);
+    // Each line of a large transposed a comes from far away, and no prefetcher foresees it.
+    const bool a_is_scattered = problem.a.column_stride != 1 && rows * depth * sizeof(T) > kLevel2Bytes;
+    const double scattered_reads =
+        a_is_scattered && problem.columns <= kMostStreamedRows ? rows * depth * sizeof(T) / 8 : 0;
+    return scattered_reads +
+           vectors * (rows * depth * per_multiply + depth * per_read + rows * (1 + depth / kBlockDepth) * per_write);
 }
 
 // Equal problems at regular strides.
@@ -64,7 +73,7 @@ public:
         : first(first_problem<T>(arguments)), axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
-        is_transposed_ = !first.packed.data && cycles(first.transposed()) < 0.9 * cycles(first);
+        is_transposed_ = !first.packed.data && !is_tiny(first) && cycles(first.transposed()) < 0.9 * cycles(first);
         if (is_transposed_) first = first.transposed();
     }
 
@@ -131,7 +140,7 @@ Problem<T> cell(const Problem<T>& problem, Grid grid, int64_t index, int64_t row
 template <class T>
 Grid choose_pieces(const Problem<T>& share, int64_t pieces) {
     constexpr int64_t kLeastRows = kBandRows + 2 * kTileRows, kLeastColumns = 128;
-    if (pieces == 1 || suits_dot_products(share)) return {1, 1, 1};
+    if (pieces == 1 || suits_dot_products(share) || suits_streams(share)) return {1, 1, 1};
     const Blocking blocking = choose_blocking(share);
     const bool keeps_its_block = share.depth <= blocking.depth || share.packed.data;
     const int64_t width = keeps_its_block || blocking.packs_a ? blocking.columns : kLeastColumns;
@@ -179,7 +188,7 @@ int multiply_by_depth(const Problem<T>& problem, int64_t parts) {
     const int outcome = run_tasks<T>(parts, [=](int64_t index, Scratch<T>& scratch) {
         const Range depth = threads::share(problem.depth, index, parts, 8);
         Problem<T> part = problem.part({0, problem.rows}, {0, problem.columns}, depth);
-        part.out = {{sums + index * each, stride, 1}, {}, false};
+        part.out = {{sums + index * each, stride, 1}, {}, false, problem.out.diagonal};
         multiply_serially(part, scratch);
     });
     if (outcome != kDone) return outcome;
@@ -206,6 +215,50 @@ int multiply_by_cells(const Batch<T>& batch, Grid shares, Grid pieces) {
     });
 }
 
+// Whether it is x.T @ x or x @ x.T, and large enough for half of it to be worth saving.
+template <class T>
+bool is_symmetric(const Problem<T>& problem) {
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    return a.data == b.data && a.row_stride == b.column_stride && a.column_stride == b.row_stride && rows == columns &&
+           !out.addend.data && !packed.data && rows > 2 * simd::kLanes<T> && depth >= 8 * simd::kLanes<T>;
+}
+
+// Computes the upper triangle, and copies it to the lower.
+template <class T>
+int multiply_symmetric(Problem<T> problem, int64_t threads) {
+    const int64_t size = problem.rows;
+    problem.out.diagonal = 0;
+    const bool cuts_depth = threads > 1 && problem.depth >= std::max<int64_t>(64, size) * threads;
+    // A task is some columns. They grow longer to the right, so they are made narrower.
+    const auto start = [=](int64_t task) {
+        return task == threads
+                   ? size
+                   : std::llround(size * std::sqrt(double(task) / threads) / simd::kLanes<T> - 0.25) * simd::kLanes<T>;
+    };
+    const int outcome =
+        cuts_depth
+            ? multiply_by_depth(problem, threads)
+            : run_tasks<T>(threads, [=](int64_t task, Scratch<T>& scratch) {
+                  const Range columns{std::min<int64_t>(size, start(task)), std::min<int64_t>(size, start(task + 1))};
+                  if (columns.begin < columns.end)
+                      multiply_serially(problem.part({0, columns.end}, columns, {0, problem.depth}), scratch);
+              });
+    const Matrix<T> c = problem.out.c;
+    const int64_t tasks = threads::worthwhile(0.2 * size * size);
+    threads::parallel_for(tasks, [=](int64_t task) {
+        constexpr int64_t kSide = 16;
+        for (int64_t first = task * kSide; first < size; first += tasks * kSide) {
+            const int64_t last = std::min(size, first + kSide);
+            copy_matrix<T>({c.at(first, last), c.row_stride, c.column_stride}, c.from(last, first).transposed(),
+                           last - first, size - last);
+            for (int64_t row = first; row < last; ++row) {
+                for (int64_t column = first; column < row; ++column) *c.at(row, column) = *c.at(column, row);
+            }
+        }
+    });
+    return outcome;
+}
+
 template <class T>
 __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
     const Batch<T> batch(arguments);
@@ -213,12 +266,17 @@ __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
     const double nanoseconds = batch.count * cycles(first) / kCyclesPerNanosecond;
     const int64_t threads = threads::worthwhile(nanoseconds);
+    if (batch.count == 1 && is_symmetric(first)) return multiply_symmetric(first, threads);
     const int64_t pieces = threads == 1 ? 1 : threads::pieces(nanoseconds / threads);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
         const int64_t tasks = std::min(batch.count, threads * pieces);
         return run_tasks<T>(tasks, [batch, tasks](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, tasks);
-            for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
+            if (is_tiny(batch.first)) {
+                for (int64_t index = some.begin; index < some.end; ++index) multiply_tiny(batch[index]);
+            } else {
+                for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
+            }
         });
     }
     const Grid shares = choose_grid(first, threads, batch.count == 1 && !first.packed.data);

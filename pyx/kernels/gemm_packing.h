@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm_tiles.h"
-#include "vector_transpose.h"
+#include "matrix_copy.h"
 
 namespace gemm {
 
@@ -12,14 +12,10 @@ OPRUNTIME_INLINE void pack_vector(const Matrix<const T>& b, int64_t level, int64
     if (b.column_stride == 1) {
         const simd::FirstLanes<T> present(columns);
         for (; level < depth; ++level) simd::store(to + level * kPanel<T>, present.load(b.at(level, 0)));
-    } else if (b.row_stride == 1 && columns == simd::kLanes<T>) {
-        for (; level + simd::kGroup<T> <= depth; level += simd::kGroup<T>) {
-            simd::transpose(b.data + level, b.column_stride, to + level * kPanel<T>, kPanel<T>);
-        }
-    }
-    for (; level < depth; ++level) {
-        simd::store(to + level * kPanel<T>, simd::Vec<T>{});
-        for (int64_t column = 0; column < columns; ++column) to[level * kPanel<T> + column] = *b.at(level, column);
+    } else {
+        for (int64_t row = level; row < depth && columns != simd::kLanes<T>; ++row)
+            simd::store(to + row * kPanel<T>, simd::Vec<T>{});
+        copy_matrix<T>(b.from(level, 0), {to + level * kPanel<T>, kPanel<T>, 1}, depth - level, columns);
     }
 }
 

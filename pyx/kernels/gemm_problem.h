@@ -16,6 +16,16 @@ constexpr int kTileVectors = simd::kRegisters / 8;
 template <class T>
 constexpr int64_t kPanel = kTileVectors * simd::kLanes<T>;
 
+// What one operand may take of the smallest caches that are usual with this instruction set.
+constexpr int64_t kLevel1Bytes = 24 * 1024;
+constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
+constexpr int64_t kLevel3Bytes = 6 << 20;
+
+// The length of the fewest equal pieces of `size` that are at most `limit` long.
+inline int64_t even_piece(int64_t size, int64_t limit, int64_t grain) {
+    return size <= limit ? size : round_up(ceil_div(size, ceil_div(size, limit)), grain);
+}
+
 template <class T>
 struct Matrix {
     T* data;
@@ -34,13 +44,16 @@ struct Output {
     Matrix<T> c;
     Matrix<const T> addend;  // all zeros if there is none
     bool relu;
+    int64_t diagonal = INT64_MIN / 4;  // the elements left of column `row + diagonal` may be left out, or wrong
 
-    Output from(int64_t row, int64_t column) const { return {c.from(row, column), addend.from(row, column), relu}; }
+    Output from(int64_t row, int64_t column) const {
+        return {c.from(row, column), addend.from(row, column), relu, diagonal + row - column};
+    }
     Output transposed() const { return {c.transposed(), addend.transposed(), relu}; }
 
     // The output of one of several products that are summed.
     Output term(bool first, bool last) const {
-        return {c, first ? addend : Matrix<const T>{c.data, c.row_stride, c.column_stride}, relu && last};
+        return {c, first ? addend : Matrix<const T>{c.data, c.row_stride, c.column_stride}, relu && last, diagonal};
     }
 };
 

@@ -6,22 +6,15 @@
 
 #include "gemm_dots.h"
 #include "gemm_packing.h"
+#include "gemm_streams.h"
 
 namespace gemm {
 
-// What one operand may take of the smallest caches that are usual with this instruction set.
-constexpr int64_t kLevel1Bytes = 24 * 1024;
-constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
 constexpr int64_t kScatterBytes = 256 * 1024;
 
 constexpr int64_t kBlockDepth = 512;
 constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
 constexpr int64_t kFewRows = 4 * kTileRows;   // with so few, reading b takes as long as multiplying by it
-
-// The length of the fewest equal pieces of `size` that are at most `limit` long.
-inline int64_t even_piece(int64_t size, int64_t limit, int64_t grain) {
-    return size <= limit ? size : round_up(ceil_div(size, ceil_div(size, limit)), grain);
-}
 
 // Whether `count` lines that are `stride` elements apart can stay in the level 1 cache together.
 // Strides with a large power of two in them reach only a few of its sets.
@@ -59,7 +52,7 @@ struct Scratch {
     alignas(64) T transposed[kPanel<T> * kPanel<T>];
     alignas(64) T strips[kBandRows / kTileRows * strip_stride(kBlockDepth)];
     alignas(64) T panels[kLevel2Bytes / sizeof(T)];
-    static_assert(kDotRows * kDotDepth * sizeof(T) <= kLevel2Bytes);
+    static_assert(kMostDotRows * (kDotDepth<T> + 32) * sizeof(T) <= kLevel2Bytes && kStreamedSumsBytes < kLevel2Bytes);
 };
 
 // Writes out one panel of a band that the tiles could not store themselves.
@@ -77,18 +70,20 @@ void finish_staged(Scratch<T>& scratch, int64_t rows, int64_t columns, const Out
 // A band of rows times a block of b. `tiles` describes the block. If that is not packed, its ragged edge is.
 template <class T>
 OPRUNTIME_INLINE void multiply_band(Tiles<T>& tiles, Matrix<const T> a, int64_t rows, int64_t columns,
-                                    const Output<T>& out, const T* packed_edge, Scratch<T>& scratch) {
+                                    int64_t first_column, const Output<T>& out, const T* packed_edge,
+                                    Scratch<T>& scratch) {
     constexpr int64_t panel = kPanel<T>, lanes = simd::kLanes<T>;
     const bool stores_directly = out.c.column_stride == 1 && (!out.addend.data || out.addend.column_stride == 1);
     const T* const b = tiles.b;
     const int64_t b_row_stride = tiles.b_row_stride;
-    for (int64_t column = 0; column < columns; column += tiles.panels * panel) {
-        const int64_t width = std::min(panel, columns - column);
+    for (int64_t column = first_column, width; column < columns; column += tiles.panels * width) {
+        const int64_t skipped = column % panel;
+        width = std::min(panel - skipped, columns - column);
         const bool is_ragged = width % lanes != 0, is_staged = is_ragged || !stores_directly;
-        tiles.panels = is_staged || width < panel ? 1 : columns / panel;
+        tiles.panels = is_staged || width < panel ? 1 : (columns - column) / panel;
         tiles.a = a;
-        tiles.b = b + column / panel * tiles.b_panel_stride;
-        if (is_ragged && packed_edge) tiles.b = packed_edge, tiles.b_row_stride = panel;
+        tiles.b = b + column / panel * tiles.b_panel_stride + skipped;
+        if (is_ragged && packed_edge) tiles.b = packed_edge + skipped, tiles.b_row_stride = panel;
         tiles.c = is_staged ? scratch.staged : out.c.data + column;
         tiles.c_stride = is_staged ? panel : out.c.row_stride;
         tiles.addend = is_staged ? nullptr : out.addend.at(0, column);
@@ -123,7 +118,7 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
     // A transposed a is read a cache line for each step, so it is copied if those lines do not stay in level 2.
     // That happens once for each block of columns, which a lesser depth makes wider.
     const int64_t deepest = a.column_stride == 1 || packed.data ? kBlockDepth : kBlockDepth / 2;
-    blocking.depth = even_piece(depth, !is_shallow ? deepest : rows < 4 ? 8 : 32, simd::kGroup<T>);
+    blocking.depth = even_piece(depth, is_shallow ? 32 : deepest, simd::kGroup<T>);
     const bool a_is_scattered = blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
 
     // A block of constant b shares the cache with the next, which is fetched meanwhile.
@@ -137,15 +132,21 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
     return blocking;
 }
 
+// Has the tiles fetch a block, each a cache line's worth of columns or else one column.
+template <class T>
+Lookahead lookahead(const Matrix<const T>& block, int64_t depth, int64_t columns) {
+    constexpr int64_t size = sizeof(T);
+    if (block.column_stride == 1) return {block.data, block.row_stride * size, 64, ceil_div(columns * size, 64) + 1};
+    return {block.data, block.row_stride * size, block.column_stride * size, columns};
+}
+
 template <class T>
 void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
-    constexpr int64_t panel = kPanel<T>;
+    constexpr int64_t panel = kPanel<T>, size = sizeof(T);
     const auto& [rows, columns, depth, a, b, out, packed] = problem;
     const auto [block_depth, block_columns, reads_b_in_place, packs_a] = choose_blocking(problem);
     Tiles<T> tiles;
-    tiles.ahead = reinterpret_cast<const char*>(&tiles);
-    tiles.ahead_step = 0;
-    tiles.has_company = threads::has_company();
+    tiles.fetches_c = threads::has_company() || rows * columns * size > kLevel2Bytes / 2;
     for (int64_t level = 0; level < depth; level += block_depth) {
         const int64_t levels = tiles.depth = std::min(block_depth, depth - level);
         const Output<T> term = out.term(level == 0, level + levels == depth);
@@ -157,11 +158,12 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
             const T* packed_edge = nullptr;
             if (packed.data) {
                 tiles.b = packed.at(level, levels, column);
-                tiles.ahead = reinterpret_cast<const char*>(
-                    column + width < columns ? packed.at(level, levels, column + width)
-                    : level + levels < depth ? packed.at(level + levels, std::min(levels, depth - level - levels), 0)
-                                             : packed.at(0, block_depth, columns));
-                tiles.ahead_step = std::min<int64_t>(64, ceil_div(panel * sizeof(T), ceil_div(rows, kTileRows)));
+                const T* next = column + width < columns ? packed.at(level, levels, column + width)
+                                : level + levels < depth
+                                    ? packed.at(level + levels, std::min(levels, depth - level - levels), 0)
+                                    : packed.at(0, block_depth, columns);
+                const int64_t step = std::min<int64_t>(64, ceil_div(panel * size, ceil_div(rows, kTileRows)));
+                tiles.ahead = {next, step, levels * step, INT64_MAX};
             } else if (!reads_b_in_place) {
                 scratch.pack(b.from(level, column), levels, width);
                 tiles.b = scratch.panels;
@@ -172,14 +174,26 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
                     packed_edge = scratch.panels;
                 }
             }
-            for (int64_t row = 0; row < rows; row += kBandRows) {
-                const int64_t height = std::min(kBandRows, rows - row);
+            const int64_t wanted_rows = std::min(rows, column + width - out.diagonal);
+            for (int64_t row = 0, height; row < wanted_rows; row += height) {
+                const int64_t diagonal = row + out.diagonal - column;
+                height = std::min(diagonal + kBandRows > 0 ? 2 * kTileRows : kBandRows, wanted_rows - row);
                 Matrix<const T> band = a.from(row, level);
                 if (packs_a) {
                     pack_strips(band, height, levels, scratch.strips);
                     band = {scratch.strips, 1, kTileRows};
                 }
-                multiply_band(tiles, band, height, width, term.from(row, column), packed_edge, scratch);
+                const int64_t first_column = std::max<int64_t>(diagonal, 0) / simd::kLanes<T> * simd::kLanes<T>;
+                if (!packed.data && wanted_rows > 4 * kBandRows && row + height < wanted_rows) {
+                    if (packs_a || a.column_stride == 1)
+                        tiles.ahead = lookahead(a.from(row + height, level).transposed(), levels, kBandRows);
+                } else if (!packed.data && (row == 0 || wanted_rows > 4 * kBandRows)) {
+                    const bool is_last = column + width == columns;
+                    if (!is_last || level + levels < depth)
+                        tiles.ahead = lookahead(is_last ? b.from(level + levels, 0) : b.from(level, column + width),
+                                                levels, width);
+                }
+                multiply_band(tiles, band, height, width, first_column, term.from(row, column), packed_edge, scratch);
             }
         }
     }
@@ -195,6 +209,9 @@ void multiply_serially(const Problem<T>& problem, Scratch<T>& scratch) {
     } else if (suits_dot_products(problem)) {
         scratch.in_panels = {};
         multiply_by_dot_products(problem, scratch.panels);
+    } else if (suits_streams(problem)) {
+        scratch.in_panels = {};
+        multiply_by_streams(problem, scratch.panels);
     } else {
         multiply_blocked(problem, scratch);
     }

@@ -1,7 +1,7 @@
 // Products so small that choosing blocks and packing edges would take longer than multiplying.
 #pragma once
 
-#include "gemm_problem.h"
+#include "matrix_copy.h"
 
 namespace gemm {
 
@@ -11,12 +11,13 @@ constexpr int64_t kTinyMultiplies = 512;  // of vectors
 #else
 constexpr int64_t kTinyMultiplies = 64;
 #endif
+constexpr int64_t kMostTinyCopied = 256;  // elements of a b whose rows are not contiguous
 
 template <class T>
 OPRUNTIME_INLINE bool is_tiny(const Problem<T>& problem) {
     const auto& [rows, columns, depth, a, b, out, packed] = problem;
-    const bool has_rows = b.column_stride == 1 && out.c.column_stride == 1;
-    if (columns != 1 && !(has_rows && (!out.addend.data || out.addend.column_stride == 1))) return false;
+    if (columns != 1 && (out.c.column_stride != 1 || (out.addend.data && out.addend.column_stride != 1))) return false;
+    if (columns != 1 && b.column_stride != 1 && depth * columns > kMostTinyCopied) return false;
     if (std::max({rows, columns, depth}) > kTinyMultiplies) return false;
     return round_up(rows, 4) * ceil_div(columns, simd::kLanes<T>) * (depth + 4) <= kTinyMultiplies;
 }
@@ -46,7 +47,12 @@ OPRUNTIME_INLINE void multiply_tiny_tile(const Problem<T>& problem, int64_t firs
 }
 
 template <class T>
-OPRUNTIME_INLINE void multiply_tiny(const Problem<T>& problem) {
+OPRUNTIME_INLINE void multiply_tiny(Problem<T> problem) {
+    T copy[kMostTinyCopied];
+    if (problem.columns != 1 && problem.b.column_stride != 1) {
+        copy_matrix<T>(problem.b, {copy, problem.columns, 1}, problem.depth, problem.columns);
+        problem.b = {copy, problem.columns, 1};
+    }
     for (int64_t column = 0; column < problem.columns; column += simd::kLanes<T>) {
         int64_t row = 0;
         for (; problem.rows - row > 4; row += 8) multiply_tiny_tile<T, 8>(problem, row, column);

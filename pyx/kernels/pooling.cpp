@@ -89,7 +89,7 @@ template <class T, class Visit>
 int pool(const Images& images, const Visit& visit) {
     if (images.is_beyond_memory()) return kOutOfMemory;
     const int64_t tasks = threads_for<T>(images);
-    return run_tasks(tasks, [&](int64_t task) {
+    return threads::run_tasks(tasks, [&](int64_t task) {
         return for_each_vector<T>(images, threads::share(images.windows(), task, tasks), visit);
     });
 }
@@ -100,7 +100,7 @@ int spread(const Arguments& arguments, const Visit& visit) {
     const Images& images = arguments.images;
     if (images.is_beyond_memory()) return kOutOfMemory;
     const int64_t tasks = std::min(images.count, threads_for<T>(images)), each = images.windows() / images.count;
-    return run_tasks(tasks, [&](int64_t task) {
+    return threads::run_tasks(tasks, [&](int64_t task) {
         const Range some = threads::share(images.count, task, tasks);
         for (int64_t image = some.begin; image < some.end; ++image) {
             std::memset(pointer<T>(arguments.gradient) + image * images.stride, 0, images.stride * sizeof(T));

@@ -1,7 +1,6 @@
 // Windows that slide over a batch of images, which convolution and pooling share.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 
 #include "threads.h"
@@ -80,16 +79,6 @@ OPRUNTIME_INLINE void for_each_tap(const Images& images, const Visit& visit) {
             for (int64_t column = 0; column < images.axes[2].taps; ++column) visit(Point{{0, plane, row, column}});
         }
     }
-}
-
-// Runs tasks that return false if they find no scratch memory.
-template <class Body>
-int run_tasks(int64_t tasks, const Body& body) {
-    std::atomic<Outcome> outcome{kDone};
-    threads::parallel_for(tasks, [&](int64_t task) {
-        if (!body(task)) outcome = kOutOfMemory;
-    });
-    return outcome;
 }
 
 // The images with their padding and with adjacent channels. If they do not lie so in memory, a task

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <type_traits>
@@ -67,5 +68,15 @@ enum class Owner { kKernel, kTask };
 
 // This thread's memory, aligned to 64 and valid until it next asks for the same owner. Null if there is none left.
 void* scratch(Owner owner, size_t bytes);
+
+// Runs tasks that return false if they find no scratch memory.
+template <class Body>
+int run_tasks(int64_t tasks, const Body& body) {
+    std::atomic<Outcome> outcome{kDone};
+    parallel_for(tasks, [&](int64_t task) {
+        if (!body(task)) outcome = kOutOfMemory;
+    });
+    return outcome;
+}
 
 }  // namespace threads

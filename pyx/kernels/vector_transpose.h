@@ -34,10 +34,10 @@ OPRUNTIME_INLINE Vec<T> load_groups(const T* from, int64_t stride) {
 }
 
 // In each group, lanes of x and y in turn, from the group's lower half or its upper.
-template <class T, int Half, int... Lane>
-OPRUNTIME_INLINE Vec<T> interleave(Vec<T> x, Vec<T> y, std::integer_sequence<int, Lane...>) {
+template <class T, int Half, class V, int... Lane>
+OPRUNTIME_INLINE V interleave(V x, V y, std::integer_sequence<int, Lane...>) {
     constexpr int group = kGroup<T>;
-#define SOURCE(lane) (lane % 2 * kLanes<T> + lane / group * group + Half * group / 2 + lane % group / 2)
+#define SOURCE(lane) (lane % 2 * int{sizeof...(Lane)} + lane / group * group + Half * group / 2 + lane % group / 2)
 #if defined(__clang__)
     return __builtin_shufflevector(x, y, SOURCE(Lane)...);
 #else
@@ -46,14 +46,15 @@ OPRUNTIME_INLINE Vec<T> interleave(Vec<T> x, Vec<T> y, std::integer_sequence<int
 #undef SOURCE
 }
 
-// Reads kGroup elements from each of kLanes lines, and writes them as kGroup vectors.
-template <class T>
+// Reads kGroup elements from each of `Lanes` lines, and writes them as kGroup vectors. `Lanes` may be kGroup too.
+template <class T, int Lanes = kLanes<T>>
 OPRUNTIME_INLINE void transpose(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
     constexpr int group = kGroup<T>;
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
-    Vec<T> lines[group], mixed[group];
+    constexpr auto lanes = std::make_integer_sequence<int, Lanes>{};
+    Vec<T, Lanes> lines[group], mixed[group];
     OPRUNTIME_UNROLL for (int line = 0; line < group; ++line) {
-        lines[line] = load_groups(from + line * from_stride, group * from_stride);
+        if constexpr (Lanes == group) std::memcpy(lines + line, from + line * from_stride, 16);
+        else lines[line] = load_groups(from + line * from_stride, group * from_stride);
     }
     OPRUNTIME_UNROLL for (int round = 0; round < group / 2; ++round) {
         OPRUNTIME_UNROLL for (int pair = 0; pair < group / 2; ++pair) {
@@ -62,7 +63,8 @@ OPRUNTIME_INLINE void transpose(const T* from, int64_t from_stride, T* to, int64
         }
         OPRUNTIME_UNROLL for (int line = 0; line < group; ++line) lines[line] = mixed[line];
     }
-    OPRUNTIME_UNROLL for (int line = 0; line < group; ++line) store(to + line * to_stride, lines[line]);
+    OPRUNTIME_UNROLL for (int line = 0; line < group; ++line)
+        std::memcpy(to + line * to_stride, lines + line, sizeof *lines);
 }
 
 }  // namespace simd

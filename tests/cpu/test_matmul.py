@@ -66,6 +66,12 @@ def test_every_tile_shape_and_edge(depth, dtype):
         (7, 300, 530),  # and here the columns
         (70, 600, 290),  # several blocks each way
         (301, 128, 256),  # several tasks for each thread
+        (1, 403, 701),  # b is streamed
+        (7, 1001, 333),
+        (23, 1900, 901),
+        (3, 9, 40000),  # in several runs of columns
+        (5, 40001, 5),  # dot products of several rows
+        (14, 2500, 75),
         (5, 0, 70),
         (0, 4, 5),
     ],
@@ -74,6 +80,40 @@ def test_every_tile_shape_and_edge(depth, dtype):
 def test_transposed_operands(sizes, dtype):
     for orders, addend in zip(ORDERS, itertools.cycle([None, "itself", "row"])):
         check(*sizes, dtype, orders, addend, relu=addend == "itself")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(130, 33), (300, 301), (700, 530), (5000, 50), (3000, 130)], ids=str)
+def test_a_matrix_times_its_own_transpose(shape, dtype):
+    rng = np.random.default_rng(0)
+    for x_order, c_order in itertools.product([ROWS, COLUMNS], repeat=2):
+        guards = Guards()
+        x = guards.copy(whole_numbers(rng, shape, dtype), x_order)
+        c = guards.copy(np.full(shape[1:] * 2, np.nan, dtype), c_order)
+        np.testing.assert_array_equal(c, multiply(guards, x.T, x, c, relu=x_order == c_order))
+    np.testing.assert_array_equal(c, multiply(guards, x.T, x, c, whole_numbers(rng, shape[1], dtype)))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_streamed_product_has_the_same_bits_at_any_alignment_and_counts_an_infinity_once(rows):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((rows, 403), np.float32), rng.random((403, 704), np.float32)
+    b[396, 3] = np.inf
+    results, memory = np.empty((4, rows, 704), np.float32), np.empty(b.size + 16, np.float32)
+    for offset, c in zip((0, 1, 4, 11), results, strict=True):
+        moved = memory[offset:][: b.size].reshape(b.shape)
+        moved[...] = b
+        np.testing.assert_allclose(c, multiply(Guards(), a, moved, c), rtol=1e-5)
+    assert (results == results[0]).all()
+
+
+@pytest.mark.parametrize("sizes", [(8, 8, 8), (3, 5, 2), (4, 17, 9), (6, 0, 3)], ids=str)
+def test_stacks_of_tiny_products(sizes):
+    rng, (rows, depth, columns) = np.random.default_rng(0), sizes
+    for orders in itertools.product([(0, 1, 2), (0, 2, 1)], repeat=3):
+        guards, shapes = Guards(), [(700, rows, depth), (700, depth, columns), (700, rows, columns)]
+        a, b, c = (guards.copy(whole_numbers(rng, s, np.float32), o) for s, o in zip(shapes, orders, strict=True))
+        np.testing.assert_array_equal(c, multiply(guards, a, b, c, c))
 
 
 def test_a_replay_sees_new_contents_of_the_operand_that_it_packs():
