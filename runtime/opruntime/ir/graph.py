@@ -33,6 +33,7 @@ class Primitive:
     format = "ND"  # of its outputs: row-major, or "NHWC" for images whose axis 1 lies innermost
     strided_operands: tuple[int, ...] = ()
     image_operands: tuple[int, ...] = ()  # its kernel takes these in NHWC, and any that are in neither list row-major
+    laid_out_like: tuple[int, ...] = ()  # its first outputs have their leading axes in the order of these operands'
     overwrites_first = False  # its kernel turns the first operand into the output, in place
     effect = False  # it must run exactly once for each call, and in order
     exchanges = False  # it waits for other processes, so while tracing its operand stands in for its result

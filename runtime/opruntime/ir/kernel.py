@@ -139,7 +139,8 @@ class KernelSpec:
     gather, scatter: x has any strides. The indices are int64, in range, and of one shape. `combine` is
     None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.
     Other primitives reach the back end under their own name, with their own attributes. Those of
-    convolution and pooling are described in `primitives/convolution.py` and `primitives/pooling.py`.
+    convolution and pooling are described in `primitives/convolution.py` and `primitives/pooling.py`, and those of
+    attention in `ir/attention.py`.
     """
 
     op: str

@@ -19,6 +19,8 @@ from opruntime.passes.loops import kernel_specs
 from opruntime.passes.products import improve_products
 from opruntime.passes.recomputation import recompute_cheap_values
 from opruntime.primitives.control import Branch, Control, Guard
+from opruntime.primitives.matmul import MATMUL
+from opruntime.primitives.reductions import REDUCTIONS
 from opruntime.primitives.views import BARRIER, INDEX
 
 
@@ -32,6 +34,13 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
         spec.after_check = is_checked
         is_checked = is_checked or "check_index" in spec.names or "guard" in spec.names
     return lowered, specs
+
+
+def _may_hold_attention(graph: Graph) -> bool:
+    """Whether a product takes something of the shape of a maximum's operand, and another gives it."""
+    peaked = {node.operands[0].shape for node in graph.nodes if node.primitive is REDUCTIONS["maximum"]}
+    products = [node for node in graph.nodes if node.primitive is MATMUL] if peaked else []
+    return bool(peaked & {node.operands[0].shape for node in products} & {node.outputs[0].shape for node in products})
 
 
 class _Converter:
@@ -57,6 +66,10 @@ class _Converter:
                 from opruntime.passes.convolutions import fuse_into_convolutions  # nor this
 
                 graph = fuse_into_convolutions(graph)
+            if _may_hold_attention(graph):
+                from opruntime.passes.attention import fuse_attention  # nor this
+
+                graph = fuse_attention(graph, device.shortest_blocked_attention)
             graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
         lowered = assign_buffers(graph, device, self.checks, places)
         statements = lowered.statements if may_share else improve_products(lowered.statements)

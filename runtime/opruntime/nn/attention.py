@@ -4,6 +4,8 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from opruntime.ir.graph import Value
 from opruntime.nn.activations import check_probability, dropped_out, is_zero
 from opruntime.nn.arguments import Array, dtype_error, float_dtype, layer, stopped, working
@@ -48,7 +50,7 @@ def scaled_dot_product_attention(
     scores = ew.multiply(multiply_broadcast_stacks(_NAME, q, turned(k)), _scale(q, scale))
     if is_causal:
         rows, columns = scores.shape[-2:]
-        scores = ew.where(ew.less_equal(iota(columns), reshape(iota(rows), (rows, 1))), scores, -math.inf)
+        scores = ew.where(ew.causal(iota(columns), reshape(iota(rows), (rows, 1))), scores, -math.inf)
     if attn_mask is not None:
         scores = _masked(scores, value_of(attn_mask))
     weights = _softmax(scores, may_be_blind=attn_mask is not None)
@@ -88,7 +90,8 @@ def _masked(scores: Value, mask: Value) -> Value:
 def _softmax(scores: Value, may_be_blind: bool) -> Value:
     last = [scores.ndim - 1]
     highest = reduce("maximum", stopped(scores), last)
-    is_blind = ew.equal(highest, -math.inf) if may_be_blind else None
-    powers = ew.exp(ew.subtract(scores, highest if is_blind is None else ew.where(is_blind, 0, highest)))
+    if may_be_blind:
+        highest = ew.finite_peak(highest, float(np.finfo(scores.dtype).min))
+    powers = ew.exp(ew.subtract(scores, highest))
     total = reduce("add", powers, last)
-    return ew.divide(powers, total if is_blind is None else ew.where(is_blind, 1, total))
+    return ew.divide(powers, ew.nonzero_total(total, 1) if may_be_blind else total)

@@ -341,6 +341,10 @@ class _Assigner:
         ]
         fresh = _fresh_image if primitive.format == "NHWC" else _fresh
         outputs = [fresh(out.shape, out.dtype) for out in node.outputs]
+        for position, model in enumerate(primitive.laid_out_like):
+            out, last = node.outputs[position], node.outputs[position].ndim - 1
+            order = [axis for axis in inputs[model].layout.axis_order() if axis != last]
+            outputs[position] = _fresh(out.shape, out.dtype, [*order, last])
         if primitive.overwrites_first:
             outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
         if isinstance(primitive, Branch):

@@ -7,6 +7,7 @@ from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, product, symbols_of
 from opruntime.passes.statements import Statement, are_disjoint, memory_order
 
+_WRITE_ANYWHERE = ("matmul", "attention", "attention_gradient")  # their outputs may be strided
 _FEWEST_STACKED = 4
 _LONGEST_STACKED_INNER = 64  # a longer inner dimension runs at full speed as it is
 _LARGEST_STACK = 1 << 22  # elements
@@ -26,7 +27,7 @@ class _Uses:
 
 
 def improve_products(statements: list[Statement]) -> list[Statement]:
-    if not any(statement.op == "matmul" for statement in statements):
+    if not any(statement.op in _WRITE_ANYWHERE for statement in statements):
         return statements
     uses = _Uses(statements)
     replaced: dict[int, list[Statement]] = {}
@@ -53,7 +54,13 @@ def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: di
         if source.buffer.home is not Home.ARENA or len(writers) != 1 or len(uses.reads[source.buffer]) != 1:
             continue
         producer = statements[writers[0]]
-        if producer.op != "matmul" or not _fills_buffer(source) or not _fills_buffer(producer.outputs[0]):
+        if producer.op not in _WRITE_ANYWHERE:
+            continue
+        place = [ref.buffer for ref in producer.outputs].index(source.buffer)
+        result = producer.outputs[place]
+        if not _fills_buffer(source) or not _fills_buffer(result):
+            continue
+        if any(ref.buffer is target.buffer and not are_disjoint(ref, target) for ref in producer.outputs):
             continue
         if any(writers[0] <= read < position for read in uses.reads[target.buffer]):
             continue
@@ -63,11 +70,10 @@ def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: di
             continue
         if _has_late_sizes(target) and any(s.op == "host" for s in statements[writers[0] : position]):
             continue  # where the target lies may not be known yet
-        result = producer.outputs[0]
         order = memory_order(result) + [axis for axis, size in enumerate(result.shape) if size == 1]
         layout = target.layout.transposed(memory_order(source)).reshaped(tuple([result.shape[a] for a in order]))
         if layout is not None and 1 in (layout := layout.transposed(inverse_permutation(order))).strides[-2:]:
-            producer.outputs = [Ref(target.buffer, *layout)]
+            producer.outputs[place] = Ref(target.buffer, *layout)
             uses.writes[target.buffer] = sorted({*uses.writes[target.buffer], writers[0]} - {position})
             replaced[position] = []
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opruntime.ir.graph import Graph, Node, Value, concrete
+from opruntime.ir.graph import Graph, Node, Primitive, Value, concrete
 from opruntime.ir.symbolic import Expr, expressions_in, symbols_of
+from opruntime.primitives.elementwise import causal
 from opruntime.primitives.views import IDENTITY, STOP_GRADIENT, UPDATE, View
 
 
@@ -95,10 +96,14 @@ def merge_common_work(graph: Graph, replacements: dict[Value, Value]) -> Graph:
     )
 
 
+def _needs_no_memory(primitive: Primitive) -> bool:
+    return isinstance(primitive, View) or primitive is causal
+
+
 def fold_constants(graph: Graph, compute: Callable[[list[Value]], list[Any]]) -> dict[Value, Value]:
     """Concrete values for the constants that would otherwise cost a launch on every run.
 
-    A view is never folded itself, so a broadcast or a range stays without memory.
+    A view is never folded itself, nor is a causal mask, so a broadcast or a range stays without memory.
     """
     producers: dict[Value, Node] = {}
     used = dict.fromkeys([*graph.outputs, *graph.writes.values()])
@@ -110,7 +115,7 @@ def fold_constants(graph: Graph, compute: Callable[[list[Value]], list[Any]]) ->
             used.update(dict.fromkeys(node.operands[node.primitive is UPDATE :]))
     computed: dict[Value, None] = {}
     for value in used.keys() & producers.keys():
-        while value in producers and isinstance(producers[value].primitive, View):
+        while value in producers and _needs_no_memory(producers[value].primitive):
             value = producers[value].operands[0]
         if value in producers and producers[value].operands:
             computed[value] = None

@@ -256,6 +256,10 @@ clip_above = Ufunc(
 rectify = Ufunc(np.maximum, lambda g, out: where(less_equal(out, 0), 0, g), None, name="relu")
 # The last step of a norm or a standard deviation, whose gradient PyTorch takes to be 0 at 0.
 root_of_squares = Ufunc(np.sqrt, lambda g, out: divide(g, where(equal(out, 0), math.inf, add(out, out))))
+# The parts of `rt.nn`'s attention that passes/attention.py knows by name. The last two spare a query that sees nothing.
+causal = Ufunc(np.less_equal, name="causal")  # of the numbers of the keys and of the queries
+finite_peak = Ufunc(np.maximum, None, None, name="maximum")  # of the highest score and the lowest float
+nonzero_total = Ufunc(np.maximum, lambda g: g, None, name="maximum")  # and 1, which any other total has reached
 
 _define(np.positive, lambda g: g)
 conjugate = _define(np.conjugate, lambda g: g)

@@ -24,6 +24,7 @@ constexpr int warpSize = 32;
   inline float name parameters(float) { return name##f arguments; }
 #define ONE(T) (T a)
 #define TWO(T) (T a, T b)
+#define THREE(T) (T a, T b, T c)
 #define WITH_INT(T) (T a, int b)
 #define UNARY(name) MATH(name, ONE, (a))
 #define BINARY(name) MATH(name, TWO, (a, b))
@@ -32,9 +33,11 @@ UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY
 UNARY(log1p) UNARY(sqrt) UNARY(cbrt) UNARY(erf) UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
 BINARY(atan2) BINARY(hypot) BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(nextafter) BINARY(fmax) BINARY(fmin)
 MATH(ldexp, WITH_INT, (a, b))
+MATH(fma, THREE, (a, b, c))
 #undef MATH
 #undef ONE
 #undef TWO
+#undef THREE
 #undef WITH_INT
 #undef UNARY
 #undef BINARY

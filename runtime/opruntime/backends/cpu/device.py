@@ -36,9 +36,9 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
     if op not in BUILDERS:  # most steps need none of these, so they load at first use
-        from opruntime.backends.cpu import convolution, custom, pooling
+        from opruntime.backends.cpu import attention, convolution, custom, pooling
 
-        BUILDERS.update(convolution.BUILDERS, **pooling.BUILDERS, custom=custom.custom_kernel)
+        BUILDERS.update(attention.BUILDERS, **convolution.BUILDERS, **pooling.BUILDERS, custom=custom.custom_kernel)
     if op not in BUILDERS:
         raise NotImplementedError(f"{op} has no CPU kernel")
     return BUILDERS[op]

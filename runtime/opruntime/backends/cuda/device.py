@@ -9,6 +9,7 @@ import numpy as np
 from opruntime.backends._slots import DeviceAddress
 from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch
 from opruntime.backends.cuda import (
+    attention,
     collective,
     convolution,
     custom,
@@ -38,6 +39,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "searchsorted": sorting.searchsorted,
     "custom": custom.custom,
     "collective": collective.collective,
+    **attention.BUILDERS,
     **convolution.BUILDERS,
     **pooling.BUILDERS,
 }
@@ -48,6 +50,7 @@ class CudaDevice(Device):
     has_epilogues = False
     has_costly_launches = True
     runs_before_capture = 1
+    shortest_blocked_attention = 256  # shorter ones would leave most of a GPU without a tile
     max_kernel_loops = 32
     max_loop_operands = 32  # a thread holds several elements of each in registers
 
