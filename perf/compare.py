@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from race import Runs, run_once
+from real_sizes import CASES, typical_seconds
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,7 +50,11 @@ def from_revisions(revisions: list[str], workloads: list[str], rounds: int, devi
             install(revision, target)
         for workload in workloads * rounds:
             for target, found in zip(targets, results, strict=True):
-                run_once(workload, "opruntime", device, found[workload], {"PYTHONPATH": str(target)})
+                environment = {"PYTHONPATH": str(target)}
+                if workload in CASES:
+                    found[workload].setdefault("step", []).append(typical_seconds(workload, environment))
+                else:
+                    run_once(workload, "opruntime", device, found[workload], environment)
     return results
 
 
@@ -57,10 +62,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("before", nargs="?", default="HEAD", help="a .json file from race.py, or a revision")
     parser.add_argument("after", nargs="?", default=".")
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *CASES])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
+    options.workloads = options.workloads or [*WORKLOADS, *(CASES if options.device == "cpu" else ())]
     sides = [options.before, options.after]
     are_files = {side.endswith(".json") for side in sides}
     if len(are_files) > 1:
@@ -76,7 +82,7 @@ def main() -> None:
     slower = [workload for workload in shared if is_slower(before[workload]["step"], after[workload]["step"])]
     for workload in shared:
         old, new = (statistics.median(side[workload]["step"]) * 1e6 for side in (before, after))
-        print(f"{workload:10} {old:10.1f} µs -> {new:10.1f} µs {new / old - 1:+7.1%} {'SLOWER' * (workload in slower)}")
+        print(f"{workload:16} {old:10.1f} µs -> {new:10.1f} µs {new / old - 1:+7.1%} {'SLOWER' * (workload in slower)}")
     sys.exit(bool(slower))
 
 
