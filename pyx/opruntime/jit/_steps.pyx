@@ -49,6 +49,10 @@ cdef extern from "Python.h":
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void* data, cnp.ndarray array)
+    object PyArray_NewFromDescr(
+        PyTypeObject* kind, void* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides, void* data,
+        int flags, PyObject* like
+    )
 
 cdef enum:
     MOST_DIRECT_OPERANDS = 8
@@ -383,6 +387,21 @@ cdef class ToScalar(Keyed):
         cdef cnp.ndarray array = <cnp.ndarray?>registers[self.source]
         put(registers, self.target, PyArray_ToScalar(cnp.PyArray_DATA(array), array))
         return True
+
+
+def view_of(cnp.ndarray base not None, tuple shape, tuple strides, Py_ssize_t offset, bint writeable):
+    """Of a NumPy array's memory. The strides and the offset are in elements."""
+    cdef cnp.npy_intp[MAX_RANK] sizes, steps
+    cdef Py_ssize_t axis, itemsize = cnp.PyArray_ITEMSIZE(base)
+    for axis in range(len(shape)):
+        sizes[axis], steps[axis] = shape[axis], <Py_ssize_t>strides[axis] * itemsize
+    cdef char* start = <char*>cnp.PyArray_DATA(base) + offset * itemsize
+    cdef int flags = cnp.NPY_ARRAY_WRITEABLE if writeable else 0
+    view = PyArray_NewFromDescr(
+        <PyTypeObject*>cnp.ndarray, Py_NewRef(base.descr), len(shape), sizes, steps, start, flags, NULL
+    )
+    cnp.set_array_base(view, base)
+    return view
 
 
 cdef class Extent(Step):

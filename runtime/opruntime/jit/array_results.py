@@ -11,8 +11,8 @@ from opruntime.backends import device_of
 from opruntime.backends.base import Array
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import Expr
-from opruntime.jit._steps import Call, Gather, Step, ToScalar
+from opruntime.ir.symbolic import Expr, Shape, expressions_in
+from opruntime.jit._steps import Call, Gather, Step, ToScalar, view_of
 from opruntime.jit.block_trace import BlockTrace
 from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import transpose
@@ -40,6 +40,9 @@ class ArrayResults:
             return self._script.number(size)
         found = self._output(scalar_value(Symbolic(size), np.dtype(size.kind)))
         return self._script.call(operator.methodcaller("item"), [found])
+
+    def _numbers(self, sizes: Shape) -> int:
+        return self.tuple_of(list(map(self.number, sizes))) if expressions_in(sizes) else self.number(sizes)
 
     def tuple_of(self, registers: list[int]) -> int:
         self._script.steps.append(Gather(registers, target := self._script.register()))
@@ -107,16 +110,16 @@ class ArrayResults:
 
     def _view(self, tensor: Tensor, base: int, target: int, tensors: bool) -> None:
         layout = tensor._layout
-        numbers = [self.tuple_of([self.number(size) for size in part]) for part in (layout.shape, layout.strides)]
-        view = partial(_view_of, writeable=tensor._writeable)
-        self._script.steps.append(Call(view, [base, *numbers, self.number(layout.offset)], target))
+        numbers = [*map(self._numbers, (layout.shape, layout.strides)), *map(self.number, (layout.offset, tensor._writeable))]
+        is_numpys = self._trace.device.xp is np
+        self._script.steps.append(Call(view_of if is_numpys else _view_of, [base, *numbers], target))
         if tensors:
             self._script.steps.append(Call(tensor_over, [target], target))
         elif tensor._is_scalar and self._trace.xp is np:
             self._script.steps.append(ToScalar(target, None, target))
 
 
-def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, *, writeable: bool) -> Array:
+def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, writeable: bool) -> Array:
     device, itemsize = device_of(base), base.itemsize
     address = device.address(base) + offset * itemsize
     view = device.view(base, address, base.dtype, shape, tuple([stride * itemsize for stride in strides]))

@@ -32,9 +32,9 @@ from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
 from opruntime.jit.overlaps import clusters
-from opruntime.jit.places import Place, RunPlainly, Stop
+from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after
-from opruntime.jit.results import Results, Unbuildable
+from opruntime.jit.results import Results
 from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
 from opruntime.jit.tracer import Tracer, is_from_signal
@@ -70,6 +70,7 @@ class _Plan:
     device: Device | None = None
     static: set[Hashable] = field(default_factory=set)
     stop_at: int | None = None
+    cause: str = ""
     fallback: tuple[str, Line | None, bool] | None = None
 
 
@@ -95,7 +96,7 @@ def trace_block(job: Job) -> Block:
                 raise
             if stop.at is None or (plan.stop_at is not None and stop.at >= plan.stop_at):
                 raise RunPlainly(stop.problem) from None
-            plan.stop_at = stop.at
+            plan.stop_at, plan.cause = stop.at, stop.args[0] or plan.cause
             if type(stop) is Unbuildable:
                 plan.fallback = _fallback_for(t, stop) or plan.fallback
         finally:
@@ -156,7 +157,7 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
         if is_from_signal(stop.__cause__):
             raise stop.__cause__ from None  # type: ignore[misc]
         if t.number != plan.stop_at:
-            plan.fallback = _fallback_for(t, stop)
+            plan.fallback, plan.cause = _fallback_for(t, stop), stop.args[0]
         stop.at = t.number if t.number == plan.stop_at else _outermost_idle_call(t)
         if job.is_single or stop.at != t.number or not t.is_undone:
             raise
@@ -176,6 +177,7 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
         block.result = results.register_for(returned, is_result=True)
     else:
         _leave_to_host(job, t, results, block)
+        block.summary = [at_line(f"host node: {_spelled(t.operation[0])}", t.line()) + (plan.cause and f", for {plan.cause}")]
         block.fallback = plan.fallback
     if isinstance(trace, DifferentiatedTrace):
         trace.add_backward(t, results.arrays)
@@ -203,7 +205,7 @@ def _fallback_for(t: Tracer, stop: Stop) -> tuple[str, Line | None, bool] | None
     """What keeps the user's own Python from being replayed, where that is, and whether it is just an exception."""
     if type(stop) is Unbuildable:
         frame = stop.item.frame if type(stop.item) is Generator else None
-        is_lost = frame is not None and t.is_users(frame)
+        is_lost = frame is not None and t.is_users(frame) and (stop.is_result or frame in t.busy_frames)
         return (stop.problem, frame.code.lines[frame.pc], False) if is_lost and frame else None
     is_error = stop.__cause__ is not None and not isinstance(stop.__cause__, TraceError)
     return (stop.problem, stop.line, is_error) if t.runs_users_code else None
@@ -219,7 +221,6 @@ def _leave_to_host(job: Job, t: Tracer, results: Results, block: Block) -> None:
     block.result = results.arrays.tuple_of(registers)
     frame = next((frame for frame in reversed(t.frames) if frame.scope is not vars(polyfills)), t.frames[-1])
     block.caller = frame.caller()
-    block.summary = [at_line(f"host node: {_spelled(function)}", t.line())]
 
 
 def _spelled(function: Any) -> str:

@@ -103,6 +103,7 @@ class Code:
         cells = [name for name in code.co_cellvars if name not in code.co_varnames]
         self.names = (*code.co_varnames, *cells, *code.co_freevars)
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
+        self.has_try = False
         self.instructions: list[Instruction] = []
         self.lines: list[Line] = []
         self.handlers: dict[int, tuple[int, int, bool]] = {}
@@ -252,8 +253,7 @@ class Code:
 
     def _check_supported(self, item: dis.Instruction, before: dis.Instruction, after: dis.Instruction) -> None:
         name, value = item.opname, item.argval
-        if self.is_generator and name == "PUSH_EXC_INFO":
-            raise UnsupportedError("a generator with a `try` or `with`")
+        self.has_try |= name == "PUSH_EXC_INFO"
         is_delegating = before.opname == "SEND"
         ends_delegation = name == "END_SEND" or (name == "JUMP_BACKWARD_NO_INTERRUPT" and _VERSION == (3, 11))
         if ((name == "YIELD_VALUE" and not is_delegating) or ends_delegation) and after.opname != "POP_TOP":

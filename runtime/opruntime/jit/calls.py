@@ -1,5 +1,6 @@
 """What a call means to the tracer: a frame to enter, a handler, array work, or else something for the host."""
 
+import numbers
 import operator
 import weakref
 from collections.abc import Sequence
@@ -312,6 +313,12 @@ def _exit_autocast(t: Tracer, block: Any, *error: Any) -> None:
     if not t.autocasts:
         raise Stop
     _, state.autocast = t.autocasts.pop()
+
+
+@handles(np.isscalar)
+def _is_scalar(t: Tracer, item: Any) -> bool:
+    kind = t.type_of(item)
+    return kind in np.ScalarType or issubclass(kind, np.generic | numbers.Number)
 
 
 @handles(operator.itemgetter)

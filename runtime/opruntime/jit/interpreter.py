@@ -35,7 +35,7 @@ class Frame:
 
 
 class Generator:
-    """The generator of an interpreted function. It has no `try` or `with`, so it needs no finalising."""
+    """The generator of an interpreted function. Nothing finalises it, so one with a `try` has to run to its end."""
 
     def __init__(self, interpreter: "Interpreter", frame: Frame) -> None:
         self._interpreter = interpreter

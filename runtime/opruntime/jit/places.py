@@ -44,6 +44,14 @@ class Stop(Obstacle):
         self.at = at
 
 
+class Unbuildable(Stop):
+    """It names the operation that made the object, which the host has to do."""
+
+    def __init__(self, item: Any, at: int, *, is_result: bool = False) -> None:
+        super().__init__(f"a {type(item).__name__.lower()} that outlives the traced code", at)
+        self.item, self.is_result = item, is_result
+
+
 class Place:
     """What the interpreter holds for an object from outside the block. It is guarded only as far as it is looked at.
 

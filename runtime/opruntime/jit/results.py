@@ -15,7 +15,7 @@ from opruntime.jit.containers import CONTAINERS
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operands import slots_of
-from opruntime.jit.places import Place, RunPlainly, Stop
+from opruntime.jit.places import Place, RunPlainly, Unbuildable
 from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, Range, Super, View
 from opruntime.jit.tracer import DESCRIPTORS, Tracer, is_plain, is_stateless
 from opruntime.tracing.eager import is_eager
@@ -23,14 +23,6 @@ from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor
 
 _MUTABLE_BASES = (object, list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
-
-
-class Unbuildable(Stop):
-    """It names the operation that made the object, which the host has to do."""
-
-    def __init__(self, item: Any, at: int) -> None:
-        super().__init__(f"a {type(item).__name__.lower()} that outlives the traced code", at)
-        self.item = item
 
 
 class Results:
@@ -70,7 +62,7 @@ class Results:
     def _build(self, item: Any) -> int:
         kind, script = type(item), self._script
         if id(item) in self._t.opaque:
-            raise Unbuildable(*self._t.opaque[id(item)])
+            raise Unbuildable(*self._t.opaque[id(item)], is_result=self._is_result)
         if kind is Symbolic:
             return self.arrays.number(item.expr)
         if kind is Tensor and not is_eager(item):

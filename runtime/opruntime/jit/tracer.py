@@ -37,10 +37,10 @@ from opruntime.jit import operations, polyfills
 from opruntime.jit._steps import ABSENT, Equals, HasCode, HasType, Is, IsNot, ReadAttribute, SameAs
 from opruntime.jit.block_trace import BlockTrace, is_traceable
 from opruntime.jit.heap import Heap
-from opruntime.jit.interpreter import NO_KEYWORDS, Frame, Interpreter, Raised
+from opruntime.jit.interpreter import NO_KEYWORDS, Frame, Generator, Interpreter, Raised
 from opruntime.jit.libraries import INDEXERS, is_array_function
 from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
-from opruntime.jit.places import Place, RunPlainly, Stop
+from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Range
 from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.elementwise import CHECK_INDEX
@@ -86,7 +86,7 @@ def is_plain(item: Any) -> bool:
 def is_stateless(item: Any) -> bool:
     """Whether a block may be kept for this very object. It still reads what a class or a module holds."""
     kind = type(item)
-    if kind in _STATELESS or issubclass(kind, type | ModuleType) or id(item) in INDEXERS:
+    if kind in _STATELESS or issubclass(kind, type | ModuleType) or id(item) in INDEXERS or id(item) in HANDLERS:
         return True
     if kind is BuiltinFunctionType:
         return item.__self__ is None or issubclass(type(item.__self__), type | ModuleType)
@@ -132,6 +132,7 @@ class Tracer(Interpreter):
         self.runs_users_code = False  # the current operation does
         self.opaque: dict[int, tuple[Any, int]] = {}  # what no step can build, with the operation that made it
         self.originals: dict[int, tuple[Any, Any]] = {}  # by the id of each copy that opruntime's own code has got
+        self.busy_frames: set[Frame] = set()  # of generators and callbacks, if they have done array work
         self.callbacks: list[Callback] = []
         self.generators: dict[Place, tuple[Any, int]] = {}  # a copy to draw from, and the register of the saved state
         self.copies: dict[int, Any] = {}  # the memo of those copies
@@ -154,6 +155,9 @@ class Tracer(Interpreter):
         vars(self).clear()
 
     def check_balanced(self) -> None:
+        for item, at in self.opaque.values():
+            if type(item) is Generator and item.frame and item.frame.pc and item.frame.code.has_try:
+                raise Unbuildable(item, at)  # only a real one is finalised
         if self.autocasts:
             raise Stop("an rt.autocast around a call for the host", self.autocasts[0][0])
 
@@ -193,9 +197,15 @@ class Tracer(Interpreter):
         self.runs_users_code |= self.is_users(frame)
         may_stop, self.trace.may_stop = self.trace.may_stop, False
         self.depth += 1
+        handled, nodes = self.handled, len(self.trace.graph.nodes)
         try:
-            return super().run(frame)
+            result = super().run(frame)
+            if self.handled is not handled:
+                raise Stop("a `yield` in an `except` block")
+            return result
         finally:
+            if len(self.trace.graph.nodes) > nodes:
+                self.busy_frames.add(frame)
             self.depth -= 1
             self.trace.may_stop = may_stop
 
