@@ -50,7 +50,7 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void* data, cnp.ndarray array)
     object PyArray_NewFromDescr(
-        PyTypeObject* kind, void* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides, void* data,
+        PyTypeObject* kind, cnp.PyArray_Descr* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides, void* data,
         int flags, PyObject* like
     )
 
@@ -397,9 +397,8 @@ def view_of(cnp.ndarray base not None, tuple shape, tuple strides, Py_ssize_t of
         sizes[axis], steps[axis] = shape[axis], <Py_ssize_t>strides[axis] * itemsize
     cdef char* start = <char*>cnp.PyArray_DATA(base) + offset * itemsize
     cdef int flags = cnp.NPY_ARRAY_WRITEABLE if writeable else 0
-    view = PyArray_NewFromDescr(
-        <PyTypeObject*>cnp.ndarray, Py_NewRef(base.descr), len(shape), sizes, steps, start, flags, NULL
-    )
+    cdef cnp.PyArray_Descr* dtype = <cnp.PyArray_Descr*>Py_NewRef(base.descr)
+    view = PyArray_NewFromDescr(<PyTypeObject*>cnp.ndarray, dtype, len(shape), sizes, steps, start, flags, NULL)
     cnp.set_array_base(view, base)
     return view
 

@@ -110,7 +110,10 @@ class ArrayResults:
 
     def _view(self, tensor: Tensor, base: int, target: int, tensors: bool) -> None:
         layout = tensor._layout
-        numbers = [*map(self._numbers, (layout.shape, layout.strides)), *map(self.number, (layout.offset, tensor._writeable))]
+        numbers = [
+            *map(self._numbers, (layout.shape, layout.strides)),
+            *map(self.number, (layout.offset, tensor._writeable)),
+        ]
         is_numpys = self._trace.device.xp is np
         self._script.steps.append(Call(view_of if is_numpys else _view_of, [base, *numbers], target))
         if tensors:

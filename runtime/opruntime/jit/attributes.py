@@ -102,7 +102,7 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
             return Bound(name, owner)
     if type(owner) is not Place and not issubclass(kind, type) and _is_frozen(owner):
         found = getattr(owner, name, ABSENT)
-        return found if found is ABSENT or is_plain(found) else t.unbuildable(found)
+        return found if found is ABSENT or is_plain(found) or is_stateless(found) else t.unbuildable(found)
     access = t.heap.lookup(kind, "__getattribute__")
     if issubclass(kind, type) and t.value(access) is type.__getattribute__:
         found = _of_class(t, owner, name)

@@ -177,7 +177,9 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
         block.result = results.register_for(returned, is_result=True)
     else:
         _leave_to_host(job, t, results, block)
-        block.summary = [at_line(f"host node: {_spelled(t.operation[0])}", t.line()) + (plan.cause and f", for {plan.cause}")]
+        block.summary = [
+            at_line(f"host node: {_spelled(t.operation[0])}", t.line()) + (plan.cause and f", for {plan.cause}")
+        ]
         block.fallback = plan.fallback
     if isinstance(trace, DifferentiatedTrace):
         trace.add_backward(t, results.arrays)

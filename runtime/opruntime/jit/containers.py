@@ -97,6 +97,9 @@ def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:
         return item_of(container, key if name else as_key(t, key))
     if name is None:
         key = _index(t, container, as_key(t, key, run_time=True))
+        appended = t.heap.appended(container) if issubclass(type(container.value), list) else ()
+        if appended and (beyond := key - length(t, container) + len(appended)) >= 0:
+            return item_of(appended, constant(t, beyond))
 
     def find() -> Any:
         if not is_run_time(key):
@@ -126,8 +129,12 @@ def _index(t: Tracer, container: Place, key: Any, *, is_store: bool = False) -> 
         return key
     if not issubclass(t.type_of(key), int | np.integer):
         raise Stop("an index that is no integer")
-    if not is_run_time(key) and key < 0 and (is_store or t.heap.stores(container)):
-        return length(t, container) + key if key >= -len(container.value) else key
+    appended = t.heap.appended(container)
+    if appended and (is_store or (is_run_time(key) and (type(key) is Place or key < 0))):
+        raise Stop(f"reading {container.name} after changing it")
+    is_counted_back = not is_run_time(key) and key < 0 and (is_store or appended or t.heap.stores(container))
+    if is_counted_back and (key := length(t, container) + key) < 0:
+        raise Stop
     return key
 
 
@@ -145,7 +152,7 @@ def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[...,
 def length(t: Tracer, container: Any) -> Any:
     if type(container) is not Place:
         return _base(container).__len__(container)
-    if t.heap.stores(container) and issubclass(type(container.value), dict):
+    if t.heap.stores(container, is_growth_known=True) and issubclass(type(container.value), dict):
         return len(entries(t, container))
 
     def find() -> Place:
@@ -153,7 +160,7 @@ def length(t: Tracer, container: Any) -> Any:
         register = t.script.call(size, [container.register])
         return Place(register, size(container.value), f"len({container.name})", (container.key, _LENGTH))
 
-    return t.value(t.heap.read(container, _LENGTH, find))
+    return t.value(t.heap.read(container, _LENGTH, find)) + len(t.heap.appended(container))
 
 
 def _base(container: Any) -> Any:
@@ -204,7 +211,7 @@ def items(t: Tracer, iterable: Any) -> list[Any]:
 
 
 def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
-    stores = t.heap.stores(sequence)
+    stores = t.heap.stores(sequence, is_growth_known=True)
 
     def find() -> list[Place]:
         _check_unrolling(t, sequence)
@@ -214,7 +221,8 @@ def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
         t.script.guard(unpack, sequence, line=t.line())
         return [t.heap.found(sequence, index, place) for index, place in enumerate(places)]
 
-    return [stores.get(index, place) for index, place in enumerate(t.heap.read(sequence, _ITEMS, find))]
+    before = t.heap.read(sequence, _ITEMS, find)
+    return [stores.get(index, place) for index, place in enumerate(before)] + t.heap.appended(sequence)
 
 
 def is_iterator(item: Any) -> bool:

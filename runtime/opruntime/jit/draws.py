@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opruntime.jit import polyfills
+from opruntime.jit._generators import SavedState
 from opruntime.jit.containers import real_type
 from opruntime.jit.operands import for_check
 from opruntime.jit.places import Place, Stop
@@ -14,18 +15,9 @@ from opruntime.jit.tracer import Tracer
 from opruntime.ops.shape_arguments import one_axis
 from opruntime.tracing.tensor import Tensor
 
-_LEFT_TO_THE_HOST = ("shuffle", "spawn", "get_state", "set_state", "getstate", "setstate")
-_SEEDED = (
-    "default_rng",
-    "Generator",
-    "RandomState",
-    "SeedSequence",
-    "PCG64",
-    "PCG64DXSM",
-    "MT19937",
-    "Philox",
-    "SFC64",
-)
+_LEFT_TO_THE_HOST = ("shuffle", "seed", "spawn", "get_state", "set_state", "getstate", "setstate")
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_SEEDED = ("default_rng", "Generator", "RandomState", "SeedSequence", *_BIT_GENERATORS)
 
 
 def is_generator(kind: type) -> bool:
@@ -49,14 +41,6 @@ def seeded(t: Tracer, make: Callable[..., Any], arguments: Sequence[Any], keywor
     return t.derived(make, [seed(item) for item in (*arguments, *keywords.values())], tuple(keywords))
 
 
-def _accessors(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], None]]:
-    if kind is random.Random:
-        return kind.getstate, kind.setstate  # type: ignore[attr-defined]
-    if kind.__name__ == "RandomState":
-        return (lambda generator: generator.get_state(legacy=False)), kind.set_state  # type: ignore[attr-defined]
-    return (lambda g: g.bit_generator.state), lambda generator, saved: setattr(generator.bit_generator, "state", saved)
-
-
 def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     kind = real_type(generator)
     first = t.value(arguments[0]) if arguments else None
@@ -72,9 +56,8 @@ def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywo
     places = [for_check(t, item) for item in (*arguments, *keywords.values())]
     t.changing(generator)
     if generator not in t.generators:
-        twin = copy.deepcopy(generator.value, t.copies)
-        saved = t.script.call(_accessors(kind)[0], [generator.register])
-        t.generators[generator] = twin, saved
+        saved = t.derived(SavedState, [generator])
+        t.generators[generator] = copy.deepcopy(generator.value, t.copies), saved.register
     t.is_undone = False
     twin = Place(generator.register, t.generators[generator][0], generator.name, generator.key)
     drawn = t.derived(getattr(kind, name), [twin, *places], tuple(keywords))
@@ -93,11 +76,11 @@ def _reordered(t: Tracer, generator: Place, name: str, x: Tensor, axis: Any = 0)
 
 def rewinder(t: Tracer) -> Callable[[list[Any]], None] | None:
     """What puts the generators back, given the registers of a block that has missed."""
-    saves = [(place.register, saved, _accessors(type(place.value))[1]) for place, (_, saved) in t.generators.items()]
+    saves = [saved for _, saved in t.generators.values()][::-1]
 
     def rewind(registers: list[Any]) -> None:
-        for generator, saved, restore in reversed(saves):
+        for saved in saves:
             if registers[saved] is not None:
-                restore(registers[generator], registers[saved])
+                registers[saved].restore()
 
     return rewind if saves else None

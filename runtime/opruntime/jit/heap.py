@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from opruntime.jit._steps import Apart, Extent, LookUp, lookup
+from opruntime.jit._steps import ABSENT, Apart, Extent, LookUp, lookup
 from opruntime.jit.places import Place, ScriptWriter, Stop
 from opruntime.tracing.scalars import Symbolic
 
@@ -17,11 +17,20 @@ class _Contents:
         self.place = place
         self.found: dict[Hashable, Any] = {}
         self.stored: dict[Hashable, list[Any]] = {}  # the operands of each store, whose last is the item
+        self.appended: list[Any] = []
+        self.has_deletions = False
         self.is_blurred = False  # a store may have changed any item but those in `stored`
 
 
 def is_run_time(key: Any) -> bool:
     return type(key) in (Place, Symbolic) or (type(key) is tuple and any(map(is_run_time, key)))
+
+
+def _is_vague(key: Any) -> bool:
+    """Whether it may equal another key on some calls. An object does not, once it is told apart from the others."""
+    if type(key) is Place:
+        return type(key.value).__eq__ is not object.__eq__
+    return type(key) is Symbolic or (type(key) is tuple and any(map(is_run_time, key)))
 
 
 def _identity(key: Any) -> Hashable:
@@ -39,10 +48,13 @@ class Heap:
         self._writers: dict[Hashable, set[Place]] = {}  # by key; under WHOLE, those whose keys cannot tell
         self._written: dict[Place, None] = {}
         self._suspects: dict[Place, None] = {}  # owners that must not turn out to be one of those
+        self._keys: dict[Place, None] = {}  # the objects that are used as keys
         self._lookups: dict[tuple[type, str], Any] = {}
         self._class_stores: dict[str, tuple[type, Any]] = {}
 
     def _access(self, owner: Place, key: Hashable) -> _Contents:
+        if type(key) is Place:
+            self._keys[key] = None
         if self._written:
             rivals = [self._written] if key is WHOLE else [self._writers.get(key, ()), self._writers.get(WHOLE, ())]
             if any(len(writers) > (owner in writers) for writers in rivals):
@@ -51,7 +63,7 @@ class Heap:
 
     def read(self, owner: Place, key: Any, find: Callable[[], Any]) -> Any:
         """What is at `key` by now. `find` adds the step that reads what was there when the block began."""
-        is_vague = is_run_time(key)
+        is_vague = _is_vague(key)
         identity = _identity(key)
         contents = self._access(owner, WHOLE if is_vague else key)
         if identity in contents.stored:
@@ -70,20 +82,23 @@ class Heap:
         self._access(owner, WHOLE)
         return owner in self._written
 
-    def stores(self, owner: Place) -> dict[Any, Any]:
-        """The items that the block has stored, by key."""
+    def appended(self, owner: Place) -> list[Any]:
+        return self._access(owner, WHOLE).appended
+
+    def stores(self, owner: Place, *, is_growth_known: bool = False) -> dict[Any, Any]:
+        """The items that the block has stored, by key. Any other change stops it, but for those that are `appended`."""
         contents = self._access(owner, WHOLE)
-        if contents.is_blurred:
+        if contents.is_blurred or contents.has_deletions or (contents.appended and not is_growth_known):
             raise Stop(f"reading {owner.name} after changing it")
         return {key: operands[-1] for key, operands in contents.stored.items()}
 
     def store(self, owner: Place, key: Any, function: Callable[..., Any], *operands: Any) -> None:
         """`function(owner, *operands)` puts the last operand at `key`. Only the last store at a key is done."""
-        is_vague = is_run_time(key)
+        is_vague = _is_vague(key)
         identity = _identity(key)
         is_sequence = issubclass(type(owner.value), list | deque)  # another name for it may count from the other end
         contents = self._note_writer(owner, WHOLE if is_vague or is_sequence else key)
-        if identity in contents.stored:
+        if contents.stored.get(identity, [ABSENT])[-1] is not ABSENT:
             contents.stored[identity][-1] = operands[-1]
             return
         if is_vague or contents.is_blurred:
@@ -91,10 +106,21 @@ class Heap:
         contents.stored[identity] = [owner, *operands]
         self.effects.append((function, contents.stored[identity]))
 
+    def delete(self, owner: Place, key: Any) -> None:
+        if _is_vague(key):
+            return self.change(owner, dict.__delitem__, key)
+        contents = self._note_writer(owner, key)
+        contents.stored[_identity(key)], contents.has_deletions = [ABSENT], True
+        self.effects.append((dict.__delitem__, [owner, key]))
+
+    def append(self, owner: Place, item: Any) -> None:
+        self._note_writer(owner, WHOLE).appended.append(item)
+        self.effects.append((list.append, [owner, item]))
+
     def change(self, owner: Place, function: Callable[..., Any], *operands: Any) -> None:
         """A call that cannot fail, after which the block cannot tell what the owner holds."""
         contents = self._note_writer(owner, WHOLE)
-        contents.stored, contents.is_blurred = {}, True
+        contents.stored, contents.appended, contents.is_blurred = {}, [], True
         self.effects.append((function, [owner, *operands]))
 
     def _note_writer(self, owner: Place, key: Hashable) -> _Contents:
@@ -130,6 +156,9 @@ class Heap:
 
     def guard_aliases(self) -> None:
         """The block takes objects that were distinct to be so again, wherever a store would show through."""
+        if len(self._keys) > 1 and any(type(key) is Place for key in self._writers):
+            for key in self._keys:
+                self.tell_apart(key)
         if self._suspects:
             written = [Extent(place.register) for place in self._written]
             read = [Extent(place.register) for place in self._suspects if place not in self._written]

@@ -108,10 +108,12 @@ def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
         if found is ABSENT and len(arguments) == 2:
             return arguments[1]
         if found is not ABSENT:
-            t.heap.change(owner, dict.__delitem__, arguments[0])
+            t.heap.delete(owner, arguments[0])
             return found if name == "pop" else None
     if name not in _CANNOT_FAIL or keywords or len(arguments) != (name not in ("clear", "reverse")):
         raise Stop
+    if method is list.append:
+        return t.heap.append(owner, *arguments)
     t.heap.change(owner, method, *arguments)
     return owner if name == "__iadd__" else None
 

@@ -6,6 +6,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NoReturn
 
 EXHAUSTED = object()  # what a `for` loop gets from an iterator that has ended
+_MISSING = object()
 
 
 def builtins_of(scope: dict[str, Any]) -> dict[str, Any]:
@@ -14,14 +15,14 @@ def builtins_of(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_global(scope: dict[str, Any], name: str) -> Any:
-    found = scope.get(name, EXHAUSTED)
-    if found is EXHAUSTED and (found := builtins_of(scope).get(name, EXHAUSTED)) is EXHAUSTED:
+    found = scope.get(name, _MISSING)
+    if found is _MISSING and (found := builtins_of(scope).get(name, _MISSING)) is _MISSING:
         raise NameError(f"name {name!r} is not defined", name=name)
     return found
 
 
 def delete_global(scope: dict[str, Any], name: str) -> None:
-    if scope.pop(name, EXHAUSTED) is EXHAUSTED:
+    if scope.pop(name, _MISSING) is _MISSING:
         raise NameError(f"name {name!r} is not defined", name=name)
 
 

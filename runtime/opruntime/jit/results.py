@@ -8,6 +8,8 @@ from itertools import islice
 from types import CellType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from opruntime.jit import operations
 from opruntime.jit._steps import ABSENT, dict_of
 from opruntime.jit.array_results import ArrayResults
@@ -22,6 +24,7 @@ from opruntime.tracing.eager import is_eager
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor
 
+_LIKES = {list: [], tuple: (), np.ndarray: np.empty(0)}  # for the types of their iterators
 _MUTABLE_BASES = (object, list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
 
 
@@ -83,12 +86,30 @@ class Results:
             return self._filled_later(
                 item, self._call(partial(operations.make_function, item.code, item.scope), names, *parts)
             )
+        if kind is Cursor:
+            return self._iterator(item)
         if (recipe := self._recipe(item)) is not None:
             return self._call(*recipe)
         base = next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE)
         if base not in _MUTABLE_BASES or kind in (Generator, Place):
             raise RunPlainly(f"a {kind.__name__} that outlives the traced code")
         return self._filled_later(item, self._call(base.__new__, kind))
+
+    def _iterator(self, cursor: Cursor) -> int:
+        source = () if cursor.source is None else cursor.source
+        kind = self._t.type_of(source)
+        base: Any = next((base for base in kind.__mro__ if base in CONTAINERS), kind)
+        self._of(source)
+        self._fill()  # a dict may not grow once it has an iterator
+        register = self._call(base.__iter__ if cursor.step > 0 else reversed, source)
+        operands = [register, self._of(cursor.position)]
+        if base in (list, tuple, range, str, np.ndarray):
+            self._script.call(
+                type((iter if cursor.step > 0 else reversed)(_LIKES.get(base, source))).__setstate__, operands
+            )
+        elif cursor.position:
+            self._script.call(_skip, operands)
+        return register
 
     def _recipe(self, item: Any) -> tuple[Any, ...] | None:
         """A function and its arguments, for an object that is complete when it is made."""
@@ -105,10 +126,6 @@ class Results:
             return _partial, item.func, item.args, item.keywords
         if kind is weakref.ref:
             return (_dead_reference,) if item() is None else (weakref.ref, item())
-        if kind is Cursor:
-            self._of(item.source)
-            self._fill()  # a dict may not grow once it has an iterator
-            return _iterator, item.source, item.position, item.step
         if kind in (zip, enumerate):
             make, parts, *strict = item.__reduce__()
             return (partial(zip, strict=True) if strict else make, *parts)
@@ -177,13 +194,5 @@ def _dead_reference() -> Any:
     return weakref.ref(set[int]())
 
 
-def _iterator(source: Any, position: int, step: int) -> Iterator[Any]:
-    if source is None:
-        return iter(())
-    base = next((base for base in type(source).__mro__ if base in CONTAINERS), type(source))
-    found = base.__iter__(source) if step > 0 else reversed(source)
-    if hasattr(found, "__setstate__"):
-        found.__setstate__(position)
-    else:
-        next(islice(found, position, position), None)
-    return found  # type: ignore[no-any-return]
+def _skip(iterator: Iterator[Any], count: int) -> None:
+    next(islice(iterator, count, count), None)

@@ -89,7 +89,7 @@ def is_stateless(item: Any) -> bool:
     if kind in _STATELESS or issubclass(kind, type | ModuleType) or id(item) in INDEXERS or id(item) in HANDLERS:
         return True
     if kind is BuiltinFunctionType:
-        return item.__self__ is None or issubclass(type(item.__self__), type | ModuleType)
+        return item.__self__ is None or issubclass(type(item.__self__), type | ModuleType | np.ufunc)
     if kind is FunctionType or kind.__name__ in ("cython_function_or_method", "fortran"):
         return package_of(item) in (*ARRAY_LIBRARIES, "opruntime") and not getattr(item, "__closure__", None)
     return is_array_function(item) or kind.__name__ == "_tuplegetter"

@@ -110,7 +110,11 @@ class _Intercepting(Interpreter):
         return scope.get("__name__") in _CALLING_BACK or is_users(function.__code__.co_filename, scope, self._package)
 
     def _frame(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        if not self._is_followed(function) or (code := decoded(function.__code__)).problem or (code.is_generator and code.has_try):
+        if (
+            not self._is_followed(function)
+            or (code := decoded(function.__code__)).problem
+            or (code.is_generator and code.has_try)
+        ):
             return None
 
         def default(key: int | str) -> Any:
