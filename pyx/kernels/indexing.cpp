@@ -6,13 +6,15 @@ namespace {
 
 using threads::Range;
 
-constexpr double kNanosecondsPerByte = 0.04, kNanosecondsPerSlice = 2;
+constexpr double kNanosecondsPerByte = 0.04, kNanosecondsPerSlice = 2, kNanosecondsPerElement = 0.6;
 
 // The slices of `x` that `count` tuples of indices pick, and the row-major array `dense` of them all.
 // Strides are in bytes. A slice has at least one axis, and its last is called a run.
 struct Selection {
     struct Index {
         int64_t values, stride;
+
+        int64_t offset(int64_t slice) const { return pointer<const int64_t>(values)[slice] * stride; }
     };
     struct Axis {
         int64_t size, stride;
@@ -31,7 +33,24 @@ struct Selection {
     }
 
     double nanoseconds() const {
+        if (picks_elements()) return count * kNanosecondsPerElement;
         return double(count) * runs_per_slice() * (kNanosecondsPerSlice + run().size * itemsize * kNanosecondsPerByte);
+    }
+
+    bool picks_elements() const { return rank == 1 && run().size == 1; }
+
+    // As `for_each_run`, where each slice is one element. Nothing but the loads of the indices comes between visits.
+    template <class Visit>
+    OPRUNTIME_INLINE void for_each_element(Range slices, int64_t bytes, const Visit& visit) const {
+        char *const start = pointer<char>(x), *const packed = pointer<char>(dense);
+        const auto each = [&](const auto& offset) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+            for (int64_t at = slices.begin; at < slices.end; ++at) visit(start + offset(at), packed + at * bytes);
+        };
+        const Index first = indices()[0], last = indices()[index_count - 1];
+        if (index_count == 1) return each([=](int64_t at) { return first.offset(at); });
+        if (index_count == 2) return each([=](int64_t at) { return first.offset(at) + last.offset(at); });
+        each([&](int64_t at) { return first.offset(at) + further_offset(at, 0); });
     }
 
     // Calls visit(place in x, place in dense) for the runs of these slices, from column `first` on.
@@ -53,9 +72,7 @@ struct Selection {
 private:
     __attribute__((noinline)) int64_t further_offset(int64_t slice, int64_t run_number) const {
         int64_t offset = 0;
-        for (int64_t axis = 1; axis < index_count; ++axis) {
-            offset += pointer<const int64_t>(indices()[axis].values)[slice] * indices()[axis].stride;
-        }
+        for (int64_t axis = 1; axis < index_count; ++axis) offset += indices()[axis].offset(slice);
         for (int64_t axis = rank - 2; axis > 0; --axis) {
             offset += run_number % axes()[axis].size * axes()[axis].stride;
             run_number /= axes()[axis].size;
@@ -69,11 +86,15 @@ template <bool Gathers, class Bytes>
 void move_items(const Selection& selection, Range slices, Range columns, Bytes itemsize) {
     const int64_t length = columns.end - columns.begin, stride = selection.run().stride;
     const bool is_one_block = stride == int64_t{itemsize} && length > 4;
+    const auto move = [](char* x, char* dense, size_t bytes) {
+        std::memcpy(Gathers ? dense : x, Gathers ? x : dense, bytes);
+    };
+    if (selection.picks_elements()) {
+        return selection.for_each_element(slices, itemsize, [=](char* x, char* dense) { move(x, dense, itemsize); });
+    }
     selection.for_each_run(slices, columns.begin, [=](char* x, char* dense) {
-        const auto move = [](char* x, char* dense, size_t bytes) {
-            std::memcpy(Gathers ? dense : x, Gathers ? x : dense, bytes);
-        };
         if (is_one_block) return move(x, dense, length * itemsize);
+#pragma GCC unroll 4
         for (int64_t item = 0; item < length; ++item) move(x + item * stride, dense + item * itemsize, itemsize);
     });
 }
@@ -92,6 +113,14 @@ void move(const Selection& selection, Range slices, Range columns) {
 template <class T, elements::Combiner How>
 void combine_into(const Selection& selection, Range columns) {
     const int64_t length = columns.end - columns.begin, step = selection.run().stride / int64_t{sizeof(T)};
+    if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4 &&
+                  How == elements::Combiner::kAdd) {  // counts and gradients
+        if (selection.picks_elements()) {
+            return selection.for_each_element({0, selection.count}, sizeof(T), [](char* place, const char* dense) {
+                *reinterpret_cast<T*>(place) += *reinterpret_cast<const T*>(dense);
+            });
+        }
+    }
     selection.for_each_run({0, selection.count}, columns.begin, [=](char* place, const char* dense) {
         T* x = reinterpret_cast<T*>(place);
         const T* values = reinterpret_cast<const T*>(dense);

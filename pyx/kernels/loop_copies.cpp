@@ -46,6 +46,14 @@ OPRUNTIME_INLINE Vec<T> reversed(Vec<T> values, std::index_sequence<Lane...>) {
     return Vec<T>{values[sizeof...(Lane) - 1 - Lane]...};
 }
 
+// Every other element from `from` on. The two loads overlap by one, so that nothing past the last is read.
+template <class T, size_t... Lane>
+OPRUNTIME_INLINE Vec<T> alternate(const char* from, std::index_sequence<Lane...>) {
+    const Vec<T> front = read<Vec<T>>(from), back = read<Vec<T>>(from + sizeof front - sizeof(T));
+    constexpr size_t lanes = sizeof...(Lane);
+    return Vec<T>{(2 * Lane < lanes ? front[2 * Lane % lanes] : back[(2 * Lane + 1) % lanes])...};
+}
+
 template <class T>
 OPRUNTIME_INLINE void copy_run(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
     constexpr int64_t size = sizeof(T);
@@ -64,6 +72,11 @@ OPRUNTIME_INLINE void copy_run(const char* from, int64_t from_stride, char* to, 
         for (; to_stride == size && from_stride == -size && count >= lanes; count -= lanes) {
             from -= lanes * size;
             write(to, reversed<T>(read<Vec<T>>(from + size), std::make_index_sequence<lanes>{}));
+            to += lanes * size;
+        }
+        for (; to_stride == size && from_stride == 2 * size && count >= lanes; count -= lanes) {
+            write(to, alternate<T>(from, std::make_index_sequence<lanes>{}));
+            from += 2 * lanes * size;
             to += lanes * size;
         }
     }

@@ -1,4 +1,4 @@
-// Routines on 64-bit integers that NumPy has no loop for, or none that is safe without the GIL.
+// Routines on integers that NumPy has no loop for, or none that is fast or is safe without the GIL.
 #include "loop.h"
 #include "simd.h"
 
@@ -48,7 +48,49 @@ OPRUNTIME_INLINE void philox(Words key, Words (&low)[Vectors]) {
     for (int index = 0; index < Vectors; ++index) low[index] = high[index] << 32 | (low[index] & UINT32_MAX);
 }
 
+// NumPy vectorises these only if neither argument is a scalar.
+template <class T, bool Largest>
+void extreme(const Step& step, const Frame& frame, Extent extent) {
+    for_each_run<3>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        const auto pick = [](auto a, auto b) { return (Largest ? a > b : a < b) ? a : b; };
+        const auto fits = [&](int index) { return strides[index] == 0 || strides[index] == sizeof(T); };
+        const auto vector_at = [&](int index, int64_t at) {
+            const T& first = item<T>(data[index], strides[index], at);
+            return strides[index] == 0 ? simd::splat(first) : simd::load(&first);
+        };
+        int64_t at = 0;
+        for (; fits(0) && fits(1) && strides[2] == sizeof(T) && at + simd::kLanes<T> <= count; at += simd::kLanes<T>) {
+            simd::store(&item<T>(data[2], sizeof(T), at), pick(vector_at(0, at), vector_at(1, at)));
+        }
+        for (; at < count; ++at) {
+            item<T>(data[2], strides[2], at) = pick(item<T>(data[0], strides[0], at), item<T>(data[1], strides[1], at));
+        }
+    });
+}
+
+// Wraps as many whole vectors of indices as hold no bad one, and returns how far it got.
+int64_t wrap_vectors(const int64_t* indices, int64_t size, int64_t* wrapped, int64_t count) {
+    int64_t at = 0;
+    for (; at + 4 * kLanes <= count; at += 4 * kLanes) {
+        simd::Vec<int64_t> block[4], is_bad{};
+        OPRUNTIME_UNROLL for (int vector = 0; vector < 4; ++vector) {
+            const simd::Vec<int64_t> index = simd::load(indices + at + vector * kLanes);
+            block[vector] = index + ((index < 0) & size);
+            is_bad |= block[vector] | (size - 1 - block[vector]);
+        }
+        if (simd::fold(is_bad, [](auto a, auto b) { return a | b; }) < 0) break;
+        OPRUNTIME_UNROLL for (int vector = 0; vector < 4; ++vector)
+            simd::store(wrapped + at + vector * kLanes, block[vector]);
+    }
+    return at;
+}
+
 }  // namespace
+
+OPRUNTIME_ROUTINE(maximum_int32) { extreme<int32_t, true>(step, frame, extent); }
+OPRUNTIME_ROUTINE(maximum_int64) { extreme<int64_t, true>(step, frame, extent); }
+OPRUNTIME_ROUTINE(minimum_int32) { extreme<int32_t, false>(step, frame, extent); }
+OPRUNTIME_ROUTINE(minimum_int64) { extreme<int64_t, false>(step, frame, extent); }
 
 OPRUNTIME_ROUTINE(random_bits) {
     for_each_run<3>(step, frame, extent, [](auto data, auto strides, int64_t count) {
@@ -95,7 +137,12 @@ OPRUNTIME_ROUTINE(iota) {
 // The first detail is the fault code.
 OPRUNTIME_ROUTINE(check_index) {
     for_each_run<3>(step, frame, extent, [&](auto data, auto strides, int64_t count) {
-        for (int64_t at = 0; at < count; ++at) {
+        int64_t at = 0;
+        if (strides[0] == 8 && strides[1] == 0 && strides[2] == 8) {
+            at = wrap_vectors(&item<int64_t>(data[0], 0, 0), item<int64_t>(data[1], 0, 0),
+                              &item<int64_t>(data[2], 0, 0), count);
+        }
+        for (; at < count; ++at) {
             const int64_t index = item<int64_t>(data[0], strides[0], at), size = item<int64_t>(data[1], strides[1], at);
             int64_t wrapped = index < 0 ? index + size : index;
             if (wrapped < 0 || wrapped >= size) {

@@ -91,9 +91,47 @@ struct Search {
     int64_t table, length, x, out, count, right;
 };
 
+// Searches for several keys at once and without branches, so that their loads overlap and none is mispredicted.
+// Returns how far it got.
+template <class T, class ComesBefore>
+int64_t search_numbers(const Search& job, Range items, ComesBefore comes_before) {
+    constexpr int64_t kBatch = 8, kLanes = simd::kLanes<T>, kLongestCounted = 4 * kLanes;
+    const T *table = pointer<const T>(job.table), *x = pointer<const T>(job.x);
+    const int64_t length = job.length;
+    int64_t *out = pointer<int64_t>(job.out), item = items.begin;
+    for (; length <= kLongestCounted && item + kLanes <= items.end; item += kLanes) {
+        const simd::Vec<T> keys = simd::load(x + item);
+        decltype(keys < keys) counts{};
+        for (int64_t entry = 0; entry < length; ++entry) counts -= comes_before(simd::splat(table[entry]), keys);
+        const auto wide = __builtin_convertvector(counts, simd::Vec<int64_t, kLanes>);
+        std::memcpy(out + item, &wide, sizeof wide);
+    }
+    for (; length > 0 && item + kBatch <= items.end; item += kBatch) {
+        int64_t firsts[kBatch] = {};
+        for (int64_t left = length; left > 0;) {
+            const int64_t half = (left + 1) / 2;
+            OPRUNTIME_UNROLL for (int64_t key = 0; key < kBatch; ++key) {
+                firsts[key] += half & -int64_t{comes_before(table[firsts[key] + half - 1], x[item + key])};
+            }
+            left -= half;
+        }
+        std::memcpy(out + item, firsts, sizeof firsts);
+    }
+    return item;
+}
+
 template <class T>
 void search(const Search& job, Range items) {
     const T* table = pointer<const T>(job.table);
+    if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4) {
+        // With no NaN in the table, these two put a NaN after all of it.
+        if (job.length == 0 || table[job.length - 1] == table[job.length - 1]) {
+            const auto is_less = [](auto entry, auto key) { return !(entry >= key); };
+            const auto is_at_most = [](auto entry, auto key) { return !(entry > key); };
+            items.begin =
+                job.right ? search_numbers<T>(job, items, is_at_most) : search_numbers<T>(job, items, is_less);
+        }
+    }
     for (int64_t item = items.begin; item < items.end; ++item) {
         const auto key = key_of(pointer<const T>(job.x)[item]);
         const auto comes_before = [&](T entry) { return job.right ? key_of(entry) <= key : key_of(entry) < key; };
@@ -118,7 +156,7 @@ OPRUNTIME_KERNEL(argsort) {
 
 OPRUNTIME_KERNEL(searchsorted) {
     const Search& job = *reinterpret_cast<const Search*>(words);
-    const int64_t tasks = threads::worthwhile(30.0 * job.count);
+    const int64_t tasks = threads::worthwhile(std::log2(job.length + 2.0) * job.count);
     return elements::visit(job.type, [&](auto value) {
         threads::parallel_for(
             tasks, [&](int64_t task) { search<decltype(value)>(job, threads::share(job.count, task, tasks)); });

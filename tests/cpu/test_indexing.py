@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ SELECTIONS = [
     ((9, 3, 7), 1, (), None, None),
     ((5, 6), 2, (40,), (1, 0), (-1, 2)),
     ((4, 3, 2, 3, 5), 2, (11,), (4, 0, 2, 1, 3), (1, 1, -1, 2, 1)),
+    ((3, 4, 5), 3, (23,), (2, 0, 1), None),
     ((4, 0), 1, (3,), None, None),
     ((4, 3), 1, (0,), None, None),
 ]
@@ -101,8 +104,10 @@ def test_argsort(dtype):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_searchsorted(dtype, side):
     rng, guards = np.random.default_rng(0), Guards()
-    for length in [0, 1, 300]:
-        table, x = guards.copy(np.sort(sample(rng, length, dtype))), guards.copy(sample(rng, (7, 60), dtype))
+    for length, drops_nans in product([0, 1, 2, 7, 64, 65, 300], [False, True]):
+        entries = np.sort(sample(rng, length, dtype))
+        table = guards.copy(entries[entries == entries] if drops_nans else entries)
+        x = guards.copy(np.concatenate([sample(rng, 421, dtype), entries]))
         out = guards.copy(np.zeros(x.shape, np.int64))
         run(guards, "searchsorted", [table, x], out, side == "right")
         np.testing.assert_array_equal(out, np.searchsorted(table, x, side))

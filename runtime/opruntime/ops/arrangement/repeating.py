@@ -123,6 +123,10 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     is_mask = is_tensor(key) and key._dtype.kind == "b"
     if is_mask and not same_shape(key._layout.shape, (size,)):
         raise shape_error(f"delete: a boolean index must have shape {shown((size,))}")
+    if type(obj) is int and isinstance(size, int) and -size <= obj < size:
+        at = obj % size
+        rest = concatenate([segment(x, axis, 0, at), segment(x, axis, at + 1, size - at - 1)], axis)
+        return wrap(rest, order=order_kept_by(as_tensor(arr), x.ndim))
     if is_tensor(key) and not key.ndim:
         dropped, kept = checked(integers(key), size, axis), iota(size - 1)
         kept = ew.add(kept, ew.cast(ew.greater_equal(kept, dropped), INDEX))

@@ -1,20 +1,24 @@
 """Distinct elements and membership, by sorting. How many there are is known only after launch."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from opruntime.ir.graph import Value
 from opruntime.ops.arrangement.joining import append
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.masks import compressed, flat, true_positions
-from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors
+from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors, sort
 from opruntime.ops.shape_arguments import one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
 from opruntime.primitives.reductions import scan
 from opruntime.primitives.views import INDEX, full, iota, reshape
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+
+_MOST_COMPARED = 16  # with so few members, comparing with each fuses and beats searching
 
 
 @implements(np.unique)
@@ -32,8 +36,9 @@ def unique(
     if axis is not None and (one_axis(axis, x.ndim) or x.ndim > 1):
         raise NoNativeRule
     line = flat(x)
-    order = argsort(line)
-    ascending = gather(line, [order])
+    order = argsort(line)  # dropped if nothing needs it
+    needs_order = return_index or return_inverse or as_tensor(ar)._is_tracked()
+    ascending = gather(line, [order]) if needs_order else read(sort(wrap(line)))
     previous = predecessors(ascending)
     differs = ew.not_equal(ascending, previous)
     if equal_nan and x.dtype.kind == "f":
@@ -75,11 +80,17 @@ def isin(
     x, members = in_common_dtype(element, test_elements)
     if x.dtype.kind == "f" and {as_tensor(item)._dtype.kind for item in (element, test_elements)} == {"i", "u"}:
         raise NoNativeRule  # as floats, large integers that differ would be equal
-    members = gather(flat(members), [argsort(flat(members))])
-    found = ew.less(searchsorted(members, x, right=False), searchsorted(members, x, right=True))
-    if x.dtype.kind == "f":
-        found = ew.logical_and(found, ew.logical_not(ew.isnan(x)))
+    found = _is_among(x, flat(members))
     return wrap(ew.logical_not(found) if invert else found)
+
+
+def _is_among(x: Value, members: Value) -> Value:
+    (count,) = members.shape
+    if isinstance(count, int) and 0 < count <= _MOST_COMPARED:
+        return reduce(ew.logical_or, [ew.equal(x, reshape(segment(members, 0, at, 1), ())) for at in range(count)])
+    members = gather(members, [argsort(members)])
+    found = ew.less(searchsorted(members, x, right=False), searchsorted(members, x, right=True))
+    return ew.logical_and(found, ew.logical_not(ew.isnan(x))) if x.dtype.kind == "f" else found
 
 
 @implements(np.union1d)

@@ -156,4 +156,6 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     if points.ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
     exponents = wrap(iota(points._layout.shape[0] if N is None else sizes_of(N)[0]))
-    return points[:, None] ** (exponents if increasing else exponents[::-1])
+    factors = np.where(exponents == 0, 1, points[:, None].astype(np.promote_types(points._dtype, int)))
+    powers = as_tensor(factors.cumprod(axis=1))
+    return powers if increasing else wrap(read(powers[:, ::-1]))

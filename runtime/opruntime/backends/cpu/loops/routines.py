@@ -102,6 +102,8 @@ def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
         return Routine(library.kernel(f"loop_{op}"), (detail or 0, 0))
     if op == "cast":
         return Routine(library.kernel(_cast_name(*dtypes)))
+    if op in ("maximum", "minimum") and result.name in ("int32", "int64"):
+        return Routine(library.kernel(f"loop_{op}_{result.name}"))
     if op != "fold":
         return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(getattr(np, op), dtypes))
     if result in CHAIN_FLOATS or result == np.int64:
