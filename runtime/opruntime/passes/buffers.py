@@ -89,6 +89,18 @@ def _fresh_like(shape: Shape, dtype: np.dtype[Any], operands: list[Ref]) -> Ref:
     return _fresh(shape, dtype)
 
 
+def _result_orders(graph: Graph) -> dict[Value, list[int]]:
+    """For the arrays that updates build into a transposed result: the order of axes that needs no copy at the end."""
+    orders: dict[Value, list[int]] = {}
+    outputs = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.primitive is TRANSPOSE and node.outputs[0] in outputs:
+            orders[node.operands[0]] = list(node.attributes[0])
+        elif node.primitive is UPDATE and node.outputs[0] in orders:
+            orders[node.operands[0]] = orders[node.outputs[0]]
+    return orders
+
+
 def _stretched(ref: Ref, shape: Shape) -> Ref:
     if not ref.shape:
         return Ref(ref.buffer, shape, (0,) * len(shape), ref.offset)
@@ -114,6 +126,7 @@ class _Assigner:
             self.lowered.inputs.append(self.refs[value])
         self.scratch = {self.refs[value].buffer for value in graph.writes} if places else set()
         self.committed = self._committed_values()
+        self.result_orders = _result_orders(graph)
 
     def _committed_values(self) -> dict[Value, Ref]:
         """The values that may go straight into the caller's memory, each with its place there."""
@@ -149,7 +162,8 @@ class _Assigner:
             elif primitive is UPDATE:
                 ref = self._update(node)
             elif primitive is EMPTY:
-                ref = _fresh(*node.attributes)
+                shape, dtype = node.attributes
+                ref = _fresh(shape, dtype, self.result_orders.get(node.outputs[0]))
             elif primitive is IOTA or primitive is SIZE:
                 shape, dtype, *size = node.attributes
                 ref = Ref(Buffer(Home.SIZE if size else Home.IOTA, dtype, 0, *size), shape, (1,) * len(shape))
@@ -256,7 +270,8 @@ class _Assigner:
             other.buffer is not ref.buffer for other in others
         ):
             return ref
-        return self._copy(ref, _fresh_like(ref.shape, ref.dtype, [ref]))
+        order = self.result_orders.get(node.outputs[0])
+        return self._copy(ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref]))
 
     def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
         """The view that `node` overwrites, if the next node only puts the result back there: `x[:, i] = v`."""
