@@ -128,6 +128,44 @@ OPRUNTIME_INLINE auto fold_each(std::array<V, Count> vectors) {
     }
 }
 
+// `a` and `b` consist of segments of `Length` lanes. Folds each in half, and returns those of `a` and then those of
+// `b`.
+template <class Op, size_t Length, class V, size_t... Lane>
+OPRUNTIME_INLINE V halve_segments(V a, V b, std::index_sequence<Lane...>) {
+    constexpr size_t lanes = sizeof...(Lane), half = Length / 2;
+    const auto pick = [&](size_t lane)
+                          __attribute__((always_inline)) { return lane < lanes ? a[lane % lanes] : b[lane % lanes]; };
+    return Op()(V{pick(Lane / half * Length + Lane % half)...}, V{pick(Lane / half * Length + Lane % half + half)...});
+}
+
+// Folds `Lines` lines into a segment each. With as many lines as lanes, that is a lane each.
+template <class T, class Op, int Lines>
+OPRUNTIME_INLINE Vec<T> fold_to_segments(const Vec<T>* lines) {
+    if constexpr (Lines == 1) {
+        return *lines;
+    } else {
+        const Vec<T> front = fold_to_segments<T, Op, Lines / 2>(lines);
+        const Vec<T> back = fold_to_segments<T, Op, Lines / 2>(lines + Lines / 2);
+        return halve_segments<Op, 2 * kLanes<T> / Lines>(front, back, std::make_index_sequence<kLanes<T>>());
+    }
+}
+
+// As many lines at a time as there are lanes, which takes the fewest shuffles. Returns how many lines it did.
+template <class T, class Op>
+int64_t fold_many_lines(View tile, Extent extent, bool is_folded, T* totals) {
+    constexpr int lanes = kLanes<T>;
+    int64_t line = 0;
+    for (Vec<T> vectors[lanes]; line + lanes <= extent.outer; line += lanes) {
+        for (int index = 0; index < lanes; index += 4) {
+            const View lines{tile.line<char>(line + index), tile.outer, tile.inner};
+            const auto four = fold_short_runs<T, Op, 4>(lines, extent.inner, is_folded);
+            OPRUNTIME_UNROLL for (int each = 0; each < 4; ++each) vectors[index + each] = four[each];
+        }
+        simd::store(totals + line, Op()(simd::load(totals + line), fold_to_segments<T, Op, lanes>(vectors)));
+    }
+    return line;
+}
+
 // One total takes a whole line.
 template <class T, class Op>
 void fold_inner(const Step& step, const Frame& frame, Extent extent) {
@@ -137,6 +175,9 @@ void fold_inner(const Step& step, const Frame& frame, Extent extent) {
     if (totals.outer == 0 && tile.outer == extent.inner * tile.inner) extent = {1, extent.outer * extent.inner};
     int64_t line = 0;
     if (totals.outer == sizeof(T) && extent.inner <= kLongestRun<T>) {
+#if defined(OPRUNTIME_AVX512)  // which has any shuffle of two vectors as one instruction
+        line = fold_many_lines<T, Op>(tile, extent, is_folded, totals.line<T>(0));
+#endif
         for (Vec<T, group> sums; line + group <= extent.outer; line += group) {
             const View lines{tile.line<char>(line), tile.outer, tile.inner};
             std::memcpy(&sums, totals.line<T>(line), sizeof sums);
