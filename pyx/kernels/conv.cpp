@@ -2,7 +2,7 @@
 //
 // A task takes a chunk of windows whose elements stay in the level 2 cache. They meet the weights one block at a
 // time, in the order in which those are packed, while the next block is fetched.
-#include "conv_filter.h"
+#include "conv.h"
 
 namespace conv {
 namespace {
@@ -10,14 +10,6 @@ namespace {
 constexpr int64_t kChunkBytes = 224 * 1024;
 constexpr int64_t kFewestWindows = 96, kMostWindows = 1024;  // of a chunk
 constexpr int64_t kBlockDepth = 768;
-
-// The words that backends/cpu/convolution.py gives. The residual lies as the output does.
-struct Arguments {
-    Images images;
-    Filter filter;
-    int64_t packed, bias, residual, relu, output;
-    Point output_strides;
-};
 
 template <class T>
 class Convolution {
@@ -96,15 +88,7 @@ private:
     }
 
     void convolve_panel(Tiles<T>& tiles, const T* elements, int64_t rows, const Panel& panel) const {
-        const auto channels_of = [&](int64_t address) {
-            return address ? pointer<T>(address) + panel.first_output : nullptr;
-        };
-        tiles.columns = panel.columns;
-        tiles.a = elements + panel.first_input;
-        tiles.b = pointer<const T>(arguments_.packed) + panel.packed;
-        tiles.c = channels_of(arguments_.output);
-        tiles.bias = channels_of(arguments_.bias);
-        tiles.addend = channels_of(arguments_.residual);
+        arguments_.aim(tiles, elements, panel);
         tiles.ahead_step = std::min<int64_t>(64, ceil_div(panel.width * sizeof(T), ceil_div(rows, tile_rows(2))));
         tiles.runs_end = runs_;
         do {

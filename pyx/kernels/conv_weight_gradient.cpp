@@ -2,20 +2,13 @@
 //
 // The sums are laid out as packed weights. Threads that share out the windows keep sums of their own, which are
 // added in order.
-#include "conv_filter.h"
+#include "conv.h"
 
 namespace conv {
 namespace {
 
 constexpr int64_t kChunkBytes = 128 * 1024;
 constexpr int64_t kFewestWindows = 128, kMostWindows = 512;  // of a chunk
-
-// The words that backends/cpu/convolution.py gives. The cotangent is dense and channels-last.
-struct GradientArguments {
-    Images images;
-    Filter gradient;
-    int64_t cotangent;
-};
 
 template <class T>
 class WeightGradient {

@@ -142,6 +142,14 @@ private:
                 point_at(windows.end - 1, counts).dot(window_strides) + reach_ + images_.channels};
     }
 
+    // For a few kilobytes memcpy uses `rep movsb`, which is slow on memory that is not in the nearest caches.
+    static void copy_run(const T* from, int64_t count, T* to) {
+        constexpr int64_t lanes = simd::kLanes<T>;
+        if (count < lanes) return void(std::memcpy(to, from, count * sizeof(T)));
+        for (int64_t at = 0; at < count - lanes; at += lanes) simd::store(to + at, simd::load(from + at));
+        simd::store(to + count - lanes, simd::load(from + count - lanes));
+    }
+
     void copy_row(const Point& point, int64_t length, T* to) const {
         const int64_t channels = images_.channels, channel_stride = images_.channel_stride;
         const Axis& along = images_.axes[kRank - 1];
@@ -162,9 +170,9 @@ private:
         to += begin * channels;
         const int64_t count = end - begin, stride = along.stride;
         if (stride == channels && (channel_stride == 1 || channels == 1)) {
-            std::memcpy(to, from, count * channels * sizeof(T));
+            copy_run(from, count * channels, to);
         } else if (channel_stride == 1) {
-            for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * channels, from + i * stride, channels * sizeof(T));
+            for (int64_t i = 0; i < count; ++i) copy_run(from + i * stride, channels, to + i * channels);
         } else {
             gather_channels(from, stride, count, to);
         }

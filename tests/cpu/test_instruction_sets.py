@@ -22,7 +22,8 @@ def run_python(instruction_set, *arguments):
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_kernels_on_another_instruction_set(name):
     same_everywhere = [f"--ignore={path}" for path in (HERE, HERE.with_name("test_threads.py"))]
-    tests = [str(HERE.parent), str(HERE.parents[1] / "ops" / "test_exact_values.py"), *same_everywhere]
+    elsewhere = [str(HERE.parents[1] / name) for name in ("ops/test_exact_values.py", "nn/test_attention.py")]
+    tests = [str(HERE.parent), *elsewhere, *same_everywhere]
     done = run_python(name, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--device=cpu", *tests)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -1,4 +1,4 @@
-"""Arguments for the kernels of pyx/kernels/conv*.cpp, and constant weights packed ahead of time."""
+"""Arguments for the kernels of pyx/kernels/conv*.cpp and winograd.cpp, and constant weights packed ahead of time."""
 
 import ctypes
 import itertools
@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import memory
 from opruntime.backends.cpu._binding import address
@@ -14,7 +16,7 @@ from opruntime.backends.cpu.library import LIBRARY, VECTOR_BYTES, kernel, single
 from opruntime.backends.cpu.sliding import RANK, Sweep, image_words, sweeps_of
 from opruntime.ir.kernel import Home, KernelSpec, Ref
 from opruntime.ir.sliding import Slide, named
-from opruntime.ir.symbolic import Size, product
+from opruntime.ir.symbolic import Size, hint, product
 
 
 def _grouped(weight: Ref, groups: int) -> Ref:
@@ -39,31 +41,59 @@ def _packed_count(weights: Ref) -> Size:
     return groups * ((outputs + lanes - 1) // lanes * lanes) * inputs * product(taps)
 
 
+def _is_fixed(weights: Ref) -> bool:
+    layout = (*weights.shape, *weights.strides, weights.offset)
+    return weights.buffer.home is Home.CONSTANT and all(type(number) is int for number in layout)
+
+
+def _suits_winograd(images: Ref, weights: Ref, sweeps: Sequence[Sweep]) -> bool:
+    """Whether it applies, and takes clearly fewer cycles at the sizes of the traced call."""
+    is_plain = [(sweep.step, sweep.taps, sweep.spacing) for sweep in sweeps] == [(1, 3, 1)] * 2
+    groups, outputs, inputs = weights.shape[:3]
+    if not is_plain or groups != 1 or images.dtype != np.float32 or not isinstance(inputs * outputs, int):
+        return False
+    lanes, count = VECTOR_BYTES // 4, hint(images.shape[0])
+    windows = count * math.prod(hint(sweep.windows) for sweep in sweeps)
+    tiles = 12 * math.ceil(count * math.prod(math.ceil(hint(sweep.windows) / 4) for sweep in sweeps) / 12)
+    in_vectors, out_vectors = (math.ceil(hint(channels) / lanes) for channels in (inputs, outputs))
+    vectors = hint(inputs) * out_vectors  # of one tap's weights
+    fetch = (2 if 36 * vectors * VECTOR_BYTES < 4 << 20 else VECTOR_BYTES / 4) * (1 if _is_fixed(weights) else 3)
+    direct = 9 * vectors * (windows / 2 + fetch)
+    return 36 * vectors * (tiles / 2 + fetch) + 150 * tiles * (in_vectors + out_vectors) < 0.8 * direct
+
+
+def _packings(weights: Ref, by_winograd: bool) -> list[tuple[str, Size]]:
+    """The kernel and the count of each form of the weights. Winograd's is made from the first, and needs it too."""
+    count = _packed_count(weights)
+    return [(f"conv_pack_{weights.dtype.name}", count), *[("winograd_pack_float32", 4 * count)] * by_winograd]
+
+
 class _PackedWeights:
-    def __init__(self, weights: Ref) -> None:
+    def __init__(self, weights: Ref, by_winograd: bool) -> None:
         self.source = weights.buffer.contents  # its id is in the cache's key, and must not be reused
         itemsize = weights.dtype.itemsize
-        count: Any = _packed_count(weights)
-        self.panels = memory.allocate(count * itemsize)
-        words: Any = (address(self.source) + weights.offset * itemsize, *_filter_words(weights), address(self.panels))
-        LIBRARY[f"conv_pack_{weights.dtype.name}"]((ctypes.c_int64 * len(words))(*words), None)
+        words: Any = [address(self.source) + weights.offset * itemsize, *_filter_words(weights)]
+        self.forms = []
+        for name, count in _packings(weights, by_winograd):
+            self.forms.append(memory.allocate(hint(count) * itemsize))
+            words.append(address(self.forms[-1]))
+            LIBRARY[name]((ctypes.c_int64 * len(words))(*words), None)
 
 
 _packed: WeakValueDictionary[tuple, _PackedWeights] = WeakValueDictionary()
 
 
-def _pack(module: KernelMod, weights: Ref) -> Ref | int:
-    """Where the panels are. Constant weights are packed now, once for all the graphs that use them."""
-    layout = (*weights.shape, *weights.strides, weights.offset)
-    if weights.buffer.home is Home.CONSTANT and all(type(number) is int for number in layout):
-        key = (id(weights.buffer.contents), *layout)
-        module.keep_alive.append(_packed.get(key) or _packed.setdefault(key, _PackedWeights(weights)))
-        return address(module.keep_alive[-1].panels)
-    panels = module.workspace(weights.dtype, _packed_count(weights))
-    module.launches.append(
-        Launch(kernel(f"conv_pack_{weights.dtype.name}"), [weights, *_filter_words(weights), panels])
-    )
-    return panels
+def _pack(module: KernelMod, weights: Ref, by_winograd: bool) -> Sequence[Ref | int]:
+    """Where each form is. Constant weights are packed now, once for all the graphs that use them."""
+    if _is_fixed(weights):
+        key = (id(weights.buffer.contents), weights.layout, by_winograd)
+        module.keep_alive.append(_packed.get(key) or _packed.setdefault(key, _PackedWeights(weights, by_winograd)))
+        return [address(form) for form in module.keep_alive[-1].forms]
+    forms: list[Ref] = []
+    for name, count in _packings(weights, by_winograd):
+        forms.append(module.workspace(weights.dtype, count))
+        module.launches.append(Launch(kernel(name), [weights, *_filter_words(weights), *forms]))
+    return forms
 
 
 def _add_convolution(module: KernelMod, spec: KernelSpec, weights: Ref, sweeps: Sequence[Sweep], out: Ref) -> None:
@@ -76,9 +106,12 @@ def _add_convolution(module: KernelMod, spec: KernelSpec, weights: Ref, sweeps: 
             bias = addend
         else:
             residual = addend._replace(offset=addend.offset + out.offset - spec.outputs[0].offset)
-    words = [*image_words(images, sweeps), 0, *_filter_words(weights), _pack(module, weights)]
+    by_winograd = _suits_winograd(images, weights, sweeps)
+    panels, *transformed = _pack(module, weights, by_winograd)
+    words = [*image_words(images, sweeps), 0, *_filter_words(weights), panels]
     words += (bias, residual, int(spec.attributes[2]), out, out.strides[0], *[0] * (RANK - len(sweeps)))
-    module.launches.append(Launch(kernel(f"conv_{out.dtype.name}"), [*words, *out.strides[2:]]))
+    name = f"{'winograd' if by_winograd else 'conv'}_{out.dtype.name}"
+    module.launches.append(Launch(kernel(name), [*words, *out.strides[2:], *transformed]))
 
 
 def _module_for(out: Ref) -> KernelMod:
@@ -132,8 +165,10 @@ def _conv_transpose(spec: KernelSpec) -> KernelMod:
 
 def _conv_weight_gradient(spec: KernelSpec) -> KernelMod:
     (images, cotangent), (out,), (slides, groups) = spec.inputs, spec.outputs, spec.attributes
-    words = [*image_words(images, sweeps_of(slides, cotangent.shape[2:])), out, *_filter_words(_grouped(out, groups))]
-    return single_launch(f"conv_weight_gradient_{out.dtype.name}", [*words, cotangent], product(out.shape))
+    sweeps, weights = sweeps_of(slides, cotangent.shape[2:]), _grouped(out, groups)
+    name = f"{'winograd' if _suits_winograd(images, weights, sweeps) else 'conv'}_weight_gradient_{out.dtype.name}"
+    words = [*image_words(images, sweeps), out, *_filter_words(weights), cotangent]
+    return single_launch(name, words, product(out.shape))
 
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
