@@ -1,4 +1,4 @@
-"""Moves a bias, a residual, a rectifier or a constant scale of each channel into the convolution before it."""
+"""Moves a bias, a residual, a rectifier or a scale of each channel into the convolution before it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from opruntime.ir.graph import Graph, Node, Value, concrete
 from opruntime.ir.layout import row_major
-from opruntime.ir.symbolic import expressions_in
+from opruntime.ir.symbolic import expressions_in, hint, product
 from opruntime.passes.rewriting import is_plus_zero, node_for, use_counts
 from opruntime.passes.simplify import with_live_nodes
 from opruntime.primitives.convolution import CONV, CONV_TRANSPOSE
@@ -68,25 +68,32 @@ class _Fuser:
         if not addends or addends[0].ndim > 1:
             self._keep(node_for(bias := Value(y.shape[1:2], y.dtype), RESHAPE, (addend,), (y.shape[1:2],), conv))
             return (x, weight, bias, *addends)
-        first, second = self._constant(addends[0]), self._constant(addend)
-        if first is None or second is None:
-            return None
-        return (x, weight, concrete(first + second.reshape(-1)), *addends[1:])
+        return (x, weight, self._combined(add, addends[0], addend, conv), *addends[1:])
 
     def _scaling(self, conv: Node, factor: Value) -> tuple[Value, ...] | None:
         """The operands of a convolution that is scaled, as by a batch norm at inference."""
         (y,), (x, *parameters) = conv.outputs, conv.operands
         if conv.primitive is not CONV or x.dtype != y.dtype or not _is_per_channel(factor, y):
             return None
-        if any(addend.ndim > 1 for addend in parameters[1:]) or (scale := self._constant(factor)) is None:
+        if any(addend.ndim > 1 for addend in parameters[1:]):
             return None
-        scaled = []
-        for array in map(self._constant, parameters):
-            if array is None:
-                return None
+        is_constant = self._constant(factor) is not None and self._constant(parameters[0]) is not None
+        if not is_constant and hint(product(parameters[0].shape)) > hint(product(y.shape)):
+            return None
+        scaled = [self._combined(multiply, parameter, factor, conv) for parameter in parameters]
+        return (x, *scaled) if all(new.array is None or np.isfinite(new.array).all() for new in scaled) else None
+
+    def _combined(self, primitive: Ufunc, parameter: Value, per_channel: Value, conv: Node) -> Value:
+        """Of weights or a bias, and a number for each output channel. Constants are combined now."""
+        shape = (parameter.shape[0], *[1] * (parameter.ndim - 1))
+        first, second = self._constant(parameter), self._constant(per_channel)
+        if first is not None and second is not None:
             with np.errstate(all="ignore"):
-                scaled.append(array * scale.reshape(-1, *[1] * (array.ndim - 1)))
-        return (x, *map(concrete, scaled)) if all(np.isfinite(array).all() for array in scaled) else None
+                return concrete(primitive.ufunc(first, second.reshape(-1, *[1] * (first.ndim - 1))))
+        column, result = Value(shape, parameter.dtype), Value(parameter.shape, parameter.dtype)
+        self._keep(node_for(column, RESHAPE, (per_channel,), (shape,), conv))
+        self._keep(node_for(result, primitive, (parameter, column), (), conv))
+        return result
 
     def _constant(self, value: Value) -> np.ndarray[Any, Any] | None:
         """The contents of a constant array, or of a view of one."""

@@ -22,7 +22,10 @@ def recompute_cheap_values(graph: Graph) -> Graph:
 
 
 class _Recomputer:
-    """A stretch is the nodes between two kernels that no loop can cross."""
+    """A stretch is the nodes between two points that no loop can cross.
+
+    One is a kernel. Another is where sums over the first axis meet their array again, as in a batch norm.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -34,8 +37,17 @@ class _Recomputer:
         self.overwritten = set(graph.writes)
         self.viewed: dict[Value, Value] = {}
         stretch = 0
+        column_sums: dict[Value, int] = {}  # and what follows from them, with the number of sums
         for node in graph.nodes:
             primitive = node.primitive
+            if isinstance(primitive, Reduce) and node.attributes[0][0] == 0:
+                if (width := hint(product(node.outputs[0].shape))) > 1:
+                    column_sums[node.outputs[0]] = width
+            elif column_sums and (width := max([column_sums.get(x, 0) for x in node.operands], default=0)):
+                if isinstance(primitive, Elementwise) and hint(product(node.outputs[0].shape)) > width:
+                    stretch, column_sums = stretch + 1, {}
+                elif isinstance(primitive, Elementwise | View):
+                    column_sums[node.outputs[0]] = width
             if isinstance(primitive, Elementwise):
                 out = node.outputs[0]
                 self.made_in[out] = stretch
