@@ -1,5 +1,6 @@
 """Python's rules for attributes, variables and imports, followed step by step so that each read gets its guard."""
 
+import operator
 import sys
 import threading
 from types import (
@@ -19,10 +20,11 @@ import numpy as np
 from opruntime.jit import operations as ops
 from opruntime.jit import polyfills
 from opruntime.jit._steps import ABSENT, ReadCell, is_generic_access, lookup
-from opruntime.jit.containers import constant, item, items, real_type, store
+from opruntime.jit.containers import constant, item, items, place_of, real_type, store
 from opruntime.jit.draws import is_generator
 from opruntime.jit.heap import IMMUTABLE_TYPE
-from opruntime.jit.operands import cell_contents, variables_of
+from opruntime.jit.interpreter import Generator
+from opruntime.jit.operands import cell_contents, taking_self, variables_of
 from opruntime.jit.packages import ARRAY_LIBRARIES
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Bound, Closure, Range, Super, View
@@ -34,7 +36,8 @@ from opruntime.tracing.tensor import Tensor
 
 _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _COMPILED_METHODS = ("_lru_cache_wrapper", "cython_function_or_method")
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__type_params__")
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__type_params__")
+_FUNCTION_FIELDS += ("__annotations__", "__annotate__")
 _ARRAY_FIELDS = ("shape", "ndim", "size", "dtype")
 
 
@@ -87,6 +90,8 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
         return owner
     if issubclass(kind, Overrides) or kind.__name__ == "Flags":
         return _of_array(t, owner, name)
+    if kind is Generator:
+        raise Stop(f"the attribute {name} of a generator")
     if kind in STAND_INS:
         return _of_stand_in(t, owner, name)
     if kind is ModuleType:
@@ -100,7 +105,7 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
     if kind is str or is_generator(kind):
         if callable(lookup(kind, name)) and name[0] != "_":
             return Bound(name, owner)
-    if type(owner) is not Place and not issubclass(kind, type) and _is_frozen(owner):
+    if type(owner) is not Place and not issubclass(kind, type | ModuleType) and _is_frozen(owner):
         found = getattr(owner, name, ABSENT)
         return found if found is ABSENT or is_plain(found) or is_stateless(found) else t.unbuildable(found)
     access = t.heap.lookup(kind, "__getattribute__")
@@ -111,8 +116,9 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
     ):
         found = _of_instance(t, owner, kind, name)
     else:
-        found = _Deferred(access, (owner, name))
+        found = _Deferred(taking_self(t, access), (owner, name))
     if (found is ABSENT or type(found) is _Deferred) and (fallback := t.heap.lookup(kind, "__getattr__")) is not ABSENT:
+        fallback = taking_self(t, fallback)
         if found is ABSENT:
             return _Deferred(fallback, (owner, name))
         return _Deferred(polyfills.attribute_or_fallback, (*found, fallback, owner, name))
@@ -138,13 +144,13 @@ def _of_stand_in(t: Tracer, owner: Any, name: str) -> Any:
         is_class = issubclass(t.type_of(owner.owner), type) and issubclass(t.value(owner.owner), owner.kind)
         kind = t.value(owner.owner) if is_class else t.type_of(owner.owner)
         for base in kind.__mro__[kind.__mro__.index(owner.kind) + 1 :]:
-            if name in vars(base):
+            if _defines(t, base, name):
                 return _bind(t, t.heap.lookup(base, name), ABSENT if is_class else owner.owner, kind)
         return ABSENT
     if type(owner) is Closure:
         if name == "__dict__" or name in owner.parts or name in owner.attributes:
             return {**owner.parts, **owner.attributes}.get(name, owner.attributes)
-        if name in _FUNCTION_FIELDS:
+        if name in _FUNCTION_FIELDS and not (name == "__annotations__" and owner.parts.get("__annotate__")):
             cells = tuple([ops.CellType() for _ in owner.code.co_freevars])
             return getattr(FunctionType(owner.code, owner.scope, closure=cells), name, ABSENT)
     if type(owner) is Bound and name in ("__self__", "__func__") and type(owner.function) is not str:
@@ -156,6 +162,12 @@ def _of_stand_in(t: Tracer, owner: Any, name: str) -> Any:
     if name == "__call__" and type(owner) in (Closure, Bound):
         return owner
     raise Stop(f"the attribute {name} of a {owner.apparent_type.__name__}")
+
+
+def _defines(t: Tracer, kind: type, name: str) -> Any:
+    if kind.__flags__ & IMMUTABLE_TYPE:
+        return name in vars(kind)
+    return t.value(t.derived(operator.contains, [t.script.constant(vars(kind), kind.__name__), place_of(t, name)]))
 
 
 def _form(t: Tracer, found: Any) -> type:
@@ -228,8 +240,8 @@ def _native_field(t: Tracer, descriptor: Any, instance: Any, kind: type) -> Any:
         return variables_of(t, instance)
     if issubclass(kind, type) and name != "__dict__":
         return t.field(t.script.constant(instance, instance.__name__), name)
-    if type(instance) is not Place:
-        return getattr(instance, name, ABSENT) if not issubclass(kind, type) else _raise_stop(name)
+    if type(instance) is not Place:  # an exception has its own words, cause and context only once the host raises it
+        return _raise_stop(name) if issubclass(kind, type | BaseException) else getattr(instance, name, ABSENT)
     is_readable = descriptor.__objclass__ in (FunctionType, MethodType, type(len)) or (
         descriptor.__objclass__ is np.ndarray and name in _ARRAY_FIELDS
     )
@@ -261,7 +273,7 @@ def _set_attribute(t: Tracer, owner: Any, name: Any, new: Any) -> Any:
         return t.heap.store_in_class(owner, name, new)
     if is_generic_access(setter) or setter is threading.local.__setattr__:
         return generic_set(t, owner, name, new)
-    return t.call(setter, [owner, name, new])
+    return t.call(taking_self(t, setter), [owner, name, new])
 
 
 def generic_set(t: Tracer, owner: Any, name: Any, new: Any) -> Any:
@@ -296,7 +308,7 @@ def _delete_attribute(t: Tracer, owner: Any, name: Any) -> Any:
     if kind in STAND_INS or issubclass(kind, Overrides | threading.local) or not _is_ours(t, owner):
         raise Stop
     if not is_generic_access(deleter := t.value(t.heap.lookup(kind, "__delattr__"))):
-        return t.call(deleter, [owner, name])
+        return t.call(taking_self(t, deleter), [owner, name])
     variables = _variables(t, owner, kind)
     if _is_data_descriptor(t, t.heap.lookup(kind, name)) or variables is None or item(t, variables, name) is ABSENT:
         raise Stop

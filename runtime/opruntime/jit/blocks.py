@@ -30,6 +30,7 @@ from opruntime.jit._steps import Apart, Gather, Script, ToArray
 from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
+from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
 from opruntime.jit.overlaps import clusters
 from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
@@ -230,7 +231,9 @@ def _spelled(function: Any) -> str:
         return function.function if type(function.function) is str else _spelled(function.function)
     if type(function) is Closure:
         return function.code.co_name
-    return name_of(function.value if type(function) is Place else function).removeprefix("builtins.")
+    real = function.value if type(function) is Place else function
+    is_named = issubclass(type(real), type) or type(real).__flags__ & IMMUTABLE_TYPE  # asking another may run its code
+    return name_of(real if is_named else type(real)).removeprefix("builtins.")
 
 
 def _choose_inputs(trace: BlockTrace, graph: Graph, *, keep_arguments: bool) -> None:

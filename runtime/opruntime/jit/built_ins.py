@@ -28,6 +28,7 @@ from opruntime.jit.containers import (
     entries,
     has_changing_length,
     is_iterator,
+    is_lazy,
     items,
     iterator,
     real_type,
@@ -79,7 +80,7 @@ def _merge_keywords(t: Tracer, keywords: Any, more: Any) -> None:
 
 @handles(ops.unpacked)
 def _unpacked(t: Tracer, iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
-    found = ops.unpacked(items(t, iterable), before, after)
+    found = ops.unpacked(iterator(t, iterable) if is_lazy(t, iterable) else items(t, iterable), before, after)
     return found if after is None else (*found[:before], t.made(found[before]), *found[before + 1 :])
 
 
@@ -143,8 +144,7 @@ def _id(t: Tracer, item: Any) -> Any:
 
 @handles(hash)
 def _hash(t: Tracer, item: Any) -> Any:
-    method = python_method(t, real_type(t.value(item)), "__hash__")
-    return t.call(method, [item]) if method else compute(t, hash, [item])
+    return compute(t, hash, [item])
 
 
 @handles(slice)
@@ -232,6 +232,15 @@ def _map(t: Tracer, function: Any, *iterables: Any) -> Any:
     return t.unbuildable(map(lambda *found: t.finished_call(function, found), *[iterator(t, x) for x in iterables]))
 
 
+@handles(filter)
+def _filter(t: Tracer, function: Any, iterable: Any) -> Any:
+    def is_kept(item: Any) -> Any:
+        verdict = item if t.is_same(function, None) else t.finished_call(function, [item])
+        return t.value(t.finished_call(operator.truth, [verdict]))
+
+    return t.unbuildable(filter(is_kept, iterator(t, iterable)))
+
+
 handles(list)(lambda t, iterable=(), /: t.made(items(t, iterable)))
 handles(tuple)(lambda t, iterable=(), /: iterable if t.type_of(iterable) is tuple else tuple(items(t, iterable)))
 handles(set)(lambda t, iterable=(), /: _make_set(t, *items(t, iterable)))
@@ -264,6 +273,8 @@ def _from_keys(t: Tracer, kind: Any, keys: Any, item: Any = None) -> Any:
 @handles(sum)
 def _sum(t: Tracer, iterable: Any, /, start: Any = 0) -> Any:
     iterable = t.value(iterable)
+    if issubclass(t.type_of(start), str | bytes | bytearray):
+        raise Stop  # it refuses those
     if type(iterable) is Place and real_type(iterable) in SEQUENCES and t.may_stop and has_changing_length(t, iterable):
         raise Stop  # such as a history of losses
     return t.call(polyfills.POLYFILLS[sum], [iterable, start])
@@ -272,17 +283,22 @@ def _sum(t: Tracer, iterable: Any, /, start: Any = 0) -> Any:
 @handles(polyfills.add_numbers)
 def _add_numbers(t: Tracer, numbers: Any, start: Any) -> Any:
     given = [t.value(number) for number in (start, *items(t, numbers))]
-    if not is_plain(given) and sum(t.type_of(number) is float for number in given) <= 2:
+    has_one_rounding = len(given) <= 2 + (type(given[0]) is int and not given[0])  # so there is nothing to compensate
+    if not is_plain(given) and (has_one_rounding or all(t.type_of(number) is not float for number in given)):
         return t.call(polyfills.POLYFILLS[functools.reduce], [operator.add, given])
     return compute(t, sum, [given[1:], given[0]])
 
 
 def _extreme(function: Function, t: Tracer, *arguments: Any, key: Any = None, **default: Any) -> Any:
-    found = [t.value(item) for item in (items(t, arguments[0]) if len(arguments) == 1 else arguments)]
+    source, has_key = arguments[0] if len(arguments) == 1 else arguments, not t.is_same(key, None)
+    found, keys = [], []
+    for item in iterator(t, source) if is_lazy(t, source) else items(t, source):
+        found.append(t.value(item))
+        keys.append(t.finished_call(key, [item]) if has_key else item)
     if not found:
         return function((), **default)
-    if key is not None:
-        return found[function(range(len(found)), key=ranks_of(t, found, key).__getitem__)]
+    if has_key or is_plain(found):
+        return found[function(range(len(found)), key=ranks_of(t, keys, None).__getitem__)]
     kinds = set(map(type, found))
     if (
         Symbolic in kinds
@@ -294,7 +310,7 @@ def _extreme(function: Function, t: Tracer, *arguments: Any, key: Any = None, **
             return wrapped(symbolic.call(function, *map(unwrapped, found), kind=t.type_of(found[0])))
     if not t.may_stop and Tensor in kinds:
         return t.natively(function, [[for_rule(t, item) for item in found]])
-    if kinds & {Tensor, Symbolic} or is_plain(found):
+    if kinds & {Tensor, Symbolic} and all(type(item) is not Tensor or item._is_scalar for item in found):
         return compute(t, function, [found])
     return t.call(polyfills.extreme, [operator.lt if function is min else operator.gt, found])
 
@@ -381,6 +397,9 @@ def _deep_copy(t: Tracer, item: Any) -> Any:
         if _is_immutable(part):
             return part
         if id(part) not in copies:
+            outside = t.trace.places.get(id(part), (None, part))[1]
+            if type(outside) is Place and not issubclass(type(outside.value), tuple | np.generic):
+                t.heap.tell_apart(outside)
             if kind is Tensor:
                 twin = t.natively(Tensor.__copy__, [part])
             elif kind is dict and is_plain(list(found := entries(t, part))):

@@ -18,7 +18,7 @@ from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, NULL, Frame, Generator
 from opruntime.jit.libraries import rule_for_call
 from opruntime.jit.methods import call_method
-from opruntime.jit.operands import Opening, cell_contents, cell_of, compute, for_rule, is_constant, pinned
+from opruntime.jit.operands import Opening, cell_contents, cell_of, compute, for_rule, is_constant, pinned, taking_self
 from opruntime.jit.operators import number_in, python_method
 from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
 from opruntime.jit.places import Place, Stop
@@ -104,7 +104,7 @@ class CallTracer(Tracer):
         method = self.heap.lookup(kind, "__call__")
         if method is ABSENT or self.value(method) is None:
             raise Stop
-        return self.call(method, [function, *arguments], keywords)
+        return self.call(taking_self(self, method), [function, *arguments], keywords)
 
     def _call_method(self, function: Any, owner: Any, arguments: Arguments, keywords: Keywords) -> Any:
         if type(function) is not str:
@@ -212,7 +212,12 @@ class CallTracer(Tracer):
             arguments = [items(self, arguments[0]), *arguments[1:]]
         if (rule := rule_for_call(function)) is None:
             raise Stop(f"a call of {getattr(function, '__name__', type(function).__name__)}")
-        as_array = function in _TAKE_AN_ARRAY_FIRST or type(function) in (np.ufunc, type(np.sum))
+        if function in _TAKE_AN_ARRAY_FIRST and arguments:
+            dtype = arguments[1] if len(arguments) > 1 else keywords.get("dtype")
+            first = for_rule(self, arguments[0], as_array=True, dtype=dtype)
+            rest = {name: for_rule(self, x) for name, x in keywords.items()}
+            return self.natively(rule, [first, *[for_rule(self, x) for x in arguments[1:]]], rest)
+        as_array = type(function) in (np.ufunc, type(np.sum))
         return self._on_arrays(rule, arguments, keywords, first_as_array=as_array and function is not np.concatenate)
 
     def _on_arrays(self, rule: Any, arguments: Arguments, keywords: Keywords, *, first_as_array: bool = False) -> Any:

@@ -94,7 +94,7 @@ def place_of(t: Tracer, key: Any) -> Place:
 def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:
     """What a dict or a sequence holds at `key`, or ABSENT. `name` is for an item that the user sees as a variable."""
     if type(container) is not Place:
-        return item_of(container, key if name else as_key(t, key))
+        return item_of(container, key if name else _index(t, container, as_key(t, key)))
     if name is None:
         key = _index(t, container, as_key(t, key, run_time=True))
         appended = t.heap.appended(container) if issubclass(type(container.value), list) else ()
@@ -123,12 +123,14 @@ def _item_name(t: Tracer, container: Place, key: Any) -> str:
     return names[key] if names else str(key)
 
 
-def _index(t: Tracer, container: Place, key: Any, *, is_store: bool = False) -> Any:
+def _index(t: Tracer, container: Any, key: Any, *, is_store: bool = False) -> Any:
     """Once a sequence is stored to, each of its items goes by one index."""
-    if issubclass(type(container.value), dict):
+    if issubclass(real_type(container), dict):
         return key
     if not issubclass(t.type_of(key), int | np.integer):
         raise Stop("an index that is no integer")
+    if type(container) is not Place:
+        return key
     appended = t.heap.appended(container)
     if appended and (is_store or (is_run_time(key) and (type(key) is Place or key < 0))):
         raise Stop(f"reading {container.name} after changing it")
@@ -228,12 +230,12 @@ def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
 def is_iterator(item: Any) -> bool:
     """Whether it is one that the block made, and that `next` can advance as it is."""
     kind = type(item)
-    return kind in (Cursor, Generator, zip, enumerate, map, np.ndindex) or kind.__module__ == "itertools"
+    return kind in (Cursor, Generator, zip, enumerate, map, filter, np.ndindex) or kind.__module__ == "itertools"
 
 
 def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
     """One that compiled code can advance, inside the current operation."""
-    found = t.value(t.finished_call(iter, [iterable]) if _has_own_iterator(t, iterable) else cursor(t, iterable))
+    found = t.value(t.finished_call(iter, [iterable]) if is_lazy(t, iterable) else cursor(t, iterable))
     if is_iterator(found):
         t.is_undone &= type(found) is Cursor and found is not iterable
         return found
@@ -242,7 +244,8 @@ def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
     return t.unbuildable(Cursor(found, lambda _: _next(t, found)))
 
 
-def _has_own_iterator(t: Tracer, iterable: Any) -> bool:
+def is_lazy(t: Tracer, iterable: Any) -> bool:
+    """Whether taking an item may run code, so that each has to be taken just when Python would."""
     return real_type(t.value(iterable)) not in (*CONTAINERS, range, str, Tensor, View, Range)
 
 
@@ -273,14 +276,22 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
     elif kind is not str:
         return _cursor_by_key(t, source, step)
 
+    def is_intact() -> bool:
+        return not t.heap.is_blurred(source) if type(source) is Place else made.position + (step < 0) <= size()
+
+    witness = iter(source) if kind is not Tensor and isinstance(source, deque) else iter(())
+
     def checked(index: int) -> Any:
         t.changing(made)
+        next(witness, None)  # a deque's own iterator refuses to go on after any change
         if not 0 <= index < size():
             raise StopIteration
         return fetch(index)
 
     made = t.made(Cursor(source, checked, 0 if step > 0 else size() - 1, step))
-    return t.unbuildable(made) if issubclass(kind, deque) and step < 0 else made
+    if issubclass(kind, SEQUENCES):
+        made.is_intact, made.number = is_intact, t.number
+    return t.unbuildable(made) if issubclass(kind, deque) and (step < 0 or type(source) is not Place) else made
 
 
 def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
@@ -289,14 +300,17 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
     if not (is_set or issubclass(real_type(mapping), dict)):
         raise Stop(f"a loop over a {real_type(mapping).__name__}")
     keys = (members(t, mapping) if is_set else list(entries(t, mapping)))[::step]
-    stored = len(t.heap.stores(mapping).keys() - keys) if type(mapping) is Place else 0
+    known = set(keys)
+    stored = len(t.heap.stores(mapping).keys() - known) if type(mapping) is Place else 0
+
+    def is_intact() -> bool:
+        if type(mapping) is not Place:
+            return bool(length(t, mapping) == len(keys))
+        return not t.heap.is_blurred(mapping) and len(t.heap.stores(mapping).keys() - known) == stored
 
     def fetch(index: int) -> Any:
         t.changing(made)
-        if type(mapping) is not Place:
-            if length(t, mapping) != len(keys):
-                raise Stop
-        elif t.heap.is_changed(mapping) and len(t.heap.stores(mapping).keys() - keys) != stored:
+        if not is_intact():
             raise Stop
         if index >= len(keys):
             raise StopIteration
@@ -307,6 +321,7 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
         return found if method == "values" else (keys[index], found)
 
     made = t.made(Cursor(source, fetch))
+    made.is_intact, made.number = is_intact, t.number
     return t.unbuildable(made) if step < 0 or (is_set and type(mapping) is not Place) else made
 
 

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opruntime.jit import polyfills
 from opruntime.jit._generators import SavedState
-from opruntime.jit.containers import real_type
+from opruntime.jit.containers import items, real_type
 from opruntime.jit.operands import for_check
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.tracer import Tracer
@@ -48,6 +50,8 @@ def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywo
         return _reordered(t, generator, name, first, *arguments[1:], **keywords)
     if name == "choice" and kind is random.Random and real_type(first) in (list, tuple):
         return t.call(polyfills.choice, [generator, first])
+    if kind is random.Random and _holds_objects(t, first):
+        raise Stop(f"random.{name} of objects")  # a check would pick from copies
     has_out = "out" in keywords or (
         name.startswith(("random", "standard_")) and type(t.value([0, *arguments][-1])) is Tensor and len(arguments) > 2
     )
@@ -64,6 +68,12 @@ def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywo
     drawn.is_unsteady = True
     t.state_reads += 1
     return drawn
+
+
+def _holds_objects(t: Tracer, population: Any) -> bool:
+    if real_type(population) in (list, tuple):
+        return not all(issubclass(t.type_of(part), int | float | str | np.generic) for part in items(t, population))
+    return type(population) is Tensor and population.ndim > 1
 
 
 def _reordered(t: Tracer, generator: Place, name: str, x: Tensor, axis: Any = 0) -> Any:

@@ -85,6 +85,11 @@ class Heap:
     def appended(self, owner: Place) -> list[Any]:
         return self._access(owner, WHOLE).appended
 
+    def is_blurred(self, owner: Place) -> bool:
+        """Whether the block can no longer tell which items it has."""
+        contents = self._access(owner, WHOLE)
+        return contents.is_blurred or contents.has_deletions
+
     def stores(self, owner: Place, *, is_growth_known: bool = False) -> dict[Any, Any]:
         """The items that the block has stored, by key. Any other change stops it, but for those that are `appended`."""
         contents = self._access(owner, WHOLE)

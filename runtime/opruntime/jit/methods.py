@@ -1,6 +1,8 @@
 """The built-in containers' own methods. The finish calls those that change a container from outside."""
 
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from opruntime.jit import polyfills
@@ -13,8 +15,10 @@ from opruntime.jit.containers import (
     contains,
     cursor,
     entries,
+    is_lazy,
     item,
     items,
+    iterator,
     length,
     real_type,
     shallow_copy,
@@ -29,6 +33,7 @@ _TAKE_ITEMS_AS_THEY_ARE = ("append", "appendleft", "popleft", "clear", "reverse"
 _TAKE_A_KEY = ("__delitem__", "pop", "insert", "rotate", "add", "discard", "remove", "move_to_end")
 _TAKE_ITERABLES = ("extend", "extendleft", "__iadd__", "update", "__ior__", "__init__")
 _SET_ALGEBRA = ("union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint")
+_ONE_AT_A_TIME = {"extend": "append", "__iadd__": "append", "extendleft": "appendleft", "update": "add"}
 _CANNOT_FAIL = ("append", "appendleft", "clear", "reverse", "extend", "extendleft", "__iadd__", "add", "discard")
 
 
@@ -73,6 +78,12 @@ def call_method(t: Tracer, method: Any, owner: Any, *arguments: Any, **keywords:
             return call_method(t, list.__setitem__, owner, slice(None), in_order(t, owner, **keywords))
         case "update" | "__ior__" | "__init__", _ if issubclass(base, dict):
             return _update(t, method, owner, list(arguments), keywords)
+        case _, [source] if name in _ONE_AT_A_TIME and is_lazy(t, source) and not keywords:
+            for part in iterator(t, source):  # it may read the owner
+                _change(t, getattr(base, _ONE_AT_A_TIME[name]), owner, [part], {})
+            return owner if name == "__iadd__" else None
+        case "intersection" | "issuperset" | "isdisjoint", _ if any(is_lazy(t, source) for source in arguments):
+            raise Stop  # they may leave some items untaken
     if name in _SET_ALGEBRA:
         return t.made(method(shallow_copy(t, owner), *[_converted(t, base, part) for part in arguments]))
     return _change(t, method, owner, list(arguments), {key: constant(t, part) for key, part in keywords.items()})
@@ -97,6 +108,8 @@ def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
         arguments = [_converted(t, base, arguments[0]), *[constant(t, part) for part in arguments[1:]]]
     elif name not in (*_TAKE_ITEMS_AS_THEY_ARE, *_TAKE_A_KEY, *_TAKE_ITERABLES):
         raise Stop
+    if name in ("add", "discard"):
+        hash(arguments[0] if is_plain(arguments[0]) else None)  # the finish must not fail
     t.changing(owner)
     if not is_outside:
         try:
@@ -126,14 +139,12 @@ def _update(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
         owner.default_factory = as_factory(t, arguments.pop(0))
     if len(arguments) > 1:
         raise Stop
-    pairs = [pair for source in arguments for pair in pairs_of(t, source)] + list(keywords.items())
-    t.is_undone &= not pairs
-    for key, new in pairs:
+    for key, new in chain(*[pairs_of(t, source) for source in arguments], keywords.items()):
         store(t, owner, key, new, base.__setitem__)
     return owner if method.__name__ == "__ior__" else None
 
 
-def pairs_of(t: Tracer, source: Any) -> list[Any]:
+def pairs_of(t: Tracer, source: Any) -> Iterable[Any]:
     """What `dict(source)` takes from it."""
     source = t.value(source)
     if issubclass(real_type(source), dict) and t.value(t.heap.lookup(real_type(source), "__iter__")) in (
@@ -143,10 +154,7 @@ def pairs_of(t: Tracer, source: Any) -> list[Any]:
         return list(entries(t, source).items())
     if hasattr(real_type(source), "keys"):
         return t.finished_call(polyfills.pairs, [source])
-    pairs = [items(t, pair) for pair in items(t, source)]
-    if any(len(pair) != 2 for pair in pairs):
-        raise Stop
-    return pairs
+    return (items(t, pair) for pair in iterator(t, source))
 
 
 def in_order(t: Tracer, iterable: Any, *, key: Any = None, reverse: Any = False) -> list[Any]:
@@ -156,7 +164,7 @@ def in_order(t: Tracer, iterable: Any, *, key: Any = None, reverse: Any = False)
 
 
 def ranks_of(t: Tracer, found: list[Any], key: Any) -> list[Any]:
-    """Constants that compare as the items or their keys do. A pair that starts with distinct constants needs no more."""
+    """Constants that compare as the items or their keys do. Of pairs, distinct constants at the start are enough."""
     ranks = [t.value(part if t.is_same(key, None) else t.finished_call(key, [part])) for part in found]
     if all(real_type(rank) is tuple for rank in ranks):
         firsts = [t.value(parts[0]) for rank in ranks if (parts := items(t, rank))]

@@ -24,7 +24,7 @@ from opruntime.jit.interpreter import NO_KEYWORDS, NULL
 from opruntime.jit.packages import package_of
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Bound, Closure, Range, Setting
-from opruntime.jit.tracer import NUMBERS, Tracer, is_plain, is_stateless
+from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, is_plain, is_stateless
 from opruntime.ops.registry import rule_of
 from opruntime.tracing.protocols import Overrides
 from opruntime.tracing.scalars import Symbolic
@@ -35,8 +35,8 @@ _LONGEST_TAKEN_APART = 8  # numbers in a list; a longer one is converted to an a
 _VARIABLES = object()
 
 
-def for_rule(t: Tracer, item: Any, *, as_array: bool = False) -> Any:
-    """For a rule of NumPy's functions. With `as_array`, NumPy would convert a list or a range here to an array."""
+def for_rule(t: Tracer, item: Any, *, as_array: bool = False, dtype: Any = None) -> Any:
+    """For a rule of NumPy's functions. With `as_array`, NumPy would make a list or a range an array, of `dtype`."""
     item = t.value(item)
     kind = type(item)
     if kind in _LEAVES:
@@ -45,7 +45,9 @@ def for_rule(t: Tracer, item: Any, *, as_array: bool = False) -> Any:
         return t.natively(rule_of(np.arange), item.bounds)  # type: ignore[arg-type]
     if kind is Place and as_array and _is_list_of_numbers(t, item):
         t.heap.stores(item)
-        return t.value(t.derived(_array_of_numbers, [item]))
+        array = t.value(t.derived(_array_of_numbers, [item, t.script.constant(for_rule(t, dtype))]))
+        if type(array) is Tensor:
+            return array
     if kind is slice:
         return slice(for_rule(t, item.start), for_rule(t, item.stop), for_rule(t, item.step))
     real = real_type(item)
@@ -67,12 +69,12 @@ def _is_list_of_numbers(t: Tracer, place: Place) -> bool:
     return is_large and bool(found) and _array_of_numbers(found) is not None
 
 
-def _array_of_numbers(numbers: Any) -> Any:
+def _array_of_numbers(numbers: Any, dtype: Any = None) -> Any:
     """None if converting them could run the user's code, or gives no numbers."""
     kinds = set(map(type, numbers))
     if not kinds or not all(kind in NUMBERS or issubclass(kind, np.number | np.bool_) for kind in kinds):
         return None
-    return np.array(numbers)
+    return np.array(numbers, dtype)
 
 
 def compute(t: Tracer, function: Callable[..., Any], operands: Sequence[Any], keywords: Any = NO_KEYWORDS) -> Any:
@@ -165,6 +167,15 @@ def cell_contents(t: Tracer, cell: Any) -> Any:
     if type(cell) is not Place:
         return found
     return t.heap.read(cell, ReadCell, lambda: t.script.read(ReadCell, cell, None, cell.name, found))
+
+
+def taking_self(t: Tracer, method: Any) -> Any:
+    """A class's special method, to be called with the instance first. Python passes none to a callable object."""
+    method = t.value(method)
+    kind = real_type(method)
+    if not (method is None or kind is FunctionType or kind in DESCRIPTORS[:2] or hasattr(kind, "_call_compiled")):
+        raise Stop(f"a {kind.__name__} as a special method")
+    return method
 
 
 def slots_of(kind: type) -> list[MemberDescriptorType]:

@@ -1,7 +1,7 @@
 """What Python's instructions do, as functions. The interpreter applies them, so any of them can be left to the host."""
 
 from collections.abc import Callable
-from itertools import islice
+from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, NoReturn
 
@@ -83,17 +83,21 @@ def call_spread(function: Callable[..., Any], arguments: Any, keywords: Any = No
 
 def unpacked(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
     """The values for `before` names, and then for a starred one and `after` more unless that is None."""
-    if not (hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")):
-        raise TypeError(f"cannot unpack non-iterable {type(iterable).__name__} object")
-    items = tuple(islice(iterable, before + 1 if after is None else None))
-    if len(items) < before + (after or 0):
-        expected = before if after is None else f"at least {before + after}"
-        raise ValueError(f"not enough values to unpack (expected {expected}, got {len(items)})")
-    if after is not None:
-        return (*items[:before], list(items[before : len(items) - after]), *items[len(items) - after :])
-    if len(items) > before:
-        raise ValueError(f"too many values to unpack (expected {before})")
-    return items
+    return _unpacker(before, after)(iterable)
+
+
+@cache
+def _unpacker(before: int, after: int | None) -> Callable[[Any], tuple[Any, ...]]:
+    """Python's own instruction, whose errors are worded differently in each version."""
+    names = [f"item{index}," for index in range(before + (0 if after is None else after + 1))]
+    targets = "".join("*" * (index == before) + name for index, name in enumerate(names))
+    exec(f"def unpack(items): ({targets}) = items; return ({''.join(names)})", scope := {})  # type: ignore[var-annotated]
+    return scope["unpack"]
+
+
+def as_returned(conversion: Callable[[Any], Any], name: str, result: Any) -> Any:
+    """What `conversion` makes of this result of the special method `name`, which may be an error."""
+    return conversion(type("object", (), {name: lambda *_: result})())
 
 
 def modulo(a: Any, b: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from opruntime.jit.containers import (
     shallow_copy,
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
-from opruntime.jit.operands import compute, for_check, for_rule, is_constant
+from opruntime.jit.operands import compute, for_check, for_rule, is_constant, taking_self
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Range, View
 from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, handles, is_plain, is_stateless
@@ -54,6 +55,7 @@ _ARITHMETIC = (
 )
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _SCALARS = NUMBERS | {Symbolic}
+_SIMPLE = _SCALARS | {str, type(None), *CONTAINERS}  # their operators decline any object of the user's
 _NEVER_RAISING = ("add", "sub", "mul")
 
 
@@ -62,7 +64,7 @@ def python_method(t: Tracer, kind: type, name: str) -> Any:
     if kind.__flags__ & IMMUTABLE_TYPE or kind in STAND_INS or issubclass(kind, Overrides):
         return None
     found = t.heap.lookup(kind, name)
-    return None if found is ABSENT or type(found := t.value(found)) in DESCRIPTORS else found
+    return None if found is ABSENT or type(found := t.value(found)) in DESCRIPTORS else taking_self(t, found)
 
 
 def _is_late(item: Any) -> bool:
@@ -77,13 +79,18 @@ def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any,
         return _on_numbers(t, function, name, a, b)
     first, second = real_type(a), real_type(b)
     if methods := _python_methods(t, name, is_in_place, a, b):
-        return t.call(polyfills.first_implemented, [function, a, b, *methods])
+        otherwise = partial(_after_declining, function, name, tuple([method for method, _ in methods]))
+        return t.call(polyfills.first_implemented, [otherwise, a, b, *methods])
     if name == "ne" and any(python_method(t, kind, "__eq__") for kind in (first, second)):
+        if not all(lookup(kind, "__ne__") is object.__ne__ or kind in _SIMPLE for kind in (first, second)):
+            raise Stop
         return t.call(polyfills.negated, [operator.eq, a, b])
     if name == "mod" and first is str:
         return compute(t, function, [a, b])
     if name in ("eq", "ne") and (_is_equal_to_itself_alone(t, a, b) or _is_equal_to_itself_alone(t, b, a)):
         return t.is_same(a, b) is (name == "eq")
+    if name == "mul" and issubclass(second, SEQUENCES) and issubclass(t.type_of(a), np.generic):
+        raise Stop  # an integer repeats it
     if any(issubclass(kind, Overrides | np.generic) for kind in (first, second)) and not (
         issubclass(first, SEQUENCES) and (name == "mul" or is_in_place)
     ):
@@ -93,6 +100,18 @@ def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any,
     if name in ("eq", "ne", "or") and is_stateless(a) and is_stateless(b):
         return t.unbuildable(function(a, b)) if name == "or" else function(a, b)
     return compute(t, function, [a, b])
+
+
+def _after_declining(function: Function, name: str, tried: tuple[Any, ...], a: Any, b: Any) -> Any:
+    """The rest of an operator, on the host, once the methods `tried` have all returned NotImplemented."""
+    for owner, other, spelling in ((a, b, name), (b, a, _MIRRORS.get(name) or "r" + name)):
+        method = lookup(type(owner), f"__{spelling}__")
+        if method is not ABSENT and method not in tried and (result := method(owner, other)) is not NotImplemented:
+            return result
+        if type(a) is type(b) and name not in _MIRRORS:
+            break
+    first, second = (type(type(operand).__name__, (), {})() for operand in (a, b))  # for Python's answer or error
+    return function(first, first if a is b else second)
 
 
 def _on_numbers(t: Tracer, function: Function, name: str, a: Any, b: Any) -> Any:
@@ -122,6 +141,10 @@ def _python_methods(t: Tracer, name: str, is_in_place: bool, a: Any, b: Any) -> 
     reflected = python_method(t, second, mirrored) if first is not second or name in _MIRRORS else None
     own = [python_method(t, first, f"__i{name}__")] * is_in_place
     methods = [(method, False) for method in (*own, forward) if method]
+    if (forward or reflected) and own == [None] and issubclass(first, CONTAINERS) and hasattr(first, f"__i{name}__"):
+        raise Stop
+    if reflected and not forward and name == "ne" and python_method(t, first, "__eq__"):
+        raise Stop  # `object.__ne__` asks that first
     if reflected and first is not second and issubclass(second, first):
         if name in _MIRRORS or lookup(first, mirrored) is not lookup(second, mirrored):
             methods.insert(len(methods) - bool(forward), (reflected, True))
@@ -165,6 +188,8 @@ def _on_containers(t: Tracer, function: Function, name: str, is_in_place: bool, 
     def taken(item: Any) -> Any:
         if not issubclass(real_type(item), CONTAINERS):
             return constant(t, item)
+        if real_type(item) not in CONTAINERS and issubclass(real_type(item), OrderedDict | defaultdict | deque):
+            raise Stop  # the result is of the subclass
         if name not in _MIRRORS or issubclass(real_type(item), set | frozenset):
             return shallow_copy(t, item) if type(item) is Place else item
         return _comparable(t, item)
@@ -227,7 +252,9 @@ def _truth(t: Tracer, item: Any = False) -> Any:
     for name in ("__bool__", "__len__"):
         if kind not in STAND_INS and (found := t.heap.lookup(kind, name)) is not ABSENT:
             if method := python_method(t, kind, name):
-                return t.call(polyfills.converted, [operator.truth, method, item])
+                if name == "__len__":
+                    return t.call(polyfills.converted, [operator.truth, len, item])
+                return t.call(polyfills.returned, [bool, bool, name, method, item])
             if issubclass(kind, CONTAINERS):
                 return _truth(t, t.call(found, [item]))
             return compute(t, bool, [item])
@@ -246,7 +273,9 @@ def _length(t: Tracer, item: Any) -> Any:
         return wrapped(symbolic.maximum(unwrapped(item.bounds[1] - item.bounds[0]), 0))
     if kind is np.ndarray and item.value.ndim:
         return t.derived(len, [item])
-    if issubclass(kind, CONTAINERS) or python_method(t, kind, "__len__"):
+    if method := python_method(t, kind, "__len__"):
+        return t.call(polyfills.returned, [int, len, "__len__", method, item])
+    if issubclass(kind, CONTAINERS):
         return t.call(t.heap.lookup(kind, "__len__"), [item])
     return compute(t, len, [item])
 
@@ -259,7 +288,7 @@ def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: An
         is_tuple = real_type(key) is tuple
         parts = [for_rule(t, part, as_array=True) for part in (items(t, key) if is_tuple else [key])]
         return t.natively(function, [owner, tuple(parts) if is_tuple else parts[0], *[for_rule(t, x) for x in rest]])
-    if issubclass(kind, CONTAINERS) or python_method(t, kind, name):
+    if python_method(t, kind, name) or issubclass(kind, CONTAINERS):
         method = t.heap.lookup(kind, name)
         if method is not ABSENT:
             is_truth = function is operator.contains and python_method(t, kind, name)
@@ -308,7 +337,8 @@ for _function in (operator.neg, operator.pos, operator.invert, operator.abs, abs
 def _conversion(function: Function, name: str, t: Tracer, *operands: Any, **keywords: Any) -> Any:
     item = t.value(operands[0]) if len(operands) == 1 and not keywords else None
     if item is not None and (method := python_method(t, real_type(item), name)):
-        return t.call(polyfills.converted, [function, method, item])
+        kind = int if function is operator.index else function
+        return t.call(polyfills.returned, [kind, function, name, method, item])
     if type(item) is Tensor and not item.ndim and not is_constant(item) and not t.trace.early(item):
         if item._is_tracked() and function is float:
             return t.natively(float, [item])  # it refuses
@@ -352,9 +382,9 @@ def _text(function: Function, names: tuple[str, ...], t: Tracer, *operands: Any,
         for name in names:
             if method := python_method(t, real_type(item), name):
                 if name == "__format__":
-                    return t.call(method, [item, *(operands[1:] or [""])])
+                    return t.call(polyfills.returned, [str, format, name, method, item, *(operands[1:] or [""])])
                 if operands[1:] in ((), ("",)):
-                    return t.call(method, [item])
+                    return t.call(polyfills.returned, [str, function, name, method, item])
             if lookup(real_type(item), name) is not lookup(object, name):
                 break
     return compute(t, function, operands, keywords)

@@ -1,5 +1,6 @@
 """A call between two blocks: where each of its frames is, and the values that those hold."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from types import CellType
 from typing import Any, NamedTuple
@@ -70,10 +71,13 @@ def point_after(t: Tracer, points: dict[Any, Point]) -> tuple[Point, list[Any]]:
 def _has_lifetime(t: Tracer, item: Any, depth: int = 0) -> bool:
     """Whether dropping a dead variable early could show, through a finaliser or a weak reference."""
     kind = type(item)
+    referent = item.value if kind is Place else item
+    if weakref.getweakrefcount(referent) and (type(referent) is Tensor or is_array(referent)):
+        return True
     if kind is Place:
         found = item.value
         return not (
-            is_array(found) or isinstance(found, Tensor | np.generic | int | float | str) or is_stateless(found)
+            is_array(found) or issubclass(type(found), Tensor | np.generic | int | float | str) or is_stateless(found)
         )
     if item is NULL or kind in (Tensor, Symbolic) or id(item) in t.opaque or is_stateless(item):
         return False

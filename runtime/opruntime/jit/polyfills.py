@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import errstate
 
-from opruntime.jit.operations import EXHAUSTED
+from opruntime.jit.operations import EXHAUSTED, as_returned
 
 Function = Callable[..., Any]
 
@@ -22,13 +22,13 @@ def construct(kind: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return instance
 
 
-def first_implemented(operation: Function, a: Any, b: Any, *methods: tuple[Function, bool]) -> Any:
+def first_implemented(otherwise: Function, a: Any, b: Any, *methods: tuple[Function, bool]) -> Any:
     """A binary operator. Each method comes with whether it is reflected."""
     for method, is_reflected in methods:
         result = method(b, a) if is_reflected else method(a, b)
         if result is not NotImplemented:
             return result
-    return on_host(operation, a, b)
+    return on_host(otherwise, a, b)
 
 
 def on_host(function: Function, /, *arguments: Any) -> Any:
@@ -38,6 +38,14 @@ def on_host(function: Function, /, *arguments: Any) -> Any:
 
 def converted(conversion: Function, method: Function, /, *arguments: Any) -> Any:
     return conversion(method(*arguments))
+
+
+def returned(kind: type, conversion: Function, name: str, method: Function, /, *arguments: Any) -> Any:
+    """The result of a special method, which has to be of a certain kind."""
+    result = method(*arguments)
+    if type(result) is kind and (conversion is not len or result >= 0):  # type: ignore[operator]
+        return result
+    return on_host(as_returned, conversion, name, result)
 
 
 def negated(function: Function, /, *arguments: Any) -> bool:
@@ -138,7 +146,7 @@ def add_numbers(numbers: list[Any], start: Any) -> Any:
 def _sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
     numbers = []  # `sum` itself must add a run of floats, since it compensates for their rounding
     for item in iterable:
-        if type(item) in (int, float) and type(start) in (int, float):
+        if type(item) in (int, float, bool) and type(start) in (int, float):
             numbers.append(item)
             continue
         if numbers:
@@ -161,14 +169,10 @@ def _all(iterable: Iterable[Any], /) -> bool:
     return True
 
 
-def _filter(function: Function | None, iterable: Iterable[Any], /) -> Iterator[Any]:
-    return (item for item in iterable if (item if function is None else function(item)))
-
-
 def _reduce(function: Function, iterable: Iterable[Any], result: Any = EXHAUSTED, /) -> Any:
     for item in iterable:
         result = item if result is EXHAUSTED else function(result, item)
     return reduce(function, ()) if result is EXHAUSTED else result
 
 
-POLYFILLS: dict[Function, Function] = {sum: _sum, any: _any, all: _all, filter: _filter, reduce: _reduce}
+POLYFILLS: dict[Function, Function] = {sum: _sum, any: _any, all: _all, reduce: _reduce}

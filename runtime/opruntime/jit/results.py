@@ -96,6 +96,8 @@ class Results:
         return self._filled_later(item, self._call(base.__new__, kind))
 
     def _iterator(self, cursor: Cursor) -> int:
+        if cursor.source is not None and not cursor.is_intact():
+            raise Unbuildable(cursor, cursor.number)
         source = () if cursor.source is None else cursor.source
         kind = self._t.type_of(source)
         base: Any = next((base for base in kind.__mro__ if base in CONTAINERS), kind)
@@ -123,7 +125,7 @@ class Results:
         if kind in (Range, slice):
             return (range, *item.bounds) if kind is Range else (slice, item.start, item.stop, item.step)
         if kind is partial:
-            return _partial, item.func, item.args, item.keywords
+            return _partial, item.func, item.args, item.keywords, vars(item)
         if kind is weakref.ref:
             return (_dead_reference,) if item() is None else (weakref.ref, item())
         if kind in (zip, enumerate):
@@ -159,6 +161,8 @@ class Results:
 
     def _add_variables(self, item: Any, variables: dict[str, Any]) -> None:
         if id(variables) in self._built:  # the step has kept `vars(item)` too
+            if isinstance(item, SimpleNamespace):
+                raise RunPlainly("a namespace that outlives the traced code along with its dict")
             self._call(object.__setattr__, item, "__dict__", variables)
         else:
             self._filled_later(variables, self._call(dict_of, item))
@@ -184,9 +188,9 @@ def _method(function: Any, owner: Any) -> Any:
     return function.__get__(owner, type(owner)) if is_own_binder else MethodType(function, owner)
 
 
-def _partial(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    made = partial(function)
-    made.__setstate__((function, arguments, keywords, None))  # type: ignore[attr-defined]  # they may be filled later
+def _partial(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], variables: Any) -> Any:
+    made: Any = partial(function)
+    made.__setstate__((function, arguments, keywords, variables))  # they may be filled later
     return made
 
 

@@ -61,6 +61,8 @@ class Cursor:
     def __init__(self, source: Any, fetch: Callable[[int], Any], position: int = 0, step: int = 1) -> None:
         self.source, self.position, self.step = source, position, step
         self._fetch = fetch
+        self.is_intact: Callable[[], bool] = lambda: True  # whether a new iterator over `source` could take its place
+        self.number = 0  # of the operation that made it
 
     def __iter__(self) -> "Cursor":
         return self

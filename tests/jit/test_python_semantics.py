@@ -1,0 +1,354 @@
+"""Corners of Python's own rules, in which a jitted step has to do just what the plain one does."""
+
+import pytest
+
+from support.twin_runs import compare
+
+# Each has what `python_world.py` defines. `change(call)`, if it has one, runs before each call.
+CASES = """
+# extend takes each item before the generator makes the next
+def step(x):
+    unique, more = [], [0]
+    unique.extend(k for k in (1, 1, 2) if k not in unique)
+    more += (more[-1] + 1 for _ in range(3))
+    return unique, more
+
+# update takes each item before the generator makes the next
+def step(x):
+    table, group = {}, set()
+    table.update((k, len(table)) for k in "abc")
+    group.update(len(group) for _ in range(3))
+    return table, group
+
+# extend keeps what it took before an error
+def step(x):
+    found = []
+    try:
+        found.extend(checked(k) for k in range(5))
+    except ValueError:
+        return found
+
+# a set's test stops at the first answer
+def step(x):
+    return {1}.isdisjoint(walk([0, 5, 6], history))
+
+# max gives the list itself
+def step(x):
+    a, b = [1], [2]
+    max(a, b).append(3)
+    return a, b
+
+# max gives the array itself
+def step(x):
+    a, b = np.zeros(1), np.ones(1)
+    max(a, b)[0] += x[0]
+    return a, b
+
+# max asks for each key before the next item
+def step(x):
+    return max(walk([1, 2], history), key=lambda k: history.append(-k) or k)
+
+# a sample holds the lists themselves
+pool = [[1], [2]]
+def step(x):
+    dice.sample(pool, 1)[0].append(3)
+
+# a sample holds the arrays themselves
+def step(x):
+    pool = [np.zeros(2), np.ones(2)]
+    dice.choices(pool)[0][0] += x[0]
+    return pool
+
+# a deep copy keeps what is shared
+a, b, c, d = [1], [2], np.ones(2), np.ones(2)
+def change(call):
+    global b, d
+    if call == 3:
+        b = [1]
+    if call == 5:
+        b = a
+    if call == 7:
+        b, d = [1], c
+def step(x):
+    return copy.deepcopy([a, b, c, d])
+
+# a method that declines is called once
+class Shy:
+    def __eq__(self, other):
+        history.append("eq")
+        return NotImplemented
+    def __add__(self, other):
+        print("add")
+        return NotImplemented
+def step(x):
+    history.append((Shy() == 1, Shy() != Shy()))
+    return Shy() + 1
+
+# an array takes over from a method that declines
+class Shy:
+    def __add__(self, other):
+        history.append("add")
+        return NotImplemented
+    def __radd__(self, other):
+        return 5
+def step(x):
+    return Shy() + x
+
+# a list's own in-place operator comes before a subclass's plain one
+class Items(list):
+    def __add__(self, other):
+        return "sum"
+def step(x):
+    items = Items()
+    items += [1]
+    return items
+
+# not-equal is the built-in base's
+class Loose(dict):
+    def __eq__(self, other):
+        return True
+class Same:
+    def __eq__(self, other):
+        return True
+class Other:
+    def __ne__(self, other):
+        return "other"
+def step(x):
+    return Loose(a=1) != Loose(a=2), x != Same(), Same() != Other()
+
+# a special method that is no function gets no self
+class Count:
+    def __call__(self, *arguments):
+        return len(arguments)
+class Odd:
+    __call__ = __getitem__ = __getattr__ = __add__ = __len__ = __setattr__ = Count()
+def step(x):
+    odd = Odd()
+    return odd(), odd[1], odd.missing, odd + 1, len(odd)
+
+# what a special method returns is checked
+class Wrong:
+    def __bool__(self): return np.True_
+    def __len__(self): return -1
+    def __str__(self): return 1
+    def __repr__(self): return 1
+    def __format__(self, spec): return 1
+    def __int__(self): return 1.5
+    def __float__(self): return 1
+    def __hash__(self): return 2**70
+class Sized:
+    def __len__(self): return np.int64(2)
+def step(x):
+    for function in (bool, len, str, repr, format, int, float, hash):
+        try:
+            history.append(function(Wrong()))
+        except (TypeError, ValueError) as error:
+            history.append(type(error))
+    return len(Sized())
+
+# tracing asks an object nothing of its own accord
+class Watched:
+    __call__ = print
+    def __getattribute__(self, name):
+        history.append(name)
+        return object.__getattribute__(self, name)
+def step(x):
+    watched, unused = Watched(), Watched()
+    watched()
+    watched()
+    return x + 1
+
+# sum refuses strings
+def step(x):
+    return sum(["a", "b"], "")
+
+# sum adds floats as Python does
+def step(x):
+    return sum([0.1, 0.2, 0.3, True, 1e16, 1.0, -1e16]), sum([float(x[0]) + 1e16, 1.0, 1, -10**16])
+
+# an exception has its cause and its context
+def step(x):
+    try:
+        try:
+            config["z"]
+        except KeyError as error:
+            raise ValueError from error
+    except ValueError as error:
+        return error.__cause__ is None, error.__context__ is None
+
+# an exception has Python's own words
+def step(x):
+    try:
+        Node.missing
+    except AttributeError as error:
+        return error.args, error.name
+
+# a generator's end has its value
+def step(x):
+    def ending():
+        return 3
+        yield
+    try:
+        next(ending())
+    except StopIteration as end:
+        return end.value
+
+# a generator has a generator's attributes
+def step(x):
+    items = (k for k in range(3))
+    return hasattr(items, "send"), hasattr(items, "frame"), getattr(items, "__name__", None)
+
+# a dict may not grow in a loop over it
+def step(x):
+    table = {"a": 1, "b": 2}
+    for key in table:
+        table[key + "c"] = 1
+        print(key)
+
+# a dict from outside may not shrink in a loop over it
+def step(x):
+    config.update(a=1, b=2, c=3)
+    print()
+    for key in config:
+        del config[key]
+        print(key)
+
+# a deque may not change in a loop over it
+def step(x):
+    items = deque([1, 2])
+    for k in items:
+        items.rotate()
+    return items
+
+# a list that shrinks and grows under its iterator
+def step(x):
+    items = [1, 2, 3]
+    source = iter(items)
+    next(source), next(source), items.clear(), print(), items.extend([4, 5, 6])
+    return list(source)
+
+# unpacking takes one item too many and no more
+def step(x):
+    a, b = itertools.count()
+
+# unpacking has Python's own words
+def step(x):
+    a, b = [1, 2, 3]
+
+# a partial keeps its attributes
+def step(x):
+    return functools.update_wrapper(functools.partial(checked, 1), checked).__name__, named()
+def named():
+    function = functools.partial(checked, 1)
+    function.note = 3
+    return function
+
+# a namespace comes back with its dict
+def step(x):
+    made = SimpleNamespace(a=1)
+    return vars(made), made
+
+# a module of a class of its own is read on each call
+class Settings(ModuleType):
+    pass
+options = Settings("options")
+def change(call):
+    options.rate = call
+def step(x):
+    return x * options.rate
+
+# super finds a method that a class in between has gained
+class Leaf(Node):
+    def bump(self):
+        return super().bump()
+def change(call):
+    if call == 4:
+        Node.bump = lambda self: -1
+def step(x):
+    return Leaf(1).bump()
+
+# a set refuses a list at once
+def step(x):
+    try:
+        seen.add([1])
+    except TypeError:
+        x += 1
+    history.append(1)
+
+# a list's index is an integer
+def step(x):
+    try:
+        list((1,))[7.0]
+    except IndexError:
+        return 1
+
+# a NumPy integer repeats a list
+def step(x):
+    n = x.argmax()
+    return n * [1, 2], [1, 2] * n, n * (1,), n * "ab"
+
+# a long list of numbers is converted as NumPy does it
+big, mixed = [300] * 9, [2**53 + 1] * 9 + [0.5]
+def step(x):
+    history.append(np.array(mixed, dtype=np.int64))
+    return np.array(big, dtype=np.uint8)
+
+# a view has its base
+def step(x):
+    view = x[1:]
+    history.append((view.base is x, x.base is None, (x + 1).base is None))
+    print()
+    return view.base is x
+
+# a subclass's operator makes the subclass
+class Table(OrderedDict):
+    pass
+table = Table(a=1)
+def step(x):
+    return table | {"b": 2}
+
+# filter is one
+def step(x):
+    return filter(None, numbers)
+
+# an array lives as long as its variable
+def step(x):
+    y = x + 1
+    reference = weakref.ref(y)
+    print()
+    return reference() is None
+
+# a draw that fails is caught where it is
+def step(x):
+    try:
+        return rng.integers(int(x[0]) % 3), rng.random()
+    except ValueError:
+        return rng.random()
+
+# an error in a generator's arithmetic is Python's
+def step(x):
+    return sum(math.log(float(e)) + 1 / float(e - 3) for e in x - 1)
+
+# an unused item is still looked up
+def step(x):
+    try:
+        x[x.astype(int)]
+    except IndexError:
+        return "out of range"
+
+# a function that the step makes has its annotations
+def step(x):
+    def inner(a: int = 1) -> float:
+        pass
+    return inner.__annotations__, functools.wraps(inner)(lambda: 0).__annotations__
+"""
+ARGUMENTS = """
+def arguments(call):
+    globals().get("change", int)(call)
+    return (np.array([call, 1.0, 2]),)
+"""
+
+
+@pytest.mark.parametrize("case", CASES.split("\n# ")[1:], ids=lambda case: case.partition("\n")[0])
+def test_the_jitted_step_does_what_the_plain_one_does(case):
+    assert compare(f"# {case}{ARGUMENTS}", calls=9).difference is None
