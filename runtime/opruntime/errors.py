@@ -61,6 +61,18 @@ def outside_line() -> Line | None:
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
+def is_from_signal(error: BaseException | None) -> bool:
+    """Whether a signal handler raised it, which is the only kind of function to be given its caller's frame."""
+    traceback = error and error.__traceback__
+    while traceback is not None:
+        frame = traceback.tb_frame
+        given = [part for item in frame.f_locals.values() for part in (item if type(item) is tuple else [item])]
+        if any(type(item) is FrameType and item is frame.f_back for item in given):
+            return True
+        traceback = traceback.tb_next
+    return False
+
+
 def trace_error(problem: str, rewrite: str) -> TraceError:
     return TraceError(f"{at_line(problem, outside_line())}. {rewrite}")
 

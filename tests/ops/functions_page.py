@@ -87,7 +87,7 @@ differentiated.
 
 - Bool, all integers, float16, float32 and float64 work on both devices, and complex numbers on the CPU.
   Complex numbers have no gradients.
-- `allclose`, `array_equal` and `array_equiv` give NumPy bools, not Python ones.
+- On a Tensor and under a gradient, `allclose`, `array_equal` and `array_equiv` give arrays, not Python bools.
 - Sums and products of float16 accumulate in float32. Each op on bfloat16 computes in float32 and rounds once.
 - `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only views. A jitted step that returns one
   gives the caller a copy. Assigning to `z.real` or `z.imag` works.

@@ -139,7 +139,7 @@ cdef class Dispatcher:
     cdef object __weakref__
 
     def __cinit__(self):
-        self.lock = FairLock()
+        self.lock, self._start = FairLock(), Point(None)
 
     def _exclusively(self, function, *arguments):
         """Call `function` while no block runs. In Python, Ctrl-C could come between `acquire` and `try`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.errors import at_line
+from opruntime.errors import at_line, is_from_signal
 from opruntime.ir.graph import Node, Value
 from opruntime.primitives.dispatch import using
 from opruntime.primitives.reductions import sum_to
@@ -44,6 +44,8 @@ def gradient_recipe(node: Node, cotangent: Value, positions: Sequence[int]) -> t
         with using(rehearsal):
             terms = gradient_terms(twin, given[:1], positions)
         recipe, registers = rehearsal.recipe([*given, *twin.outputs], terms)
-    except Exception:
+    except Exception as error:
+        if is_from_signal(error):
+            raise
         return None
     return recipe, [term and registers[term] for term in terms]

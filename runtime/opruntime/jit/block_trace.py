@@ -232,6 +232,7 @@ class BlockTrace(Trace):
 
     def for_host(self, function: Any) -> Any:
         if self.tracer.may_stop:
+            self.tracer.runs_users_code = False  # it is a kernel, so a host node is all that it can be
             raise Stop
         places = [source.place for source in self.sources.values() if source.is_written]
         if self.tracer.heap.effects or not all(random_state.is_state(place.value) for place in places):

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opruntime.backends.base import Device
-from opruntime.errors import DeviceError, Line, TraceError, at_line
+from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.symbolic import hint, product
@@ -38,7 +38,7 @@ from opruntime.jit.points import point_after
 from opruntime.jit.results import Results
 from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
-from opruntime.jit.tracer import Tracer, is_from_signal
+from opruntime.jit.tracer import Tracer
 from opruntime.ops.host.library import name_of
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.views import repeats_elements

@@ -173,6 +173,9 @@ def _iter(t: Tracer, source: Any) -> Any:
     kind = real_type(source)
     if type(source) is not Place and is_iterator(source):
         return source
+    if kind is weakref.WeakSet and type(source) is Place:  # its own generator has a `with`
+        t.heap.stores(t.value(t.finished_call(getattr, [source, "data"])))
+        return cursor(t, t.value(t.derived(tuple, [source])))
     if method := python_method(t, kind, "__iter__"):
         return t.call(method, [source])
     if lookup(kind, "__iter__") is ABSENT and python_method(t, kind, "__getitem__"):

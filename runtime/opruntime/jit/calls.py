@@ -4,7 +4,7 @@ import numbers
 import operator
 import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, singledispatch
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -62,6 +62,8 @@ _CHANGE_THE_ARRAY_OBJECT = (
     "set",
 )
 _ERRSTATE_DECORATOR = np.errstate()(len).__code__  # type: ignore[attr-defined]
+_DISPATCHING_WRAPPER = singledispatch(len).__code__  # type: ignore[attr-defined]
+_GIVE_A_PYTHON_BOOL = (np.allclose, np.array_equal, np.array_equiv)
 _TAKE_AN_ARRAY_FIRST = (np.array, np.asarray, np.asanyarray)
 
 
@@ -164,6 +166,10 @@ class CallTracer(Tracer):
         if real.__code__ is _ERRSTATE_DECORATOR and type(function) is Place:
             inner, manager = (cell_contents(self, cell_of(self, function, index)) for index in range(2))
             return self.call(polyfills.within_errstate, [manager, inner, *arguments], keywords)
+        if real.__code__ is _DISPATCHING_WRAPPER and type(function) is Place and arguments:
+            dispatch = self.value(cell_contents(self, cell_of(self, function, 0)))
+            chosen = self.derived(operator.call, [dispatch, self.script.constant(self.type_of(arguments[0]))])
+            return self.call(chosen, arguments, keywords)
         if module.partition(".")[0] in ARRAY_LIBRARIES:
             return self._call_library(pinned(self, function), arguments, keywords)
         if real is polyfills.on_host:
@@ -218,7 +224,8 @@ class CallTracer(Tracer):
             rest = {name: for_rule(self, x) for name, x in keywords.items()}
             return self.natively(rule, [first, *[for_rule(self, x) for x in arguments[1:]]], rest)
         as_array = type(function) in (np.ufunc, type(np.sum))
-        return self._on_arrays(rule, arguments, keywords, first_as_array=as_array and function is not np.concatenate)
+        result = self._on_arrays(rule, arguments, keywords, first_as_array=as_array and function is not np.concatenate)
+        return self.call(bool, [result]) if function in _GIVE_A_PYTHON_BOOL and self.may_stop else result
 
     def _on_arrays(self, rule: Any, arguments: Arguments, keywords: Keywords, *, first_as_array: bool = False) -> Any:
         given = [for_rule(self, x, as_array=first_as_array and not index) for index, x in enumerate(arguments)]

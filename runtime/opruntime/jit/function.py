@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from opruntime.backends.base import Device
-from opruntime.errors import Line, TraceError, at_line, user_line
+from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal, user_line
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.jit._dispatcher import Block, Dispatcher, Point
@@ -22,7 +22,6 @@ from opruntime.jit.packages import package_of
 from opruntime.jit.places import Obstacle
 from opruntime.jit.points import finish_plainly, first_point
 from opruntime.jit.symbols import History
-from opruntime.jit.tracer import is_from_signal
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
@@ -155,11 +154,13 @@ class Jitted(Dispatcher):
     def _may_repeat(self, block: Block, error: Exception) -> bool:
         """Whether plain Python can take over from the start of a block that has failed, to raise in the right place."""
         is_late = type(error) is IndexError and block.executor and block.executor.graph.device.name != "cpu"
-        return not (block.has_effects or is_late or is_from_signal(error))
+        may_have_written = isinstance(error, MemoryError | DeviceError)  # any kernel can meet those
+        return not (block.has_effects or is_late or may_have_written or is_from_signal(error))
 
     def _trace(self, point: Point, values: list[Any], failure: str | None) -> Block | None:
         """A block for values that none at `point` fits. None if the call has to go on as plain Python."""
-        if point.traces >= FREE_TRACES + math.isqrt(point.hits) or len(self._points) > _MOST_POINTS:
+        is_spent = point.traces >= FREE_TRACES + math.isqrt(point.hits) and (point.blocks or not self._strict)
+        if is_spent or len(self._points) > _MOST_POINTS:
             point.misses += 1
             if point.misses == 1 or self._strict:
                 reason = failure or reason_for_miss(point, values)[0]

@@ -18,7 +18,6 @@ from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
     CodeType,
-    FrameType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
@@ -31,7 +30,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import models
-from opruntime.errors import DeviceError, Line
+from opruntime.errors import DeviceError, Line, is_from_signal
 from opruntime.ir.graph import Node
 from opruntime.jit import operations, polyfills
 from opruntime.jit._steps import ABSENT, Equals, HasCode, HasType, Is, IsNot, ReadAttribute, SameAs
@@ -93,18 +92,6 @@ def is_stateless(item: Any) -> bool:
     if kind is FunctionType or kind.__name__ in ("cython_function_or_method", "fortran"):
         return package_of(item) in (*ARRAY_LIBRARIES, "opruntime") and not getattr(item, "__closure__", None)
     return is_array_function(item) or kind.__name__ == "_tuplegetter"
-
-
-def is_from_signal(error: BaseException | None) -> bool:
-    """Whether a signal handler raised it, which is the only kind of function to be given its caller's frame."""
-    traceback = error and error.__traceback__
-    while traceback is not None:
-        frame = traceback.tb_frame
-        given = [part for item in frame.f_locals.values() for part in (item if type(item) is tuple else [item])]
-        if any(type(item) is FrameType and item is frame.f_back for item in given):
-            return True
-        traceback = traceback.tb_next
-    return False
 
 
 def may_fail(node: Node) -> bool:
@@ -245,7 +232,10 @@ class Tracer(Interpreter):
         if isinstance(error, Stop | Exception) and not isinstance(error, DeviceError | SizeMustBeStatic):
             stop = error if isinstance(error, Stop) else Stop(str(error))
             stop.line = stop.line or self.line()
-            raise stop from (stop.__cause__ if stop is error else error)
+            try:
+                raise stop from (stop.__cause__ if stop is error else error)
+            finally:
+                del stop, error  # or the traceback would hold them, and with them the call's objects
         raise error
 
     def raising(self, error: BaseException) -> Raised:

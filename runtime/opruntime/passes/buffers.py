@@ -271,7 +271,9 @@ class _Assigner:
         ):
             return ref
         order = self.result_orders.get(node.outputs[0])
-        return self._copy(ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref]))
+        return self._copy(
+            ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref])
+        )
 
     def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
         """The view that `node` overwrites, if the next node only puts the result back there: `x[:, i] = v`."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.errors import is_from_signal
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Symbol
 from opruntime.primitives.dispatch import Recorder, state, using
@@ -140,7 +141,9 @@ def _rehearse(rule: Callable[..., Any], arguments: tuple[Any, ...], slots: list[
     try:
         with using(rehearsal, (_Bystander(),) if state.tapes else ()):
             return rehearsal.call_recipe(rule(*rehearsal.stand_in(arguments)))
-    except Exception:
+    except Exception as error:
+        if is_from_signal(error):
+            raise
         return None
     finally:
         rehearsal.slots = ()  # it lies in a cycle, which must not keep the caller's arrays until it is collected

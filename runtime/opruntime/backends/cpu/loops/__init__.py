@@ -4,7 +4,6 @@ In pyx/kernels, see Note [Tiles] in loop.h, Note [Chains] in loop_chain.h and No
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -51,8 +50,11 @@ def _bound(loop: Loop, emits: bool) -> _BoundLoop:
 def fused_kernels(specs: Sequence[KernelSpec]) -> list[KernelMod]:
     """The kernels of one graph, whose machine code lies together."""
     if machine_code.is_enabled():
-        with suppress(OSError):  # no executable memory is to be had
+        try:
             return _kernels(specs, emits=True)
+        except OSError as error:  # no executable memory is to be had
+            if error.errno is None:  # such as a signal handler's TimeoutError
+                raise
     return _kernels(specs, emits=False)
 
 
