@@ -8,7 +8,9 @@ import pytest
 import opruntime as rt
 from support.arrays import to_device
 from support.host import assert_same, check, finite_differences, floats
+from support.outcomes import check_case
 
+CHANGES = "changes an object from outside"
 SIGNS = [(floats(3) ** 2 * sign,) for sign in (1, -1, -2, 2, 3)]
 
 
@@ -175,39 +177,42 @@ def leak(x):
         (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y > 0, x), TypeError, "float64.*bool"),
         (lambda x: rt.while_loop(lambda y: y[0] < 9, lambda y: y[1:], x), TypeError, r"\(3,\).*\(2,\)"),
         (lambda x: rt.while_loop(lambda y: y[0] < 9, write_and_replace, x), rt.TraceError, "in place"),
-        (leak, rt.TraceError, "changes kept"),
+        (leak, rt.TraceError, CHANGES),
     ],
 )
-def test_bad_input(step, error, message):
+def test_what_is_not_one_graph(step, error, message):
     with pytest.raises(error, match=message):
-        rt.jit(step)(floats(3))
+        rt.jit(step).graph(floats(3))
 
 
 @pytest.mark.parametrize("target", ["count", "owner.t", "owner.rows", "owner.seen", "table", "local"])
 @pytest.mark.parametrize("in_loop", [False, True])
-def test_rebinding_outer_state_is_refused(target, in_loop):
-    count, table = 0, dict.fromkeys(range(50), 0)
-    owner = SimpleNamespace(t=0, rows=[], seen=set())
+def test_a_branch_or_a_body_that_rebinds_outer_state_runs_as_plain_python(target, in_loop):
+    def case(jit):
+        count, table = 0, dict.fromkeys(range(50), 0)
+        owner = SimpleNamespace(t=0, rows=[], seen=set())
 
-    def step(x):
-        local = {"y": x}
+        def step(x):
+            local = {"y": x}
 
-        def change():
-            nonlocal count
-            count += target == "count"
-            owner.t += target == "owner.t"
-            owner.rows.extend([1] * (target == "owner.rows"))
-            owner.seen.update([1] * (target == "owner.seen"))
-            table[3] += target == "table"
-            local["y"] = x * 2 if target == "local" else x
+            def change():
+                nonlocal count
+                count += target == "count"
+                owner.t += target == "owner.t"
+                owner.rows.extend([1] * (target == "owner.rows"))
+                owner.seen.update([1] * (target == "owner.seen"))
+                table[3] += target == "table"
+                local["y"] = x * 2 if target == "local" else x
 
-        if in_loop:
-            return rt.while_loop(lambda y: y[0] < 9, lambda y: change() or y + 1, x)
-        return rt.cond(x[0] > 0, change, lambda: None)
+            if in_loop:
+                return rt.while_loop(lambda y: y[0] < 9, lambda y: change() or y + 1, x), local
+            return rt.cond(x[0] > 0, change, lambda: None), local
 
-    with pytest.raises(rt.TraceError, match=f"changes {target}.*test_control_flow.py"):
-        rt.jit(step)(floats(3))
-    assert (count, owner.t, owner.rows, table[3]) == (0, 0, [], 0)
+        f = jit(step)
+        return [f(x) for (x,) in SIGNS], count, owner.t, owner.rows, list(owner.seen), table[3]
+
+    with pytest.warns(RuntimeWarning, match=f"{CHANGES}.*test_control_flow.py"):
+        check_case(case, rt.jit)
 
 
 def test_gradient_transforms_inside_a_branch():
@@ -293,16 +298,21 @@ def _counting_routes(counts):
 
 
 @pytest.mark.parametrize("route", _counting_routes({}))
-def test_a_branch_may_rebind_by_no_route(route):
+def test_a_branch_that_rebinds_is_noticed_by_any_route(route):
     count = _counting_routes({"n": 0})[route]
-    with pytest.raises(rt.TraceError, match="would not follow the condition"):
-        rt.jit(lambda x: rt.cond(x[0] > 0, count, lambda: None))(floats(3))
+    with pytest.raises(rt.TraceError, match=CHANGES):
+        rt.jit(lambda x: rt.cond(x[0] > 0, count, lambda: None), strict=True)(floats(3))
 
 
-def test_a_body_may_not_take_from_the_steps_iterator():
+def test_a_body_that_takes_from_the_steps_iterator():
     def step(x):
         sizes = iter(range(9))
         return rt.while_loop(lambda y: y.sum() < 9, lambda y: y + next(sizes), x)
 
-    with pytest.raises(rt.TraceError, match="uses the iterator sizes"):
-        rt.jit(step)(floats(3))
+    with pytest.warns(RuntimeWarning, match="plain Python"):
+        check(step, *SIGNS)
+
+
+def test_branches_with_results_of_two_shapes_run_as_plain_python():
+    with pytest.warns(RuntimeWarning, match="the results of the two branches differ"):
+        check(lambda x: rt.cond(x[0] > 0, lambda: x, lambda: x[:2]) * 2, *SIGNS)

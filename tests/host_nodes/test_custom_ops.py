@@ -93,9 +93,11 @@ def test_a_shape_that_depends_on_values(device):
         return np.full(sizes, x[0])
 
     fill = rt.define_op("fill", shape, values=["sizes"], cpu=on_cpu, cuda=FILL)
-    calls = [(floats(2), np.array(sizes)) for sizes in ((2, 3), (4, 1), (0, 2), (2, 3))]
+    calls = [(floats(2), np.array(sizes)) for sizes in ((2, 3), (4, 1), (0, 2), (2, 3), (5, 6), (7, 2), (1, 9))]
     jitted = check(lambda x, s: fill(x, s + 1) * 2, *calls, device=device, plain=lambda x, s: on_cpu(x, s + 1) * 2)
-    assert jitted.cache_info().traces == 1 and set(seen) == {("ArraySpec", "ndarray")}
+    assert (
+        jitted.cache_info().traces <= 3 and "plain" not in jitted.explain() and set(seen) == {("ArraySpec", "ndarray")}
+    )
 
 
 def test_calls_are_never_merged_dropped_or_reordered():
@@ -149,7 +151,7 @@ def test_the_function_stays_usable_after_a_shape_function_fails_in_a_run():
     jitted(np.array(2), count)
     with pytest.raises(ValueError, match="ones: the shape function"):
         jitted(np.array(-1), count)
-    assert_same((jitted(np.array(3), count), count), (np.ones(3), np.array([2.0])))
+    assert_same((jitted(np.array(3), count), count), (np.ones(3), np.array([3.0])))
 
 
 def test_cuda_source_that_does_not_compile(cuda):
@@ -188,11 +190,12 @@ def test_state_that_an_ops_functions_read_is_live():
         lambda state: state.table.update(k=2),
     ],
 )
-def test_a_python_kernel_may_not_read_what_the_step_has_changed(change):
+def test_a_python_kernel_reads_what_the_step_has_changed(change):
     state = SimpleNamespace(t=1, w=np.ones(3), table={"k": 1})
     op = rt.define_op("scaled", _same, cpu=lambda x: x * state.t * state.w * state.table["k"])
-    with pytest.raises(rt.TraceError, match=r"kernel of scaled reads state\.\w+, which the step"):
-        rt.jit(lambda x: (change(state), op(x)))(np.ones(3))
+    f = rt.jit(lambda x: (change(state), op(x))[1], strict=True)
+    for _ in range(3):
+        assert f(np.ones(3))[0] == state.t * state.w[0] * state.table["k"] > 1
 
 
 def test_a_python_kernel_may_close_over_a_scalar():

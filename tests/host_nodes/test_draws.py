@@ -1,4 +1,5 @@
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -66,9 +67,14 @@ def test_draws_follow_numpys_stream(name):
     assert steps[0].cache_info().traces <= 2
 
 
-@pytest.mark.parametrize("name", ["dropout", "traced parameters", "shuffle"])
+@pytest.mark.parametrize("name", ["dropout", "shuffle"])
 def test_on_each_device(name, device):
     assert_same(history(STEPS[name], rt.jit, SIZES[:3], device), history(STEPS[name], plain, SIZES[:3]))
+
+
+def test_traced_parameters_with_the_kernels_on_each_device(device):
+    make_step = STEPS["traced parameters"]
+    assert_same(history(make_step, rt.jit(device=device), SIZES[:3]), history(make_step, plain, SIZES[:3]))
 
 
 def test_a_branch_on_a_drawn_number_keeps_the_stream():
@@ -101,33 +107,34 @@ def test_the_devices_own_draws_are_fresh_and_follow_its_stream(device, xp):
     assert_same(results(rt.jit(step)), results(step))
 
 
+def shuffled_list(shuffle):
+    shuffle(order := [0, 1, 2])
+    return order
+
+
+def rewound(rng):
+    before, first = rng.bit_generator.state, rng.random()
+    rng.bit_generator.state = before
+    return first
+
+
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda: random.shuffle([1, 2]),
-        lambda: np.random.shuffle([1, 2]),
-        lambda: np.random.choice(["a", "b"]),
-        lambda: np.random.get_state(),
-        lambda: np.random.SeedSequence(),
+        lambda rng: shuffled_list(random.shuffle),
+        lambda rng: shuffled_list(np.random.shuffle),
+        lambda rng: random.sample(range(9), 2),
+        lambda rng: str(rng.choice(["a", "b", "c"])),
+        lambda rng: (np.random.rand(), np.random.get_state()[2]),
+        lambda rng: rng.spawn(1)[0].random(),
+        rewound,
+        lambda rng: sys.modules["scipy.sparse"].random(2, 2, 1.0).toarray(),
+        lambda rng: sys.modules["scipy.stats"].norm.rvs(size=2),
     ],
 )
-def test_what_cannot_be_fresh_is_refused(draw):
-    with pytest.raises(rt.TraceError, match="test_draws"):
-        rt.jit(lambda x: (draw(), x)[1])(floats(2))
+def test_draws_that_the_host_makes_keep_their_place_in_the_stream(draw):
+    def make_step(rng):
+        return lambda x: (x + rng.random(2) + np.random.rand(), draw(rng), x * rng.random() * np.random.rand(2))
 
-
-def test_a_draw_that_a_library_makes_is_refused(monkeypatch):
-    monkeypatch.setattr("threading.active_count", lambda: 1)  # other tests may have left threads behind
-    sparse = pytest.importorskip("scipy.sparse")
-    f = rt.jit(lambda x: x + sparse.random(2, 2, 1.0).toarray())
-    with pytest.raises(rt.TraceError, match=r"numpy\.random.*test_draws\.py"):
-        f(floats(2))
-    monkeypatch.setattr("threading.active_count", lambda: 2)
-    with pytest.warns(RuntimeWarning, match=r"another thread.*numpy\.random"):
-        f(floats(2))
-
-
-def test_a_draw_from_a_scipy_distribution_is_refused():
-    frozen = pytest.importorskip("scipy.stats").norm()
-    with pytest.raises(rt.TraceError, match="rvs"):
-        rt.jit(lambda x: x + frozen.rvs(2))(floats(2))
+    pytest.importorskip("scipy.stats")
+    assert_same(history(make_step, rt.jit(strict=True), [3] * 5), history(make_step, plain, [3] * 5))

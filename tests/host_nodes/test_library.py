@@ -28,6 +28,16 @@ def test_same_as_numpy(name, device):
     check(CALLS[name], *[(positive_definite(3) + i * np.eye(3),) for i in range(3)], device=device)
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "callback"])
+def test_as_nodes_of_one_graph_under_a_gradient(name, device):
+    def step(a):
+        return rt.grad(lambda s: (s * s, CALLS[name](a)), has_aux=True)(a[0, 0])[1]
+
+    calls = [(positive_definite(3) + i * np.eye(3),) for i in range(3)]
+    jitted = check(step, *calls, device=device, plain=CALLS[name], strict=True)
+    assert "library node" in jitted.explain() and "host node" not in jitted.explain()
+
+
 @pytest.mark.parametrize("name", [name for name in CALLS if "view" not in name])
 def test_eager(name):
     results = CALLS[name](rt.asarray(positive_definite(3)))
@@ -66,7 +76,7 @@ def test_out_and_written_arguments():
     check(step, *[(floats(4) + i, np.zeros(4, complex), np.array([0, 0, i])) for i in range(3)])
 
 
-def test_a_failure_writes_nothing_and_the_function_stays_usable():
+def test_a_failure_keeps_the_writes_before_it_and_the_function_stays_usable():
     def step(a, count):
         count += 1
         return np.linalg.inv(a)
@@ -75,7 +85,7 @@ def test_a_failure_writes_nothing_and_the_function_stays_usable():
     jitted(np.eye(2), count)
     with pytest.raises(np.linalg.LinAlgError):
         jitted(np.zeros((2, 2)), count)
-    assert_same((jitted(2 * np.eye(2), count), count), (np.eye(2) / 2, np.array([2.0])))
+    assert_same((jitted(2 * np.eye(2), count), count), (np.eye(2) / 2, np.array([3.0])))
 
 
 def tail(x):
@@ -90,10 +100,20 @@ def write_under_a_view(x):
     return view
 
 
-@pytest.mark.parametrize(("step", "message"), [(tail, "view"), (write_under_a_view, "view"), (np.array2string, "str")])
-def test_refusals(step, message):
-    with pytest.raises(rt.TraceError, match=message):
-        rt.jit(lambda x: step(x))(floats(3))
+@pytest.mark.parametrize("step", [tail, write_under_a_view])
+def test_a_view_that_a_node_cannot_follow_is_not_one_graph(step):
+    with pytest.raises(rt.TraceError, match="view"):
+        rt.jit(step).graph(floats(3))
+
+
+def test_results_that_are_views_or_text():
+    def step(x):
+        base = x + 1
+        view = np.trim_zeros(base)
+        base += 1
+        return view, np.array2string(base, precision=3)
+
+    check(step, *[(floats(3) + i,) for i in range(3)], strict=True)
 
 
 def test_scipy_functions():

@@ -125,8 +125,8 @@ def test_fork_while_another_thread_holds_the_lock(runner):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_function_refuses_to_be_called_or_cleared_from_its_own_run():
-    pending, errors = [], []
+def test_a_function_may_be_called_but_not_cleared_from_its_own_run():
+    pending, errors, inner = [], [], []
 
     def action():
         while pending:
@@ -138,9 +138,9 @@ def test_a_function_refuses_to_be_called_or_cleared_from_its_own_run():
     op, x = op_that_calls(action), np.ones(3)
     function = rt.jit(lambda x: (op(x), x + 1)[1], device="cpu")
     function(x)
-    pending += [lambda: function(x * 5), function.cache_clear]
+    pending += [lambda: inner.append(function(x * 5)), function.cache_clear]
     assert function(x).tolist() == [2, 2, 2]
-    assert len(errors) == 2 and all("inside one of its own runs" in error for error in errors)
+    assert inner[0].tolist() == [6, 6, 6] and len(errors) == 1 and "inside one of its own runs" in errors[0]
 
 
 @pytest.mark.parametrize("clears", [False, True])

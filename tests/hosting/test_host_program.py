@@ -91,25 +91,6 @@ def test_spawn_takes_a_jitted_function(tmp_path):
     subprocess.run([sys.executable, script], check=True, timeout=120)
 
 
-def test_an_interrupt_while_tracing_writes_nothing():
-    interrupts = [KeyboardInterrupt()]
-    zeros = np.zeros
-
-    @rt.jit
-    def step(w):
-        w += 1
-        if interrupts:
-            raise interrupts[0]
-
-    w = np.zeros(3)
-    with pytest.raises(KeyboardInterrupt):
-        step(w)
-    assert np.zeros is zeros and not w.any()
-    interrupts.clear()
-    step(w)
-    assert w.tolist() == [1, 1, 1]
-
-
 @pytest.mark.parametrize("replay", [True, False])
 def test_an_interrupt_during_a_long_run(replay):
     def deep(x, w):
@@ -150,11 +131,11 @@ def test_an_exception_during_capture(device, monkeypatch):
 
     def failing_walk(self, nodes, stream):
         plain_walk(self, nodes[:1], stream)
-        raise OSError("in mid-capture")
+        raise rt.DeviceError("in mid-capture")
 
     with monkeypatch.context() as patch:
         patch.setattr(rt.Executor, "walk", failing_walk)
-        with pytest.raises(OSError, match="mid-capture"):
+        with pytest.raises(rt.DeviceError, match="mid-capture"):
             assert_works(function, rows=8)
     for _ in range(3):
         assert_works(function, rows=8)

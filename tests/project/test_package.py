@@ -56,7 +56,7 @@ def test_imports_run_down_the_stages():
 
 def test_no_stage_probes_the_context_for_what_it_does_not_declare():
     probe = re.compile(r"(getattr|hasattr)\((state\.|thread\.)?context\b")
-    assert [str(path) for own, path, text in sources() if own not in ("calls", "jit") and probe.search(text)] == []
+    assert [str(path) for own, path, text in sources() if own != "jit" and probe.search(text)] == []
 
 
 def test_the_import_loads_nothing_heavy():

@@ -1,5 +1,8 @@
 """Runs something twice, plain and under a `jit`, and demands the same outcome."""
 
+import contextlib
+import io
+
 import numpy as np
 
 from opruntime.backends import is_cuda_array
@@ -26,7 +29,7 @@ def assert_same(got, want, where="result", *, single=False):
 def _assert_same_numbers(got, want, where, single):
     if is_cuda_array(got):  # CuPy has 0-d arrays where NumPy has scalars
         got = got.get()
-    elif type(want) is not bool:  # as from `np.allclose`, which gives a NumPy bool under `jit`
+    else:
         assert type(got) is type(want), f"{where}: {type(got)}, not {type(want)}"
     got, want = np.asarray(got), np.asarray(want)
     assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{where}: {got!r}, not {want!r}"
@@ -37,9 +40,32 @@ def _assert_same_numbers(got, want, where, single):
         np.testing.assert_array_equal(got, want, err_msg=where)
 
 
+def _observed(case, jit):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        return case(jit), printed.getvalue()
+
+
 def check_case(case, jit):
-    """A case takes a `jit` and returns what it saw. The right answer is what it sees with no jit at all."""
-    assert_same(case(jit), case(lambda function: function))
+    """A case takes a `jit` and returns what it saw. That and what it prints must be as with no jit at all.
+
+    Returns the functions that it jitted.
+    """
+    made = []
+
+    def recording(function):
+        made.append(jit(function))
+        return made[-1]
+
+    assert_same(_observed(case, recording), _observed(case, lambda function: function))
+    return made
+
+
+def outcome(function, *arguments):
+    """What it returns, or else the type of what it raises."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return type(error)
 
 
 def cases_in(module):

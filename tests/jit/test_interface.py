@@ -4,14 +4,15 @@ import copy
 import gc
 import inspect
 import pickle
+import sys
 import weakref
 
 import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime.jit.function import MOST_BLOCKS as MOST_ENTRIES
 from support.arrays import to_host
+from support.outcomes import outcome
 
 X = np.arange(3.0)
 
@@ -76,7 +77,7 @@ def test_counts():
     assert f.cache_info() == (0, 0, 0, 0)
 
 
-def test_explain_names_the_argument_and_the_library_nodes():
+def test_explain_names_the_argument_and_the_host_nodes():
     f = rt.jit(lambda params, mode: np.linalg.svd(params["w"])[1] if mode == "svd" else params["w"].sum())
     f({"w": np.eye(2)}, "sum")
     f({"w": np.eye(2)}, "svd")
@@ -84,16 +85,14 @@ def test_explain_names_the_argument_and_the_library_nodes():
     text = f.explain()
     assert "trace 1: the first call" in text and "mode was 'sum', and is now 'svd'" in text
     assert "params['w'] was a numpy float64 array" in text
-    assert "library node" in text and "svd" in text and __file__ in text
+    assert f"host node: linalg.svd (at {__file__}" in text
 
 
-def test_a_function_that_keeps_tracing_warns_once_and_keeps_a_bounded_cache():
-    f = rt.jit(lambda x, name: x * len(name))
-    with pytest.warns(RuntimeWarning, match="name was 'a") as caught:
-        for n in range(MOST_ENTRIES + 5):
-            assert f(X, "a" * n)[1] == n
-    assert [warning.filename for warning in caught] == [__file__]
-    assert f.cache_info().size == MOST_ENTRIES
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(sys.modules[type(double).__module__], "MOST_BLOCKS", 4)
+    f = rt.jit(lambda x: x + 1)
+    assert [f(np.ones((2,) * rank)).ndim for rank in range(1, 8)] == list(range(1, 8))
+    assert f.cache_info().size == 4
 
 
 def test_graph_and_profile_change_nothing(xp):
@@ -121,13 +120,47 @@ def test_the_switch_that_disables_it(monkeypatch):
     assert f(X) == 3 and f.cache_info().traces == 0
 
 
-def test_no_argument_or_result_is_kept_alive():
-    f, model, x = rt.jit(lambda model, x, n: (model.step(x) * n, x)), Model(), np.ones(3)
-    results = [f(model, x, n) for n in (1, 2, 3)]
-    references = [weakref.ref(item) for item in (model, model.w, x)]
-    del model, x, results
-    gc.collect()
-    assert [reference() for reference in references] == [None] * 3
+def plain_arithmetic(model, x, n):
+    return model.step(x) * n, x
+
+
+def with_a_host_node(model, x, n):
+    return str(model.step(x)), x * n
+
+
+def with_a_branch(model, x, n):
+    return x if model.step(x) * n > -5 else -x
+
+
+def with_a_fallback(model, x, n):
+    return list(locals()), model.step(x)
+
+
+def with_an_error(model, x, n):
+    return x[int(model.step(x)) - 9]
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain Python")
+@pytest.mark.parametrize("step", [plain_arithmetic, with_a_host_node, with_a_branch, with_a_fallback, with_an_error])
+def test_no_argument_or_result_is_kept_alive(step):
+    f = rt.jit(step)
+    for n in range(4):
+        model, x = Model(), np.ones(3)
+        references = [weakref.ref(item) for item in (model, model.w, x)]
+        outcome(f, model, x, n)
+        del model, x
+        gc.collect()
+        assert [reference() for reference in references] == [None] * 3
+
+
+def test_no_pytorch_batch_is_kept_alive():
+    torch = pytest.importorskip("torch")
+    f, references = rt.jit(lambda batch: batch.numpy().sum() * 2), []
+    for n in range(5):
+        references.append(weakref.ref(batch := torch.full((3,), float(n))))
+        assert f(batch) == 6 * n
+    del batch
+    assert [reference() for reference in references] == [None] * 5
 
 
 def test_a_dropped_function_is_freed():
@@ -176,7 +209,6 @@ class TestTensors:
         assert [float(f(data[i : 2 * i])) for i in range(2, 12)] == [sum(range(i, 2 * i)) for i in range(2, 12)]
         assert f.cache_info().traces == 2
 
-    @pytest.mark.filterwarnings("ignore:next")
     def test_a_tensor_reached_by_no_name_is_live(self):
         w = rt.asarray(np.ones(3))
         supply = iter(lambda: [w], None)

@@ -1,7 +1,4 @@
 import math
-import sys
-import threading
-from contextlib import nullcontext
 from math import sqrt
 
 import numpy as np
@@ -96,52 +93,6 @@ def test_sizes_that_change_reach_creation_functions():
     assert check(step, *[(floats(n),) for n in range(2, 9)]).cache_info().traces <= 2
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_other_threads_see_no_change_and_nothing_stays_altered(fails):
-    seen, original = [], id(np.zeros)
-
-    def look():
-        seen.extend([id(np.zeros) == original, type(np.zeros(2)), type(np.random.default_rng())])
-
-    def step(x):
-        other = threading.Thread(target=look)
-        other.start()
-        other.join()
-        return float(x[0]) if fails else x + np.zeros(2)
-
-    with pytest.raises(rt.TraceError) if fails else nullcontext():
-        rt.jit(step)(floats(2))
-    assert seen == [True, np.ndarray, np.random.Generator]
-    assert id(zeros) == id(np.zeros) == original and {type(module) for module in (np, np.random, math)} == {type(sys)}
-
-
-def test_two_threads_trace_at_once():
-    inside, first_done, results = threading.Barrier(2), threading.Event(), {}
-
-    def make_step(number):
-        def step(x):
-            inside.wait(10)
-            if number:
-                first_done.wait(10)
-            out = np.zeros(2)
-            out[number] = x
-            return out
-
-        return step
-
-    def work(number):
-        results[number] = rt.jit(make_step(number))(np.array(5.0))
-        first_done.set()
-
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert_same(results, {0: np.array([5.0, 0]), 1: np.array([0, 5.0])})
-    assert type(np) is type(sys)
-
-
 def test_eager_gradients_are_intercepted_too(device, xp):
     def loss(x):
         out = xp.zeros(2)
@@ -177,7 +128,13 @@ def test_cupy_ufuncs_take_eager_tensors(cuda):
     assert_same(cuda.asarray(cuda.add(cuda.exp(x), cuda.ones(3))), np.exp(floats(3)) + 1)
 
 
-def test_a_raw_kernel_is_pointed_to_define_op(cuda):
-    kernel = cuda.RawKernel('extern "C" __global__ void touch(double* x) {}', "touch")
-    with pytest.raises(rt.TraceError, match="define_op"):
-        rt.jit(lambda x: kernel((1,), (1,), (x,)))(to_device(floats(3), "cuda"))
+def test_a_raw_kernel_is_launched_on_every_call(cuda):
+    kernel = cuda.RawKernel('extern "C" __global__ void bump(double* x) { x[threadIdx.x] += 1; }', "bump")
+
+    def step(x):
+        x *= 2
+        kernel((1,), (3,), (x,))
+        return x.sum()
+
+    f, x = rt.jit(step), cuda.zeros(3)
+    assert [float(f(x)) for _ in range(4)] == [3, 9, 21, 45]

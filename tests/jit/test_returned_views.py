@@ -68,16 +68,14 @@ def test_rows_on_the_gpu(cuda, step):
     np.testing.assert_equal(to_host(rt.jit(step)(*to_device(arguments(), "cuda"))), step(*arguments()))
 
 
-def test_a_write_through_a_reshape_that_only_some_values_make_a_view_is_refused():
+def test_a_write_through_a_reshape_that_only_some_values_make_a_view():
     @rt.jit
     def step(x, width):
         x[:, : width[0]].ravel()[0] = 7
 
-    x = np.zeros((2, 3))
-    step(x, np.array([2]))
-    with pytest.raises(rt.TraceError, match="Whether a reshape is a view"):
-        step(x, np.array([3]))
-    assert not x.any()
+    for width in (2, 3, 2, 3):
+        step(x := np.zeros((2, 3)), np.array([width]))
+        assert x.sum() == (7 if width == 3 else 0)
 
 
 def test_a_product_fills_a_stack_of_outputs():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections import Counter, OrderedDict
 from fractions import Fraction
 from pathlib import Path
@@ -25,7 +26,7 @@ def traces(function, calls, **options):
 
 
 def steps_per_call(f):
-    return len(f._entries[0].guard.steps)
+    return len(f._start.blocks[0].check.steps)
 
 
 @pytest.mark.parametrize(("dynamic", "count"), [(None, 2), (True, 1), (False, 6)])
@@ -57,10 +58,11 @@ def test_written_overlaps_that_move():
     def step(a, b):
         a += b
 
-    f, z = rt.jit(step), np.ones(40)
+    f, mine, theirs = rt.jit(step), np.ones(40), np.ones(40)
     for i in range(12):
-        f(z[i : i + 20], z[13:33])
-    assert f.cache_info().traces == 2
+        f(mine[i : i + 20], mine[13:33])
+        step(theirs[i : i + 20], theirs[13:33])
+    assert (mine == theirs).all() and f.cache_info().traces == 1
 
 
 def test_a_scalar_that_cannot_be_dynamic_falls_back_and_leaves_the_others_dynamic():
@@ -92,7 +94,8 @@ def test_errors_of_dynamic_values_are_pythons_and_numpys():
         f(X, X, 0)
     with pytest.raises(ValueError, match=r"\(3,\).*\(5,\)"):
         f(X, np.ones(5), 1)
-    assert f(np.ones(7), np.ones(7), 8)[0] == 0.25 and f.cache_info().traces == 2
+    before = f.cache_info()
+    assert f(np.ones(7), np.ones(7), 8)[0] == 0.25 and f.cache_info().hits == before.hits + 1 and before.size == 2
 
 
 def test_a_branch_on_a_size_found_late():
@@ -137,21 +140,21 @@ def test_large_data_of_other_kinds_is_checked_only_once_it_is_used(kind):
     assert not g(X, len).any()
 
 
-def test_many_small_unused_lists_are_not_all_checked():
+def test_many_small_unused_lists_are_not_checked():
     rows = [[[1.0] * 20 for _ in range(20)] for _ in range(20)]
     f = rt.jit(lambda x: x * rows[19][19][19])
     f(X)
-    assert steps_per_call(f) < 2500
+    assert steps_per_call(f) < 40
     rows[19][19][19] = 2.0
     assert f(X)[1] == 2
 
 
 def test_an_entry_that_changes_but_is_never_read():
     calls = [({"x": X, "name": f"batch {i}", "sizes": [0] * i},) for i in range(10)]
-    assert traces(lambda batch: batch["x"] * 2, calls) == 2
+    assert traces(lambda batch: batch["x"] * 2, calls) == 1
 
 
-def test_a_log_is_appended_to_only_while_tracing():
+def test_a_log_is_appended_to_on_every_call():
     def step(x):
         log.append(("ran", x.shape[0]))
         return x + 1
@@ -160,11 +163,11 @@ def test_a_log_is_appended_to_only_while_tracing():
     for n in (2, 2, 3, 4, 5):
         f(np.ones(n))
         log.append("called")
-    assert [entry for entry in log if entry != "called"] == [("ran", 2), ("ran", 3)]
-    assert type(log) is list and type(log[3][1]) is int
+    assert [entry for entry in log if entry != "called"] == [("ran", n) for n in (2, 2, 3, 4, 5)]
+    assert type(log[-2][1]) is int and f.cache_info().traces == 2
 
 
-def test_a_log_that_grows_by_addition_stops_being_traced():
+def test_a_log_that_grows_by_addition():
     def step(x):
         owner.log += [1]
         return x + 1
@@ -172,7 +175,7 @@ def test_a_log_that_grows_by_addition_stops_being_traced():
     f, owner = rt.jit(step), SimpleNamespace(log=[])
     for _ in range(10):
         f(X)
-    assert f.cache_info().traces == 2
+    assert owner.log == [1] * 10 and f.cache_info().traces == 1
 
 
 def test_a_new_generator_on_each_call():
@@ -183,16 +186,16 @@ def test_a_new_generator_on_each_call():
     for seed in range(6):
         ours, theirs = np.random.default_rng(seed), np.random.default_rng(seed)
         assert_same((f(X, ours), ours.random()), (step(X, theirs), theirs.random()))
-    assert f.cache_info().traces == 2
+    assert f.cache_info().traces == 1
 
 
 def test_the_whole_part_of_a_float_keeps_one_graph():
-    assert traces(lambda x, t: x * 0.5 ** int(t / 10), [(X, t) for t in range(20)]) == 3
+    assert traces(lambda x, t: x * 0.5 ** int(t / 10), [(X, t) for t in range(20)]) == 2
 
 
 def test_arithmetic_on_a_drawn_float_needs_no_host():
     graph = rt.jit(lambda x: x * (1 - np.random.rand() / 2)).graph(X)
-    assert [node.op for node in graph.execution_order if node.is_host] == ["random.rand"]
+    assert not any(node.is_host for node in graph.execution_order)
 
 
 @pytest.mark.parametrize(("unused", "bad"), [(lambda t: math.log(t), -1.0), (lambda t: 2.0**t, 1e9), (round, math.nan)])
@@ -211,10 +214,10 @@ def test_arithmetic_whose_result_is_not_used_still_raises(unused, bad):
 
 
 def test_the_line_that_needs_a_changing_number_is_named():
-    f = rt.jit(step := lambda x, t: x * float(t))
-    for t in range(3):
+    f = rt.jit(step := lambda x, t: sum(x * i for i in range(t)))
+    for t in range(1, 4):
         f(X, t)
-    assert f.explain().endswith(f"Python needs the number itself (at {__file__}, line {step.__code__.co_firstlineno})")
+    assert f.explain().endswith(f"(at {__file__}, line {step.__code__.co_firstlineno})")
 
 
 def test_the_end_of_a_growing_history_needs_no_more_traces():
@@ -233,3 +236,39 @@ def test_equal_values_of_the_standard_library_share_a_trace():
     f = rt.jit(lambda x, share, path: x * float(share) * len(path.name))
     assert [f(np.ones(1), Fraction(1, n), Path("ab"))[0] for n in (2, 2, 4, 4)] == [1, 1, 0.5, 0.5]
     assert f.cache_info().traces == 2
+
+
+def test_state_that_is_written_and_never_read_costs_no_second_trace():
+    class Layer:
+        def forward(self, x):
+            self.x, self.y = x, np.tanh(x)
+            return self.y
+
+    f, layer = rt.jit(Layer.forward), Layer()
+    assert all(f(layer, X + i) is layer.y for i in range(4)) and f.cache_info().traces == 1
+
+
+def test_one_entry_of_a_large_dict_is_written_at_no_cost_for_the_others():
+    def guard_length(count):
+        table = dict.fromkeys(range(count), X.copy())
+        f = rt.jit(lambda x: table.__setitem__(3, table[3] + x))
+        f(X), f(X)
+        assert table[3].tolist() == [0, 3, 6] and f.cache_info().traces == 1
+        return steps_per_call(f) + len(f._start.blocks[0].finish.steps)
+
+    assert guard_length(100) == guard_length(10_000)
+
+
+@pytest.mark.parametrize("is_loop", [True, False])
+def test_a_branch_for_each_of_k_layers_needs_about_2k_graphs(is_loop):
+    layers = 10
+    body = "    if x[{0}] > 0:\n        w[{0}] += np.tanh(x).sum()\n    else:\n        w[{0}] -= np.exp(x).max()\n"
+    source = "".join(map(body.format, range(layers)))
+    if is_loop:
+        source = f"    for k in range({layers}):\n" + textwrap.indent(body.format("k"), "    ")
+    exec("def step(w, x):\n" + source, scope := {"np": np})
+    f, mine, theirs = rt.jit(scope["step"], strict=True), np.zeros(layers), np.zeros(layers)
+    for x in np.random.default_rng(0).standard_normal((200, layers)):
+        f(mine, x), scope["step"](theirs, x)
+    assert_same(mine, theirs)
+    assert f.cache_info().size <= 2 * layers + 1 and f.cache_info().hits >= 185

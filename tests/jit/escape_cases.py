@@ -3,7 +3,7 @@
 import enum
 import math
 import threading
-from functools import partial
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -149,3 +149,29 @@ def labels_and_records_that_change_in_place(jit):
     names, records = np.array(["a"]), np.zeros(1, [("k", "f8")])
     f, record = jit(lambda x, record: x * (names[0] == "a") + record["k"]), records[0]
     return [f(X, record) for names[0], records["k"] in [("a", 0), ("a", 1), ("b", 1)]]
+
+
+def memoised_table_that_changes(jit):
+    table = cache(lambda n: np.ones(n))
+    f = jit(lambda x: x + table(3))
+    return [f(X) for table(3)[0] in TIMES]
+
+
+def masked_arrays_matrices_and_records_made_inside(jit):
+    def step(x):
+        rows = np.zeros(3, [("name", "U2"), ("size", float)])
+        rows["size"] = x
+        return np.ma.masked_greater(x, 3).sum() + rows["size"].max() + (np.asmatrix(x) * np.asmatrix(x).T).item()
+
+    f = jit(step)
+    return [f(X + i / 2) for i in TIMES]
+
+
+def generator_function_that_writes_between_items(jit):
+    def running(x):
+        for index in range(3):
+            x[index] += 1
+            yield x.sum()
+
+    f, x = jit(running), X.copy()
+    return [(total, x.copy()) for _ in TIMES for total in f(x)]

@@ -3,10 +3,10 @@
 import pytest
 
 import opruntime as rt
-from calls import escape_cases, memory_cases, state_cases
+from jit import escape_cases, everyday_python, memory_cases, state_cases
 from support.outcomes import cases_in, check_case
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has been traced", "ignore:next")
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs as plain Python")
 
 
 @pytest.mark.parametrize("case", cases_in(state_cases) + cases_in(escape_cases) + cases_in(memory_cases))
@@ -18,3 +18,9 @@ def test_case(case, dynamic):
 @pytest.mark.parametrize("case", cases_in(memory_cases))
 def test_case_on_the_gpu(case, cuda):
     check_case(case, rt.jit(device="cuda"))
+
+
+@pytest.mark.parametrize("case", cases_in(everyday_python))
+def test_everyday_python_replays(case, device):
+    (step,) = check_case(case, rt.jit(device=device, strict=True))
+    assert step.cache_info().hits >= everyday_python.CALLS - 8
