@@ -89,7 +89,7 @@ PROGRAMS = {
     "pickle": pickled,
     "pprint": lambda: pprint.pformat(DATA, width=40, compact=True),
     "re": lambda: re._compiler._code(re._parser.parse(r"(?P<a>x+?|[^a-f\d]){2,3}(?<!y)(?(a)\b|z)"), 0),
-    "shlex": lambda: shlex.split('a \'b c\' "d\\"e" # f', comments=True),
+    "shlex": lambda: [shlex.shlex(text, posix=True).get_token() for text in ("'b c' d", "# e\nf")],
     "statistics": lambda: (statistics.stdev([1.5, 2, 9]), statistics.quantiles(range(9)), statistics.fmean(iter([1]))),
     "textwrap": lambda: textwrap.fill(SOURCE[:900], 30, max_lines=20),
     "tomllib": lambda: tomllib.loads('[a.b]\nx = [1, 0x1f, {y = "\\u00e9"}]\n[[c]]\nt = 1979-05-27T07:32:00Z'),

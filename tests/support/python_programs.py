@@ -203,7 +203,7 @@ _OUTSIDE_CHANGES = _choices(
     numbers.append(call) | numbers[:1] = [call] | numbers = [call, 1, 1] | history.clear() | recent.append(call)
     seen.add(call) | ordered["b"] = call | groups.clear() | settings.depth = call | slotted.k = call | space.k = True
     lazy.size = call | advance() | advance, peek = make_counter(call) | rng = np.random.default_rng(1) | rng.random()
-    dice.seed(3) | countdown.left = 2 | bias = bias.astype(np.float32) | bias.flags.writeable = False"""
+    dice.seed(3) | countdown.left = 2 | bias = bias.astype(np.float32) | space.v = np.broadcast_to(1.0, 3)"""
 )
 _ARGUMENTS = {
     "x": "np.array([1.0, 2, -1]) | np.array([1.0, -2, 3]) * (call % 3 - 1) | np.arange(3.0) + call | weights | row",
