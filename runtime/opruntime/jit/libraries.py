@@ -38,7 +38,7 @@ _COMPUTING_MODULES = (
     "cupyx",
 )
 _WORDS_FOR_EFFECTS = (
-    *("load", "save", "fromfile", "fromregex", "txt", "err", "print", "_str", "2string", "array_repr", "bufsize"),
+    *("load", "save", "fromfile", "fromregex", "txt", "err", "print", "array_str", "2string", "array_repr", "bufsize"),
     *("show", "test", "get_", "set_", "iters", "backend", "asnumpy", "pinned", "plan"),
 )
 
