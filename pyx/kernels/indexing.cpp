@@ -1,4 +1,4 @@
-// gather, scatter and zero_fill.
+// scatter and zero_fill. A gather is a step of a loop: see loop_copies.cpp.
 #include "elements.h"
 #include "threads.h"
 
@@ -41,11 +41,11 @@ struct Selection {
 
     // As `for_each_run`, where each slice is one element. Nothing but the loads of the indices comes between visits.
     template <class Visit>
-    OPRUNTIME_INLINE void for_each_element(Range slices, int64_t bytes, const Visit& visit) const {
+    OPRUNTIME_INLINE void for_each_element(int64_t bytes, const Visit& visit) const {
         char *const start = pointer<char>(x), *const packed = pointer<char>(dense);
         const auto each = [&](const auto& offset) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-            for (int64_t at = slices.begin; at < slices.end; ++at) visit(start + offset(at), packed + at * bytes);
+            for (int64_t at = 0; at < count; ++at) visit(start + offset(at), packed + at * bytes);
         };
         const Index first = indices()[0], last = indices()[index_count - 1];
         if (index_count == 1) return each([=](int64_t at) { return first.offset(at); });
@@ -53,16 +53,16 @@ struct Selection {
         each([&](int64_t at) { return first.offset(at) + further_offset(at, 0); });
     }
 
-    // Calls visit(place in x, place in dense) for the runs of these slices, from column `first` on.
+    // Calls visit(place in x, place in dense) for the runs of each slice, from column `first` on.
     template <class Visit>
-    OPRUNTIME_INLINE void for_each_run(Range slices, int64_t first, const Visit& visit) const {
+    OPRUNTIME_INLINE void for_each_run(int64_t first, const Visit& visit) const {
         const int64_t runs = runs_per_slice(), run_bytes = run().size * itemsize;
         char* const start = pointer<char>(x) + first * run().stride;
-        char* packed = pointer<char>(dense) + slices.begin * runs * run_bytes + first * itemsize;
+        char* packed = pointer<char>(dense) + first * itemsize;
         const int64_t* const leading = pointer<const int64_t>(indices()[0].values);
         const int64_t leading_stride = indices()[0].stride;
         const bool is_plain = index_count == 1 && runs == 1;
-        for (int64_t slice = slices.begin; slice < slices.end; ++slice) {
+        for (int64_t slice = 0; slice < count; ++slice) {
             for (int64_t number = 0; number < runs; ++number, packed += run_bytes) {
                 visit(start + leading[slice] * leading_stride + (is_plain ? 0 : further_offset(slice, number)), packed);
             }
@@ -82,31 +82,27 @@ private:
 };
 
 // `itemsize` is a std::integral_constant for the usual sizes, which turns each copy into one move.
-template <bool Gathers, class Bytes>
-void move_items(const Selection& selection, Range slices, Range columns, Bytes itemsize) {
+template <class Bytes>
+void move_items(const Selection& selection, Range columns, Bytes itemsize) {
     const int64_t length = columns.end - columns.begin, stride = selection.run().stride;
     const bool is_one_block = stride == int64_t{itemsize} && length > 4;
-    const auto move = [](char* x, char* dense, size_t bytes) {
-        std::memcpy(Gathers ? dense : x, Gathers ? x : dense, bytes);
-    };
     if (selection.picks_elements()) {
-        return selection.for_each_element(slices, itemsize, [=](char* x, char* dense) { move(x, dense, itemsize); });
+        return selection.for_each_element(itemsize, [=](char* x, char* dense) { std::memcpy(x, dense, itemsize); });
     }
-    selection.for_each_run(slices, columns.begin, [=](char* x, char* dense) {
-        if (is_one_block) return move(x, dense, length * itemsize);
+    selection.for_each_run(columns.begin, [=](char* x, char* dense) {
+        if (is_one_block) return void(std::memcpy(x, dense, length * itemsize));
 #pragma GCC unroll 4
-        for (int64_t item = 0; item < length; ++item) move(x + item * stride, dense + item * itemsize, itemsize);
+        for (int64_t item = 0; item < length; ++item) std::memcpy(x + item * stride, dense + item * itemsize, itemsize);
     });
 }
 
-template <bool Gathers>
-void move(const Selection& selection, Range slices, Range columns) {
+void move(const Selection& selection, Range columns) {
     switch (selection.itemsize) {
-        case 1: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 1>{});
-        case 2: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 2>{});
-        case 4: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 4>{});
-        case 8: return move_items<Gathers>(selection, slices, columns, std::integral_constant<int64_t, 8>{});
-        default: return move_items<Gathers>(selection, slices, columns, selection.itemsize);
+        case 1: return move_items(selection, columns, std::integral_constant<int64_t, 1>{});
+        case 2: return move_items(selection, columns, std::integral_constant<int64_t, 2>{});
+        case 4: return move_items(selection, columns, std::integral_constant<int64_t, 4>{});
+        case 8: return move_items(selection, columns, std::integral_constant<int64_t, 8>{});
+        default: return move_items(selection, columns, selection.itemsize);
     }
 }
 
@@ -116,12 +112,12 @@ void combine_into(const Selection& selection, Range columns) {
     if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4 &&
                   How == elements::Combiner::kAdd) {  // counts and gradients
         if (selection.picks_elements()) {
-            return selection.for_each_element({0, selection.count}, sizeof(T), [](char* place, const char* dense) {
+            return selection.for_each_element(sizeof(T), [](char* place, const char* dense) {
                 *reinterpret_cast<T*>(place) += *reinterpret_cast<const T*>(dense);
             });
         }
     }
-    selection.for_each_run({0, selection.count}, columns.begin, [=](char* place, const char* dense) {
+    selection.for_each_run(columns.begin, [=](char* place, const char* dense) {
         T* x = reinterpret_cast<T*>(place);
         const T* values = reinterpret_cast<const T*>(dense);
         int64_t item = 0;
@@ -147,18 +143,9 @@ int scatter_by_columns(const Selection& selection, const Scatter& scatter) {
 
 }  // namespace
 
-OPRUNTIME_KERNEL(gather) {
-    const Selection& selection = *reinterpret_cast<const Selection*>(words);
-    const int64_t tasks = std::min<int64_t>(selection.count, threads::worthwhile(selection.nanoseconds()));
-    threads::parallel_for(tasks, [&](int64_t task) {
-        move<true>(selection, threads::share(selection.count, task, tasks), {0, selection.run().size});
-    });
-    return kDone;
-}
-
 OPRUNTIME_KERNEL(scatter) {
     const Selection& selection = *reinterpret_cast<const Selection*>(words);
-    return scatter_by_columns(selection, [&](Range columns) { move<false>(selection, {0, selection.count}, columns); });
+    return scatter_by_columns(selection, [&](Range columns) { move(selection, columns); });
 }
 
 OPRUNTIME_KERNEL(scatter_combine) {

@@ -139,6 +139,29 @@ void copy(const Step& step, const Frame& frame, Extent extent) {
     });
 }
 
+// The views are the table, the offsets from it in elements, and the result. After a failed check the index is 0, which
+// an empty table lacks; and nothing will look at the results.
+template <class T>
+void gather(const Step& step, const Frame& frame, Extent extent) {
+    if (frame.faulted) return;
+    for_each_run<3>(step, frame, extent, [](auto data, auto strides, int64_t count) __attribute__((always_inline)) {
+        const auto source = [&](int64_t at, int64_t table_stride, int64_t offset_stride) {
+            return displaced(data[0],
+                             at * table_stride + read<int64_t>(data[1] + at * offset_stride) * int64_t{sizeof(T)});
+        };
+        if (strides[1] == 0) return copy_run<T>(source(0, 0, 0), strides[0], data[2], strides[2], count);
+        const auto run = [&](int64_t table_stride, int64_t offset_stride,
+                             int64_t result_stride) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+            for (int64_t at = 0; at < count; ++at) {
+                write(data[2] + at * result_stride, read<T>(source(at, table_stride, offset_stride)));
+            }
+        };
+        if (strides[0] == 0 && strides[1] == 8 && strides[2] == sizeof(T)) run(0, 8, sizeof(T));
+        else run(strides[0], strides[1], strides[2]);
+    });
+}
+
 // Broadcasts a value that varies along one tile axis over a slot. A line's last vector runs on into the
 // next line or the slot's padding, so those go first.
 template <class T>
@@ -197,6 +220,11 @@ OPRUNTIME_ROUTINE(copy_2) { copy<uint16_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_4) { copy<uint32_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_8) { copy<uint64_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(copy_16) { copy<Pair>(step, frame, extent); }
+OPRUNTIME_ROUTINE(gather_1) { gather<uint8_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(gather_2) { gather<uint16_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(gather_4) { gather<uint32_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(gather_8) { gather<uint64_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(gather_16) { gather<Pair>(step, frame, extent); }
 OPRUNTIME_ROUTINE(expand_4) { expand<uint32_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(expand_8) { expand<uint64_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(where_1) { where<uint8_t>(step, frame, extent); }

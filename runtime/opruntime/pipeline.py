@@ -1,5 +1,6 @@
 """The stages from a traced graph to its executor, in order."""
 
+import gc
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,14 @@ def build(
     defer_faults: bool = False,
 ) -> Executor:
     """`arena` is shared with other graphs, whose runs must then not overlap with this one's."""
-    kernels = KernelGraph(simplified(graph) if simplify else graph, arena or Arena(device))
-    return Executor(kernels, replay=replay, defer_faults=defer_faults)
+    was_collecting = gc.isenabled()
+    gc.disable()  # the passes make many objects and free few, so each collection would only scan them again
+    try:
+        kernels = KernelGraph(simplified(graph) if simplify else graph, arena or Arena(device))
+        return Executor(kernels, replay=replay, defer_faults=defer_faults)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def simplified(graph: Graph) -> Graph:

@@ -16,7 +16,7 @@ from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 
 _RUNS = 7
-_MOVES = ("load", "store", "literal", "size", "iota")
+_MOVES = ("load", "gather", "store", "literal", "size", "iota")
 # Where the forward pass's result and weight are, among the two factors and the output.
 _CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
 
@@ -114,11 +114,12 @@ def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]
 
 def _bytes(node: KernelNode, value: Any) -> int:
     """What it reads and writes, with a broadcast element counted once."""
-    refs = node.spec.inputs + node.spec.outputs
+    refs, gathered = node.spec.inputs + node.spec.outputs, 0
     if node.spec.op == "fused":
         instructions = [instruction for loop in node.spec.attributes for instruction in loop.instructions]
         refs = [i.detail for i in instructions if i.op in ("load", "store", "column_sum")]
-    return sum(
+        gathered = sum(i.dtype.itemsize * prod(value(i.detail.shape)) for i in instructions if i.op == "gather")
+    return gathered + sum(
         ref.dtype.itemsize * prod(n for n, stride in zip(value(ref.shape), ref.strides, strict=True) if stride != 0)
         for ref in refs
     )

@@ -3,6 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+import opruntime as rt
 from opruntime.ir.kernel import KernelSpec
 from support.cpu_kernels import Guards, refer, run_spec
 
@@ -53,9 +54,61 @@ def selections(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_gather(dtype):
-    for guards, x, indices, out in selections(dtype):
-        run(guards, "gather", [x, *indices], out)
-        assert out.tobytes() == x[indices].tobytes()
+    for _, x, indices, _ in selections(dtype):
+        assert rt.jit(lambda x, indices: x[indices], strict=True)(x, indices).tobytes() == x[indices].tobytes()
+
+
+def test_gathers_join_the_loop_that_uses_them():
+    rng = np.random.default_rng(0)
+    users, items = rng.integers(-3, 4, (2, 50, 24)).astype(np.float32)
+    i, j = rng.integers(-50, 50, (2, 3000))
+    scores = rt.jit(lambda users, items, i, j: (users[i] * items[j]).sum(axis=1))
+    np.testing.assert_array_equal(scores(users, items, i, j), (users[i] * items[j]).sum(axis=1))
+    assert scores.graph(users, items, i, j).arena_size == 0
+
+
+def permute_in_place(x, i):
+    x[...] = x[i]
+
+
+def gather_a_new_value(x, i):
+    y = x * 2
+    return y[i] + y
+
+
+def gather_between_writes(x, i):
+    x += 1
+    picked = x[i]
+    x *= 3
+    return picked + x
+
+
+def gather_from_one_row(x, i):
+    return (x[:1] + 1)[i * 0] + x
+
+
+def follow_pointers(x, i):
+    i[...] = i[i]
+    return x[i[i]]
+
+
+@pytest.mark.parametrize("shape", [(5000,), (300, 20)])
+@pytest.mark.parametrize(
+    "function", [permute_in_place, gather_a_new_value, gather_between_writes, gather_from_one_row, follow_pointers]
+)
+def test_a_gather_sees_its_whole_table_as_it_was(function, shape):
+    rng = np.random.default_rng(0)
+    theirs = [rng.random(shape), rng.permutation(shape[0])]
+    ours = [array.copy() for array in theirs]
+    np.testing.assert_equal([rt.jit(function, strict=True)(*ours), ours], [function(*theirs), theirs])
+
+
+def test_a_bad_index_into_an_empty_table_reads_nothing():
+    total = rt.jit(lambda x, mask, i: (x[mask][i] * 2).sum())
+    x, i = np.ones(4), np.zeros(3, int)
+    assert total(x, np.ones(4, bool), i) == 6
+    with pytest.raises(IndexError):
+        total(x, np.zeros(4, bool), i)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -117,8 +170,7 @@ def test_offsets_beyond_32_bits():
     x = np.zeros((2**16 + 1, 2**16), np.uint8)  # only the pages that are touched take memory
     rows, columns = np.array([2**16, 1]), np.array([7, 7])
     run(Guards(), "scatter", [np.array([5, 6], np.uint8), rows, columns], x, "add")
-    out = np.empty(2, np.uint8)
-    run(Guards(), "gather", [x, rows, columns], out)
+    out = rt.jit(lambda x, rows, columns: x[rows, columns], strict=True)(x, rows, columns)
     assert out.tolist() == [x[-1, 7], x[1, 7]] == [5, 6]
 
 

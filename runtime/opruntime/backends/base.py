@@ -87,6 +87,7 @@ class Device(ABC):
     name: str  # "cpu" or "cuda:N"
     xp: ModuleType  # numpy or cupy
     sums_columns = False  # whether loops may hold `column_sum`
+    gathers_in_loops = False  # or `gather`
     half_matmul = False
     has_epilogues = True  # whether matmul takes a broadcast addend and relu at no further launch
     has_costly_launches = False  # whether passes/launches.py pays

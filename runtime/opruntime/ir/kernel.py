@@ -80,6 +80,7 @@ class Instruction(NamedTuple):
     | random_bits   | key, counter  |              | Philox2x32-10 of the uint64 counter; see the primitive |
     | a ufunc name  | as the ufunc  |              | as NumPy; the arguments have the dtypes of one of its loops |
     | check_index   | index, size   | fault code   | `index`, plus `size` if negative; if out of range, 0 and a fault |
+    | gather        | offset        | Ref          | the element that lies `offset` elements further on |
     | reduce        | x             | ufunc name   | add, multiply, maximum or minimum over the row, in x's dtype |
     | store         | x             | Ref          | nothing; at level ROW it writes once a row |
     | column_sum    | x             | Ref          | nothing; writes the sum over all rows, for each place in a row |
@@ -100,7 +101,8 @@ class Loop(NamedTuple):
 
     The first `row_rank` axes number the rows and the rest run along a row. A plain elementwise loop
     and a reduction of everything both have one row. A store may hit the very element that a load of
-    the same index reads, and loads always yield what was there before the loop. No other overlap occurs.
+    the same index reads, and loads always yield what was there before the loop. No other overlap occurs,
+    and no store goes to a buffer that the loop gathers from.
     """
 
     shape: Shape
@@ -136,7 +138,8 @@ class KernelSpec:
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two
     strides is 1. The addend has c's shape and dtype, and may be c itself. Inputs are float32, float64,
     or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32).
-    gather, scatter: x has any strides. The indices are int64, in range, and of one shape. `combine` is
+    gather, scatter: x has any strides. A device that `gathers_in_loops` sees no gather kernel.
+    The indices are int64, in range, and of one shape. `combine` is
     None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.
     Other primitives reach the back end under their own name, with their own attributes. Those of
     convolution and pooling are described in `primitives/convolution.py` and `primitives/pooling.py`, and those of

@@ -25,6 +25,7 @@ from opruntime.passes.statements import (
 from opruntime.primitives.control import Branch, Loop
 from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
 from opruntime.primitives.host import Opaque
+from opruntime.primitives.indexing import GATHER
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANSPOSE, UPDATE, Alias, Path, View
@@ -159,6 +160,8 @@ class _Assigner:
                 ref = self._matmul(node)
             elif isinstance(primitive, Reduce):
                 ref = self._reduce(node, primitive)
+            elif primitive is GATHER and self.device.gathers_in_loops:
+                ref = self._gather(node)
             elif primitive is UPDATE:
                 ref = self._update(node)
             elif primitive is EMPTY:
@@ -262,6 +265,16 @@ class _Assigner:
         statement = Statement(op, primitive.name, [source], [result], primitive.combine, node.line)
         statement.loop_over([source], _stretched(result, source.shape), rows + along).row_rank = len(rows)
         self.lowered.statements.append(statement)
+        return result
+
+    def _gather(self, node: Node) -> Ref:
+        table, indices = self._operand(node.operands[0], strided=True), [*map(self._ref, node.operands[1:])]
+        shape, leading, count = node.outputs[0].shape, len(indices[0].shape), len(indices)
+        reads = [Ref(table.buffer, shape, (0,) * leading + table.strides[count:], table.offset)]
+        reads += [Ref(ref.buffer, shape, ref.strides + (0,) * (len(shape) - leading), ref.offset) for ref in indices]
+        result = _fresh(shape, table.dtype)
+        statement = Statement("gather", "gather", [table, *indices], [result], table.strides[:count], node.line)
+        self.lowered.statements.append(statement.loop_over(reads, result))
         return result
 
     def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:

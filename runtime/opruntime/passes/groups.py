@@ -40,6 +40,7 @@ class Group:
         self.operand_count = 0
         self.streams: set[tuple[Buffer, Size]] = set()  # the arrays that it is sure to walk, with their offsets
         self.reductions = 0
+        self.tables: set[Buffer] = set()  # what it gathers from
         self._changed: list[tuple[Member, list[Ref], bool]] = []  # as they were before the last `_fit`
         if root.shape is None:
             for ref in root.inputs + root.outputs:  # a kernel may update its output
@@ -53,6 +54,10 @@ class Group:
             return False
         if statement.op == "column_sum" and statement.write.buffer in self.accesses:
             return False  # its result is whole only after the last row
+        if statement.write.buffer in self.tables or (
+            statement.op == "gather" and self._stores(statement.reads[0].buffer)
+        ):
+            return False
         if statement.shape == self.shape and statement.row_rank is None:
             member = Member(statement, [statement.write, *statement.reads], False)
             if self._agrees(member):
@@ -78,6 +83,9 @@ class Group:
             if any(ref.strides) and ref.buffer.home not in COMPUTED:
                 self.streams.add((ref.buffer, ref.offset))
 
+    def _stores(self, buffer: Buffer) -> bool:
+        return any(index == 0 for _, index in self.accesses.get(buffer, ()))
+
     def _agrees(self, member: Member) -> bool:
         """Whether every buffer that it shares with the loop is met at the same index, or not at all."""
         for index, ref in enumerate(member.refs):
@@ -95,6 +103,8 @@ class Group:
     def _add(self, member: Member, loads: dict[Buffer, int], keep: bool = False) -> None:
         self.members.append(member)
         self.reductions += member.statement.op == "reduce"
+        if member.statement.op == "gather":
+            self.tables.add(member.refs[1].buffer)
         write = member.refs[0]
         buffer = write.buffer
         remaining, overwritten = [], False

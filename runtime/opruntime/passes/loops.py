@@ -8,6 +8,7 @@ from opruntime.ir.kernel import Buffer, Home, Instruction, KernelSpec, Level, Lo
 from opruntime.ir.symbolic import Shape
 from opruntime.passes.groups import Group
 from opruntime.passes.memory_budget import SLACK_BYTES, arena_bytes
+from opruntime.primitives.views import INDEX
 
 SCALAR, ROW, ELEMENT = Level
 
@@ -65,7 +66,7 @@ class _LoopWriter:
             statement = member.statement
             write, *reads = member.refs
             arguments = []
-            for ref, given in zip(reads, statement.inputs, strict=True):
+            for ref, given in [*zip(reads, statement.inputs, strict=True)][statement.op == "gather" :]:
                 key = (ref.buffer, ref.strides, ref.offset)
                 if key not in values:
                     values[key] = self._fetch(ref, given)
@@ -73,6 +74,9 @@ class _LoopWriter:
             op, dtype = statement.op, write.buffer.dtype
             if op == "copy" or op == "column_sum":
                 result = arguments[0]
+            elif op == "gather":
+                self.inputs.append(statement.inputs[0])
+                result = self._gather(self._merged(reads[0]), arguments, statement.detail)
             else:
                 if op == "reduce" and len(arguments) == 2:  # a small matrix product
                     level = max(instructions[a].level for a in arguments)
@@ -93,6 +97,27 @@ class _LoopWriter:
         self.instructions.append(Instruction(op, dtype, arguments, detail, level))
         return len(self.instructions) - 1
 
+    def _gather(self, table: Ref, indices: list[int], strides: Shape) -> int:
+        offset = None
+        for term, stride in zip(indices, strides, strict=True):
+            if stride != 1:
+                is_fixed = isinstance(stride, int)
+                factor = self._emit(
+                    "literal" if is_fixed else "size", INDEX, (), INDEX.type(stride) if is_fixed else stride, SCALAR
+                )
+                term = self._on_indices("multiply", term, factor)
+            offset = term if offset is None else self._on_indices("add", offset, term)
+        assert offset is not None
+        return self._emit(
+            "gather", table.dtype, (offset,), table, max(self.instructions[offset].level, self._level(table))
+        )
+
+    def _on_indices(self, op: str, *arguments: int) -> int:
+        return self._emit(op, INDEX, arguments, None, max([self.instructions[each].level for each in arguments]))
+
+    def _level(self, ref: Ref) -> Level:
+        return ELEMENT if any(ref.strides[self.row_rank :]) else ROW if any(ref.strides) else SCALAR
+
     def _merged(self, ref: Ref) -> Ref:
         return Ref(ref.buffer, self.shape, tuple([ref.strides[axis] for axis in self.axes]), ref.offset)
 
@@ -103,7 +128,7 @@ class _LoopWriter:
                 "literal" if buffer.home is Home.LITERAL else "size", buffer.dtype, (), buffer.contents, SCALAR
             )
         ref = self._merged(ref)
-        level = ELEMENT if any(ref.strides[self.row_rank :]) else ROW if any(ref.strides) else SCALAR
+        level = self._level(ref)
         if buffer.home is Home.IOTA:
             return self._emit("iota", buffer.dtype, (), ref.layout, level)
         self.inputs.append(given)

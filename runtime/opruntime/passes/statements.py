@@ -15,7 +15,8 @@ class Statement:
     """A whole kernel, or, if it has a `shape`, one instruction of a loop over that shape.
 
     In a loop `reads` and `write` have the loop's shape, while `inputs` and `outputs` keep the shapes
-    that the graph gave them. A reduce or column_sum has `row_rank` leading axes of rows.
+    that the graph gave them. A reduce or column_sum has `row_rank` leading axes of rows. A gather first reads
+    its table, at index 0 of the indexed axes, whose strides are its `detail`; it may touch any element of that buffer.
     """
 
     __slots__ = ("detail", "inputs", "line", "name", "op", "outputs", "reads", "row_rank", "shape", "write")

@@ -25,7 +25,6 @@ def _jump_kernel(spec: KernelSpec) -> KernelMod:
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "jump": _jump_kernel,
     "matmul": matmul_kernel,
-    "gather": indexing.gather_kernel,
     "scatter": indexing.scatter_kernel,
     "scan": indexing.scan_kernel,
     "ordered_product": indexing.ordered_product_kernel,
@@ -47,7 +46,7 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
 class CpuDevice(Device):
     name = "cpu"
     xp = np
-    sums_columns = captures_jumps = True
+    sums_columns = gathers_in_loops = captures_jumps = True
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:

@@ -35,11 +35,6 @@ def _selection(x: Ref, indices: list[Ref], dense: Ref) -> list[Size | Ref]:
     return words + [number for axis in axes for number in axis]
 
 
-def gather_kernel(spec: KernelSpec) -> KernelMod:
-    (x, *indices), (out,) = spec.inputs, spec.outputs
-    return single_launch("gather", _selection(x, indices, out), product(out.shape))
-
-
 def scatter_kernel(spec: KernelSpec) -> KernelMod:
     (values, *indices), (x,), (combine,) = spec.inputs, spec.outputs, spec.attributes
     words, work = _selection(x, indices, values), product(values.shape)

@@ -12,7 +12,7 @@ FOLDS = frozenset(["reduce", "column_sum"])
 WRITES = frozenset(["store", "column_sum"])
 EFFECTS = WRITES | {"check_index"}
 _FOLDS_AND_STORES = FOLDS | WRITES
-_ADDRESSED = WRITES | {"load", "iota"}
+_ADDRESSED = WRITES | {"load", "gather", "iota"}
 _NO_BUFFER = -1
 
 # Plain loops over one axis, such as the updates of parameters, share a program whatever their length.
@@ -22,7 +22,7 @@ _LONGEST_SHORT = 256
 
 
 class Operand(NamedTuple):
-    """The detail of a load, store, column_sum or iota. An iota's first value serves as its address."""
+    """The detail of a load, gather, store, column_sum or iota. An iota's first value serves as its address."""
 
     address: int  # a position among the kernel's addresses
     buffer: int  # only operands with the same number can overlap

@@ -96,7 +96,7 @@ def cast_stopover(source: np.dtype[Any], target: np.dtype[Any]) -> np.dtype[Any]
 def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
     """`dtypes` are those of the step's views. A fold's detail is its ufunc's name, and a check's its fault code."""
     result = dtypes[-1]
-    if op in ("copy", "expand", "where"):
+    if op in ("copy", "expand", "gather", "where"):
         return Routine(library.kernel(f"loop_{op}_{result.itemsize}"))
     if op in _OWN_ROUTINES:
         return Routine(library.kernel(f"loop_{op}"), (detail or 0, 0))

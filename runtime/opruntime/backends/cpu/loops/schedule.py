@@ -104,8 +104,10 @@ class _Passes:
             return self._fold("add", arguments[0], _in_memory(dtype, level, detail, dtype.itemsize))
         if op == "reduce":
             return self._reduce(detail, arguments[0])
+        if op == "gather":
+            arguments, detail = [_in_memory(dtype, level, detail, dtype.itemsize), *arguments], None
         span = Span(any(each.span.inner for each in arguments), any(each.span.outer for each in arguments))
-        if self.expands and all(span):
+        if self.expands and all(span) and op != "gather":
             arguments = [self._expanded(argument, level) for argument in arguments]
         return self._add(Value(op, dtype, arguments, span, level, detail, self.floats[position]))
 

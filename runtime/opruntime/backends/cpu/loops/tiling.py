@@ -10,7 +10,16 @@ from opruntime.ir.kernel import Instruction, Level
 from opruntime.ir.symbolic import hint
 
 # Rough costs in cycles. These are for a vector,
-_PER_VECTOR = {"load": 1.5, "store": 2, "iota": 1, "cast": 2, "random_bits": 12, "reduce": 1, "column_sum": 1}
+_PER_VECTOR = {
+    "load": 1.5,
+    "gather": 2,
+    "store": 2,
+    "iota": 1,
+    "cast": 2,
+    "random_bits": 12,
+    "reduce": 1,
+    "column_sum": 1,
+}
 _INTEGER_VECTOR = 2
 # and these for an element, a line of a tile, and a tile.
 _LIBRARY_ELEMENT, _STRIDED_ELEMENT, _SCATTERED_ELEMENT = 8, 1, 3
@@ -37,6 +46,8 @@ def cycles_per_element(nest: Nest) -> float:
                 total += vectors * _PER_VECTOR.get(step.op, _INTEGER_VECTOR)
             else:
                 total += _LIBRARY_ELEMENT
+            if step.op == "gather" and not any(step.detail.strides):
+                total += _STRIDED_ELEMENT
     return total
 
 
@@ -101,7 +112,8 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
     sizes = [max(hint(size), 1) for size in nest.shape]
     level = Level.ROW if all(nest.rows) else Level.ELEMENT
     steps = [step for step in nest.instructions if step.level == level or step.op == "reduce"]
-    moves = [step.detail.strides for step in steps if step.op in ("load", "store")]
+    moves = [step.detail.strides for step in steps if step.op in ("load", "store", "gather")]
+    tables = [step.detail.strides for step in steps if step.op == "gather"]
     work, lanes, several_passes = cycles_per_element(nest), VECTOR_BYTES // 4, nest.pass_count() > 1
 
     def cost(axes: tuple[int, int]) -> float:
@@ -119,6 +131,7 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
             step, pitch = abs(hint(strides[inner])), abs(hint(strides[outer]))
             if strides[inner] not in (0, 1):
                 total += _STRIDED_ELEMENT if step < _CACHE_LINE_ELEMENTS or pitch == 1 else _SCATTERED_ELEMENT
+        total += _STRIDED_ELEMENT * sum([strides[inner] == 0 for strides in tables])
         return total * 1.5 if several_passes and not _fits_whole_rows(nest, outer, inner) else total
 
     innermost_first = permutations(reversed(range(len(sizes))), 2)  # so that a tie keeps the order of memory
