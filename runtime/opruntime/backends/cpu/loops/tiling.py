@@ -112,7 +112,7 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
     sizes = [max(hint(size), 1) for size in nest.shape]
     level = Level.ROW if all(nest.rows) else Level.ELEMENT
     steps = [step for step in nest.instructions if step.level == level or step.op == "reduce"]
-    moves = [step.detail.strides for step in steps if step.op in ("load", "store", "gather")]
+    moves = [step.detail.strides for step in steps if step.op in ("load", "store")]
     tables = [step.detail.strides for step in steps if step.op == "gather"]
     work, lanes, several_passes = cycles_per_element(nest), VECTOR_BYTES // 4, nest.pass_count() > 1
 
@@ -131,7 +131,7 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
             step, pitch = abs(hint(strides[inner])), abs(hint(strides[outer]))
             if strides[inner] not in (0, 1):
                 total += _STRIDED_ELEMENT if step < _CACHE_LINE_ELEMENTS or pitch == 1 else _SCATTERED_ELEMENT
-        total += _STRIDED_ELEMENT * sum([strides[inner] == 0 for strides in tables])
+        total += _STRIDED_ELEMENT * sum([strides[inner] != 1 for strides in tables])
         return total * 1.5 if several_passes and not _fits_whole_rows(nest, outer, inner) else total
 
     innermost_first = permutations(reversed(range(len(sizes))), 2)  # so that a tie keeps the order of memory
