@@ -4,6 +4,7 @@ from opruntime.ir._values cimport Value
 cdef class ThreadState:
     cdef object context, line, autocast
     cdef tuple tapes
+    cdef bint follows_cupy
     cdef list outer_autocasts
 
 

@@ -90,6 +90,15 @@ cdef class State:
     def autocast(self, dtype):
         current().autocast = dtype
 
+    @property
+    def follows_cupy(self):
+        """Whether the user's current operation is on CuPy's arrays, and so indexes as CuPy does."""
+        return current().follows_cupy
+
+    @follows_cupy.setter
+    def follows_cupy(self, bint follows):
+        current().follows_cupy = follows
+
 
 state = State()
 

@@ -168,7 +168,7 @@ cdef class CachedRule:
     cdef bint describe_call(self, tuple arguments, CacheKey* key, list named, list slots, ThreadState thread) except -1:
         key.count = 0
         push(key, <intptr_t><void*>self)
-        push(key, len(thread.tapes) > 0)
+        push(key, thread.follows_cupy << 1 | (len(thread.tapes) > 0))
         push_static(key, thread.autocast, named)
         for argument in arguments:
             if not self.describe(argument, key, named, slots, thread.context):

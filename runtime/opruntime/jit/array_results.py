@@ -18,7 +18,7 @@ from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import transpose
 from opruntime.tracing.eager import tensor_over, tensor_owning
 from opruntime.tracing.scalars import Symbolic, scalar_value
-from opruntime.tracing.tensor import Storage, Tensor, confirm_copies, read, storage_of
+from opruntime.tracing.tensor import Storage, Tensor, confirm_copies, handle, read, storage_of
 
 
 class ArrayResults:
@@ -78,7 +78,10 @@ class ArrayResults:
             self._view(storage.table, base, table := self._script.register(), tensors=False)
             return self._script.call(_row_of, [table, *map(self._output, storage.indices)])
         if storage not in self._memories:
-            self._memories[storage] = self._in_memory_order(storage.value, storage.layout.axis_order(), tensors)
+            register = self._output(transpose(storage.value, storage.layout.axis_order()))
+            if not tensors and self._goes_to_host(handle(storage)):
+                register = self._script.call(self._trace.device.download, [register])
+            self._memories[storage] = register
         return self._memories[storage]
 
     def _output(self, value: Value, register: int | None = None) -> int:
@@ -86,24 +89,22 @@ class ArrayResults:
         self.outputs[register] = value
         return register
 
-    def _in_memory_order(self, value: Value, order: tuple[int, ...], tensors: bool) -> int:
-        register = self._output(transpose(value, order))
-        device = self._trace.device
-        return register if tensors or self._trace.xp is device.xp else self._script.call(device.download, [register])
+    def _goes_to_host(self, tensor: Tensor) -> bool:
+        return self._trace.device.name != "cpu" and not self._trace.is_cupys(tensor)
 
     def _separate_array(self, tensor: Tensor, target: int, tensors: bool) -> None:
         layout, trace = tensor._layout, self._trace
         axes = tuple(range(tensor.ndim))
         order = layout.order_of_copy() or axes
         conversions: list[Callable[[int, int], Step]] = []
-        if not tensors and trace.xp is not trace.device.xp:
+        if not tensors and self._goes_to_host(tensor):
             conversions.append(lambda source, to: Call(trace.device.download, [source], to))
         if order != axes:
             turn = operator.methodcaller("transpose", inverse_permutation(order))
             conversions.append(lambda source, to: Call(turn, [source], to))
         if tensors:
             conversions.append(lambda source, to: Call(partial(tensor_owning, scalar=tensor._is_scalar), [source], to))
-        elif tensor._is_scalar and trace.xp is np:
+        elif tensor._is_scalar and not trace.is_cupys(tensor):
             conversions.append(lambda source, to: ToScalar(source, None, to))
         self._output(transpose(read(tensor), order), target)
         self._script.steps += [convert(target, target) for convert in conversions]
@@ -118,7 +119,7 @@ class ArrayResults:
         self._script.steps.append(Call(view_of if is_numpys else _view_of, [base, *numbers], target))
         if tensors:
             self._script.steps.append(Call(tensor_over, [target], target))
-        elif tensor._is_scalar and self._trace.xp is np:
+        elif tensor._is_scalar and not self._trace.is_cupys(tensor):
             self._script.steps.append(ToScalar(target, None, target))
 
 

@@ -134,6 +134,9 @@ def _of_array(t: Tracer, owner: Any, name: str) -> Any:
     described = getattr(kind, name, ABSENT)
     if described is ABSENT and real_type(owner) in (Tensor, Symbolic):
         return ABSENT
+    if name == "device" and type(owner) is Tensor and kind is not Tensor:
+        number = t.trace.device.name.removeprefix("cuda:")
+        return t.unbuildable(polyfills.StepsDevice(int(number))) if t.trace.is_cupys(owner) else "cpu"
     if name.startswith("_") and not callable(described):
         raise Stop(f"an array's {name}")
     return Bound(name, owner) if callable(described) else t.natively(getattr, [owner, name])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,11 @@ from opruntime.errors import DeviceError, TraceError
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Size, hint, product
 from opruntime.jit._steps import Equals, Extent, HasType, Is, ReadTensor
+from opruntime.jit.cupy_rules import call_following, operands_of, without_scalars
 from opruntime.jit.places import Place, ScriptWriter, Stop
 from opruntime.jit.stand_ins import Bound
 from opruntime.jit.symbols import History, Symbols
+from opruntime.ops.host.library_arguments import nested_leaves
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import guard
 from opruntime.primitives.dispatch import literal, state
@@ -23,7 +24,7 @@ from opruntime.primitives.views import Path, reshape
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager, memory_of
 from opruntime.tracing.scalars import wrapped
-from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle
+from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle, is_tensor, read, wrap
 from opruntime.tracing.trace import Trace
 
 _SMALL_ARRAY = 4096  # elements; copying so few costs less than ending a block
@@ -73,16 +74,34 @@ class BlockTrace(Trace):
         self.writes = 0
         self.has_large_partial_write = False
         self._wanted_device = wanted
-        self._met_device_array = False
+        self._met_device_array = self._has_operated = False
+        self._is_cupys: dict[Storage, bool] = {}  # what is missing was made by opruntime's own functions
         self._from_tensors: set[Value] = set()
         self._nodes_followed = 0
         self._whole_tensors: dict[Storage, tuple[Tensor, Place]] = {}
         self._adopted: dict[Any, Tensor] = {}
 
-    @property
-    def xp(self) -> ModuleType:
-        """The module whose arrays the step would have made."""
-        return self.device.xp if self._met_device_array else np
+    def is_cupys(self, tensor: Tensor) -> bool:
+        """Whether plain Python would have a CuPy array for it."""
+        return self._met_device_array and self._is_cupys.get(tensor._storage, True)
+
+    def operation(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], *, is_composite: bool
+    ) -> Any:
+        """One of the step's operations on arrays. A composite one is opruntime's own, and takes them in any tree."""
+        self._has_operated = True
+        if self.device.name == "cpu":
+            return function(*arguments, **keywords)
+        if is_composite:
+            result = call_following(False, function, *arguments, **keywords)
+            return without_scalars(result) if self._met_device_array and not self.takes_tensors else result
+        tensors = filter(is_tensor, operands_of(function, arguments, keywords))
+        on_cupy = any(self.is_cupys(x) and not (self.comes_from_tensor(x) and not state.tapes) for x in tensors)
+        result = call_following(on_cupy, function, *arguments, **keywords)
+        for tensor in filter(is_tensor, nested_leaves(result)):
+            if tensor._storage not in self._is_cupys or (on_cupy and tensor._storage.origin is None):
+                self._is_cupys[tensor._storage] = on_cupy
+        return result
 
     def close(self) -> None:
         """Let go of the call's objects at once. Its values and nodes refer to each other."""
@@ -129,6 +148,7 @@ class BlockTrace(Trace):
     def _add(self, place: Place, tensor: Tensor, extent: Extent | None) -> Tensor:
         self.sources[tensor._storage.origin] = Source(place, tensor._storage, extent)
         self.places[id(tensor)] = tensor, place
+        self._is_cupys[tensor._storage] = is_cuda_array(place.value)
         return tensor
 
     def early(self, tensor: Tensor) -> Place | None:
@@ -183,8 +203,9 @@ class BlockTrace(Trace):
             self.script.number(expression)
 
     def apparent_type(self, tensor: Tensor) -> type:
-        kind: type = tensor._dtype.type if tensor._is_scalar and self.xp is np else self.xp.ndarray
-        return kind
+        if self.is_cupys(tensor):
+            return self.device.xp.ndarray
+        return tensor._dtype.type if tensor._is_scalar else np.ndarray
 
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         source = self.sources.get(value)
@@ -256,12 +277,14 @@ class BlockTrace(Trace):
             self.has_large_partial_write |= is_partial and hint(product(storage.layout.shape)) > _SMALL_ARRAY
 
     def from_cupy(self, tensor: Tensor) -> Tensor:
-        if self._wanted_device is not None:
+        if self._wanted_device == "cpu":
             return tensor
         self._met_device_array = True
         self._move_to(self.device if self.device.name != "cpu" else get_device("cuda"))
-        source = self.sources.get(tensor._storage.origin)
-        return tensor.__copy__() if source and isinstance(source.place.value, np.ndarray) else tensor
+        if tensor._is_scalar or not self.is_cupys(tensor):
+            tensor = wrap(read(tensor), order=tensor._layout.axis_order())
+        self._is_cupys[tensor._storage] = True
+        return tensor
 
     def _note_device(self, place: Place) -> None:
         if not is_cuda_array(place.value) or random_state.is_state(place.value):
@@ -274,6 +297,6 @@ class BlockTrace(Trace):
         self._move_to(device)
 
     def _move_to(self, device: Device) -> None:
-        if device is not self.device and (self.graph.nodes or self._adopted):
+        if device is not self.device and (self._has_operated or self._adopted):
             raise OnAnotherDevice(device)
         self.device = device

@@ -192,8 +192,8 @@ def _as_numpy_function(function: Any, /, *arguments: Any, **keywords: Any) -> An
 
 
 def _array_module(*items: Any) -> Any:
-    on_gpu = any(isinstance(item, sys.modules["cupy"].ndarray) for item in items)
-    return sys.modules["cupy"] if on_gpu else np
+    kinds = [item._apparent_type() if is_tensor(item) else type(item) for item in items]
+    return sys.modules["cupy"] if any(issubclass(kind, sys.modules["cupy"].ndarray) for kind in kinds) else np
 
 
 _CUPY_ONLY: dict[str, Function] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
+from operator import eq
 from typing import Any
 
 from numpy import errstate
@@ -130,6 +131,25 @@ class QuietErrstate:
 
     def __exit__(self, *error: object) -> None:
         pass
+
+
+class StepsDevice:
+    """The `device` of a CuPy array. Entering it changes nothing, since the graph runs on that GPU anyway."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+
+    def __enter__(self) -> "StepsDevice":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def __eq__(self, other: object) -> Any:
+        return self.id == other.id if type(other) is StepsDevice else on_host(eq, self, other)
+
+    def __getattr__(self, name: str) -> Any:
+        return on_host(getattr, self, name)
 
 
 def within_errstate(settings: Any, function: Function, /, *arguments: Any, **keywords: Any) -> Any:

@@ -330,7 +330,7 @@ class Tracer(Interpreter):
         if kind is Tensor:
             _, place = self.trace.places.get(id(item), (None, None))
             is_eager = place is not None and type(place.value) is Tensor and not state.tapes
-            return Tensor if is_eager else item.__class__
+            return Tensor if is_eager else item._apparent_type()
         if kind in WRAPPERS:
             return self.type_of(item.target)
         return item.__class__ if kind is Symbolic else item.apparent_type if kind in STAND_INS else kind
@@ -403,7 +403,7 @@ class Tracer(Interpreter):
         outer = state.line, trace.may_stop
         state.line, trace.may_stop = self.line(), self.may_stop and not is_composite
         try:
-            result = function(*arguments, **keywords)
+            result = trace.operation(function, arguments, keywords, is_composite=is_composite)
             # Writes wait for the graph's last check, which here would take a copy of the array.
             if had_large_write and trace.may_stop and any(map(may_fail, trace.graph.nodes[nodes:])):
                 raise Stop

@@ -1,22 +1,25 @@
 """Runs a function while an eager gradient is taken, so that `np.zeros` and its kin give tensors there too."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
+from opruntime.backends import is_cuda_array
 from opruntime.jit import libraries, polyfills
 from opruntime.jit import operations as ops
 from opruntime.jit._steps import ABSENT, is_generic_access, item_of, lookup
 from opruntime.jit.bytecode import decoded
+from opruntime.jit.cupy_rules import call_following, operands_of, without_scalars
 from opruntime.jit.interpreter import NULL, Frame, Generator, Interpreter
 from opruntime.jit.packages import is_users, package_of
 from opruntime.primitives.dispatch import state
-from opruntime.tracing.eager import eager
-from opruntime.tracing.tensor import Tensor
+from opruntime.tracing.eager import array_of, eager
+from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor
 
 Function = Callable[..., Any]
 
@@ -41,6 +44,25 @@ def call_under_gradient(function: Function, arguments: Sequence[Any], keywords: 
     return (libraries.rule_for_call(function) or function)(*arguments, **keywords) if frame is None else frame
 
 
+def _for_tensors(method: Any, operands: Sequence[Any]) -> Any:
+    """For a real array's method that is given a tensor, as in `x.dot(w)`, which no protocol hands over."""
+    owner = getattr(method, "__self__", None) if type(method) in (BuiltinMethodType, MethodType) else None
+    if (type(owner) is np.ndarray or is_cuda_array(owner)) and any(map(is_tensor, operands)):
+        return getattr(as_tensor(owner), method.__name__, None)
+    return None
+
+
+def _is_gpu_tensor(item: Any) -> bool:
+    return type(item) is Tensor and is_cuda_array(item._storage.value.array)
+
+
+def _as_cupy_attribute(tensor: Tensor, name: str) -> Any:
+    if name == "device":
+        return tensor._storage.value.array.device
+    tensor._require_untracked(f"{name}()")
+    return getattr(array_of(tensor), name)
+
+
 class _Intercepting(Interpreter):
     def __init__(self, package: str) -> None:
         super().__init__()
@@ -58,8 +80,25 @@ class _Intercepting(Interpreter):
         elif type(function) is np.ufunc and operands and type(operands[0]) is type(operands[-1]) is Tensor:
             found = None
         elif (found := self.frame_for(function, operands, keywords)) is None and state.tapes:
-            function = libraries.rule_for_call(function) or function
-        return super().apply(function, operands, keywords) if found is None else found
+            function = _for_tensors(function, operands) or libraries.rule_for_call(function) or function
+        if found is not None:
+            return found
+        if "cupy" in sys.modules and state.tapes:
+            return self._with_cupy(function, operands, keywords)
+        return super().apply(function, operands, keywords)
+
+    def _with_cupy(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """Here a tensor on a GPU stands for a CuPy array, as it does in a trace."""
+        if function in (isinstance, getattr) and len(operands) == 2 and _is_gpu_tensor(operands[0]):
+            if function is isinstance:
+                return issubclass(operands[0]._apparent_type(), operands[1]) or isinstance(*operands)
+            if operands[1] in ("device", "get", "set"):
+                return _as_cupy_attribute(*operands)
+        on_cupy = any(is_cuda_array(x) or _is_gpu_tensor(x) for x in operands_of(function, operands, keywords))
+        if type(function) is FunctionType and package_of(function) == "opruntime":
+            result = super().apply(function, operands, keywords)
+            return without_scalars(result) if on_cupy else result
+        return call_following(on_cupy, super().apply, function, operands, keywords)
 
     def _for_operator(self, function: Function, operands: Sequence[Any]) -> Any:
         name, first, last = _SPECIAL_METHODS[id(function)], operands[0], operands[-1]

@@ -90,7 +90,8 @@ def gradients_for(arrays: dict[Path, Array], grads: Any, known: Container[Path])
 
 def scalar_beside(params: Any, number: Any, dtype: Any) -> Array:
     """A 0-d array on the device of `params`."""
-    return np.full_like(next(iter(trainable(params).values())), number, dtype, shape=())
+    like = next(iter(trainable(params).values()))
+    return np.full_like(like, number, dtype, shape=(1,)).reshape(()).copy()  # CuPy takes `shape=()` for no shape given
 
 
 def require(is_met: Any, name: str, rule: str, value: Any) -> None:

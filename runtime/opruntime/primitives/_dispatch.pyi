@@ -10,6 +10,7 @@ class State:
     tapes: tuple[Any, ...]
     line: Line | None
     autocast: np.dtype[Any] | None
+    follows_cupy: bool
     @property
     def is_differentiating(self) -> bool: ...
 

@@ -29,6 +29,21 @@ from opruntime.tracing.protocols import Overrides, handlers
 from opruntime.tracing.scalars import Symbolic, scalar_value, wrapped
 
 
+class _HiddenFromCupy:
+    """An `__array_ufunc__` that is None on a tensor on a GPU, so that CuPy's operators leave the work to ours.
+
+    NumPy asks the type, and CuPy the instance. CuPy's `@` would accept the tensor for its array interface, and fail.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, tensor: Any, kind: type) -> Any:
+        if tensor is not None and type(tensor._storage) is Storage and is_cuda_array(tensor._storage.value.array):
+            return None
+        return self._method.__get__(tensor, kind)
+
+
 class Tensor(Contents, Overrides):
     """The array that a step sees while it is traced, and the array of eager mode."""
 
@@ -44,7 +59,14 @@ class Tensor(Contents, Overrides):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """While tracing, `isinstance` sees the array or scalar that the tensor stands for."""
+        """While tracing, `isinstance` sees the NumPy array or scalar that the tensor stands for.
+
+        CuPy would take a tensor that claimed its type for one of its own. The interpreters tell the step alone.
+        """
+        kind = self._apparent_type()
+        return kind if issubclass(kind, np.ndarray | np.generic) else Tensor
+
+    def _apparent_type(self) -> type:
         kind: type = self._storage.owner.apparent_type(self)
         return kind
 
@@ -92,6 +114,7 @@ class Tensor(Contents, Overrides):
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
+    @_HiddenFromCupy
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
         result = handlers.ufunc(ufunc, method, inputs, keywords)
         if "out" in keywords and is_tensor(result) and result._storage.is_plain:

@@ -10,11 +10,11 @@ _NARROW_FLOATS = ("Half", "BFloat")
 
 COMBINERS = {"add": "Add", "multiply": "Multiply", "maximum": "Maximum", "minimum": "Minimum"}
 
-_IN_C = "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt cbrt hypot erf fabs floor ceil trunc rint"
+_IN_C = "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt cbrt erf fabs floor ceil trunc rint"
 _IN_UFUNCS_HEADER = (
     "add subtract multiply negative square sign absolute reciprocal fmod remainder floor_divide power gcd lcm invert "
     "left_shift right_shift bitwise_count less equal less_equal maximum minimum fmax fmin clip heaviside isinf "
-    "isfinite signbit copysign radians degrees ldexp logaddexp logaddexp2 nextafter spacing random_bits"
+    "isfinite signbit copysign radians degrees ldexp logaddexp logaddexp2 nextafter spacing random_bits hypot"
 )
 _FORMULAS = {
     **{name: f"::{name}({{all}})" for name in _IN_C.split()},

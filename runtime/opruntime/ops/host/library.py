@@ -3,7 +3,6 @@
 Tracing calls it once on the traced call's values. That shows which arguments it writes and what it returns.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -219,7 +218,7 @@ class _Call:
             leaves = [leaves[place] for place in self.returned]
         return leaves + [given[index] for index in self.written] if self.written else leaves
 
-    def runner(self, device: Device, arrays: list[Any], numbers: list[Any], found: list[Any]) -> Callable[..., Any]:
+    def runner(self, device: Device, found: list[Any]) -> Callable[..., Any]:
         xp, function, dtypes = device.xp, self.function, [array.dtype for array in found]
 
         def through_host(*given: Any) -> list[Any]:
@@ -230,7 +229,7 @@ class _Call:
             return list(map(np.asarray, self._outputs_of(function, given)))
 
         def on_gpu(*given: Any) -> list[Any]:
-            outputs = self._outputs_of(twin, given)
+            outputs = self._outputs_of(function, given)
             return [xp.asarray(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
         def directly(*given: Any) -> Any:
@@ -239,15 +238,8 @@ class _Call:
 
         call = self.signature.call
         run = through_host if xp is not np else directly if self.is_direct else on_cpu
-        twin: Any = function if self.takes_device_arrays else None if xp is np else _cupy_twin(self.name, xp)
-        if self.takes_device_arrays:
+        if self.takes_device_arrays:  # CuPy's function never stands in for NumPy's: some differ in values or errors
             run = on_gpu
-        elif twin is not None:
-            try:  # CuPy's functions take fewer options and dtypes than NumPy's
-                if [x.shape for x in on_gpu(*map(device.upload, arrays), *numbers)] == [x.shape for x in found]:
-                    run = on_gpu
-            except (TypeError, ValueError, NotImplementedError, AssumptionFailed):
-                pass
         if any(map(callable, nested_leaves(self.signature.template))):
             run = partial(_run_untraced, run)
         return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
@@ -298,15 +290,6 @@ def _run_untraced(run: Callable[..., Any], *given: Any) -> Any:
         return run(*given)
 
 
-def _cupy_twin(name: str, cupy: Any) -> Any:
-    *path, last = name.split(".")
-    if path[:1] == ["scipy"] or not (path or hasattr(np, last)):  # SciPy's ufuncs do not name their module
-        return getattr(sys.modules.get(".".join(["cupyx", *(path or ["scipy", "special"])])), last, None)
-    for part in (*path, last):
-        cupy = getattr(cupy, part, None)
-    return cupy
-
-
 def _record(
     call: _Call, given: Arguments, found: list[Any], arrays: list[Any], numbers: list[Any]
 ) -> tuple[Value, ...]:
@@ -324,7 +307,7 @@ def _record(
         shapes = [_likely_shape(array.shape, sources) for array in found]
     types = [(shape, array.dtype) for shape, array in zip(shapes, found, strict=True)]
     with untraced():
-        run = call.runner(device, arrays, numbers, found)
+        run = call.runner(device, found)
     return call.primitive(run, types, late)(given.operands, given.sizes)
 
 

@@ -130,12 +130,17 @@ def _limit(index: Value) -> Size | None:
     return None
 
 
-def checked(index: Value, size: Size, axis: int = 0) -> Value:
-    """Integers brought into [0, size). They are checked now if they are constant, and else on each run."""
+def checked(index: Value, size: Size, axis: int = 0, *, wraps: bool = False) -> Value:
+    """Integers brought into [0, size). They are checked now if they are constant, and else on each run.
+
+    If it `wraps`, only an empty axis refuses them.
+    """
     limit = _limit(index)
     if limit is not None and (limit == size or (not is_late(limit - size) and holds(limit, operator.le, size))):
         return index
     index = ew.cast(index, INDEX)
+    if wraps and holds(size, operator.gt, 0):
+        return ew.primitive_for(np.remainder)(index, size_value(size))
     contents = None if is_late(size) else known_contents(index)
     if contents is None:
         # A faulty index is replaced by 0, which an empty axis lacks too.
@@ -236,7 +241,9 @@ def select(tensor: Tensor, key: Any) -> Selection:
                 elif item.ndim and _has_other_empty_index(items, item):  # NumPy checks only the indices that it uses
                     picks.append(ew.cast(read(item), INDEX))
                 else:
-                    picks.append(checked(read(item), sizes[axis], axis))
+                    picks.append(
+                        checked(read(item), sizes[axis], axis, wraps=state.follows_cupy and not item._is_scalar)
+                    )
                 is_view = is_view and item._is_scalar and not is_mask
             elif used == len(items) == len(sizes) and is_counter(item) and slice not in map(type, items):
                 covered = sizes[axis : axis + 1]
@@ -254,11 +261,12 @@ def select(tensor: Tensor, key: Any) -> Selection:
         shape.append(size)
 
     target = _basic_view(tensor, cuts, tuple(shape))
+    is_scalar = not (ellipses or state.follows_cupy)  # if it is one element
     if not picks:
-        return Selection(target, picks, 0, not shape and not ellipses, True)
+        return Selection(target, picks, 0, is_scalar and not shape, True)
     if picked != list(range(len(picked))):
         target = view(target, TRANSPOSE, (*picked, *[axis for axis in range(len(shape)) if axis not in picked]))
-    is_element = len(picked) == len(shape) and not ellipses and not any(pick.shape for pick in picks)
+    is_element = is_scalar and len(picked) == len(shape) and not any(pick.shape for pick in picks)
     place = place if advanced[-1] - advanced[0] < len(advanced) else 0
     index_arrays = [item for item in items if is_tensor(item) and item._dtype.kind != "b"]
     return Selection(target, picks, place, is_element, is_view, index_arrays)

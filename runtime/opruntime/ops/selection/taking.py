@@ -35,10 +35,8 @@ def integers(item: Any) -> Value:
 
 def in_range(index: Value, size: Size, mode: Any, axis: int = 0) -> Value:
     """`index` brought into [0, size) as `mode` says."""
-    if mode in ("raise", None) or holds(size, operator.eq, 0):
-        return checked(index, size, axis)
-    if mode == "wrap":
-        return ew.primitive_for(np.remainder)(index, size_value(size))
+    if mode in ("raise", "wrap", None) or holds(size, operator.eq, 0):
+        return checked(index, size, axis, wraps=mode == "wrap" or (mode is None and state.follows_cupy))
     if mode == "clip":
         return ew.minimum(ew.maximum(index, 0), size_value(size - 1))
     raise ValueError(f"mode must be 'clip', 'raise' or 'wrap', not {mode!r}")
@@ -74,7 +72,7 @@ def _destination(item: Any, function: str) -> Tensor:
 
 
 @implements(np.take, method="take")
-def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Tensor:
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = None) -> Tensor:
     x, axis = with_axis(a, axis)
     return delivered(wrap(taken(x, in_range(integers(indices), x.shape[axis], mode, axis), axis), scalar=True), out)
 
@@ -109,7 +107,7 @@ def _write_back(line: Tensor, source: Tensor) -> None:
 
 
 @implements(np.put)
-def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
+def put(a: Any, ind: Any, v: Any, mode: Any = None) -> None:
     target = _destination(a, "put")
     shape, values = target._layout.shape, converted(v, target._dtype)
     index = flat(in_range(integers(ind), product(shape), mode))
@@ -118,7 +116,7 @@ def put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
 
 
 @implements(method="put")
-def _put_method(tensor: Tensor, indices: Any, values: Any, mode: Any = "raise") -> None:
+def _put_method(tensor: Tensor, indices: Any, values: Any, mode: Any = None) -> None:
     put(tensor, indices, values, mode)
 
 

@@ -28,6 +28,12 @@ template <class T> DEVICE T reciprocal(T x) {
   else return convert<T>(1.0 / x);
 }
 
+// CUDA's may be off by an ulp or two, which next to the largest number is infinite.
+template <class T> DEVICE T hypot(T a, T b) {
+  const T x = ::fabs(a), y = ::fabs(b);
+  return x * T(0x1p-28) > y ? x : y * T(0x1p-28) > x ? y : ::hypot(a, b);
+}
+
 template <class T> DEVICE T fmod(T a, T b) {
   if constexpr (is_float<T>) return ::fmod(a, b);
   else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
