@@ -8,8 +8,7 @@ import pytest
 
 from opruntime.backends import get_device
 from opruntime.errors import DeviceError
-from support import simulated
-from support.real_nvrtc import RealNvrtc
+from support import simulated, stand_in
 
 
 def pytest_addoption(parser):
@@ -19,12 +18,15 @@ def pytest_addoption(parser):
         help="test only the CPU, or only a real GPU (default: the CPU and a simulated GPU)",
     )
     parser.addoption(
-        "--nvrtc", action="store_true", help="also compile the simulated GPU's kernels with the real NVRTC"
+        "--stand-in", action="store_true", help="as --device cuda, with the real CuPy over a stand-in for the driver"
     )
 
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
+    if config.getoption("stand_in"):
+        config.option.device = "cuda"
+        stand_in.install()
     chosen = config.getoption("device")
     if chosen is None:
         simulated.install()
@@ -33,12 +35,24 @@ def pytest_configure(config):
             get_device("cuda")
         except DeviceError as error:
             raise pytest.UsageError(f"--device cuda needs a real GPU: {error}") from error
-    if config.getoption("nvrtc"):
-        if chosen:
-            raise pytest.UsageError("--nvrtc goes with the simulated GPU, so leave out --device")
-        if getattr(config.option, "numprocesses", None):
-            raise pytest.UsageError("--nvrtc collects the kernels of one process, so leave out -n")
-        config.pluginmanager.register(RealNvrtc())
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cuda" in item.fixturenames or parameters.get("device") == "cuda":
+            item.add_marker("gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ImportError as error:
+        if stand_in.lacks(error):
+            pytest.skip("the step calls cuSOLVER or cuFFT, which have no stand-in")
+        raise
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +67,14 @@ def cuda(request):
     if request.config.getoption("device") == "cpu":
         pytest.skip("needs a GPU")
     return importlib.import_module("cupy")
+
+
+@pytest.fixture
+def real_cupy(cuda):
+    """For a test of what CuPy itself does, which the simulated one cannot show."""
+    if simulated.is_installed():
+        pytest.skip("needs the real CuPy")
+    return cuda
 
 
 @pytest.fixture

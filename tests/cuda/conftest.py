@@ -6,7 +6,7 @@ from support import simulated
 
 
 @pytest.fixture
-def seam_calls(cuda, monkeypatch):
+def driver_calls(cuda, monkeypatch):
     """How often the back end has called each of these, on a real GPU as on the simulated one."""
     from opruntime.backends.cuda import driver
 

@@ -33,22 +33,22 @@ def accumulator(total, batch):
     return SpecRunner(specs, [total, batch], [total], [out])
 
 
-def test_fresh_batches_cause_one_capture_and_parameters_stay_in_place(cuda, seam_calls):
+def test_fresh_batches_cause_one_capture_and_parameters_stay_in_place(cuda, driver_calls):
     total, batches = cuda.zeros(5), [cuda.full(5, float(n)) for n in range(8)]
     runner = accumulator(np.zeros(5), np.zeros(5))
     results = [runner(total, batch)[0] for batch in batches]
     assert [result.get()[0] for result in results] == [n * (n + 1) + n for n in range(8)]
-    assert (seam_calls["capture"], seam_calls["launch_graph"]) == (1, 7)
+    assert (driver_calls["capture"], driver_calls["launch_graph"]) == (1, 7)
     assert runner.inputs[0].buffer.slot.ptr == total.data.ptr
 
 
-def test_an_input_that_moves_later_is_staged_and_copied_back(cuda, seam_calls):
+def test_an_input_that_moves_later_is_staged_and_copied_back(cuda, driver_calls):
     totals, batch = [cuda.zeros(5) for _ in range(3)], cuda.ones(5)
     runner = accumulator(np.zeros(5), np.zeros(5))
     for which in (0, 0, 0, 1, 2, 0, 1):
         runner(totals[which], batch)
     assert [total.get()[0] for total in totals] == [8, 4, 2]
-    assert seam_calls["capture"] == 2
+    assert driver_calls["capture"] == 2
 
 
 @pytest.mark.parametrize("where", ["cuda", "cpu"])
@@ -67,15 +67,15 @@ def test_staging_keeps_strides_and_spares_the_gaps(where, dtype, key):
 
 
 @pytest.mark.parametrize("length", [3, 20_000])
-def test_a_numpy_batch_can_be_refilled_at_once_and_nothing_waits(cuda, seam_calls, length):
+def test_a_numpy_batch_can_be_refilled_at_once_and_nothing_waits(cuda, driver_calls, length):
     total, batch = cuda.zeros(length), np.zeros(length)
     runner = accumulator(batch, batch)
     for step in range(40):
         if step == 2:
             cuda.cuda.Device().synchronize()
-            seam_calls.clear()
+            driver_calls.clear()
         if step == 12:
-            assert seam_calls["wait_for"] == 0
+            assert driver_calls["wait_for"] == 0
         batch[:] = step
         runner(total, batch)
     np.testing.assert_array_equal(total.get(), np.full(length, 40 * 39))
@@ -130,6 +130,20 @@ def test_threads_that_share_a_function_or_have_their_own_run_at_once(cuda):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(train, range(4)))
+
+
+def test_memory_is_cleared_on_the_callers_stream_and_in_every_replay(cuda, driver_calls):
+    @rt.jit
+    def place(x, at, values):
+        x[at] = values  # it clears a table of claims, and the flag of the bounds check
+        return x.cumsum()
+
+    with cuda.cuda.Stream(non_blocking=True):
+        for at in ([0, 0, 1], [2, 1, 1], [0, 1, 2], [1, 0, 0], [2, 2, 2]):
+            arguments = np.zeros(3), np.array(at), np.array([1.0, 2, 4])
+            found = place(*to_device(arguments, "cuda"))
+            assert found.tolist() == place.__wrapped__(*arguments).tolist()
+    assert driver_calls["launch_graph"]
 
 
 def test_a_functions_own_memory_does_not_come_from_the_users_allocator(cuda, monkeypatch):
@@ -208,7 +222,7 @@ def sabotage(runner, monkeypatch, act):
     monkeypatch.setattr(operation, "enqueue", sabotaged)
 
 
-def test_an_exception_during_a_capture_runs_nothing_and_the_next_call_works(cuda, monkeypatch, seam_calls):
+def test_an_exception_during_a_capture_runs_nothing_and_the_next_call_works(cuda, monkeypatch, driver_calls):
     total, batch = cuda.zeros(5), cuda.ones(5)
     runner = accumulator(np.zeros(5), np.zeros(5))
     runner(total, batch)
@@ -221,7 +235,7 @@ def test_an_exception_during_a_capture_runs_nothing_and_the_next_call_works(cuda
         with pytest.raises(KeyboardInterrupt):
             runner(total, batch)
     assert runner(total, batch)[0].get()[0] == 5
-    assert seam_calls["launch_graph"] == 1
+    assert driver_calls["launch_graph"] == 1
 
 
 def test_an_interrupt_just_before_a_capture_ends_leaves_no_stream_capturing(cuda, monkeypatch):
@@ -239,7 +253,7 @@ def test_an_interrupt_just_before_a_capture_ends_leaves_no_stream_capturing(cuda
     assert not stream.is_capturing()
 
 
-def test_captures_that_keep_failing_give_way_to_plain_launches(cuda, monkeypatch, seam_calls):
+def test_captures_that_keep_failing_give_way_to_plain_launches(cuda, monkeypatch, driver_calls):
     from opruntime.backends.cuda import driver
 
     total, batch = cuda.zeros(5), cuda.ones(5)
@@ -248,7 +262,7 @@ def test_captures_that_keep_failing_give_way_to_plain_launches(cuda, monkeypatch
     with pytest.warns(UserWarning, match="captures keep failing"):
         results = [runner(total, batch)[0] for _ in range(7)]
     assert [result.get()[0] for result in results] == [3, 5, 7, 9, 11, 13, 15]
-    assert (seam_calls["capture"], seam_calls["launch_graph"]) == (3, 0)
+    assert (driver_calls["capture"], driver_calls["launch_graph"]) == (3, 0)
 
 
 def test_a_gpu_that_is_not_there():

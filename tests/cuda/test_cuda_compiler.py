@@ -29,34 +29,34 @@ def marks(cuda, tmp_path, monkeypatch):
     return run
 
 
-def test_new_kernels_compile_together_and_are_found_one_by_one(marks, seam_calls):
+def test_new_kernels_compile_together_and_are_found_one_by_one(marks, driver_calls):
     assert marks(KERNELS[:2]) == [0, 1]
     assert marks(KERNELS[1:2]) == [1]
-    assert seam_calls["compile_module"] == 1
+    assert driver_calls["compile_module"] == 1
     assert marks(KERNELS) == [0, 1, 2]
-    assert seam_calls["compile_module"] == 2
+    assert driver_calls["compile_module"] == 2
 
 
-def test_each_core_compiles_a_share(marks, seam_calls, monkeypatch):
+def test_each_core_compiles_a_share(marks, driver_calls, monkeypatch):
     monkeypatch.setattr("opruntime.backends.cuda.compiler._core_count", lambda: 2)
     assert marks(KERNELS) == [0, 1, 2]
-    assert seam_calls["compile_module"] == 2
+    assert driver_calls["compile_module"] == 2
 
 
 @pytest.mark.parametrize("entries", ["module_*", "mark_*"])
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-1] + b"!"])
-def test_a_damaged_entry_is_compiled_again_and_mended(marks, seam_calls, tmp_path, entries, damage):
+def test_a_damaged_entry_is_compiled_again_and_mended(marks, driver_calls, tmp_path, entries, damage):
     marks(KERNELS)
     for path in tmp_path.rglob(entries):
         path.write_bytes(damage(path.read_bytes()))
     assert marks(KERNELS) == marks(KERNELS) == [0, 1, 2]
-    assert seam_calls["compile_module"] == 2
+    assert driver_calls["compile_module"] == 2
 
 
-def test_a_cache_that_cannot_be_written_only_costs_compiles(marks, seam_calls, tmp_path):
+def test_a_cache_that_cannot_be_written_only_costs_compiles(marks, driver_calls, tmp_path):
     (tmp_path / "cache").write_text("a file, since permissions would not stop root")
     assert marks(KERNELS) == marks(KERNELS) == [0, 1, 2]
-    assert seam_calls["compile_module"] == 2
+    assert driver_calls["compile_module"] == 2
 
 
 def test_a_write_that_fails_leaves_no_partial_file(marks, tmp_path, monkeypatch):

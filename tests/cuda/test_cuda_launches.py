@@ -56,7 +56,7 @@ def test_a_write_after_a_failed_check_stays_after_it(cuda):
     @rt.jit
     def step(count, total, table, at):
         count += 1
-        total += table[at + count.astype(int).sum()]
+        total += table.take(at + count.astype(int).sum(), mode="raise")
 
     count, total = cuda.zeros(2), cuda.zeros(3)
     step(count, total, cuda.ones(4), cuda.arange(3))

@@ -11,9 +11,8 @@ from support.simulated import machine, toolchain
 
 MISTAKES = """
 extern "C" __global__ void fill(float* x) { x[threadIdx.x] = 1; }
-extern "C" __global__ void early_exit(float* x) { if (threadIdx.x) x[0] = __shfl_xor_sync(~0u, 1.f, 1); }
+extern "C" __global__ void early_exit(float* x) { if (threadIdx.x) __shfl_xor_sync(~0u, 1.f, 1); }
 extern "C" __global__ void half_a_barrier(float* x) { if (threadIdx.x < 32) __syncthreads(); }
-extern "C" __global__ void no_barrier(float* x) { if (threadIdx.x % 32 == 0) x[0] = threadIdx.x; }
 """
 
 
@@ -30,29 +29,22 @@ def launch(driver):
     module = driver.load_module(driver.compile_module(MISTAKES, {}, []))
     functions = []
 
-    def launch(name, array, threads, blocks=1, stream=None):
+    def launch(name, array, threads, blocks=1):
         functions.append(driver.find_function(module, name))
-        driver.launch(
-            functions[-1], blocks, threads, struct.pack("q", array.data.ptr), stream or driver.current_stream(0)
-        )
+        driver.launch(functions[-1], blocks, threads, struct.pack("q", array.data.ptr), driver.current_stream(0))
 
     return launch
 
 
-def test_mistakes_in_kernels_show(simulator, launch):
+def test_mistakes_in_kernels_show(simulator, driver, launch):
     x = simulator.zeros(4, np.float32)
     for name, message in (("early_exit", "shuffle was not reached"), ("half_a_barrier", "barrier was not reached")):
         launch(name, x, 64)
         with pytest.raises(AssertionError, match=message):
             x.get()
-    winners = set()
-    for _ in range(2):
-        launch("no_barrier", x, 64)
-        winners.add(x.get()[0])
-    assert winners == {0, 32}
     with pytest.raises(DeviceError, match="INVALID_VALUE"):
         launch("fill", x, 4, blocks=0)
-    launch("fill", x, 5)
+    driver.clear(x.data.ptr, x.nbytes + 1, driver.current_stream(0))
     del x
     with pytest.raises(AssertionError, match="outside an allocation"):
         simulator.cuda.Device().synchronize()
@@ -70,8 +62,7 @@ ACCESSES = {
 }  # fmt: skip
 
 
-def test_races_and_stray_reads_show_when_asked_for(simulator, driver, monkeypatch):
-    monkeypatch.setattr(toolchain, "CHECKS_ACCESSES", True)
+def test_races_and_stray_reads_show(simulator, driver):
     source = "".join(
         f'extern "C" __global__ void {name}(float* x) {{ int i = threadIdx.x; {body} }}\n'
         for name, (body, _) in ACCESSES.items()
@@ -87,7 +78,8 @@ def test_races_and_stray_reads_show_when_asked_for(simulator, driver, monkeypatc
 
 def test_work_on_another_stream_is_not_done_until_something_waits(simulator, driver, launch):
     x, stream = simulator.zeros(2, np.float32), driver.new_stream()
-    launch("fill", x, 2, stream=stream)
+    with stream:
+        launch("fill", x, 2)
     assert x.tolist() == [0, 0]
     driver.order_after(driver.current_stream(0), stream.record())
     assert x.tolist() == [1, 1]
@@ -102,8 +94,21 @@ def test_what_a_capture_refuses(driver):
         driver.capture(driver.current_stream(0), lambda: None)
 
 
+def test_an_allocation_during_a_capture_shows(driver):
+    with pytest.raises(AssertionError, match="allocated during a capture"):
+        driver.capture(driver.new_stream(), lambda: driver.empty((2,), np.dtype(float), 16))
+
+
+def test_work_on_the_wrong_stream_shows(simulator, driver):
+    x, stream, callers = simulator.zeros(2), driver.new_stream(), driver.current_stream(0)
+    with pytest.raises(AssertionError, match="not the current one"):
+        driver.clear(x.data.ptr, 16, stream)
+    with pytest.raises(AssertionError, match="not the current one"):
+        driver.capture(stream, lambda: driver.clear(x.data.ptr, 16, callers))
+
+
 def test_what_cublas_refuses(simulator, driver):
-    blas, stream, x = driver.Blas(), driver.new_stream(), simulator.zeros(16, np.float32)
+    blas, stream, x = driver.Blas(), driver.current_stream(0), simulator.zeros(16, np.float32)
     matrix = driver.Matrix(x.data.ptr, "float32", False, 4, 0)
     workspace = simulator.zeros(256, np.uint8)
     with pytest.raises(DeviceError, match="cublasGemmEx failed with cuBLAS status 7"):

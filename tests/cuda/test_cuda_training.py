@@ -16,8 +16,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 
 def loss_of(params, x, labels):
     logits = np.maximum(x @ params["w0"] + params["b0"], 0) @ params["w1"]
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return (np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(x.shape[0]), labels]).mean()
+    return rt.nn.cross_entropy(logits, labels)
 
 
 def step(params, x, labels, rate):
@@ -55,18 +54,18 @@ def test_walked_and_replayed_training_give_the_losses_of_the_cpu(lengths):
             np.testing.assert_allclose(params[name], trained[name], rtol=1e-3, atol=1e-5)
 
 
-def test_a_steady_step_is_one_graph_and_two_copy_kernels(seam_calls):
+def test_a_steady_step_is_one_graph_and_two_copy_kernels(driver_calls):
     function, params, data = rt.jit(step), to_device(new_params(), "cuda"), to_device(batches([32] * 14), "cuda")
     train(function, params, data[:4])
-    seam_calls.clear()
+    driver_calls.clear()
     train(function, params, data[4:])
-    assert seam_calls == {"launch_graph": 10, "launch": 20}
+    assert driver_calls == {"launch_graph": 10, "launch": 20}
 
 
-def test_a_shape_seen_once_is_not_captured(seam_calls):
+def test_a_shape_seen_once_is_not_captured(driver_calls):
     function, params = rt.jit(step, dynamic=True), to_device(new_params(), "cuda")
     train(function, params, to_device(batches(range(20, 40)), "cuda"))
-    assert seam_calls["capture"] == 0
+    assert driver_calls["capture"] == 0
 
 
 def test_staged_views_stay_right_as_their_length_changes():
@@ -87,14 +86,14 @@ def test_a_bad_label_spoils_the_loss_spares_the_weights_and_is_raised_by_the_nex
         function(params, x, labels, 0.1)
     before = to_host(params)
     assert np.isnan(function(params, x, labels + 3 * (labels == 2), 0.1).get())
-    with pytest.raises(IndexError, match=r"index 5 is out of bounds.*size 3.*test_cuda_training"):
+    with pytest.raises(IndexError, match=r"target 5 is out of range.*size 3.*test_cuda_training"):
         function(params, x, labels, 0.1)
     np.testing.assert_equal(to_host(params), before)
     assert function(params, x, labels, 0.1).get() > 0
 
 
 def test_a_fault_that_no_call_could_raise_is_a_warning(cuda):
-    function = rt.jit(lambda table, indices: table[indices])
+    function = rt.jit(lambda table, indices: table.take(indices, mode="raise"))
     assert function(cuda.arange(3), cuda.arange(4)).tolist() == [0] * 4
     with pytest.warns(RuntimeWarning, match="index 3, size 3"):
         del function

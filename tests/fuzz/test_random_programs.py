@@ -43,7 +43,7 @@ def with_hidden_arguments(function):
 MODES = {
     "replayed": rt.jit,
     "walked": lambda f: rt.jit(f, replay=False),
-    "dynamic": lambda f: rt.jit(f, dynamic=True),
+    "dynamic": partial(rt.jit, dynamic=True),
     "hidden": with_hidden_arguments,
     "on tensors": lambda f: eagerly(rt.jit(f)),
     "unfused": rt.jit,
@@ -56,12 +56,13 @@ def overlaps(arrays):
 
 
 def check(program, mode, device="cpu"):
-    function = MODES[mode](program.function)
+    # On CuPy's arrays a step would follow CuPy, so a jitted one gets NumPy's.
+    function = MODES[mode](program.function, **{} if device == "cpu" or mode == "eager" else {"device": device})
     # Which zero a maximum or a matrix product gives is open.
     compare = assert_same_bits if isinstance(program, RoundedProgram) else partial(assert_array_equal, strict=True)
     for call in range(len(program.sizes)):
         theirs, ours = program.arguments(call), program.arguments(call)
-        if device != "cpu":
+        if device != "cpu" and mode == "eager":
             ours = to_device(ours, device)
         try:
             wanted = program.function(*theirs)

@@ -259,7 +259,7 @@ def test_live_tensors_and_draws_in_a_loop():
 
 def test_an_index_fault_in_a_branch_writes_nothing(device):
     def step(x, index):
-        picked = rt.cond(index > 0, lambda: x[index], lambda: x[0])
+        picked = rt.cond(index > 0, lambda: x.take(index, mode="raise"), lambda: x[0])
         x += picked
 
     jitted, x = rt.jit(step), to_device(np.ones(3), device)

@@ -96,7 +96,10 @@ def test_a_generator_without_a_seed_is_fresh():
     assert len({jitted(floats(2))[0] for _ in range(4)}) == 4
 
 
-def test_the_devices_own_draws_are_fresh_and_follow_its_stream(device, xp):
+def test_the_devices_own_draws_are_fresh_and_follow_its_stream(device, xp, request):
+    if device == "cuda":
+        request.getfixturevalue("real_cupy")
+
     def step(x):
         return x + xp.random.randn(*x.shape)
 

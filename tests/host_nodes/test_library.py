@@ -25,7 +25,10 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_same_as_numpy(name, device):
-    check(CALLS[name], *[(positive_definite(3) + i * np.eye(3),) for i in range(3)], device=device)
+    jitted = rt.jit(CALLS[name], device=device)  # on CuPy's arrays, the functions would be CuPy's
+    for shift in range(3):
+        matrix = positive_definite(3) + shift * np.eye(3)
+        assert_same(jitted(matrix), CALLS[name](matrix))
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "callback"])

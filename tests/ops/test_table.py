@@ -9,8 +9,8 @@ import opruntime as rt
 from ops.comparing import Outcome, assert_same_outcome, outcome_of
 from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, STRIDES, UNIT_SIZES, Array, N, Row
 from ops.table import all_rows, families
-from support import simulated
-from support.arrays import to_device, to_host
+from support import simulated, stand_in
+from support.arrays import to_host
 
 ROWS_IN_A_GPU_GRAPH = 24
 
@@ -77,7 +77,7 @@ def gpu_variant(row, turn):
 
 
 def check_on_gpu(cases, *, dynamic):
-    """Run the (row, variant) pairs as one graph."""
+    """Run the (row, variant) pairs as one step. On CuPy's arrays it would follow CuPy, so it gets NumPy's."""
     functions = [row.function for row, _ in cases]
 
     def step(samples):
@@ -85,7 +85,7 @@ def check_on_gpu(cases, *, dynamic):
 
     function = rt.jit(step, device="cuda", dynamic=dynamic)
     for sizes in (SIZES, OTHER_SIZES) if dynamic else (SIZES,):
-        samples = [to_device(row.sample(sizes=sizes, **variant), "cuda") for row, variant in cases]
+        samples = [row.sample(sizes=sizes, **variant) for row, variant in cases]
         results = to_host(function(samples))
         for (row, variant), sample, result in zip(cases, samples, results, strict=True):
             with noting(row, variant, sizes):
@@ -95,10 +95,12 @@ def check_on_gpu(cases, *, dynamic):
 
 @pytest.mark.parametrize("rows", list(gpu_batches()))
 def test_rows_match_numpy_on_the_gpu(cuda, rows):
-    """The simulator compiles slowly, so there a row has either static or dynamic sizes, and not both."""
+    """Compiling is slow, so the simulator gives a row either static or dynamic sizes, and the stand-in the other."""
     for shift, dynamic in enumerate((False, True)):
         cases = [(row, gpu_variant(row, turn + shift)) for turn, row in enumerate(rows)]
-        check_on_gpu(cases[1 - shift :: 2] if simulated.is_installed() else cases, dynamic=dynamic)
+        if simulated.is_installed() or stand_in.is_installed():
+            cases = cases[(shift + simulated.is_installed()) % 2 :: 2]
+        check_on_gpu(cases, dynamic=dynamic)
 
 
 def _scales_in_place(x):

@@ -45,8 +45,9 @@ def test_classic_program(program):
     assert check_program(program, rt.jit, calls=12).cache_info().traces <= 5
 
 
-@pytest.mark.parametrize("program", [everyday.two_layer_net, everyday.batch_norm, everyday.kmeans, stateful.word2vec])
-def test_program_on_cupy_arrays(program, cuda):
+# That one's closure has views of the NumPy array that is moved.
+@pytest.mark.parametrize("program", [program for program in PROGRAMS if program is not stateful.flat_parameters])
+def test_program_on_cupy_arrays(program, real_cupy):
     check_program(program, rt.jit, calls=4, move=partial(to_device, device="cuda"))
 
 

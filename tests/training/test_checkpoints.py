@@ -110,10 +110,10 @@ def test_nan_does_not_replace_a_checkpoint(tmp_path, xp, dtype):
     assert np.isnan(rt.load(path)["state"]["w"]).any()
 
 
-def test_a_generator_that_cupy_hides_is_named(tmp_path, cuda):
-    rng = cuda.random.default_rng(0)
+def test_a_generator_that_cupy_hides_is_named(tmp_path, real_cupy):
+    rng = real_cupy.random.RandomState(0)
     with pytest.warns(RuntimeWarning, match="state of rng"):
-        rt.Trainer(lambda state: rng.random(2), {}).save(tmp_path / "checkpoint")
+        rt.Trainer(lambda state: rng.rand(2), {}).save(tmp_path / "checkpoint")
 
 
 def test_a_checkpoint_moves_between_devices(tmp_path, cuda):

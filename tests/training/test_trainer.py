@@ -271,7 +271,7 @@ def test_a_failed_step_loses_no_other_batch(prefetch):
 
 
 def test_a_bad_index_in_the_last_step_is_raised(device):
-    trainer = rt.Trainer(lambda table, index: table[index].sum(), np.ones(3), device=device)
+    trainer = rt.Trainer(lambda table, index: table.take(index, mode="raise").sum(), np.ones(3), device=device)
     with pytest.raises(IndexError):
         trainer.run([np.array([0]), np.array([1]), np.array([7])])
 

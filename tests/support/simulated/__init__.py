@@ -1,22 +1,25 @@
 """A simulated GPU. It stands in for CuPy and cuBLAS below the back end's driver, so all of the back end runs as it is.
 
-It shows nothing about speed or the GPU's rounding. With SIMULATED_CHECK_ACCESSES set, it also finds races.
+It shows the order of streams, races, stray accesses and what a capture refuses. Its `cupy` functions are NumPy's, so
+what CuPy itself does is for `support.stand_in` to show.
 """
 
 import os
 import sys
 
+from support.native import CACHE
+
 
 def install():
     """From now on, `import cupy` in this process gives the stand-in."""
-    from support.simulated import blas, namespace, toolchain
+    from support.simulated import blas, namespace
 
     if is_installed():
         return
     if "cupy" in sys.modules:
         raise RuntimeError("the real CuPy was imported before the simulated GPU was installed")
     sys.modules.update(namespace.build_modules())
-    os.environ.setdefault("OPRUNTIME_CACHE_DIR", str(toolchain.CACHE / "kernels"))
+    os.environ.setdefault("OPRUNTIME_CACHE_DIR", str(CACHE / "simulated-kernels"))
 
     from opruntime.backends.cuda import compiler, driver
 

@@ -32,7 +32,7 @@ def _set_stream(handle, stream):
 
 
 def _set_workspace(handle, workspace, size):
-    _handles[handle].workspace = workspace
+    _handles[handle].workspace = workspace, size
     return INVALID_VALUE if workspace % 256 else SUCCESS
 
 
@@ -60,7 +60,10 @@ def _gemm_batched(handle, trans_a, trans_b, m, n, k, alpha, *rest):
     left, right, result = (_column_major(*matrix, batch, *shape) for matrix, shape in stored)
     left, right = left.mT if trans_a else left, right.mT if trans_b else right
 
+    workspace, workspace_size = state.workspace
+
     def run():
+        ctypes.memset(workspace, 0xFF, workspace_size)  # so that whoever has been given that memory since will notice
         with np.errstate(all="ignore"):
             total = alpha * (left.astype(scalar) @ right.astype(scalar))
             result[...] = total + beta * result.astype(scalar) if beta else total

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import weakref
 
+from support.native import CompileError
 from support.simulated import machine, toolchain
 from support.simulated.machine import CUDADriverError, CUDARuntimeError, thread
 
@@ -88,7 +89,12 @@ class Stream:
         (entered[-1] if entered else Stream.null).use()
 
     def submit(self, work):
+        """CUDA takes work on any stream. But on another than this one it would miss the graph, or its turn."""
         self._require_device()
+        assert self is (thread.capturing or get_current_stream()), "work went to a stream that is not the current one"
+        self._enqueue(work)
+
+    def _enqueue(self, work):
         if self._is_invalidated:
             raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated: operation failed due to a previous error")
         if self.is_capturing():
@@ -119,7 +125,7 @@ class Stream:
         self.refuse_while_capturing()
         queue, count = event.position
         if queue is not self.queue:
-            self.submit(lambda: queue.run_until(count))
+            self._enqueue(lambda: queue.run_until(count))
 
     def is_capturing(self):
         return self._captured is not None
@@ -129,12 +135,12 @@ class Stream:
             raise RuntimeError("cannot capture on the default (legacy) stream")
         if self.is_capturing():
             raise CUDARuntimeError("cudaErrorIllegalState: the stream is already capturing")
-        self._captured = []
+        self._captured, thread.capturing = [], self
         machine.capturing.add(self)
 
     def end_capture(self):
         captured, was_invalidated = self._captured, self._is_invalidated
-        self._captured, self._is_invalidated = None, False
+        self._captured, self._is_invalidated, thread.capturing = None, False, None
         machine.capturing.discard(self)
         if captured is None or was_invalidated:
             raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated: operation failed due to a previous error")
@@ -285,7 +291,7 @@ class Program:
     def compile(self, options):
         try:
             self.image = toolchain.compile_source(self.source, self.headers)
-        except toolchain.CompileError as error:
+        except CompileError as error:
             self.log = str(error)
             raise NVRTCError("NVRTC_ERROR_COMPILATION (6)") from None
 
@@ -309,8 +315,8 @@ RUNTIME = {
 DRIVER = {"CUDADriverError": CUDADriverError, "launchKernel": launch_kernel}
 NVRTC = {
     "NVRTCError": NVRTCError,
-    # It keeps each kind of host code apart on disk, from the others and from real cubins.
-    "getVersion": lambda: (int(toolchain.CHECKS_ACCESSES), int(toolchain.fingerprint(), 16)),
+    # It keeps the host code apart from real cubins on disk.
+    "getVersion": lambda: (0, int(toolchain.fingerprint(), 16)),
     "getSupportedArchs": lambda: (80, 90),
     "createProgram": Program,
     "compileProgram": Program.compile,

@@ -37,6 +37,7 @@ class _ThreadState(threading.local):
     def __init__(self):
         self.device = 0
         self.has_context = False
+        self.capturing = None  # the stream
         self.current_streams = {}  # by device
         self.entered_streams = defaultdict(list)
 
@@ -91,8 +92,7 @@ class Block:
         self._fences = self._bytes.data[start - len(_FENCE) : start], self._bytes.data[start + size :][: len(_FENCE)]
         for fence in self._fences:
             fence[:] = _FENCE
-        if toolchain.CHECKS_ACCESSES:
-            toolchain.scheduler().simulated_allocate(self.ptr, size)
+        toolchain.scheduler().simulated_allocate(self.ptr, size)
 
     def check(self):
         if any(fence != _FENCE for fence in self._fences):
@@ -112,9 +112,8 @@ def _check_fences():
 
 def _free_idle_blocks():
     drain_all()
-    if toolchain.CHECKS_ACCESSES:
-        for block in [*chain(*_idle.values())]:
-            toolchain.scheduler().simulated_free(block.ptr, block.size)
+    for block in [*chain(*_idle.values())]:
+        toolchain.scheduler().simulated_free(block.ptr, block.size)
     _idle.clear()
     PooledMemory.idle_bytes = 0
 
@@ -125,9 +124,10 @@ class PooledMemory:
     idle_bytes = used_bytes = 0
 
     def __init__(self, size, pool, device_id):
+        self.block = None
+        assert thread.capturing is None, "memory was allocated during a capture, though a graph keeps none alive"
         self.size, self.device_id = -(-size // 16) * 16, device_id
         self._key = (pool, device_id, self.size)
-        self.block = None
         with lock:
             if _idle[self._key]:
                 self.block = _idle[self._key].pop()

@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from support.simulated import cuda_api, nccl, random
+from support.simulated import cuda_api, nccl
 from support.simulated.array import computed, from_host, is_array, ndarray, ufunc
 from support.simulated.machine import NUMPY
 from support.simulated.raw_kernel import RawKernel
@@ -113,7 +113,6 @@ def build_modules():
         "cupy": top,
         "cupy.linalg": _mirror(np.linalg, "cupy.linalg", _NOT_IN_LINALG),
         "cupy.fft": _mirror(np.fft, "cupy.fft"),
-        "cupy.random": random.MEMBERS,
         "cupy.cuda": cuda_api.CUDA,
         "cupy.cuda.runtime": cuda_api.RUNTIME,
         "cupy.cuda.driver": cuda_api.DRIVER,
