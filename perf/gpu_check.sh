@@ -1,33 +1,64 @@
 #!/usr/bin/env bash
-# Everything that only a real GPU can check: the tests, the race, and the tests under compute-sanitizer.
-# Every part runs even if an earlier one fails. PYTHON chooses the interpreter.
-set -u
+# Everything that only a real GPU can check, in parts, the most telling first. It needs no network.
+#
+#   perf/gpu_check.sh            every part, even if an earlier one fails
+#   perf/gpu_check.sh race       the parts named; they use the last `build`
+#
+# Each part writes to $OUT/PART.log as it goes, and is stopped at its limit. PYTHON chooses the interpreter.
+set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python}
-failed=()
+out=${OUT:-build/gpu-results}
+installed=$PWD/build/gpu-check
+export PYTHONPATH=$installed PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 
-part() {
-    local name=$1
-    shift
-    printf '\n=== %s ===\n' "$name"
-    "$@" || failed+=("$name")
+parts=(build tests race memcheck racecheck)
+declare -A seconds=([build]=150 [tests]=420 [race]=450 [memcheck]=270 [racecheck]=180)
+
+pytest=("$python" -m pytest -v --tb=short --device cuda -m gpu -n logical -p no:cacheprovider)
+# Some tests make a capture fail on purpose, so errors that the API returns are not findings.
+sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --report-api-errors no)
+kernel_tests=(tests/cuda/test_cuda_{loops,fixed_kernels,launches}.py tests/nn/test_{convolution,pooling}.py)
+
+part_build() {
+    rm -rf "$installed"
+    "$python" -m pip install --no-build-isolation --no-deps --no-index --target "$installed" . &&
+        "$python" -c 'import opruntime; opruntime.KernelGraph("cuda")'
 }
 
-tests=("$python" -m pytest -q --device cuda)
-# Some tests make a capture fail on purpose, so errors that the API returns are not findings.
-sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes application-only --report-api-errors no)
+part_tests() { "${pytest[@]}" --junitxml "$out/tests.xml"; }
 
-"$python" -c 'import opruntime; opruntime.KernelGraph("cuda")' || exit
-part "tests" "${tests[@]}"
-part "race" "$python" perf/race.py --device cuda
-part "tests under memcheck" "${sanitizer[@]}" --tool memcheck "${tests[@]}" -k "cuda and not billion"
-for tool in racecheck synccheck; do
-    part "kernel tests under $tool" "${sanitizer[@]}" --tool "$tool" "${tests[@]}" \
-        tests/cuda/test_cuda_{loops,fixed_kernels,launches}.py
-done
+part_race() { "$python" perf/race.py --device cuda --rounds 1 --json "$out/race.json"; }
 
-if ((${#failed[@]})); then
-    printf 'FAILED: %s\n' "${failed[@]}"
-    exit 1
+part_memcheck() { "${sanitizer[@]}" --tool memcheck "${pytest[@]}" -k "not billion" tests/cuda tests/nn; }
+
+part_racecheck() {
+    local tool status=0
+    for tool in racecheck synccheck; do
+        "${sanitizer[@]}" --tool "$tool" "${pytest[@]}" "${kernel_tests[@]}" || status=1
+    done
+    return $status
+}
+
+if [[ ${1-} == --within-limit ]]; then
+    "part_$2"
+    exit
 fi
-echo "Every part passed."
+
+(($#)) || set -- "${parts[@]}"
+mkdir -p "$out"
+status=0
+for part; do
+    [[ -v seconds[$part] ]] || { echo "no part is called $part; there are: ${parts[*]}" >&2 && exit 2; }
+    started=$SECONDS
+    timeout --kill-after 5 "${seconds[$part]}" bash perf/gpu_check.sh --within-limit "$part" </dev/null 2>&1 |
+        tee "$out/$part.log"
+    case $? in
+        0) verdict=passed ;;
+        124 | 137) verdict="ran out of time" status=1 ;;
+        *) verdict=failed status=1 ;;
+    esac
+    echo "$part: $verdict after $((SECONDS - started)) s" | tee -a "$out/summary.txt"
+    [[ $part != build || $verdict == passed ]] || exit 1
+done
+exit $status

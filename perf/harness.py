@@ -45,6 +45,7 @@ def in_child(script: str, *arguments: str, environment: Mapping[str, str] | None
     with tempfile.TemporaryDirectory() as cache:
         variables = {name: value for name, value in os.environ.items() if name not in _BLAS_OVERRIDES}
         variables |= {"TORCHINDUCTOR_CACHE_DIR": cache, "XDG_CACHE_HOME": cache, "CUPY_CACHE_DIR": cache}
+        variables |= {"OPRUNTIME_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC keeps its work in the driver's
         command = [sys.executable, script, *arguments]
         done = subprocess.run(
             command, env=variables | dict(environment or {}), capture_output=True, text=True, check=False

@@ -93,8 +93,8 @@ def main() -> None:
                 is_sound = is_sound and contender != "opruntime"
         results[workload] = runs
         is_sound = report(workload, runs, options.device) and is_sound
-    if options.json:
-        save_results(options.json, options.device, results)
+        if options.json:
+            save_results(options.json, options.device, results)
     sys.exit(not is_sound)
 
 
