@@ -293,6 +293,10 @@ def step(x):
     history.append(np.array(mixed, dtype=np.int64))
     return np.array(big, dtype=np.uint8)
 
+# a scalar type leaves an array of its own dtype as it is
+def step(x):
+    np.float64(x)[0] += 1
+
 # a view has its base
 def step(x):
     view = x[1:]

@@ -6,6 +6,7 @@ Arrays are tiny and hold small whole numbers, so that sums are exact in any orde
 
 import random
 import re
+import symtable
 import textwrap
 from itertools import takewhile
 from operator import methodcaller
@@ -24,7 +25,8 @@ _EXPRESSIONS = {
     "int": (
         """0 | 1 | 2 | 3 | -1 | n | n | i | i | ticks | model.count | node.count | node.level | Base.made | node.rate
         config["a"] | table["a"] | numbers[0] | xs[-1] | space.k | slotted.k | lazy.size | settings.depth | peek()
-        len(m) | m.shape[0] | m.size | len(history) | recent[-1] | mode.value | len(seen)""",
+        len(m) | m.shape[0] | m.size | len(history) | recent[-1] | mode.value | len(seen)
+        numbers[-1] | numbers[n % 3] | len(xs) | len(numbers) | len(config) | xs[0]""",
         """($int + $int) | ($int - $int) | ($int * $int % 11) | ($int // 2) | ($int % 3) | (6 // $int) | abs($int)
         min($int, $int) | max($int, $int) | ($int if $bool else $int) | ($int or $int) | ($int and $int) | ($int & 3)
         int($float) | int($scalar) | round($float) | math.floor($float) | int($vector.argmax()) | int($bool)
@@ -38,8 +40,16 @@ _EXPRESSIONS = {
         (lambda k, j=$int: k - j)($int) | functools.partial(operator.sub, $int)($int) | scaled(hook)($int)
         functools.reduce(operator.add, $iterable, 0) | Pair($int, $int).second | Point($int, y=$int).y
         divmod($int, 3)[1] | Counter($list)[1] | len(groups[$key]) | make_counter($int)[0]($int) | call($int)
-        len({$int, $int}) | len(set($list) - seen) | len($matrix) | len($vector[$vector > 0]) | Slotted($int).k""",
+        len({$int, $int}) | len(set($list) - seen) | len($matrix) | len($vector[$vector > 0]) | Slotted($int).k
+        moments.get($hashable, $int) | moments[$hashable] | moments.setdefault($hashable, $int) | len(moments)
+        moments.pop($hashable, 0) | len({$hashable, $hashable}) | {$hashable: 1}.get($hashable, 0) | depth_of($node)
+        len({id(x), id(y), id(weights)}) | len({id(part) for part in ($node, $node)}) | watcher().count | (i := $int)
+        int(counts[$index]) | ($int ** 2 % 7) | ($int << 1) | (~$int) | (-$int // 2) | ($bool + $bool) | $list[-2]
+        $matrix.shape[0] | len(range($int, $int)) | range(1, 9)[$int] | $list[len($list) - 1] | recent.popleft()
+        math.prod($list[:2]) % 5 | $dict.popitem()[1] | (lambda *a, **k: len(a) + len(k))(*$list, **$dict)
+        int(np.count_nonzero($vector)) | $int.bit_length() | next(guarded($iterable, history), 0)""",
     ),
+    "hashable": ("model | other | node | o | mode | n | label", "$node | $int | $key | ($int, $key) | $array.argmax()"),
     "index": ("0 | 1 | 2 | -1 | n % 3 | i % 2 | ticks % 3", "$int % 3 | $int % 2 | $vector.argmin() | ids[$index]"),
     "float": (
         "0.5 | 2.0 | -1.0 | t | t | f | f | factor",
@@ -47,13 +57,16 @@ _EXPRESSIONS = {
         float($scalar) | float($scalar) | $scalar.item() | float($int) | float($wrapper) | abs($float)
         min($float, $float) | max($float, 0.0) | math.sqrt($float) // 1 | math.copysign(1.0, $float)
         $vector.tolist()[1] | sum(float(e) for e in $vector) | sum(2 // float(e) for e in $vector)
-        ($float if $bool else $float) | dice.random() // 0.25 | round($float, 0)""",
+        ($float if $bool else $float) | dice.random() // 0.25 | round($float, 0) | ($int / 4) | ($float ** 2 % 3)
+        (1 / (2 if $float else 0)) | ($float % $int) | math.fsum($vector) | float(halves[0]) | float(cell)""",
     ),
     "scalar": (
-        "x[0] | x.sum() | v[1] | s | weights[2] | m.max()",
+        "x[0] | x.sum() | v[1] | s | weights[2] | m.max() | total | counts[0] | halves[1] | cell[()]",
         """$vector.sum() | $vector.max() | $vector[$index] | $vector[$int] | ($vector % 5 @ bias) | $matrix.sum()
         ($scalar + $float) | ($scalar * $int) | np.float64($int) | max($scalar, $scalar) | abs($scalar)
-        max(e for e in $vector) | sum($vector) | np.sum($list, dtype=float) | grid[$int, $index]""",
+        max(e for e in $vector) | sum($vector) | np.sum($list, dtype=float) | grid[$int, $index]
+        (cell + $int) | ($scalar // 2) | np.float32($scalar) | np.int64($int) | ($int - $scalar) | round($scalar, 1)
+        np.maximum($int, $float) | (counts * $int).sum() | (halves * $float)[0] | np.dot($vector % 3, $vector % 3)""",
     ),
     "bool": (
         "flag | n > 1 | i == 1 | t < 1 | x[0] > 0 | mode is Mode.TRAIN | x is y | node is model | label == 'a'",
@@ -65,7 +78,10 @@ _EXPRESSIONS = {
         any(k > 1 for k in $iterable) | all(e > 0 for e in $vector) | isinstance($any, (int, np.ndarray))
         (type($any) is float) | ($any is None) | bool($wrapper) | ($wrapper < $wrapper) | ($wrapper != $wrapper)
         ($wrapper == $int) | (Point($int) == Point($int)) | (($int, $int) < ($int, 1)) | math.isfinite($float)
-        np.array_equal($vector, $vector) | np.shares_memory($vector, $vector) | $text.startswith("a")""",
+        np.array_equal($vector, $vector) | np.shares_memory($vector, $vector) | $text.startswith("a")
+        ($hashable in moments) | ($node in marks) | ($float in $vector) | ($int in range($int)) | bool($dict)
+        ($int in $dict.values()) | (watcher() is $node) | np.allclose($vector, $vector) | np.isscalar($any)
+        ($vector.shape == $matrix.shape[1:]) | ($vector.dtype == np.float64) | $matrix.flags.c_contiguous""",
     ),
     "key": ("'a' | 'a' | 'b' | 'c' | label", "'abc'[$index] | f'k{$index}' | ('a' if $bool else 'b')"),
     "text": (
@@ -89,7 +105,11 @@ _EXPRESSIONS = {
         $node($vector) | $node($vector, gain=$int) | $node.forward($vector) | $wrapper.data | next(batches)
         rng.integers(0, 4, 3).astype(float) | rng.permutation($vector) | (legacy.rand(3) // 0.25)
         sum(layer for layer in layers) | sum(params.values()) | copy.copy($vector) | np.roll($vector, $int)
-        Pair($vector, $vector)[$int % 2] | dice.choice([$vector, $vector]) | dice.sample([$vector, $vector], 1)[0]""",
+        Pair($vector, $vector)[$int % 2] | dice.choice([$vector, $vector]) | dice.sample([$vector, $vector], 1)[0]
+        (counts * $int) | (halves + $float) | ($vector * cell) | np.clip($vector, -1, $int) | $matrix[$int]
+        $matrix[:, ::-1][0] | np.fromiter(($float for _ in "abc"), float) | $matrix[[$int, 0]].max(axis=0)
+        np.flip($vector) | np.concatenate([$vector[$int:], $vector])[:3] | $matrix.ravel()[:3] | $matrix.T[:, 0]
+        np.array(list($vector)) | copy.deepcopy(params)["w"] | np.array($vector, copy=None) | np.arange(3) * $float""",
     ),
     "matrix": (
         "m | m | grid",
@@ -103,7 +123,8 @@ _EXPRESSIONS = {
         [k for k in $iterable if $bool] | ($list + $list)[:5] | $list[::-1] | $list[:$int] | $list.copy() | $node.items
         [*$iterable, $int] | [$int] * 2 | groups[$key] | max($list, $list) | ($list or $list) | ids.tolist()
         sorted($list, key=lambda k: k % 3, reverse=True) | copy.deepcopy([$list, $list])[1]
-        dice.sample([$list, $list], 1)[0]""",
+        dice.sample([$list, $list], 1)[0] | nested["a"][$int % 2] | nested[$key][-1] | $list[-2:] | $list[$int:]
+        [function() for function in [lambda: k for k in $iterable]] | [j for k in $iterable for j in (k, $int)]""",
     ),
     "iterable": (
         "range(2) | range(n) | tuple(xs) | ys[:3] | tuple(recent) | config.values()",
@@ -111,7 +132,9 @@ _EXPRESSIONS = {
         (k * 2 for k in $iterable) | (k + $int for k in $iterable) | map(hook, $iterable) | map(advance, $iterable)
         filter(None, $iterable) | walk($iterable, history) | Countdown($int % 3) | itertools.chain($iterable, [1])
         itertools.islice(stream, 2) | (j * k for j, k in zip($iterable, $iterable)) | (int(e) for e in $vector)
-        (j + k for j, k in enumerate($iterable)) | (k for _, k in $dict.items()) | it""",
+        (j + k for j, k in enumerate($iterable)) | (k for _, k in $dict.items()) | it
+        guarded($iterable, history) | itertools.islice($node, 3) | moments.values() | reversed(range($int % 3))
+        itertools.accumulate($iterable) | filter(lambda k: $bool, $iterable) | itertools.islice(recent, 3)""",
     ),
     "dict": (
         "config | table | table | d | d | ordered",
@@ -136,7 +159,8 @@ _EXPRESSIONS = {
     "int_place": (
         """i | i | ticks | model.count | node.count | node.level | Base.rate | Node.rate | node.rate | config["a"]
         table["a"] | numbers[0] | xs[-1] | ys[0] | space.k | slotted.k | lazy.size | settings.depth | recent[0]""",
-        "$node.count | $node.extra | $dict[$key] | $list[$index] | $list[$int] | vars($node)['count']",
+        "$node.count | $node.extra | $dict[$key] | $list[$index] | $list[$int] | vars($node)['count']"
+        " | moments[$hashable] | $list[-1] | $list[n % 2] | $dict[label] | globals()['ticks']",
     ),
     "array_place": (
         """v | v | weights | model.w | node.w | params["w"] | params["u"] | layers[0] | space.v""",
@@ -163,6 +187,12 @@ _SIMPLE_STATEMENTS = _choices(
     space.kept = $result | slotted.spare = $any | hook = lambda k, j=$int: k + j | call = lambda k: k + i
     call = $node.bump | it = iter($iterable) | mode = Mode.TEST if $bool else Mode.TRAIN | $any | $int
     print($any) | print($text, $any, sep='/') | report.warning('%s', $any) | sys.stdout.write($text)
+    total = $scalar | total += $float | cell[()] = $float | cell[...] += 1 | counts[$index] = $int | halves[:] *= 2
+    counts[:] += $int | marks.add($node) | marks.discard($node) | nested[$key] = [$list] | nested["a"].append($list)
+    del moments[$hashable] | $dict.clear() | $list.clear() | $dict.pop($key, None) | $list.append($list[-1]) | n += 1
+    layers.append($vector); del layers[0] | layers[:] = [layer + 1 for layer in layers] | numbers = $list | t = $float
+    config = $dict | xs = $list | table = $dict | node = $node | $matrix[:, $index] = $scalar | $matrix[...] *= -1
+    $matrix.reshape(-1)[0] = $float | $matrix.T.ravel()[1] += 1 | v = v + 1 | x = $array | vars($node).update(count=$int)
     assert $bool, $text | w = Vec($array); w += $vector; space.kept = w"""
 )
 _COMPOUND_STATEMENTS = [
@@ -175,6 +205,13 @@ _COMPOUND_STATEMENTS = [
     "for i, v in enumerate($matrix[:2]):\n$body",
     "for label, i in $dict.items():\n$body",
     "for v in layers:\n$body",
+    "for v in params.values():\n$body",
+    "for i in it:\n$body",
+    "for s in $vector:\n$body",
+    "for o in (model, node):\n$body",
+    "for i, (v, s) in enumerate(zip(layers, $vector)):\n$body",
+    "for i in reversed($list[:3]):\n$body",
+    "def inner(n, x):\n    $globals\n    nonlocal $locals\n$body\ninner($int, $array)",
     "for i in itertools.islice($list, 4):\n$body",
     "fuel = iter(range(3))\nwhile $bool and next(fuel, None) is not None:\n$body",
     "try:\n$body\nexcept $error:\n$body",
@@ -203,7 +240,8 @@ _OUTSIDE_CHANGES = _choices(
     numbers.append(call) | numbers[:1] = [call] | numbers = [call, 1, 1] | history.clear() | recent.append(call)
     seen.add(call) | ordered["b"] = call | groups.clear() | settings.depth = call | slotted.k = call | space.k = True
     lazy.size = call | advance() | advance, peek = make_counter(call) | rng = np.random.default_rng(1) | rng.random()
-    dice.seed(3) | countdown.left = 2 | bias = bias.astype(np.float32) | space.v = np.broadcast_to(1.0, 3)"""
+    dice.seed(3) | moments[other] = call | moments.clear() | marks.add(other) | nested["a"][0] = numbers
+    total = np.float32(call) | counts[0] = call | countdown.left = 2 | bias = bias.astype(np.float32) | space.v = np.broadcast_to(1.0, 3)"""
 )
 _ARGUMENTS = {
     "x": "np.array([1.0, 2, -1]) | np.array([1.0, -2, 3]) * (call % 3 - 1) | np.arange(3.0) + call | weights | row",
@@ -216,19 +254,39 @@ _ARGUMENTS = {
     "node": "Node(1) | Node(call) | model | other | (Node(1), model)[call > 3] | (model, Node(1))[call > 3]",
 }
 _GLOBALS = "global ticks, factor, flag, label, mode, weights, bias, model, other, hook, config, numbers, rng"
-_GLOBALS += ", advance, peek"
+_GLOBALS += ", advance, peek, total"
 _LOCALS = {"i": "1", "f": "0.5", "s": "x[1]", "v": "y", "ys": "[2, 0, 1]", "d": "{'a': 0}", "o": "other"}
 _LOCALS |= {"it": "iter((1, 2, 3))", "call": "abs"}
 
 
 def random_program(seed):
     """The source of `step` and of `arguments`, as `twin_runs.compare` takes it."""
-    return _Writer(random.Random(seed)).program()
+    writer = _Writer(random.Random(seed))
+    while not _compiles(source := writer.program()):  # `:=` may not stand everywhere
+        pass
+    return source
+
+
+def _compiles(source):
+    try:
+        symtable.symtable(source, "<program>", "exec")
+    except SyntaxError:
+        return False
+    return True
 
 
 class _Writer:
     def __init__(self, rng):
-        self._rng = rng
+        self._rng, self._used = rng, []
+
+    def _chosen(self, templates):
+        """Often one that has a name in common with the program so far, so that reads and stores meet."""
+        template = self._rng.choice(templates)
+        if self._used and self._rng.random() < 0.5:
+            name = self._rng.choice(self._used)
+            template = self._rng.choice([other for other in templates if name in other] or [template])
+        self._used += re.findall(r"(?<![\w.$])[a-z]{2,}(?=[.\[]|$)", template)
+        return template
 
     def program(self):
         rng = self._rng
@@ -248,14 +306,15 @@ class _Writer:
 
     def _statement(self, depth):
         is_compound = depth < _DEEPEST_STATEMENT and self._rng.random() < 0.35 / (depth + 1)
-        template = self._filled(self._rng.choice(_COMPOUND_STATEMENTS if is_compound else _SIMPLE_STATEMENTS))
+        template = self._filled(self._chosen(_COMPOUND_STATEMENTS if is_compound else _SIMPLE_STATEMENTS))
         return re.sub(r"\$body", lambda _: self._body(depth + 1), template)
 
     def _body(self, depth):
         return textwrap.indent("\n".join(self._statement(depth) for _ in range(self._rng.randint(1, 2))), "    ")
 
     def _filled(self, template, depth=0):
-        template = template.replace("$plain", self._rng.choice(_PLAIN_STATEMENTS))
+        template = template.replace("$plain", self._rng.choice(_PLAIN_STATEMENTS)).replace("$globals", _GLOBALS)
+        template = template.replace("$locals", ", ".join([*_LOCALS, "y", "m", "t", "xs", "table", "node"]))
         return re.sub(r"\$(?!body)(\w+)", lambda found: self._expression(found[1], depth, template), template)
 
     def _expression(self, kind, depth, within):
@@ -263,7 +322,7 @@ class _Writer:
         is_leaf = depth >= _DEEPEST_EXPRESSION or self._rng.random() < 0.3 + 0.3 * depth
         if re.search(r"f'.*\{\$", within):  # before Python 3.12, these cannot hold quotes of their own kind
             is_leaf, leaves = True, [leaf for leaf in leaves if "'" not in leaf]
-        text = self._filled(self._rng.choice(leaves if is_leaf else others), depth + (kind not in ("any", "result")))
+        text = self._filled(self._chosen(leaves if is_leaf else others), depth + (kind not in ("any", "result")))
         return f"({text})" if kind in ("int", "float", "bool", "list") and not re.fullmatch(r"[\w.]+", text) else text
 
 

@@ -109,6 +109,17 @@ def walk(items, log):
     yield from (0, 1)
 
 
+def guarded(items, log):
+    try:
+        for item in items:
+            try:
+                yield 2 // item
+            except ZeroDivisionError:
+                log.append("skipped")
+    finally:
+        log.append("closed")
+
+
 class _Printing(logging.Handler):
     def emit(self, record):
         print(record.funcName, record.getMessage())

@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from support.python_types import Mode, Pair, Point, Scope, Slotted, Vec, report, scaled, silenced, walk
+from support.python_types import Mode, Pair, Point, Scope, Slotted, Vec, guarded, report, scaled, silenced, walk
 
 
 class Base:
@@ -119,6 +119,10 @@ def remember(item, seen=[]):  # noqa: B006
     return len(seen) % 4
 
 
+def depth_of(node, left=3):
+    return 0 if left == 0 or node.child is node else 1 + depth_of(node.child, left - 1)
+
+
 def checked(number):
     if number % 4 == 3:
         raise ValueError(f"{number} is refused")
@@ -138,4 +142,8 @@ settings.depth = 2
 advance, peek = make_counter()
 stream, countdown, batches = itertools.count(), Countdown(20), itertools.cycle([np.ones(3), np.arange(3.0)])
 rng, legacy, dice = np.random.default_rng(0), np.random.RandomState(np.random.PCG64(1)), random.Random(2)
+moments, nested, marks = {model: 1, Mode.TRAIN: 2}, {"a": [[1], [2, 3]], "b": [numbers]}, {model}
+counts, halves, watcher = np.array([1, 2, 3], np.int32), np.full(3, 0.5, np.float32), weakref.ref(other)
+watched = other  # so that no collection decides when `watcher` dies
+total, cell = np.float64(1), np.array(2.0)
 hook = abs

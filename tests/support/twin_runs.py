@@ -8,6 +8,7 @@ import linecache
 import random
 import re
 import warnings
+import weakref
 from collections import deque
 from enum import Enum
 from pathlib import Path
@@ -108,13 +109,15 @@ class Description:
             case list() | deque():
                 return list(map(self.of, item))
             case set() | frozenset():
-                return sorted(map(self.of, item), key=repr)
+                return sorted((repr(member), self._met.get(id(member), [-1])[0]) for member in item)  # in no order
             case BaseException():
                 return self.of((item.args, item.__cause__, item.__context__))
             case FunctionType():
                 return self.of((item.__qualname__, item.__closure__, item.__defaults__))
             case CellType():
                 return item != CellType() and self.of(item.cell_contents)
+            case weakref.ref():
+                return self.of(item())
             case MethodType():
                 return self.of((item.__func__, item.__self__))
             case functools.partial():

@@ -151,7 +151,8 @@ def _scalar(kind: type, /, *arguments: Any) -> Any:
     given = nested_leaves(arguments)
     if len(arguments) != 1 or not any(map(_is_traced, given)):
         return constant_tensors(kind(*arguments), given)
-    return wrap(read(as_tensor(arguments[0]).astype(kind)), scalar=True)
+    converted = as_tensor(arguments[0]).astype(kind, copy=False)
+    return converted if converted.ndim else wrap(read(converted), scalar=True)
 
 
 def indexed(indexer: Any, key: Any) -> Any:
