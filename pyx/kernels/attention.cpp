@@ -2,6 +2,7 @@
 //
 // Queries lie along the lanes, so their maxima and totals need no shuffle, and keys and values are only ever the left
 // operand of a product, which needs no packing.
+#include <new>
 #include <numeric>
 
 #include "attention_scores.h"
@@ -41,6 +42,7 @@ public:
         v_ = carver.take<T>(keys_ * features_);
         bounds_ = carver.take<T>(ceil_div(keys_, kTileKeys));
         room_ = carver.take<typename Steps<T>::Room>(1);
+        if (carver.memory) new (room_) typename Steps<T>::Room;
         weights_ = carver.take<T>(kTileKeys * kWidth);
         q_turned_ = carver.take<T>(depth_ * kWidth);
         sums_ = carver.take<T>(std::max(depth_, features_) * kWidth);
@@ -89,17 +91,20 @@ public:
         for_each_key_tile([&](T bound) {
             if (bound == best && bound != -kInfinity) take_in_tile(is_tame);
         });
-        const T level = *std::min_element(highest_, highest_ + tile_.queries);
+        const T level = keys_ > kTileKeys ? *std::min_element(highest_, highest_ + tile_.queries) : -kInfinity;
         for_each_key_tile([&](T bound) {
             if (bound != best && !is_negligible(bound, level)) take_in_tile(is_tame);
         });
 
+        const V blind_share = simd::splat<T>(arguments_.blind_gives_zeros || keys_ == 0 ? 0 : NAN);
+        for (int64_t lane = 0; lane < tile_.queries; lane += kLanes) {
+            const V highest = simd::load(highest_ + lane), total = simd::load(totals_ + lane);
+            simd::store(highest_ + lane, highest == -kInfinity ? V{} : highest);
+            simd::store(shares_ + lane, total == 0 ? blind_share : 1 / total);
+        }
         const Matrix<T> statistics = rows_of<T>(arguments_.statistics);
-        for (int64_t query = 0; query < tile_.queries; ++query) {
-            const T blind_share = arguments_.blind_gives_zeros ? 0 : NAN;
-            if (highest_[query] == -kInfinity) highest_[query] = 0;
-            *statistics.at(query, 0) = highest_[query];
-            *statistics.at(query, 1) = shares_[query] = totals_[query] == 0 ? blind_share : 1 / totals_[query];
+        for (int64_t query = 0, queries = tile_.queries; query < queries; ++query) {
+            *statistics.at(query, 0) = highest_[query], *statistics.at(query, 1) = shares_[query];
         }
         if (is_tame) {
             scale_sums(shares_);
@@ -121,7 +126,7 @@ public:
         for (int64_t query = 0; query < queries; ++query) {
             highest_[query] = *statistics.at(query, 0), shares_[query] = *statistics.at(query, 1);
         }
-        const T level = *std::min_element(highest_, highest_ + queries);
+        const T level = keys_ > kTileKeys ? *std::min_element(highest_, highest_ + queries) : -kInfinity;
         const T steepest = 4 * features_ * magnitude(cotangent_turned_, features_ * kWidth) * largest_value_;
         const bool is_tame = std::isfinite(reach + magnitude(shares_, queries) + steepest * steps_.gradient_factor);
 

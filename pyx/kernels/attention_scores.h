@@ -4,6 +4,8 @@
 // in which a tile's scores must lie, which tells before any product whether its weights will all be zero.
 #pragma once
 
+#include <tuple>
+
 #include "matrix_copy.h"
 #include "vector_math.h"
 
@@ -76,19 +78,13 @@ struct Interval {
     bool is(T number) const { return low == number && high == number; }
 };
 
-// Calls visit(where a vector of the tile lies) for each.
-template <class T, class Visit>
-OPRUNTIME_INLINE void for_each_vector(int64_t rows, int64_t queries, const Visit& visit) {
-    for (int64_t lane = 0; lane < queries; lane += simd::kLanes<T>) {
-        for (int64_t row = 0; row < rows; ++row) visit(row * kTileQueries<T> + lane);
-    }
-}
-
 template <class T>
 class Steps {
 public:
     struct Room {
         alignas(64) T numbers[kTileQueries<T> * kTileKeys], turned[kTileKeys * kTileQueries<T>];
+        std::tuple<int64_t, const void*, int64_t, int64_t>
+            source{};  // of `turned`: the step, the address and the sizes
     };
 
     explicit Steps(const Arguments& arguments)
@@ -144,26 +140,31 @@ public:
         return scores.low != scores.low ? scores.low : scores.high;
     }
 
+    // A factor waits for the next pass over the tile.
     void apply(const Tile& tile, T* scores, Room& room) const {
+        T factor = 1;
         for (int64_t index = 0; index < arguments_.step_count; ++index) {
             const Step::Kind kind = arguments_.step(index).kind;
             const T number = prepared_[index].number;
             if (kind <= Step::kDivide) {
-                update(tile, scores, [number](V score, int64_t) { return score * number; });
+                if (factor != 1) update(tile, scores, [factor](V score, int64_t) { return score * factor; });
+                factor = number;
             } else if (kind != Step::kAdd) {
-                hide(index, tile, scores, number, room);
+                if (hidden_in(index, tile) != kNone) hide(index, tile, scores, std::exchange(factor, 1), number, room);
             } else if (!summary(index, tile).is(0)) {
-                turn(mask_of<T>(index, tile), tile, room);
-                update(tile, scores, [&](V score, int64_t at) { return score + simd::load(room.turned + at); });
+                const T* const added = turned(index, tile, room);
+                update(tile, scores, [=](V score, int64_t at) { return score * factor + simd::load(added + at); });
+                factor = 1;
             }
         }
+        if (factor != 1) update(tile, scores, [factor](V score, int64_t) { return score * factor; });
     }
 
     // A score that was replaced has no gradient. `gradient_factor` is the rest of the way back.
     void clear_hidden(const Tile& tile, T* gradients, Room& room) const {
         for (int64_t index = 0; index < arguments_.step_count; ++index) {
             const Step& step = arguments_.step(index);
-            if (step.kind >= Step::kKeep && step.is_differentiated) hide(index, tile, gradients, 0, room);
+            if (step.kind >= Step::kKeep && step.is_differentiated) hide(index, tile, gradients, 1, 0, room);
         }
     }
 
@@ -210,6 +211,7 @@ private:
         for (int64_t query = 0; query < tile.queries; ++query) {
             if (mask.column_stride == 1 && tile.keys >= lanes) {
                 for (int64_t key = 0; key < tile.keys; key += lanes) {
+                    __builtin_prefetch(mask.at(query, key + kTileKeys), 0, 2);
                     take(simd::load(mask.at(query, std::min(key, tile.keys - lanes))));
                 }
             } else {
@@ -244,14 +246,25 @@ private:
 
     template <class Change>
     OPRUNTIME_INLINE static void update(const Tile& tile, T* scores, const Change& change) {
-        for_each_vector<T>(tile.keys, tile.queries,
-                           [&](int64_t at) { simd::store(scores + at, change(simd::load(scores + at), at)); });
+        for (int64_t lane = 0, lanes = tile.queries, end = tile.keys * kWidth; lane < lanes; lane += kLanes) {
+            for (int64_t at = lane; at < end; at += kWidth)
+                simd::store(scores + at, change(simd::load(scores + at), at));
+        }
     }
 
-    static void turn(const Matrix<const T>& mask, const Tile& tile, Room& room) {
+    // A tile of a mask, laid out as the scores are. Short sequences meet the same one in every head.
+    const T* turned(int64_t index, const Tile& tile, Room& room) const {
+        const bool is_added = arguments_.step(index).kind == Step::kAdd;
+        const void* const start =
+            is_added ? static_cast<const void*>(mask_of<T>(index, tile).data) : mask_of<uint8_t>(index, tile).data;
+        const std::tuple source{index, start, tile.queries, tile.keys};
+        if (std::exchange(room.source, source) == source) return room.turned;
+        const Matrix<const T> mask =
+            is_added ? mask_of<T>(index, tile) : as_numbers(mask_of<uint8_t>(index, tile), tile, room);
         const int64_t last = (tile.queries - 1) / kLanes * kLanes;
         for (int64_t key = 0; key < tile.keys; ++key) simd::store(room.turned + key * kWidth + last, V{});
         gemm::copy_matrix<T>(mask, {room.turned, 1, kWidth}, tile.queries, tile.keys);
+        return room.turned;
     }
 
     static Matrix<const T> as_numbers(const Matrix<const uint8_t>& flags, const Tile& tile, Room& room) {
@@ -269,7 +282,7 @@ private:
         return {room.numbers, has_one_row ? 0 : kTileKeys, 1};
     }
 
-    void hide(int64_t index, const Tile& tile, T* scores, T number, Room& room) const {
+    void hide(int64_t index, const Tile& tile, T* scores, T factor, T number, Room& room) const {
         const Step::Kind kind = arguments_.step(index).kind;
         const Hidden hidden = hidden_in(index, tile);
         const V fill = simd::splat(number);
@@ -280,12 +293,13 @@ private:
             for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
             const int64_t lead = tile.first_key - tile.first_query;
             update(tile, scores, [=](V score, uint64_t at) {
-                return lanes < T(lead + int(at / kWidth - at % kWidth)) ? fill : score;
+                return lanes < T(lead + int(at / kWidth - at % kWidth)) ? fill : score * factor;
             });
         } else if (hidden == kSome) {
-            turn(as_numbers(mask_of<uint8_t>(index, tile), tile, room), tile, room);
-            update(tile, scores, [&](V score, int64_t at) {
-                const V flags = simd::load(room.turned + at);
+            const T* const mask = turned(index, tile, room);
+            update(tile, scores, [=](V score, int64_t at) {
+                const V flags = simd::load(mask + at);
+                score *= factor;
                 return kind == Step::kKeep ? (flags != 0 ? score : fill) : (flags != 0 ? fill : score);
             });
         }

@@ -228,7 +228,8 @@ template <class T>
 int multiply_symmetric(Problem<T> problem, int64_t threads) {
     const int64_t size = problem.rows;
     problem.out.diagonal = 0;
-    const bool cuts_depth = threads > 1 && problem.depth >= std::max<int64_t>(64, size) * threads;
+    const bool sums_fit = size * size * int64_t{sizeof(T)} * threads <= 2 * kLevel3Bytes;
+    const bool cuts_depth = threads > 1 && sums_fit && problem.depth >= std::max<int64_t>(64, size) * threads;
     // A task is some columns. They grow longer to the right, so they are made narrower.
     const auto start = [=](int64_t task) {
         return task == threads

@@ -26,10 +26,17 @@ __attribute__((noinline)) void copy_matrix(Matrix<const T> from, Matrix<T> to, i
     if (to.column_stride == 1 && (from.column_stride == 1 || from.column_stride == 0)) {
         const int64_t whole = columns / lanes * lanes;
         const simd::FirstLanes<T> tail(columns - whole);
+        const bool repeats = from.column_stride == 0;
+        if (!repeats && whole == columns) {
+            for (int64_t row = 0; row < rows; ++row) {
+                for (int64_t column = 0; column < whole; column += lanes)
+                    simd::store(to.at(row, 0) + column, simd::load(from.at(row, 0) + column));
+            }
+            return;
+        }
         for (int64_t row = 0; row < rows && columns != 0; ++row) {
             const T* source = from.at(row, 0);
             T* target = to.at(row, 0);
-            const bool repeats = from.column_stride == 0;
             for (int64_t column = 0; column < whole; column += lanes) {
                 simd::store(target + column, repeats ? simd::splat(*source) : simd::load(source + column));
             }
@@ -55,7 +62,12 @@ T magnitude(const T* numbers, int64_t count) {
     const auto bits = [](simd::Vec<T> value) { return simd::Vec<Bits>(value) & kUnsigned; };
     const int64_t whole = count / lanes * lanes;
     simd::Vec<Bits> most = bits(simd::FirstLanes<T>(count - whole).load(numbers + whole));
-    for (int64_t at = 0; at < whole; at += lanes) most = larger(most, bits(simd::load(numbers + at)));
+    int64_t at = 0;
+    for (; at + 4 * lanes <= whole; at += 4 * lanes) {
+        const auto next = [&](int index) { return bits(simd::load(numbers + at + index * lanes)); };
+        most = larger(most, larger(larger(next(0), next(1)), larger(next(2), next(3))));
+    }
+    for (; at < whole; at += lanes) most = larger(most, bits(simd::load(numbers + at)));
     return simd::bit_cast<T>(simd::fold(most, larger));
 }
 

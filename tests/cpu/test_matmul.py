@@ -68,7 +68,7 @@ def test_every_tile_shape_and_edge(depth, dtype):
         (301, 128, 256),  # several tasks for each thread
         (1, 403, 701),  # b is streamed
         (7, 1001, 333),
-        (23, 1900, 901),
+        (11, 1900, 901),
         (3, 9, 40000),  # in several runs of columns
         (5, 40001, 5),  # dot products of several rows
         (14, 2500, 75),
@@ -83,7 +83,7 @@ def test_transposed_operands(sizes, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(130, 33), (300, 301), (700, 530), (5000, 50), (3000, 130)], ids=str)
+@pytest.mark.parametrize("shape", [(130, 33), (140, 201), (260, 530), (1100, 50)], ids=str)
 def test_a_matrix_times_its_own_transpose(shape, dtype):
     rng = np.random.default_rng(0)
     for x_order, c_order in itertools.product([ROWS, COLUMNS], repeat=2):

@@ -15,8 +15,8 @@ BOTH = ["attention", "attention_gradient"]
 
 @pytest.fixture(autouse=True)
 def small_ones_too(request, monkeypatch):
-    if "device" in request.fixturenames:
-        monkeypatch.setattr(get_device(request.getfixturevalue("device")), "shortest_blocked_attention", 16)
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
+    monkeypatch.setattr(get_device(device), "shortest_blocked_attention", 16)
 
 
 def softmax(x):
@@ -259,6 +259,21 @@ def test_memory_grows_with_the_length_and_not_its_square():
     graph = rt.jit(differentiated(causal)).graph(*arrays_for((1,), 4096, 4096))
     assert graph.arena_size <= 4096 * 8 * 4
     assert max(ref.buffer.count for node in graph.execution_order for ref in node.spec.inputs) == 4096 * 8
+
+
+def test_it_is_exported_as_plain_ops_and_found_again_when_loaded(tmp_path):
+    pytest.importorskip("onnx")
+    arrays = arrays_for((2,), 40, 40)[:3]
+    rt.onnx.export(causal, arrays, tmp_path / "attention.onnx")
+    model = rt.onnx.load(tmp_path / "attention.onnx")
+    agree(lambda *qkv: model(*qkv), lambda *qkv: [causal(*qkv)], arrays, kernels=BOTH[:1])
+
+
+def test_masks_that_differ_between_heads_and_steps():
+    arrays, rng = arrays_for((3, 2), 40, 40), np.random.default_rng(0)
+    bias, visible = rng.standard_normal((3, 1, 40, 40), np.float32), rng.random((2, 40, 40)) < 0.7
+    step = differentiated(lambda q, k, v, bias, seen: softmax(np.where(seen, q @ k.mT * 0.5 / 3 + bias, -9) * 2) @ v)
+    agree(step, step, [*arrays, bias, visible])
 
 
 def test_one_trace_serves_other_lengths(device):

@@ -93,7 +93,7 @@ class Device(ABC):
     has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     captures_jumps = False  # whether a branch or a loop can be part of a replay
-    shortest_blocked_attention = 16  # with fewer queries or keys, attention stores its scores
+    shortest_blocked_attention = 64  # with fewer queries or keys, attention stores its scores
     max_loop_operands = 48  # loads and stores in one loop
     max_kernel_loops = 16
 

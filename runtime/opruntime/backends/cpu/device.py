@@ -47,6 +47,7 @@ class CpuDevice(Device):
     name = "cpu"
     xp = np
     sums_columns = gathers_in_loops = captures_jumps = True
+    shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
