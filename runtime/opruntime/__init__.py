@@ -20,12 +20,17 @@ if _TYPE_CHECKING:
     from opruntime import onnx as onnx
     from opruntime import optim as optim
     from opruntime import random as random
-    from opruntime.control_flow import cond, while_loop
+    from opruntime import tree as tree
+    from opruntime.control_flow.branches import cond
+    from opruntime.control_flow.loops import while_loop
+    from opruntime.control_flow.scans import scan
     from opruntime.custom_ops import define_op
     from opruntime.hand_built import KernelGraph
     from opruntime.jit.function import jit
     from opruntime.training import Trainer, load, save
     from opruntime.transforms.custom import custom_vjp
+    from opruntime.transforms.jacobians import hessian, jacfwd, jacrev, jvp
+    from opruntime.transforms.mapping import vmap
     from opruntime.transforms.recomputation import recompute
 
 # `rt.jit` is the function. Its package takes that name only when it is first loaded.
@@ -33,18 +38,24 @@ _importlib.import_module("opruntime.jit")
 del globals()["jit"]
 
 # These load at first use, since some need an extra and all would slow the import.
-_SUBMODULES = ("distributed", "nn", "onnx", "optim", "random")
+_SUBMODULES = ("distributed", "nn", "onnx", "optim", "random", "tree")
 _HOMES = {
     "KernelGraph": "hand_built",
     "Trainer": "training",
-    "cond": "control_flow",
+    "cond": "control_flow.branches",
     "custom_vjp": "transforms.custom",
     "define_op": "custom_ops",
+    "hessian": "transforms.jacobians",
+    "jacfwd": "transforms.jacobians",
+    "jacrev": "transforms.jacobians",
     "jit": "jit.function",
+    "jvp": "transforms.jacobians",
     "load": "training",
     "recompute": "transforms.recomputation",
     "save": "training",
-    "while_loop": "control_flow",
+    "scan": "control_flow.scans",
+    "vmap": "transforms.mapping",
+    "while_loop": "control_flow.loops",
 }
 
 __all__ = [
@@ -63,15 +74,21 @@ __all__ = [
     "custom_vjp",
     "define_op",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
+    "jvp",
     "load",
     "op_cache_clear",
     "op_cache_info",
     "recompute",
     "save",
+    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "vmap",
     "while_loop",
 ]
 

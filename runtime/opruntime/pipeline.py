@@ -11,6 +11,7 @@ from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value, concrete
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
+from opruntime.passes.idle_results import drop_idle_results
 from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work, producers_of
 from opruntime.primitives.control import with_subgraphs
 
@@ -28,7 +29,8 @@ def build(
     was_collecting = gc.isenabled()
     gc.disable()  # the passes make many objects and free few, so each collection would only scan them again
     try:
-        kernels = KernelGraph(simplified(graph) if simplify else graph, arena or Arena(device))
+        graph = simplified(graph) if simplify else drop_idle_results(graph, keep_sizes=True)
+        kernels = KernelGraph(graph, arena or Arena(device))
         return Executor(kernels, replay=replay, defer_faults=defer_faults)
     finally:
         if was_collecting:
@@ -36,7 +38,7 @@ def build(
 
 
 def simplified(graph: Graph) -> Graph:
-    graph = drop_dead_work(graph)
+    graph = drop_dead_work(drop_idle_results(graph))
     graph = drop_dead_work(merge_common_work(graph, fold_constants(graph, run_constants)))
     graph.nodes = [with_subgraphs(node, simplified) if node.primitive.subgraphs else node for node in graph.nodes]
     return graph

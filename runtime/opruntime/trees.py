@@ -30,7 +30,7 @@ def rebuilt_tuple(kind: Any, items: Iterable[Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
-def _rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
+def rebuilt(tree: Any, entries: dict[Any, Any]) -> Any:
     kind = type(tree)
     if issubclass(kind, (list, tuple)):
         return rebuilt_tuple(kind, entries.values())
@@ -54,7 +54,7 @@ def map_with_paths(function: Callable[[Path, Any], Any], tree: Any, path: Path =
         return function(path, tree)
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"containers are nested more than {MAX_DEPTH} deep; does one contain itself?")
-    return _rebuilt(tree, {key: map_with_paths(function, child, (*path, key)) for key, child in pairs})
+    return rebuilt(tree, {key: map_with_paths(function, child, (*path, key)) for key, child in pairs})
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -45,13 +45,12 @@ def test_the_rule_holds_at_second_order(mode):
     assert mode(rt.grad(rt.grad(lambda x: doubled(x) ** 2)))(1.0) == 8 * 4 + 8
 
 
-def test_in_a_traced_branch_fwd_may_call_the_function_and_second_order_is_refused():
+def test_in_a_traced_branch_fwd_may_call_the_function_at_any_order():
     doubled = rt.custom_vjp(lambda x: x * x)
     doubled.defvjp(lambda x: (doubled(x), x), lambda x, g: (4 * x * g,))
     gradient = rt.grad(lambda x: rt.cond(x > 0, doubled, np.sin, x))
     assert rt.jit(gradient)(np.float64(1)) == 4
-    with pytest.raises(NotImplementedError, match="only a first derivative"):
-        rt.jit(rt.grad(gradient))(np.float64(1))
+    assert rt.jit(rt.grad(gradient), strict=True)(np.float64(1)) == 4
 
 
 def test_trees_integers_and_closures():

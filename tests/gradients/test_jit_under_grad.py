@@ -128,10 +128,9 @@ def test_an_op_without_a_rule_matters_only_if_it_is_needed():
         rt.grad(lambda x: jitted(x)[1].sum())(np.eye(2))
 
 
-def test_the_pullback_of_a_jitted_cond_says_that_it_has_no_gradient():
+def test_the_pullback_of_a_jitted_cond_has_a_gradient():
     _, pullback = rt.vjp(rt.jit(lambda x: rt.cond(x.sum() > 0, np.sin, np.cos, x)), np.ones(2))
-    with pytest.raises(NotImplementedError, match=r"pullback of a jitted rt\.cond"):
-        rt.grad(lambda cotangent: pullback(cotangent)[0].sum())(np.ones(2))
+    np.testing.assert_allclose(rt.grad(lambda cotangent: pullback(cotangent)[0].sum())(np.ones(2)), np.cos([1, 1]))
 
 
 def _with_rule(backward):

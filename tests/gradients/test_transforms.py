@@ -208,11 +208,6 @@ REFUSALS = {
     "shape": (lambda x: rt.vjp(np.sin, x)[1](x[:2]), ValueError, r"cotangent has shape \(2,\)"),
     "complex cotangent": (lambda x: rt.vjp(np.sin, x)[1](x * 1j), TypeError, "cotangent.*complex"),
     "no rule": (lambda x: rt.grad(lambda x: np.linalg.eigvalsh(np.diag(x))[0])(x), NotImplementedError, "eigvalsh"),
-    "while_loop": (
-        lambda x: rt.grad(lambda x: rt.while_loop(lambda x: x.sum() < 9, lambda x: x * 2, x).sum())(x),
-        NotImplementedError,
-        "while_loop",
-    ),
 }
 
 

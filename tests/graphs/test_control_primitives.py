@@ -9,14 +9,14 @@ import pytest
 
 import opruntime as rt
 from opruntime.backends import get_device
-from opruntime.control_flow.branches import branch
-from opruntime.control_flow.loops import CARRIED
+from opruntime.control_flow.branch_rules import branch
+from opruntime.control_flow.loop_rules import loop
 from opruntime.control_flow.regions import Region
-from opruntime.control_flow.subgraph import loop
 from opruntime.errors import AssumptionFailed
 from opruntime.pipeline import build
 from opruntime.primitives.control import guard
 from opruntime.primitives.dispatch import apply, state
+from opruntime.primitives.views import CARRIED
 from opruntime.tracing.tensor import as_tensor, read, wrap
 from opruntime.tracing.trace import Trace
 from support.arrays import to_device, to_host
@@ -94,7 +94,7 @@ def test_a_branch_from_recorded_nodes_has_a_gradient(device):
         for function in (np.sqrt, np.square):
             start = len(nodes)
             result = read(function(x))
-            arms.append((Region.of(nodes[start:]), [result]))
+            arms.append((nodes[start:], [result]))
             del nodes[start:]
         return wrap(branch(truth, *zip(*arms, strict=True))[0]).sum()
 

@@ -150,11 +150,6 @@ def test_the_branch_not_taken_adds_no_nan_to_a_gradient(device):
     assert_same([gradient(to_device(np.array(x), device)) for x in (4.0, -1.0)], [np.array(0.25), np.array(2.0)])
 
 
-def test_while_loop_says_that_it_has_no_gradient():
-    with pytest.raises(NotImplementedError, match="while_loop has no gradient"):
-        rt.jit(rt.grad(lambda x: newton(x)[1].sum()))(floats(3))
-
-
 def write_and_replace(y):
     y += 1
     return y * 2

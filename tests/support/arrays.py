@@ -7,6 +7,7 @@ import importlib
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+import opruntime as rt
 from opruntime.backends import is_cuda_array
 
 
@@ -86,3 +87,10 @@ def assert_same_bits(got, want, message=""):
         for part in (np.real, np.imag):
             signs = [np.signbit(part(x)) & (part(want) == 0) for x in (got, want)]
             np.testing.assert_array_equal(*signs, err_msg=f"the sign of a zero. {message}")
+
+
+def assert_trees_close(got, want):
+    got, want = rt.tree.leaves(to_host(got)), rt.tree.leaves(to_host(want))
+    assert [np.shape(x) for x in got] == [np.shape(x) for x in want]
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-11)

@@ -51,12 +51,12 @@ class Problem:
         )
         return (ahead - behind) / (2 * STEP)
 
-    def check(self, device="cpu"):
+    def check(self, device="cpu", strict=False):
         """First and second order, eager and jitted."""
         assert any(x.size for x in self.point), "there is nothing to differentiate"
         slopes = [self._difference(self.loss, direction) for direction in (self.first, self.second)]
         bend = self._difference(lambda point: _dot(rt.grad(self.loss)(point), self.first), self.second)
-        for mode, derivatives in {"eager": self.derivatives, "jitted": rt.jit(self.derivatives)}.items():
+        for mode, derivatives in {"eager": self.derivatives, "jitted": rt.jit(self.derivatives, strict=strict)}.items():
             gradient, curvature = to_host(derivatives(to_device(self.point, device)))
             assert [(x.shape, x.dtype) for x in gradient] == [(x.shape, x.dtype) for x in self.point]
             _assert_close(gradient, self.first, slopes[0], f"{mode}, first order")
@@ -77,5 +77,5 @@ def _assert_close(arrays, direction, expected, what):
     assert abs(found - expected) <= TOLERANCE * scale, f"{what}: {found}, but differences give {expected}"
 
 
-def check_gradients(function, *arguments, device="cpu"):
-    Problem(function, *arguments).check(device)
+def check_gradients(function, *arguments, device="cpu", strict=False):
+    Problem(function, *arguments).check(device, strict)

@@ -11,7 +11,7 @@ from opruntime.ir.symbolic import compile_expressions, evaluate, expressions_in,
 from opruntime.kernels.arena import Arena
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build
-from opruntime.primitives.dispatch import Recorder, apply_many, state, using
+from opruntime.primitives.dispatch import Recorder, apply_many, is_tracing, state, using
 from opruntime.primitives.views import full
 from opruntime.tracing._eager import layout_of
 from opruntime.tracing.eager_values import array_in, copied, held
@@ -42,7 +42,7 @@ class Backward:
         cotangents: Sequence[Value | None],
         positions: Sequence[int],
     ) -> list[Value | None]:
-        if state.tapes:  # the pullback is being differentiated
+        if state.tapes or is_tracing():  # the pullback is being differentiated or mapped
             values = dict(zip(self.symbols, numbers, strict=True))
             return self._apply(residuals, cotangents, positions, lambda sizes: evaluate(sizes, values.get))  # type: ignore[arg-type]
         pattern = tuple([cotangent is not None for cotangent in cotangents]), tuple(positions)

@@ -16,16 +16,24 @@ from opruntime.tracing.recipes import Rehearsal
 _REMEDY = "Give it one with rt.custom_vjp, or put rt.stop_gradient around its input."
 
 
+def check_complex(node: Node) -> None:
+    if any(value.dtype.kind == "c" for value in node.operands + node.outputs):
+        raise NotImplementedError(f"{node.primitive.name} has no gradient rule for complex numbers")
+
+
+def with_remedy(error: NotImplementedError, node: Node) -> NotImplementedError:
+    return (
+        error if str(error).endswith(_REMEDY) else NotImplementedError(f"{at_line(str(error), node.line)}. {_REMEDY}")
+    )
+
+
 def gradient_terms(node: Node, cotangents: Sequence[Value | None], positions: Sequence[int]) -> list[Any]:
     """A term of the cotangent of each operand at `positions`, or None for zero."""
     try:
-        if any(value.dtype.kind == "c" for value in node.operands + node.outputs):
-            raise NotImplementedError(f"{node.primitive.name} has no gradient rule for complex numbers")
+        check_complex(node)
         terms = node.primitive.backward(cotangents, positions, node)
     except NotImplementedError as error:
-        if str(error).endswith(_REMEDY):
-            raise
-        raise NotImplementedError(f"{at_line(str(error), node.line)}. {_REMEDY}") from None
+        raise with_remedy(error, node) from None
     return [
         sum_to(term.value, node.operands[position].shape) if type(term) is Fold else term
         for term, position in zip(terms, positions, strict=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from opruntime.autodiff._backward import Entries, kept, outline, run_backward
 from opruntime.autodiff.invariance import without_idle_maxima
-from opruntime.errors import TraceError, at_line
+from opruntime.errors import Line, TraceError, at_line
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives._dispatch import open_tapes, tapes_abroad
 from opruntime.primitives.dispatch import Recorder, state, using
@@ -30,8 +30,12 @@ class _Stray(Primitive):
         return ()
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
-        problem = at_line("The gradient would have to go through an op that another thread ran", node.line)
-        raise TraceError(f"{problem}. Compute the loss on one thread, or use rt.stop_gradient.")
+        raise stray_error(node.line)
+
+
+def stray_error(line: Line | None) -> TraceError:
+    problem = at_line("The gradient would have to go through an op that another thread ran", line)
+    return TraceError(f"{problem}. Compute the loss on one thread, or use rt.stop_gradient.")
 
 
 _STRAY = _Stray()
@@ -48,7 +52,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 class GradientTape(Entries):
     """Records, while it is in `state.tapes`, the primitives that act on values derived from the watched ones."""
 
-    depth = 1  # how many gradients it records for; a traced branch stands in for all that are being taken
+    is_reverse = True  # it keeps what it sees for a backward pass
     was_read = False  # whether a tracked value has been turned into Python numbers
     refusal: Exception | None = None  # of a conversion. It stands even if the code that asked, like brentq, goes on
     arguments: Sequence[Any] = ()  # the `Argument` sources, whose originals it does not watch

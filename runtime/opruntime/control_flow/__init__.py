@@ -1,6 +1,1 @@
-"""Branches and loops on traced values."""
-
-from opruntime.control_flow.branches import cond
-from opruntime.control_flow.loops import while_loop
-
-__all__ = ["cond", "while_loop"]
+"""Graphs in graphs: branches, loops and batches, with the rules that transform them."""

@@ -1,182 +1,46 @@
 """`while_loop`. One subgraph holds the body and the next test."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from opruntime import trees
-from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
-from opruntime.control_flow.leaves import (
-    PYTHON_NUMBERS,
-    check_same_type,
-    is_numeric,
-    mismatch,
-    paired_leaves,
-    truth_value,
-)
+from opruntime.control_flow.carry import Carry
+from opruntime.control_flow.leaves import mismatch, truth_value
+from opruntime.control_flow.loop_rules import loop
 from opruntime.control_flow.regions import Region
-from opruntime.control_flow.subgraph import loop as record_loop
-from opruntime.errors import trace_error
-from opruntime.ir.graph import Primitive, Value
-from opruntime.ops.conversion import converted
-from opruntime.primitives.control import defined_symbols
-from opruntime.primitives.dispatch import apply, is_tracing, state
+from opruntime.ir.graph import Value
+from opruntime.jit.under_gradient import call_under_gradient
+from opruntime.primitives.dispatch import is_tracing
 from opruntime.primitives.elementwise import logical_not
-from opruntime.primitives.views import Alias
-from opruntime.tracing.tensor import (
-    Storage,
-    Tensor,
-    as_tensor,
-    handle,
-    is_array,
-    is_tensor,
-    read,
-    storage_of,
-    wrap,
-    write,
-)
-
-Path = tuple[Any, ...]
-
-_BOTH = "while_loop: init and the result of body_fn"
-CARRIED = Alias("carried")  # in the body it stands for the value of any iteration, so it is never a constant
-CARRIED.foldable = False
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
     """Replace `init` with `body_fn` of it for as long as `cond_fn` of it is true, and return the last.
 
-    `body_fn` must keep the structure, shapes and dtypes. The loop has no gradient.
+    `body_fn` must keep the structure, shapes and dtypes.
     """
     if not (callable(cond_fn) and callable(body_fn)):
         raise mismatch("while_loop: cond_fn and body_fn must be functions")
     if not is_tracing():
-        return _run_eagerly(cond_fn, body_fn, init)
-    init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
-    loop = _Loop(init, body_fn)
-    starts = [apply(CARRIED, (value,)) for value in loop.first_values()]
-    first_test = truth_value("while_loop", cond_fn(loop.tree_of(starts)))
+        while call_under_gradient(cond_fn, [init], {}):
+            init = call_under_gradient(body_fn, [init], {})
+        return init
+
+    def test(current: Any) -> Value:
+        return truth_value("while_loop", call_under_gradient(cond_fn, [current], {}))
+
+    def step(current: Any) -> Any:
+        return call_under_gradient(body_fn, [current], {})
+
+    carry = Carry("while_loop", "body_fn", init, step)
+    starts = carry.starts()
+    first_test = test(carry.tree_of(starts))
+    region = Region(starts)
 
     def iteration() -> list[Value]:
-        for storage, value in zip(loop.written, starts[len(loop.carried) :], strict=True):
-            storage_of(handle(storage)).value = value
-        values = loop.next_values(body_fn, starts)
-        return [*values, truth_value("while_loop", cond_fn(loop.tree_of(values)))]
+        values = carry.next_values(step, starts)
+        return [*values, test(carry.tree_of(values))]
 
-    region = Region()
     *ends, next_test = region.run(iteration)
-    if not region.writes.keys() <= set(loop.written):
-        raise trace_error("while_loop: cond_fn writes to an array", "Do that in body_fn.")
-    for path, start, end in zip(loop.carried, starts, ends, strict=False):
-        check_same_type(_BOTH, path, start, end, defined_symbols(region.nodes))
-    results = record_loop("rt.while_loop", region.nodes, first_test, starts, next_test, ends)
-    for storage, value in zip(loop.written, results[len(loop.carried) :], strict=True):
-        write(handle(storage), value)
-    return trees.map_with_paths(partial(loop.with_aliases, logical_not(first_test)), loop.tree_of(results))
-
-
-class _LoopResult(Alias):
-    gradient = Primitive.gradient  # there is none, so that a function does the same with and without `jit`
-
-
-_RESULT = _LoopResult("rt.while_loop")
-
-
-def _run_eagerly(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
-    current = init
-    while cond_fn(current):
-        current = body_fn(current)
-    if not state.tapes:
-        return current
-    given = trees.leaves(init)
-
-    def marked(leaf: Any) -> Any:
-        if not (is_tensor(leaf) and leaf._is_tracked()) or any(leaf is other for other in given):
-            return leaf
-        return wrap(apply(_RESULT, (read(leaf),)), scalar=leaf._is_scalar)
-
-    return trees.map_leaves(marked, current)
-
-
-class _Loop:
-    """What changes from iteration to iteration, found by tracing the body once on `init` itself.
-
-    That is the `carried` leaves, which the body replaces, and the `written` storages, which it changes in place.
-    """
-
-    def __init__(self, init: Any, body_fn: Callable[[Any], Any]) -> None:
-        self.init = init
-        self.leaves = trees.leaves_by_path(init)
-        self.carried: dict[Path, tuple[np.dtype[Any], bool]] = {}  # its dtype, and whether it is a scalar
-        self._orders: dict[Path, tuple[int, ...] | None] = {}
-        self._storages: dict[Path, list[Storage]] = {}
-        self._passed_on: dict[Path, list[Tensor]] = {}  # the outer arrays that the body returns in place of new ones
-        region = Region()
-        region.run(lambda: self._compare(body_fn(trees.map_leaves(lambda leaf: leaf, init))))
-        self.written = list(region.writes)
-        for path, storages in self._storages.items():
-            if any(storage in region.writes for storage in storages):
-                raise self._write_error(path)
-
-    @staticmethod
-    def _write_error(path: Path) -> Exception:
-        problem = f"while_loop: body_fn writes to {trees.spell('init', path)} in place, and also replaces it"
-        return trace_error(problem, "Return that same array in its place, or compute a new one without writing.")
-
-    def _compare(self, result: Any) -> None:
-        for path, (before, after) in paired_leaves(_BOTH, self.init, result).items():
-            if not (is_numeric(before) and is_numeric(after)):
-                if is_numeric(before) or is_numeric(after) or before != after:
-                    raise mismatch(f"{_BOTH} differ at {trees.spell('result', path)}: {before!r} and {after!r}")
-            elif before is not after or not is_tensor(before) or before._is_scalar or self._is_repeated(before):
-                self._carry(path, before, after)
-
-    def _is_repeated(self, tensor: Any) -> bool:
-        """Then a body that returns it may have taken it from another place, which holds something else next time."""
-        return sum(leaf is tensor for leaf in self.leaves.values()) > 1
-
-    def _carry(self, path: Path, before: Any, after: Any) -> None:
-        tensors = [as_tensor(leaf) for leaf in (before, after) if type(leaf) not in PYTHON_NUMBERS]
-        if len(tensors) == 2 and tensors[0].dtype != tensors[1].dtype:
-            check_same_type(_BOTH, path, read(tensors[0]), read(tensors[1]), defined=())
-        numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
-        dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
-        self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)
-        orders = {tensor._layout.order_of_copy() for tensor in tensors}
-        self._orders[path] = orders.pop() if len(orders) == 1 else None
-        self._storages[path] = [storage_of(tensor) for tensor in tensors]
-        self._passed_on[path] = [] if type(after) in PYTHON_NUMBERS else outer_arrays(tensors[-1])
-
-    def with_aliases(self, is_skipped: Value, path: Path, result: Any) -> Any:
-        if path not in self.carried:
-            return result
-        arrays = {at: leaf for at, leaf in self.leaves.items() if is_tensor(leaf) and not leaf._is_scalar}
-        if self._passed_on[path]:  # which array ends up here depends on the number of iterations
-            moved = [array for passed in self._passed_on.values() for array in passed]
-            return sharing_with(result, [*moved, *([arrays[path]] if path in arrays else [])], "rt.while_loop")
-        return standing_for(result, [(is_skipped, arrays[path])] if path in arrays else [])
-
-    def first_values(self) -> list[Value]:
-        carried = [converted(self.leaves[path], dtype) for path, (dtype, _) in self.carried.items()]
-        return carried + [storage.value for storage in self.written]
-
-    def tree_of(self, values: Sequence[Value]) -> Any:
-        tensors = {
-            path: wrap(value, scalar=is_scalar, order=self._orders[path])
-            for (path, (_, is_scalar)), value in zip(self.carried.items(), values, strict=False)
-        }
-        return trees.map_with_paths(tensors.get, self.init)
-
-    def next_values(self, body_fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value]:
-        result = trees.leaves_by_path(body_fn(self.tree_of(values)))
-        carried = [self._next_value(path, result[path]) for path in self.carried]
-        return carried + [storage.value for storage in self.written]
-
-    def _next_value(self, path: Path, leaf: Any) -> Value:
-        """A Python number is carried as an array, which may promote a float that the number would not have."""
-        dtype = self.carried[path][0]
-        if type(leaf) in PYTHON_NUMBERS or as_tensor(leaf).dtype.kind == dtype.kind:
-            return converted(leaf, dtype)
-        return read(as_tensor(leaf))
+    carry.check(region, starts, ends)
+    results = loop("rt.while_loop", region.nodes, first_test, starts, next_test, ends)
+    return carry.finish(results, logical_not(first_test))

@@ -5,9 +5,9 @@ from typing import Any
 
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import state, using
+from opruntime.primitives.elementwise import is_differentiable
+from opruntime.primitives.views import STOP_GRADIENT
 from opruntime.tracing.tensor import Storage, Tensor
-
-Application = tuple[Primitive, tuple[Value, ...], tuple[Any, ...], tuple[Value, ...]]
 
 _TRACE_CACHES = ("recorded", "_late_sizes", "_late_guards")  # what they learn in a region holds only there
 
@@ -45,44 +45,54 @@ class _Context:
         return tensor
 
 
-class _Tracked:
-    """The serials of the values that may carry a gradient for one of `tapes`."""
+def is_within(outer: Any) -> bool:
+    """Whether the current context is `outer`, or a region in it."""
+    context = state.context
+    while context is not outer and type(context) is _Context:
+        context = context.enclosing
+    return context is outer
 
-    def __init__(self, tapes: list[Any]) -> None:
-        self.tapes = tapes
-        self.derived: set[int] = set()
+
+class Shadow:
+    """Stands in for a tape in a region. It keeps nothing, and only tells which values may carry a derivative."""
+
+    tape: Any
+    derived: set[int]
+
+    def __init__(self, tape: Any) -> None:
+        vars(self).update(tape=tape, derived=set(), tracked=self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tape, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.tape, name, value)
 
     def __contains__(self, serial: int) -> bool:
-        return serial in self.derived or any(serial in tape.tracked for tape in self.tapes)
+        return serial in self.derived or serial in self.tape.tracked
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Value], attributes: Any, outputs: Sequence[Value]
+    ) -> None:
+        if primitive is not STOP_GRADIENT and any(operand.serial in self for operand in operands):
+            self.watch_all(outputs)
+
+    def watch_all(self, values: Sequence[Value]) -> None:
+        self.derived.update(value.serial for value in values if is_differentiable(value.dtype))
 
 
 class Region:
     """`nodes` compute what a function did. Its writes to outer storages are undone, and listed in `writes`.
 
-    While gradients are being taken it is also the only tape, and keeps `applications` for a real one to read.
+    `carried` are values that stand for those of any iteration, which may carry a derivative even if they do not.
     """
 
-    def __init__(self, before: "Region | None" = None) -> None:
-        self.nodes: list[Node] = list(before.nodes) if before else []
-        self.applications: list[Application] = list(before.applications) if before else []
+    def __init__(self, carried: Sequence[Value] = ()) -> None:
+        self.nodes: list[Node] = []
         self.writes: dict[Storage, Value] = {}
-        self.depth = sum(tape.depth for tape in state.tapes)
-        self.tracked = _Tracked([*state.tapes, *filter(None, [before])])
-
-    @classmethod
-    def of(cls, nodes: Sequence[Node]) -> "Region":
-        """For nodes that were recorded earlier, and have been taken out of the trace's graph."""
-        region = cls()
-        region.nodes = list(nodes)
-        for node in nodes:
-            region.record(node.primitive, node.operands, node.attributes, node.outputs)
-        return region
-
-    def record(self, *application: Any) -> None:
-        self.applications.append(application)
-        _, operands, _, outputs = application
-        if any(operand.serial in self.tracked for operand in operands):
-            self.tracked.derived.update(output.serial for output in outputs if output.dtype.kind not in "biu")
+        self._shadows = tuple(map(Shadow, state.tapes))
+        for shadow in self._shadows:
+            shadow.watch_all(carried)
 
     def run(self, function: Callable[[], Any]) -> Any:
         trace = state.context
@@ -93,7 +103,7 @@ class Region:
         for name, cache in caches.items():
             setattr(trace, name, {} if name == "recorded" else dict(cache))
         try:
-            with using(context, (self,) if state.tapes else ()):
+            with using(context, self._shadows):
                 return function()
         finally:
             for name, cache in caches.items():

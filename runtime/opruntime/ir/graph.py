@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.ir._values import Node as Node
 from opruntime.ir._values import Value as Value
-from opruntime.ir.symbolic import Expr, Shape, Symbol
+from opruntime.ir.symbolic import Expr, Shape, Size, Symbol
 
 ArrayType = tuple[Shape, np.dtype[Any]]
 
@@ -21,7 +21,7 @@ def concrete(array: Any, *, borrowed: bool = False) -> Value:
 
 
 class Primitive:
-    """An op with a shape and dtype rule and, if it is differentiable, a gradient rule.
+    """An op with a shape and dtype rule and, if it has them, gradient, tangent and batching rules.
 
     Attributes are hashable, and any size in them lies in plain nested tuples. A primitive that is not
     a view, an update, elementwise or a reduction reaches the back ends as a `KernelSpec` of its name.
@@ -62,6 +62,21 @@ class Primitive:
         """`gradient` for each position. A primitive with several outputs overrides this instead."""
         assert cotangents[0] is not None
         return [self.gradient(cotangents[0], position, node) for position in positions]
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        """The outputs' tangents, from the operands'. None in either is zero.
+
+        Without a rule the result is None, and the gradient rule is transposed.
+        """
+        return None
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
+        """The outputs for `size` examples at once. Without a rule the result is None, and the node runs in a loop.
+
+        A value that differs among the examples is *mapped*: it has a leading axis that the node's own value lacks.
+        At least one operand is.
+        """
+        return None
 
     def __repr__(self) -> str:
         return self.name

@@ -46,7 +46,7 @@ _RECORDING_MODULES = tuple(
             "optim",
             "random",
         ),
-        *("tracing.autocast", "tracing.eager", "ir.custom", "trees", "models"),
+        *("tracing.autocast", "tracing.eager", "ir.custom", "tree", "models"),
     )
 )
 _TRANSFORMS = ("opruntime.transforms", "opruntime.control_flow")  # they look into their arguments only through `trees`

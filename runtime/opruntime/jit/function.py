@@ -132,12 +132,13 @@ class Jitted(Dispatcher):
 
     def _call_diverted(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if state.context is not eager or (not state.tapes and (self._is_disabled or self._is_plain)):
-            return self._function(*arguments, **keywords)
+            return call_under_gradient(self._function, arguments, keywords)
         if not state.tapes:
             from opruntime.jit.checking import checked_call  # few need it, and all would wait for its import
 
             return checked_call(self, arguments, keywords)
-        if len(state.tapes) == 1 and self._fits_one_entry and not (self._is_disabled or self._is_plain):
+        is_one_gradient = len(state.tapes) == 1 and state.tapes[0].is_reverse
+        if is_one_gradient and self._fits_one_entry and not (self._is_disabled or self._is_plain):
             return self._call_compiled(arguments, keywords)  # one entry on the tape
         return call_under_gradient(self._function, arguments, keywords)
 

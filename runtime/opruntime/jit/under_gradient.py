@@ -1,4 +1,4 @@
-"""Runs a function while an eager gradient is taken, so that `np.zeros` and its kin give tensors there too."""
+"""Runs a function while an eager gradient or `vmap` is taken, so that `np.zeros` and its kin give tensors there too."""
 
 import operator
 import sys
@@ -17,14 +17,13 @@ from opruntime.jit.bytecode import decoded
 from opruntime.jit.cupy_rules import call_following, operands_of, without_scalars
 from opruntime.jit.interpreter import NULL, Frame, Generator, Interpreter
 from opruntime.jit.packages import is_users, package_of
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.tracing.eager import array_of, eager
-from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor
+from opruntime.tracing.tensor import Tensor, as_tensor, holds_traced, is_array, is_tensor
 
 Function = Callable[..., Any]
 
 _CALLING_BACK = ("opruntime.jit.polyfills", "opruntime.transforms.custom", "opruntime.transforms.recomputation")
-_CALLING_BACK += ("opruntime.control_flow.branches", "opruntime.control_flow.loops")
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul")
 _SPECIAL_METHODS = {id(getattr(operator, name)): f"__{name}__" for name in (*_BINARY, "neg", "getitem", "setitem")}
 _SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name in _BINARY}
@@ -35,13 +34,17 @@ _COMMON = (Tensor, np.ndarray, float, int, dict, list, tuple)
 
 
 def call_under_gradient(function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if state.context is not eager:  # a tracer is watching already
+    if not (state.context.is_for_one_call and _needs_tensors()):
         return function(*arguments, **keywords)
     interpreter = _Intercepting(package_of(getattr(function, "func", function)))
     frame = interpreter.frame_for(function, arguments, keywords)
     if type(frame) is Frame:
         return interpreter.run(frame)
     return (libraries.rule_for_call(function) or function)(*arguments, **keywords) if frame is None else frame
+
+
+def _needs_tensors() -> bool:
+    return bool(state.tapes) or state.context is not eager
 
 
 def _for_tensors(method: Any, operands: Sequence[Any]) -> Any:
@@ -53,7 +56,9 @@ def _for_tensors(method: Any, operands: Sequence[Any]) -> Any:
 
 
 def _is_gpu_tensor(item: Any) -> bool:
-    return type(item) is Tensor and is_cuda_array(item._storage.value.array)
+    if type(item) is not Tensor:
+        return False
+    return state.context.device.name != "cpu" if is_tracing() else is_cuda_array(item._storage.value.array)
 
 
 def _as_cupy_attribute(tensor: Tensor, name: str) -> Any:
@@ -79,11 +84,11 @@ class _Intercepting(Interpreter):
             return self.apply(operands[0], tuple(operands[1]), dict(operands[2] or {}))
         elif type(function) is np.ufunc and operands and type(operands[0]) is type(operands[-1]) is Tensor:
             found = None
-        elif (found := self.frame_for(function, operands, keywords)) is None and state.tapes:
+        elif (found := self.frame_for(function, operands, keywords)) is None and _needs_tensors():
             function = _for_tensors(function, operands) or libraries.rule_for_call(function) or function
         if found is not None:
             return found
-        if "cupy" in sys.modules and state.tapes:
+        if "cupy" in sys.modules and _needs_tensors():
             return self._with_cupy(function, operands, keywords)
         return super().apply(function, operands, keywords)
 
@@ -92,7 +97,7 @@ class _Intercepting(Interpreter):
         if function in (isinstance, getattr) and len(operands) == 2 and _is_gpu_tensor(operands[0]):
             if function is isinstance:
                 return issubclass(operands[0]._apparent_type(), operands[1]) or isinstance(*operands)
-            if operands[1] in ("device", "get", "set"):
+            if operands[1] in ("device", "get", "set") and not is_tracing():
                 return _as_cupy_attribute(*operands)
         on_cupy = any(is_cuda_array(x) or _is_gpu_tensor(x) for x in operands_of(function, operands, keywords))
         if type(function) is FunctionType and package_of(function) == "opruntime":
@@ -104,6 +109,8 @@ class _Intercepting(Interpreter):
         name, first, last = _SPECIAL_METHODS[id(function)], operands[0], operands[-1]
         if id(first) in libraries.INDEXERS and function is operator.getitem:
             return libraries.indexed(*operands)
+        if function is operator.getitem and is_array(first) and is_tracing() and holds_traced([last]):
+            return as_tensor(first)[last]
         is_binary = name[2:-2].removeprefix("i") in _BINARY
         if type(first) in (int, float) and is_binary and type(last) not in _COMMON:
             method, is_reflected = lookup(type(last), f"__r{name[2:].removeprefix('i')}"), True

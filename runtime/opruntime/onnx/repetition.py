@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.control_flow.loops import CARRIED
+from opruntime.control_flow.loop_rules import loop
 from opruntime.control_flow.regions import Region
-from opruntime.control_flow.subgraph import loop
 from opruntime.errors import TraceError
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
@@ -63,7 +62,7 @@ def _unrolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any) -> t
 
 
 def _any_index() -> Any:
-    return wrap(apply(CARRIED, (views.size_value(0),)))
+    return wrap(apply(views.CARRIED, (views.size_value(0),)))
 
 
 def _no_rows(row: Value) -> Value:
@@ -78,7 +77,7 @@ class _Replayed:
     """One iteration, traced for any index and any carried values."""
 
     def __init__(self, body: Body, carried: Sequence[Any], limit: Any) -> None:
-        self._starts = [read(_any_index()), *[apply(CARRIED, (read(x),)) for x in carried]]
+        self._starts = [read(_any_index()), *[apply(views.CARRIED, (read(x),)) for x in carried]]
         self._region = region = Region()
         try:
             region.run(lambda: self._iterate(body, limit))

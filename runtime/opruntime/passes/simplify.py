@@ -47,7 +47,7 @@ def with_live_nodes(graph: Graph, nodes: Sequence[Node]) -> Graph:
 def drop_dead_work(graph: Graph) -> Graph:
     nodes = with_live_nodes(graph, graph.nodes).nodes
     if any(map(_only_finds_sizes, nodes)):
-        used = symbols_of(size for node in nodes for size in _sizes_used(node))
+        used = symbols_of(size for node in nodes for size in sizes_used(node))
         kept = [node for node in nodes if not _only_finds_sizes(node) or _defines_any(node, used)]
         if len(kept) < len(nodes):
             return drop_dead_work(replace(graph, nodes=kept))
@@ -63,7 +63,7 @@ def _only_finds_sizes(node: Node) -> bool:
     return bool(call.defines) and not (node.outputs or call.effect or call.assumes)
 
 
-def _sizes_used(node: Node) -> list[Expr]:
+def sizes_used(node: Node) -> list[Expr]:
     return expressions_in((node.attributes, *[output.shape for output in node.outputs]))
 
 

@@ -5,8 +5,9 @@ A subgraph's inputs stand for operands of its node, by position. Sizes are share
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
+from opruntime.errors import trace_error
 from opruntime.ir.graph import ArrayType, Graph, Node, Value, with_primitive
 from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
 from opruntime.primitives.host import Opaque
@@ -20,6 +21,10 @@ class Guard(Opaque):
 
     def __init__(self, message: str, label: Any = None) -> None:
         self.message, self.label = message, label
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> NoReturn:
+        problem = "Python reads a value that differs among the examples of rt.vmap"
+        raise trace_error(problem, "Use np.where, rt.cond or rt.while_loop.")
 
 
 def guard(condition: Value, message: str, label: Any = None) -> None:

@@ -8,6 +8,7 @@ operands give float32.
 `passes/convolutions.py` sets it to rectify the result, and may append a residual of the result's shape.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,11 @@ import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.sliding import Slides, named, window_counts
-from opruntime.ir.symbolic import Shape
+from opruntime.ir.symbolic import Shape, Size
 from opruntime.primitives.dispatch import apply
-from opruntime.primitives.elementwise import cast
+from opruntime.primitives.elementwise import add, cast
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import reshape
+from opruntime.primitives.views import batch_by_merging, broadcast_to, reshape
 
 
 def result_dtype(operand: np.dtype[Any]) -> np.dtype[Any]:
@@ -44,6 +45,16 @@ class _Bilinear(Primitive):
 
     def factor_gradient(self, g: Value, position: int, a: Value, b: Value, slides: Slides, groups: int) -> Value:
         raise NotImplementedError
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
+        (a, b), (of_a, of_b, *of_bias), (out,) = node.operands[:2], tangents, node.outputs
+        terms = [apply(self, (x, y), *node.attributes) for x, y in ((of_a, b), (a, of_b)) if x and y]
+        terms += [reshape(cast(x, out.dtype), x.shape + (1,) * (out.ndim - 2)) for x in of_bias if x]
+        return [broadcast_to(functools.reduce(add, terms), out.shape)]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
+        shares_weights = all(x.ndim == own.ndim for x, own in zip(operands[1:], node.operands[1:], strict=True))
+        return batch_by_merging(operands, node, size, 1) if shares_weights and self.format == "NHWC" else None
 
 
 class _Conv(_Bilinear):

@@ -22,6 +22,7 @@ from opruntime.primitives._dispatch import using as using
 class Context:
     """What becomes of a primitive: eager mode executes it, a recorder adds it to a graph."""
 
+    is_for_one_call = False  # whether the user's code runs anew on each call, with no tracer watching it
     has_collectives = False  # whether an exchange with other ranks has been recorded
     library_shapes_vary = False  # whether a library call has given another shape than when it was traced
 

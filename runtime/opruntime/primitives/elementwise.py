@@ -12,7 +12,7 @@ import numpy as np
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value, concrete
 from opruntime.ir.symbolic import Shape, Size
 from opruntime.primitives.dispatch import apply, holds, literal, shape_error, shown
-from opruntime.primitives.views import INDEX, RESHAPE, Fold, size_value
+from opruntime.primitives.views import INDEX, RESHAPE, Fold, broadcast_to, reshape, size_value
 
 Rule = Callable[..., Value] | None  # None is a gradient of zero
 
@@ -68,6 +68,26 @@ class Elementwise(Primitive):
         values = node.operands + node.outputs
         result = rule(cotangent, *[values[role] for role in self.reads[position]])
         return result if result.shape == values[position].shape else Fold(result)
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        """The Jacobians are diagonal, so each is its own transpose."""
+        if not self.rules:
+            return None
+        values = node.operands + node.outputs
+        terms = [
+            rule(tangent, *[values[role] for role in reads])
+            for tangent, rule, reads in zip(tangents, self.rules, self.reads, strict=True)
+            if tangent and rule
+        ]
+        return [broadcast_to(reduce(add, terms), values[-1].shape) if terms else None]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        rank = node.outputs[0].ndim
+        padded = [
+            reshape(x, (size, *[1] * (rank - own.ndim), *own.shape)) if x.ndim > own.ndim else x
+            for x, own in zip(operands, node.operands, strict=True)
+        ]
+        return [apply(self, tuple(padded), *node.attributes)]
 
 
 @lru_cache(maxsize=1024)
@@ -146,6 +166,9 @@ class _Cast(Elementwise):
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         return cast(cotangent, node.operands[0].dtype)
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None]:
+        return [tangents[0] and cast(tangents[0], node.outputs[0].dtype)]
 
 
 class _CheckIndex(Elementwise):

@@ -10,6 +10,7 @@ from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Expr, Size, Symbol
 from opruntime.primitives.dispatch import apply_many, state
+from opruntime.primitives.views import all_mapped
 
 
 class Opaque(Primitive):
@@ -61,6 +62,7 @@ class LibraryCall(HostPrimitive):
     assumes: bool = False
     rehearsal: Callable[..., Sequence[Any]] | None = None
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
+    takes_stacks: bool = False  # it treats a further leading axis of all its operands as a batch
 
     def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
         return self.function(*arrays_and_sizes)
@@ -70,6 +72,14 @@ class LibraryCall(HostPrimitive):
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return (self.vjp or super().backward)(cotangents, positions, node)
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
+        return _on_stacks(self, operands, node, size) if self.takes_stacks else None
+
+
+def _on_stacks(call: "LibraryCall | HostSort", operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+    stacked = replace(call, types=[((size, *shape), dtype) for shape, dtype in call.types])
+    return stacked(all_mapped(operands, node.operands, size), *node.attributes)
 
 
 @dataclass(eq=False, repr=False)
@@ -85,6 +95,9 @@ class HostSort(HostPrimitive):
         if self.name == "sort":
             return [np.sort(rows, kind=self.kind, stable=self.stable)]
         return [getattr(np, self.name)(rows, np.array(positions, np.intp))]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return _on_stacks(self, operands, node, size)
 
 
 class ReadNumber(HostPrimitive):

@@ -8,10 +8,21 @@ from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
-from opruntime.primitives.views import INDEX, Sprinkle, full, iota, reshape, size_value
+from opruntime.primitives.views import (
+    INDEX,
+    Linear,
+    Sprinkle,
+    all_mapped,
+    full,
+    index_along,
+    iota,
+    or_zeros,
+    reshape,
+    size_value,
+)
 
 
-class _Gather(Primitive):
+class _Gather(Linear):
     name = "gather"
     strided_operands = (0,)
 
@@ -25,6 +36,10 @@ class _Gather(Primitive):
     def gradient(self, cotangent: Value, position: int, node: Node) -> Sprinkle:
         return Sprinkle(node.operands[1:], cotangent)
 
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        x, indices = operands[0], all_mapped(operands[1:], node.operands[1:], size)
+        return [gather(x, [index_along(indices[0].shape, 0), *indices] if x.ndim > node.operands[0].ndim else indices)]
+
 
 class _Scatter(Primitive):
     name = "scatter"
@@ -34,6 +49,10 @@ class _Scatter(Primitive):
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(operands[0].shape, operands[0].dtype)]
 
+    def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
+        """The values come first, so that the cotangent can then be overwritten in place."""
+        return super().backward(cotangents, positions[::-1], node)[::-1]
+
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         (x, values, *indices), (out,), (combine,) = node.operands, node.outputs, node.attributes
         if combine == "add":
@@ -41,12 +60,23 @@ class _Scatter(Primitive):
         if combine is None:
             if position == 0:
                 return scatter(cotangent, indices, full(values.shape, 0, x.dtype))
-            return ew.where(_is_last_write(x, indices), gather(cotangent, indices), 0)
+            written = gather(cotangent, indices)
+            return ew.where(_is_last_write(x, indices), written, 0) if indices[0].shape else written
         if combine == "multiply":
             raise NotImplementedError("multiply.at has no gradient rule")
         kept, won = (ew.cast(ew.equal(a, b), x.dtype) for a, b in ((x, out), (values, gather(out, indices))))
         share = ew.divide(cotangent, scatter(kept, indices, won, "add"))
         return ew.multiply(won, gather(share, indices)) if position else ew.multiply(kept, share)
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value] | None:
+        if node.attributes[0] not in ("add", None):
+            return None
+        x, values = map(or_zeros, tangents[:2], node.operands)
+        return [scatter(x, node.operands[2:], values, *node.attributes)]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        x, values, *indices = all_mapped(operands, node.operands, size)
+        return [scatter(x, [index_along(indices[0].shape, 0), *indices], values, *node.attributes)]
 
 
 def _is_last_write(x: Value, indices: Sequence[Value]) -> Value:
@@ -62,6 +92,10 @@ class _FindIndices(Primitive):
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(operands[-1].shape, INDEX)]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
+        has_many_tables = len(operands) > 1 and operands[0].ndim > node.operands[0].ndim
+        return None if has_many_tables else [apply(self, tuple(operands), *node.attributes)]
 
 
 class _AssumeIndex(ew.Elementwise):

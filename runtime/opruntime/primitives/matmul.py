@@ -2,14 +2,17 @@
 
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.layout import inverse_permutation
+from opruntime.ir.symbolic import Size
 from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, shown
-from opruntime.primitives.elementwise import cast
-from opruntime.primitives.views import TRANSPOSE
+from opruntime.primitives.elementwise import add, cast, multiply
+from opruntime.primitives.views import TRANSPOSE, reshape, transpose
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -29,6 +32,28 @@ class _Matmul(Primitive):
         a, b = node.operands
         cotangent = cast(cotangent, a.dtype)
         return cast(matmul(turned(a), cotangent) if position else matmul(cotangent, turned(b)), a.dtype)
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
+        (a, b), (of_a, of_b) = node.operands, tangents
+        return [reduce(add, filter(None, [of_a and matmul(of_a, b), of_b and matmul(a, of_b)]))]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        (a, b), (out,) = operands, node.outputs
+        if b.ndim == out.ndim:
+            return [_each_times(a, b)]
+        if a.ndim == out.ndim:
+            return [turned(_each_times(turned(b), turned(a)))]
+        if a.shape[-1] == 1:  # an outer product, as in the gradient for one example, fuses with what uses it
+            return [multiply(cast(a, out.dtype), cast(b, out.dtype))]
+        return [matmul(a, b)]
+
+
+def _each_times(a: Value, b: Value) -> Value:
+    """`a` has a leading axis that `b` lacks. It joins the rows, which makes one large product of many small ones."""
+    (size, *stack, rows, inner), depth = a.shape, a.ndim - 3
+    order = (*range(1, depth + 1), 0, depth + 1, depth + 2)
+    result = matmul(reshape(transpose(a, order), (*stack, size * rows, inner)), b)
+    return transpose(reshape(result, (*stack, size, rows, b.shape[-1])), inverse_permutation(order))
 
 
 def turned(x: Value) -> Value:

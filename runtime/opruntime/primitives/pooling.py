@@ -9,10 +9,10 @@ from typing import Any
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.sliding import window_counts
-from opruntime.ir.symbolic import Shape, product
+from opruntime.ir.symbolic import Size, product
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.indexing import gather
-from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape
+from opruntime.primitives.views import INDEX, batch_by_merging, index_along, reshape
 
 
 class _Pool(Primitive):
@@ -22,6 +22,9 @@ class _Pool(Primitive):
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         (x,) = operands
         return [((*x.shape[:2], *window_counts(attributes[0], x.shape)), x.dtype)]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return batch_by_merging(operands, node, size, len(operands))
 
 
 class _MaxPool(_Pool):
@@ -59,11 +62,7 @@ class _MaxPoolGradient(_Pool):
             return None
         places = apply(MAX_POOL_INDICES, node.operands[1:], *node.attributes)
         channels = reshape(cotangent, (*cotangent.shape[:2], product(cotangent.shape[2:])))
-        return gather(channels, [_index_along(places.shape, 0), _index_along(places.shape, 1), places])
-
-
-def _index_along(shape: Shape, axis: int) -> Value:
-    return broadcast_to(reshape(iota(shape[axis]), (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape)
+        return gather(channels, [index_along(places.shape, 0), index_along(places.shape, 1), places])
 
 
 class _SumPool(_Pool):

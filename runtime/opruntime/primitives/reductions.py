@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
-from opruntime.ir.symbolic import Shape, product
+from opruntime.ir.symbolic import Shape, Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.indexing import scatter
 from opruntime.primitives.views import (
     STOP_GRADIENT,
+    batch_by_merging,
     broadcast_to,
     concatenate,
     full,
@@ -53,6 +54,12 @@ class Reduce(Primitive):
         winners = ew.cast(ew.equal(x, out), x.dtype)  # ties share the gradient
         return ew.multiply(winners, ew.divide(cotangent, reduce("add", winners, axes)))
 
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        return [tangents[0] and reduce("add", tangents[0], *node.attributes)] if self.combine == "add" else None
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return [apply(self, tuple(operands), tuple([axis + 1 for axis in node.attributes[0]]))]
+
 
 class _OrderedProduct(Primitive):
     """Along the middle one of three axes, which it keeps with size 1."""
@@ -70,6 +77,9 @@ class _OrderedProduct(Primitive):
         scaled, own, _ = _balanced(transpose(node.operands[0], (0, 2, 1)))
         others = ew.multiply(transpose(cotangent, (0, 2, 1)), _product_of_others(scaled, (2,)))
         return transpose(_times_two_to(others, ew.subtract(reduce("add", own, (2,)), own)), (0, 2, 1))
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return batch_by_merging(operands, node, size, 1)
 
 
 def _times_two_to(x: Value, exponent: Value) -> Value:
@@ -127,6 +137,12 @@ class _Scan(Primitive):
         rows = [reshape(iota(n), (n,) + (1,) * (x.ndim - 1 - axis)) for axis, n in enumerate(x.shape[:-1])]
         indices = [broadcast_to(index, x.shape) for index in (*rows, holder)]
         return scatter(full(x.shape, 0, x.dtype), indices, cotangent, "add")
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        return [tangents[0] and scan("add", tangents[0])] if node.attributes[0] == "add" else None
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return [apply(self, tuple(operands), *node.attributes)]
 
 
 def _suffix_sums(x: Value) -> Value:

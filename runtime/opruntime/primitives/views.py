@@ -35,10 +35,24 @@ class Fold(NamedTuple):
     value: Value
 
 
-class View(Primitive):
+class Linear(Primitive):
+    """It is linear in its first operand, and has no gradient for the others."""
+
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        return [tangents[0] and apply(self, (tangents[0], *node.operands[1:]), *node.attributes)]
+
+
+class View(Linear):
     def layout(self, base: Layout, *attributes: Any) -> Layout | None:
         """Where the view's elements lie, or None if it needs a row-major copy of its operand first."""
         raise NotImplementedError
+
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        """What takes this view of each of `size` stacked examples of `shape`."""
+        return ((self, attributes),)
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return [follow(operands[0], self.of_each(size, node.operands[0].shape, *node.attributes))]
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         layout = self.layout(row_major(operands[0].shape), *attributes)
@@ -65,6 +79,9 @@ class _Reshape(_ToShape):
     def layout(self, base: Layout, *attributes: Any) -> Layout | None:
         return base.reshaped(*attributes)
 
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        return ((self, ((size, *attributes[0]),)),)
+
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         return reshape(cotangent, node.operands[0].shape)
 
@@ -74,6 +91,9 @@ class _Transpose(View):
 
     def layout(self, base: Layout, *attributes: Any) -> Layout:
         return base.transposed(*attributes)
+
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        return ((self, ((0, *[axis + 1 for axis in attributes[0]]),)),)
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(tuple([operands[0].shape[axis] for axis in attributes[0]]), operands[0].dtype)]
@@ -90,6 +110,10 @@ class _Slice(_ToShape):
     def layout(self, base: Layout, *attributes: Any) -> Layout:
         return base.sliced(*attributes)
 
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        starts, steps, sizes = attributes
+        return ((self, ((0, *starts), (1, *steps), (size, *sizes))),)
+
 
 class _Broadcast(_ToShape):
     """Only axes of the literal size 1 stretch."""
@@ -98,6 +122,10 @@ class _Broadcast(_ToShape):
 
     def layout(self, base: Layout, *attributes: Any) -> Layout:
         return base.broadcast(*attributes)
+
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        padded = (size, *[1] * (len(attributes[0]) - len(shape)), *shape)
+        return (RESHAPE, (padded,)), (self, ((size, *attributes[0]),))
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Fold:
         return Fold(cotangent)
@@ -120,6 +148,9 @@ class _Windows(View):
     def layout(self, base: Layout, *attributes: Any) -> Layout:
         return base.windows(*attributes)
 
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        return ((self, (attributes[0] + 1, attributes[1])),)
+
     def gradient(self, cotangent: Value, position: int, node: Node) -> Any:
         axis, width = node.attributes
         shape = cotangent.shape[:-1]
@@ -140,6 +171,10 @@ class _Strided(_ToShape):
         strides, offset, shape = attributes
         (step,) = base.strides
         return Layout(shape, tuple([stride * step for stride in strides]), base.offset + offset * step)
+
+    def of_each(self, size: Size, shape: Shape, *attributes: Any) -> Path:
+        (length,), (strides, offset, sizes) = shape, attributes
+        return (RESHAPE, ((size * length,),)), (self, ((length, *strides), offset, (size, *sizes)))
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Sprinkle:
         return Sprinkle((apply(self, (iota(node.operands[0].shape[0]),), *node.attributes),), cotangent)
@@ -181,6 +216,21 @@ class _Update(Primitive):
             return update(cotangent, path, full(node.operands[1].shape, 0, cotangent.dtype))
         return follow(cotangent, path)
 
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
+        base, part = map(or_zeros, tangents, node.operands)
+        return [update(base, node.attributes[0], part)]
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        base, part = all_mapped(operands, node.operands, size)
+        example = node.operands[0]
+        if example.node is not None and example.node.primitive is EMPTY:
+            base = empty(base.shape, base.dtype)
+        path: Path = ()
+        for view, attributes in node.attributes[0]:
+            path += view.of_each(size, example.shape, *attributes)
+            example = Value(*view.infer((example,), *attributes)[0])
+        return [update(base, path, part)]
+
 
 class _Source(Primitive):
     """A value made from its attributes, shape and dtype first, alone."""
@@ -200,6 +250,8 @@ STOP_GRADIENT = Alias("stop_gradient", differentiable=False)
 BARRIER = Alias("barrier")  # work on either side of it is never merged
 COMMIT = Alias("commit")  # the graph input in its attribute takes this value at this point of the program
 COMMIT.foldable = False
+CARRIED = Alias("carried")  # it stands for the value of any iteration or any example, so it is never a constant
+CARRIED.foldable = False
 UPDATE = _Update()
 EMPTY, IOTA, SIZE = _Source("empty", mergeable=False), _Source("iota"), _Source("size")
 
@@ -288,6 +340,27 @@ def full(shape: Shape, number: Any, dtype: np.dtype[Any]) -> Value:
     return broadcast_to(literal(number, dtype), shape)
 
 
+def or_zeros(x: Value | None, like: Value) -> Value:
+    return x or full(like.shape, 0, like.dtype)
+
+
+def mapped(x: Value, example: Value, size: Size) -> Value:
+    """`x` with a leading axis of `size`, if it has none beyond the axes of `example`. See `Primitive.batch`."""
+    return x if x.ndim > example.ndim else apply(BROADCAST, (x,), (size, *x.shape))
+
+
+def all_mapped(values: Sequence[Value], examples: Sequence[Value], size: Size) -> list[Value]:
+    return [mapped(x, example, size) for x, example in zip(values, examples, strict=True)]
+
+
+def batch_by_merging(operands: Sequence[Value], node: Node, size: Size, count: int) -> list[Value]:
+    """A batching rule for a node whose output and first `count` operands already have a batch as their first axis."""
+    stacks = all_mapped(operands[:count], node.operands[:count], size)
+    merged = [reshape(x, (size * x.shape[1], *x.shape[2:])) for x in stacks]
+    result = apply(node.primitive, (*merged, *operands[count:]), *node.attributes)
+    return [reshape(result, (size, *node.outputs[0].shape))]
+
+
 def empty(shape: Shape, dtype: np.dtype[Any]) -> Value:
     """Unspecified contents: every element must be updated before it is read."""
     return apply(EMPTY, (), shape, dtype)
@@ -296,6 +369,11 @@ def empty(shape: Shape, dtype: np.dtype[Any]) -> Value:
 def iota(count: Size) -> Value:
     """0, 1, ..., count - 1 as int64. It and its views take no memory."""
     return apply(IOTA, (), (count,), INDEX)
+
+
+def index_along(shape: Shape, axis: int) -> Value:
+    """Each element's index on `axis`."""
+    return broadcast_to(reshape(iota(shape[axis]), (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape)
 
 
 def size_value(size: Size) -> Value:

@@ -28,6 +28,10 @@ class TensorContext(Context):
         """A tensor for a real array that an op was given."""
         raise NotImplementedError
 
+    def argument(self, array: Array) -> "Tensor":
+        """A tensor for a real array that a transform was given. In eager mode, writes to it reach the array."""
+        return self.capture(array)
+
     def detached(self, value: Value) -> Value:
         """A borrowed value as it is now, in memory that nobody can change."""
         raise NotImplementedError

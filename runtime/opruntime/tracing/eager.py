@@ -44,6 +44,7 @@ from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is
 
 class Eager(HostDispatch, TensorContext):
     apply_general = staticmethod(execute)
+    is_for_one_call = True
 
     @property
     def has_symbols(self) -> bool:

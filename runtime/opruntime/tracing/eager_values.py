@@ -86,7 +86,7 @@ def execute(primitive: Primitive, operands: tuple[Value, ...], attributes: tuple
     if primitive is UPDATE:
         return (_update(operands[0], attributes[0], arrays[1], device, constant),)
     if primitive.subgraphs and attributes[0]:  # its subgraphs are written in the symbols of a trace that has ended
-        raise NotImplementedError("the pullback of a jitted rt.cond has no gradient rule outside jit")
+        raise NotImplementedError("the pullback of a jitted branch or loop has no gradient rule outside jit")
     if isinstance(primitive, HostPrimitive):
         results = _call_host(primitive, [device.upload(array) for array in arrays], attributes[0], device)
     elif primitive is CHECK_INDEX and device.name != "cpu":

@@ -9,6 +9,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.autodiff.tape import hidden_from
+from opruntime.control_flow.marks import attach_rule
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, full
@@ -44,9 +45,6 @@ def custom_vjp(fun: Function, nondiff_argnums: Sequence[int] = ()) -> Any:
             return fun(*arguments, **keywords)
         if forward is None or backward is None:
             raise TypeError(f"{name} has no gradient rule yet; call {name}.defvjp(fwd, bwd)")
-        if tape.depth > 1:  # the rule is for the innermost gradient alone, and a branch has one record for all
-            problem = f"{name} is a custom_vjp function in a traced branch, where it has only a first derivative"
-            raise NotImplementedError(f"{problem}; call it before rt.cond, or choose with np.where")
         return _Rule(name, backward, _by_position(fun, arguments, keywords), nondiff_argnums).run(forward, tape)
 
     with_rule.defvjp = defvjp  # type: ignore[attr-defined]
@@ -84,10 +82,6 @@ def _is_array(item: Any) -> bool:
     return is_tensor(item) or (is_array(item) and item.dtype.kind not in "OSUT")
 
 
-def _renamed(tensor: Tensor, value: Value) -> Tensor:
-    return wrap(apply(IDENTITY, (value,)), scalar=tensor._is_scalar)
-
-
 class _Slot:
     """Stands in a tree for one of a node's values."""
 
@@ -113,7 +107,7 @@ class _Rule(Primitive):
 
     def run(self, forward: Function, tape: Any) -> Any:
         operands: list[Value] = []
-        outputs: list[Value] = []
+        copies: list[Value] = []
 
         def primal(path: tuple[Any, ...], leaf: Any) -> Any:
             if path[0] in self._static or not _tracks(tape, leaf):
@@ -121,7 +115,8 @@ class _Rule(Primitive):
             self._paths.append((self._dynamic.index(path[0]), *path[1:]))
             operands.append(read(leaf))
             with hidden_from(tape):
-                copy = _renamed(leaf, operands[-1])
+                copies.append(apply(IDENTITY, (operands[-1],)))
+            copy = wrap(copies[-1], scalar=leaf._is_scalar)
             copy._writeable = False  # a write would not reach the caller
             return copy
 
@@ -132,11 +127,7 @@ class _Rule(Primitive):
             return _Slot(len(operands) - 1, tensor)
 
         def output(leaf: Any) -> Any:
-            if type(leaf) is not _Slot:
-                return leaf
-            with hidden_from(tape):
-                outputs.append(apply(IDENTITY, (operands[leaf.place],)))
-            return wrap(outputs[-1], scalar=leaf.is_scalar)
+            return wrap(next(outputs), scalar=leaf.is_scalar) if type(leaf) is _Slot else leaf
 
         pair = forward(*trees.map_with_paths(primal, vars(self).pop("_arguments")))
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -146,10 +137,8 @@ class _Rule(Primitive):
         self._residuals = trees.map_leaves(slot, pair[1])
         self._statics = list(map(slot, self._statics))
         self._count = len(operands)
-        result = trees.map_leaves(output, self._output)
-        if outputs:
-            tape.record(self, tuple(operands), (), tuple(outputs))
-        return result
+        outputs = iter(attach_rule(self, tape, operands, copies, self._first_residual - len(copies)))
+        return trees.map_leaves(output, self._output)
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return range(self._first_residual, self._count)

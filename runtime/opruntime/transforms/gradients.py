@@ -30,13 +30,13 @@ def require_function(fun: Any) -> Function:
     return fun
 
 
-class _Forward:
+class Forward:
     """One run of a function under a tape. `inputs` is the tree of what is differentiated."""
 
-    def __init__(self, function: Function, has_aux: bool) -> None:
+    def __init__(self, function: Function, has_aux: bool, tape: GradientTape | None = None) -> None:
         self.function, self.has_aux = require_function(function), has_aux
         self.context = state.context
-        self.tape = GradientTape()
+        self.tape = tape or GradientTape()
         self.sources: list[Source] = []
         self.optional: set[Source] = set()  # inside objects, whose gradient is None where the result does not use them
 
@@ -48,7 +48,7 @@ class _Forward:
         self.tape.arguments = peers
 
         def primal(position: int, path: tuple[Any, ...], leaf: Any) -> Any:
-            if not _is_differentiated(path, leaf):
+            if not is_differentiated(path, leaf):
                 return leaf
             peers.append(Argument(leaf, partial(_spelled, self.function, position, path), self.tape, peers))
             if models.is_inside_object(path):
@@ -73,7 +73,7 @@ class _Forward:
             argument.check()
         for twin in twins:
             twin.carry_back(self.handed_back)
-        if not self.tape.entries:
+        if self.tape.is_reverse and not self.tape.entries:
             others = [item for position, item in enumerate(arguments) if position not in positions]
             self._refuse_bypass(peers, trees.leaves((others, keywords)))
         return result
@@ -95,7 +95,7 @@ class _Forward:
         watching: dict[Any, Value] = {}
         with self._among_threads():
             for path, leaf in models.leaves_by_path(wrt).items():
-                if _is_differentiated(path, leaf):
+                if is_differentiated(path, leaf):
                     self.sources.append(Reached(leaf, partial(trees.spell, "wrt", path), self.tape, watching))
                     if models.is_inside_object(path):
                         self.optional.add(self.sources[-1])
@@ -128,8 +128,16 @@ class _Forward:
             raise self.tape.refusal
         return tuple(result) if self.has_aux else result
 
+    def is_in_reach(self) -> bool:
+        """Whether the current context can use the values on the tape."""
+        if state.context is self.context:
+            return True
+        from opruntime.control_flow.regions import is_within  # most steps never load it
+
+        return state.context.is_for_one_call if self.context is eager else is_within(self.context)
+
     def _keeps_tensors(self) -> bool:
-        return self.context is not eager or bool(state.tapes)
+        return state.context is not eager or bool(state.tapes)
 
     def handed_back(self, result: Any) -> Any:
         """The result in the kind of array that was differentiated."""
@@ -146,7 +154,7 @@ class _Forward:
         found = [self._gradient(source, cotangents.pop()) for source in reversed(self.sources)]
 
         def gradient(path: tuple[Any, ...], leaf: Any) -> Any:
-            return found.pop() if _is_differentiated(path, leaf) else None
+            return found.pop() if is_differentiated(path, leaf) else None
 
         return tuple([models.map_with_paths(gradient, tree) for tree in self.inputs])
 
@@ -159,7 +167,7 @@ class _Forward:
         return tensor if self._keeps_tensors() or source.is_tensor else plain(tensor)
 
 
-def _is_differentiated(path: tuple[Any, ...], leaf: Any) -> bool:
+def is_differentiated(path: tuple[Any, ...], leaf: Any) -> bool:
     if models.is_inside_object(path):
         return models.is_parameter(leaf)
     return type(leaf) is np.ndarray or not (leaf is None or models.is_object(leaf))
@@ -211,7 +219,7 @@ def value_and_grad(
 
     @wraps(fun, updated=())
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
-        forward = _Forward(fun, has_aux)
+        forward = Forward(fun, has_aux)
         if wrt is None:
             result = forward.on_arguments(arguments, keywords, argument_positions("argnums", numbers, len(arguments)))
         else:
@@ -224,7 +232,7 @@ def value_and_grad(
     return differentiated
 
 
-def _loss(forward: _Forward, result: Any) -> Value:
+def _loss(forward: Forward, result: Any) -> Value:
     function, value = forward.function, forward.outputs.get(())
     if forward.tape.was_read and issubclass(type(result), float) and not _is_literal(result, function):
         found = "a Python float, which carries no gradient; leave out item()"
@@ -264,11 +272,11 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
     `pullback(cotangent)` takes a tree like the output, and returns a tuple with a gradient for each primal.
     """
-    forward = _Forward(fun, has_aux)
+    forward = Forward(fun, has_aux)
     result = forward.on_arguments(primals, {}, range(len(primals)))
 
     def pullback(cotangent: Any) -> Any:
-        if state.context is not forward.context:
+        if not forward.is_in_reach():
             problem = "The function that rt.vjp returned was called across the edge of a jitted step"
             raise trace_error(problem, "Call rt.vjp and its result in the same step.")
         return forward.gradients(matched("cotangent", cotangent, forward.outputs), once=False)

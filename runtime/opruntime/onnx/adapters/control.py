@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.control_flow import cond
+from opruntime.control_flow.branches import cond
 from opruntime.onnx.adapters.common import Array
 from opruntime.onnx.registry import register
 from opruntime.onnx.repetition import NOT_GENERAL, Iteration, repeat

@@ -17,7 +17,7 @@ from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves
 from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
 from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
-from opruntime.primitives.dispatch import is_tracing, note, shown, state
+from opruntime.primitives.dispatch import is_tracing, is_tracked, note, shown, state
 from opruntime.primitives.host import LibraryCall
 from opruntime.tracing._tensor import dense_layout
 from opruntime.tracing.eager import untraced
@@ -43,6 +43,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     given = Arguments(arguments, keywords)
     device = state.context.device_for(name_of(function), *given.operands)
     is_constant = not given.sizes and all(value.constant for value in given.operands)
+    is_constant = is_constant and not (is_tracing() and any(map(is_tracked, given.operands)))
     if not is_constant:
         state.context.before_library_call()
     is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)

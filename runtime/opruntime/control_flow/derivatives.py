@@ -1,0 +1,65 @@
+"""The derivatives of a program, from which those of branches and loops are built. See Note [Replays]."""
+
+from collections.abc import Container, Sequence
+
+from opruntime.autodiff.tangents import TangentTape
+from opruntime.autodiff.tape import GradientTape, hidden_from
+from opruntime.control_flow.programs import Program, Replay, distinct
+from opruntime.ir.graph import Node, Value
+
+
+def with_tangents(
+    program: Program, inputs: Sequence[Value], tangents: Sequence[Value | None], wanted: Container[int]
+) -> tuple[list[Value], list[Value | None]]:
+    """The outputs, and the tangents of those at the `wanted` places."""
+    inputs, tape = distinct(inputs), TangentTape()
+    for value, tangent in zip(inputs, tangents, strict=True):
+        if tangent:
+            tape.seed(value, tangent)
+    with tape:
+        outputs = Replay(program)(inputs)
+    return outputs, [tape.tangent_of(x) if place in wanted else None for place, x in enumerate(outputs)]
+
+
+class Taped(Replay):
+    """A replay under a gradient tape of its own. A node whose outputs are `known` is only noted there, and not run."""
+
+    def __init__(self, program: Program, known: dict[Value, Value] | None = None) -> None:
+        super().__init__(program)
+        self.tape, self._known = GradientTape(), known
+
+    def gradients(
+        self,
+        inputs: Sequence[Value],
+        watched: Sequence[int],
+        cotangents: Sequence[Value | None],
+        sums: dict[int, Value] | None = None,
+    ) -> dict[int, Value | None]:
+        """The cotangents of the inputs at the `watched` places, added to any `sums` so far."""
+        inputs = distinct(inputs)
+        with self.tape as tape:
+            for place in watched:
+                tape.watch(inputs[place])
+            outputs = self(inputs)
+        seeds = [(inputs[place], total) for place, total in (sums or {}).items()]
+        seeds += [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if cotangent]
+        found = tape.backward(seeds, [inputs[place] for place in watched], once=True, zeros=False)
+        return dict(zip(watched, found, strict=True))
+
+    def outputs_of(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        known = self._known
+        if known is None or node.primitive.defines or not all(output in known for output in node.outputs):
+            return super().outputs_of(node, operands)
+        with hidden_from(self.tape):
+            outputs = distinct([known[output] for output in node.outputs])
+        self.tape.record(node.primitive, tuple(operands), node.attributes, tuple(outputs))
+        return outputs
+
+
+def refuse_second_run(name: str, nodes: Sequence[Node], program: Program) -> None:
+    """`nodes` come from a replay of `program`."""
+    own = {node.primitive for node in program.nodes}
+    for node in nodes:
+        if node.primitive.effect and node.primitive in own:
+            problem = f"the gradient of {name} would run {node.primitive.name} a second time"
+            raise NotImplementedError(f"{problem}, so call that before the {name}")
