@@ -148,6 +148,12 @@ def test_code_is_not_writable_and_goes_with_its_graph(loaded):
     assert permissions_at(address) != "r-xp"
 
 
+def test_functions_of_functions_stay_links(loaded):
+    x = np.linspace(-2, 2, 100)
+    np.testing.assert_allclose(rt.jit(lambda x: np.tanh(np.exp(np.tanh(x) * 3)))(x), np.tanh(np.exp(np.tanh(x) * 3)))
+    assert not loaded
+
+
 def test_the_switch_leaves_the_interpreter(loaded, monkeypatch):
     monkeypatch.setenv("OPRUNTIME_MACHINE_CODE", "0")
     assert rt.jit(lambda x: x * 3 + 1)(np.ones(3)).tolist() == [4, 4, 4]

@@ -101,10 +101,8 @@ class _LoopWriter:
         offset = None
         for term, stride in zip(indices, strides, strict=True):
             if stride != 1:
-                is_fixed = isinstance(stride, int)
-                factor = self._emit(
-                    "literal" if is_fixed else "size", INDEX, (), INDEX.type(stride) if is_fixed else stride, SCALAR
-                )
+                op, detail = ("literal", INDEX.type(stride)) if isinstance(stride, int) else ("size", stride)
+                factor = self._emit(op, INDEX, (), detail, SCALAR)
                 term = self._on_indices("multiply", term, factor)
             offset = term if offset is None else self._on_indices("add", offset, term)
         assert offset is not None

@@ -42,11 +42,11 @@ class Program(NamedTuple):
 
 
 class _Encoder:
-    def __init__(self, places: Iterable[Place], emits: bool, folds_in_chains: bool) -> None:
+    def __init__(self, places: Iterable[Place], emitted: set[Value], folds_in_chains: bool) -> None:
         self.views = {place: index for index, place in enumerate(places)}
         self.memory: list[array[int]] = []
         self.spill_bytes = 0
-        self.emits, self.folds_in_chains = emits, folds_in_chains
+        self.emitted_values, self.folds_in_chains = emitted, folds_in_chains
         self.code = bytearray()
         self.begun_folds: set[Value] = set()  # by the chain that computes what they reduce
 
@@ -68,7 +68,7 @@ class _Encoder:
             function, details = routine(first.op, tuple([value.dtype for value in shown]), first.detail)
             views = [self.views[value.place] for value in shown if value.place]
             details = (1, 0) if first in self.begun_folds else details
-        elif self.emits:
+        elif first in self.emitted_values:
             function, details, views = kernel("loop_emitted_chain"), self.emitted(values, first.floats.itemsize), []
         else:
             function, details, views = chain_function(first.floats), self.chain(values, first.floats.itemsize), []
@@ -139,7 +139,9 @@ def encode(piece: Piece, stages: list[Stage], emits: bool) -> Program:
     values = [value for stage in stages for step in stage.steps for value in step]
     places = [*{each.place: None for value in values for each in (*value.arguments, value) if each.place}]
     operands = sorted([(place, place.operand) for place in places if place.operand], key=lambda pair: pair[1].partial)
-    viewed = {each.place for value in values if value.floats is None or not emits for each in value.arguments}
+    chains = [step for stage in stages for step in stage.steps if step[0].floats is not None]
+    emitted = {value for chain in chains if emits and machine_code.beats_links(chain) for value in chain}
+    viewed = {each.place for value in values if value not in emitted for each in value.arguments}
     constants = [(place, place.constant) for place in places if place.constant and place in viewed]
     slots: dict[Span, list[Place]] = {}
     for place in places:
@@ -147,7 +149,7 @@ def encode(piece: Piece, stages: list[Stage], emits: bool) -> Program:
             slots.setdefault(place.span, []).append(place)
 
     views = [*dict(operands), *dict(constants), *[slot for group in slots.values() for slot in group]]
-    encoder = _Encoder(views, emits, folds_in_chains=nest.shape[-1] != 1 and not expands_broadcasts(nest))
+    encoder = _Encoder(views, emitted, folds_in_chains=nest.shape[-1] != 1 and not expands_broadcasts(nest))
     setup = encoder.steps(stages[0])
     later = [(stage.level == Level.ELEMENT, *encoder.steps(stage)) for stage in stages[1:] if stage.steps]
     groups = [

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from opruntime.backends.cpu.library import LIBRARY
-from opruntime.backends.cpu.loops.routines import BOOL, identity
+from opruntime.backends.cpu.loops.routines import BOOL, FLOAT_LINKS, identity
 from opruntime.backends.cpu.loops.values import Place, Value
 
 # The kinds of `Instruction` in emit_chain.cpp.
 _APPLY, _LITERAL, _LOAD, _LOAD_BOOLEANS, _TILE_SCALAR, _LINE_SCALAR, _LINE_BOOLEAN = range(7)
 _STORE, _STORE_OUTPUT, _STORE_BOOLEANS, _FOLD = range(7, 11)
 _INSTRUCTION_WORDS = 5
+
+_FUNCTION_CYCLES = FLOAT_LINKS["exp"]  # and all that cost more
+_MOST_NESTED_FUNCTIONS, _MOST_FUNCTIONS = 2, 32
 
 _HAS_EMITTER = hasattr(LIBRARY, "loop_emit")
 
@@ -30,6 +33,22 @@ class EmittedChain(NamedTuple):
 
 def is_enabled() -> bool:
     return _HAS_EMITTER and os.environ.get("OPRUNTIME_MACHINE_CODE") != "0"
+
+
+def beats_links(chain: list[Value]) -> bool:
+    """It does unless the chain is mostly functions such as `tanh`, beside which a step between links costs nothing.
+
+    Links then win if the functions wait for each other, by taking twice as many vectors at a time; or if there are
+    many, by sharing one copy of each in the instruction cache.
+    """
+    cycles = [FLOAT_LINKS.get(value.op, 0.5) for value in chain]
+    functions = [cost for cost in cycles if cost >= _FUNCTION_CYCLES]
+    if 3 * sum(functions) < 2 * sum(cycles):
+        return True
+    depths: dict[Value, int] = {}
+    for value, cost in zip(chain, cycles, strict=True):
+        depths[value] = max([depths.get(argument, 0) for argument in value.arguments]) + (cost >= _FUNCTION_CYCLES)
+    return max(depths.values()) <= _MOST_NESTED_FUNCTIONS and len(functions) <= _MOST_FUNCTIONS
 
 
 @cache
