@@ -145,7 +145,11 @@ public:
 
     void address(int to, Operand from) { general({0x8D}, to, from); }
     void apply(Arithmetic how, int to, Operand from) { general({uint8_t(how << 3 | 3)}, to, from); }
-    void apply_number(Arithmetic how, Operand to, int8_t number) { general({0x83}, how, to, true, uint8_t(number)); }
+    void apply_number(Arithmetic how, Operand to, int32_t number) {  // `to` must not lie in the code
+        const bool is_short = number == int8_t(number);
+        general({uint8_t(is_short ? 0x83 : 0x81)}, how, to);
+        put(number, is_short ? 1 : 4);
+    }
     void negate(int number) { general({0xF7}, 3, number); }
     void set_bit(int to, int position) { general({0x0F, 0xAB}, position, to); }
     void prefetch_to_write(Operand line) { general({0x0F, 0x0D}, 1, line, false); }
@@ -183,10 +187,10 @@ private:
     }
 
     __attribute__((noinline)) void general(std::initializer_list<uint8_t> opcode, int first, Operand last,
-                                           bool is_wide = true, int immediate = kNone) {
+                                           bool is_wide = true) {
         put(0x40 | is_wide << 3 | (first & 8) >> 1 | extension(last));
         for (const uint8_t byte : opcode) put(byte);
-        finish(first, last, immediate, 1);
+        finish(first, last, kNone, 1);
     }
 
     // The ModRM byte and all that follows it. A one-byte offset counts in steps of `unit`.

@@ -1,10 +1,10 @@
 // Turns a chain into machine code, on AVX2 and AVX-512. The other builds have none of this, and run links.
 //
 // Note [Emitting]. The chain's operations run once on vectors that only record (emit_tracing.h). They are the very
-// templates that the links run, so both give the same bits. The record is unrolled into three bodies: for four
-// vectors, whose instructions alternate so that none waits for the one before it; for one vector; and for the partial
-// vector that ends a line. Each body gets its registers (emit_registers.h), and a function walks the tile's lines with
-// the three (emit_function.h). The code holds no address and no size, so it runs wherever it is copied to.
+// templates that the links run, so both give the same bits. The record is unrolled into bodies: for four vectors, and
+// at times eight, whose instructions alternate so that none waits for the one before it; for one vector; and for the
+// partial vector that ends a line. Each body gets its registers (emit_registers.h), and a function walks the tile's
+// lines with them (emit_function.h). The code holds no address and no size, so it runs wherever it is copied to.
 #include "simd.h"
 
 #if defined(OPRUNTIME_AVX2) || defined(OPRUNTIME_AVX512)
@@ -16,7 +16,7 @@
 namespace emit {
 namespace {
 
-constexpr int kWidestBody = 4;  // `fold_short_runs` adds as many vectors at a time
+constexpr int kWideBody = 4;  // `fold_short_runs` adds as many vectors at a time
 
 // backends/cpu/loops/machine_code.py writes these. An argument is the position of an earlier instruction.
 struct Instruction {
@@ -103,13 +103,31 @@ public:
 
     Function function(bool is_scalar) {
         std::vector<Section> sections;
-        for (const int vectors : {kWidestBody, 1, 0}) {
+        if (kAvx512 && !is_scalar && waits_on_itself()) sections.push_back({2 * kWideBody, unrolled(2 * kWideBody)});
+        for (const int vectors : {kWideBody, 1, 0}) {
             if (!is_scalar || vectors == 0) sections.push_back({vectors, unrolled(vectors)});
         }
         return {graph_, sections, totals_, outputs_};
     }
 
 private:
+    // Whether most instructions lie on one path that is too long for the processor to overlap with the next
+    // iteration. More vectors at a time then hide the latency, as long as their code stays in the cache.
+    bool waits_on_itself() const {
+        constexpr int kShortestPath = 16, kMostInstructions = 400;
+        std::vector<int> depths(traced_);
+        int count = 0, deepest = 0;
+        for (int at = 0; at < traced_; ++at) {
+            if (graph_.nodes[at].is_invariant()) continue;
+            for (const int argument : graph_.nodes[at].arguments) {
+                if (argument != kNone) depths[at] = std::max(depths[at], depths[argument]);
+            }
+            deepest = std::max(deepest, ++depths[at]);
+            ++count;
+        }
+        return deepest >= kShortestPath && 2 * deepest >= count && count <= kMostInstructions;
+    }
+
     int trace(const Instruction& instruction) {
         const int64_t detail = instruction.detail;
         const auto argument = [&](int index) { return values_[instruction.arguments[index]]; };
@@ -180,12 +198,13 @@ private:
     void fold(const Node& node, int vectors, const Values& value) {
         const Operation& combine = kOperations[node.detail];
         const int total = node.arguments[1], identity = node.arguments[2];
-        int term = vectors == 0 ? graph_.select(last_lanes_, value(0), identity) : value(0);
-        if (vectors == kWidestBody) {
-            const int front = combine(value(0), value(1));
-            term = combine(front, combine(value(2), value(3)));
+        int result = total;
+        for (int at = 0; at + kWideBody <= vectors; at += kWideBody) {
+            const int front = combine(value(at), value(at + 1));
+            result = combine(result, combine(front, combine(value(at + 2), value(at + 3))));
         }
-        graph_.add_with_detail(Kind::kSetTotal, 0, combine(total, term), total);
+        if (vectors <= 1) result = combine(total, vectors ? value(0) : graph_.select(last_lanes_, value(0), identity));
+        graph_.add_with_detail(Kind::kSetTotal, 0, result, total);
     }
 
     Graph graph_;

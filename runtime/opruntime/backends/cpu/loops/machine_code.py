@@ -106,7 +106,7 @@ def emit(chain: list[Value], itemsize: int, view_of: Callable[[Place], int], fol
     return EmittedChain(ctypes.string_at(address, size), entry, spill_bytes, operands)
 
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class CodePages:
@@ -117,7 +117,7 @@ class CodePages:
         self._memory.write(code)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         if _libc.mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise PermissionError("executable memory was refused")
+            raise OSError(ctypes.get_errno(), "executable memory was refused")
 
 
 _pages: WeakValueDictionary[bytes, CodePages] = WeakValueDictionary()
