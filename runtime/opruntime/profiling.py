@@ -1,4 +1,4 @@
-"""Where a step's time goes, kernel by kernel."""
+"""Where a step's time goes, kernel by kernel and on the host between them."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from opruntime.ir.kernel import Level
 from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 
-_RUNS = 7
+RUNS = 7
 _MOVES = ("load", "gather", "store", "literal", "size", "iota")
 # Where the forward pass's result and weight are, among the two factors and the output.
 _CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
@@ -28,6 +28,7 @@ class KernelTime:
     bytes: int
     flops: int
     source: str  # the user's file and line
+    is_kernel: bool = True  # or else it is the host's work around the graphs
 
     @property
     def gflops(self) -> float:
@@ -36,23 +37,28 @@ class KernelTime:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """`kernels` are in execution order; printing shows the slowest first."""
+    """`parts` are in execution order; printing shows the slowest first."""
 
-    kernels: list[KernelTime]
+    parts: list[KernelTime]
+
+    @property
+    def kernels(self) -> list[KernelTime]:
+        return [part for part in self.parts if part.is_kernel]
 
     def __repr__(self) -> str:
-        total = sum(kernel.seconds for kernel in self.kernels)
+        total = sum(part.seconds for part in self.parts)
         rows = [f"{'µs':>10} {'share':>6} {'bytes':>12} {'GFLOP/s':>8}  {'source':24} op"]
-        for k in sorted(self.kernels, key=lambda kernel: -kernel.seconds):
+        for k in sorted(self.parts, key=lambda part: -part.seconds):
             figures = f"{k.seconds * 1e6:10.1f} {k.seconds / (total or 1):6.1%} {k.bytes:12,} {k.gflops:8.1f}"
             rows.append(f"{figures}  {os.path.basename(k.source):24} {k.op}")
         moved = sum(kernel.bytes for kernel in self.kernels)
-        return "\n".join([*rows, f"{total * 1e6:10.1f} {'':6} {moved:12,} {'':8}  in {len(self.kernels)} kernels"])
+        count = f"{len(self.kernels)} kernels"
+        return "\n".join([*rows, f"{total * 1e6:10.1f} {'':6} {moved:12,} {'':8}  in all, with {count}"])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the kernels, end to end, in the Trace Event format that Perfetto opens."""
+        """Write the parts, end to end, in the Trace Event format that Perfetto opens."""
         events, start = [], 0.0
-        for k in self.kernels:
+        for k in self.parts:
             details = {"source": k.source, "bytes": k.bytes, "GFLOP/s": k.gflops}
             events.append(
                 {"name": k.op, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": k.seconds * 1e6, "args": details}
@@ -85,31 +91,32 @@ class _TimingExecutor(Executor):
         return partial(self._timed, segment.nodes[0], segment.bind_host())
 
 
-def profile(executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]) -> Profile:
-    """Each kernel's best time over a few walks, each from the given contents. `arrays` may be overwritten."""
+def profile(
+    executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]
+) -> tuple[list[KernelTime], list[Array]]:
+    """Each kernel's best time over a few walks, and the outputs. `arrays` are left as one run leaves them."""
     timing, graph = _TimingExecutor(executor), executor.graph
     has_effects = any(node.spec.op == "host" and node.spec.attributes[0].effect for node in graph.execution_order)
     saved = [(array, array.copy()) for array, written in zip(arrays, graph.written, strict=True) if written]
     best: dict[KernelNode, float] = {}
-    for _ in range(1 if has_effects else _RUNS):
+    for _ in range(1 if has_effects else RUNS):
         for array, contents in saved:
             array[...] = contents
         timing.seconds = {}
-        timing.call(arrays, parameters)
+        outputs = timing.call(arrays, parameters)
         best = {node: min(seconds, best.get(node, seconds)) for node, seconds in timing.seconds.items()}
     value = graph.plan.sizes.value
-    return Profile(
-        [
-            KernelTime(
-                node.op,
-                seconds,
-                _bytes(node, value),
-                _flops(node, value),
-                "{}:{}".format(*node.line) if node.line else "",
-            )
-            for node, seconds in best.items()
-        ]
-    )
+    kernels = [
+        KernelTime(
+            node.op,
+            seconds,
+            _bytes(node, value),
+            _flops(node, value),
+            "{}:{}".format(*node.line) if node.line else "",
+        )
+        for node, seconds in best.items()
+    ]
+    return kernels, outputs
 
 
 def _bytes(node: KernelNode, value: Any) -> int:

@@ -169,7 +169,6 @@ def test_a_rule_sees_the_state_of_each_call(define, rule):
 
 
 def test_a_rule_that_reads_only_constants_is_compiled():
-    limit = 0.5
-    f = rt.jit(_with_rule(lambda g: np.clip(g, -limit, limit)))
+    f = rt.jit(_with_rule(lambda g: np.clip(g, -0.5, 0.5)))
     assert [rt.grad(lambda x: f(x).sum())(np.ones(1))[0] for _ in range(3)] == [0.5] * 3
     assert f.cache_info().hits == 2

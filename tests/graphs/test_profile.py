@@ -1,6 +1,8 @@
 """`f.profile`: its table, its trace file, and that it changes nothing."""
 
 import json
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,13 +24,13 @@ def test_each_kernel_has_its_work_and_its_line(xp, tmp_path):
 
     product = next(kernel for kernel in profile.kernels if kernel.op == "matmul")
     assert (product.flops, product.bytes) == (2 * 10 * 20 * 30, 4 * (200 + 600 + 300))
-    assert product.source == f"{__file__}:13"
+    assert product.source == f"{__file__}:15"
     assert product.gflops == pytest.approx(product.flops / product.seconds / 1e9)
-    assert "test_profile.py:13" in str(profile)
+    assert "test_profile.py:15" in str(profile)
 
     profile.save_trace(tmp_path / "step.json")
     events = json.loads((tmp_path / "step.json").read_bytes())["traceEvents"]
-    assert [(event["name"], event["ph"]) for event in events] == [(kernel.op, "X") for kernel in profile.kernels]
+    assert [(event["name"], event["ph"]) for event in events] == [(kernel.op, "X") for kernel in profile.parts]
     assert events[1]["ts"] == events[0]["dur"]
 
 
@@ -36,3 +38,47 @@ def test_a_convolution_and_its_gradients_do_equal_work():
     gradient = rt.jit(rt.grad(lambda x, w: np.sin(rt.nn.conv2d(x, w)).sum(), argnums=(0, 1)))
     kernels = gradient.profile(np.ones((2, 3, 6, 6)), np.ones((5, 3, 3, 3))).kernels
     assert [kernel.flops for kernel in kernels if kernel.op.startswith("conv")] == [2 * (2 * 5 * 4 * 4) * 27] * 3
+
+
+def test_a_call_that_can_be_one_graph_has_its_guards_and_library_calls_timed_on_copies():
+    def update(state):
+        state.t += 1
+        state.w += np.linalg.eigvalsh(np.diag(state.w)) * state.rng.random()
+
+    f, state = rt.jit(update), SimpleNamespace(t=0, w=np.ones(3), rng=np.random.default_rng(0))
+    parts = f.profile(state).parts
+    assert (parts[0].op, parts[-1].op) == ("guards", "results") and all(part.seconds > 0 for part in parts)
+    assert any("eigvalsh" in part.op for part in parts)
+    assert (state.t, state.w.tolist(), state.rng.random()) == (0, [1, 1, 1], np.random.default_rng(0).random())
+
+
+def test_a_call_with_host_nodes_runs_once_and_is_accounted_for(xp, capsys):
+    def epoch(state, x):
+        for _ in range(3):
+            state.w += x @ x * state.rng.random()
+            time.sleep(0.01)
+        state.t += 1
+        print("done")
+
+    f, x = rt.jit(epoch), xp.ones((32, 32))
+    mine, theirs = (SimpleNamespace(t=0, w=xp.zeros((32, 32)), rng=np.random.default_rng(0)) for _ in range(2))
+    profile = f.profile(mine, x)
+    assert capsys.readouterr().out == "done\n" and f.cache_info() == (0, 0, 0, 0)
+    epoch(theirs, x)
+    assert (mine.t, mine.rng.random()) == (1, theirs.rng.random()) and (mine.w == theirs.w).all()
+
+    sleeps = [part for part in profile.parts if part.op == "host node: time.sleep"]
+    assert sum(part.seconds for part in sleeps) >= 0.03
+    assert {part.source for part in sleeps} == {f"{__file__}:{epoch.__code__.co_firstlineno + 3}"}
+    assert sum(kernel.flops for kernel in profile.kernels if kernel.op == "matmul") == 3 * 2 * 32**3
+    assert "host node: print" in str(profile) and "guards" in str(profile)
+
+
+def test_what_runs_as_plain_python_is_accounted_for():
+    def step(x):
+        try:
+            x = x[int(x.sum())]
+        except IndexError:
+            time.sleep(0.01)
+
+    assert max(rt.jit(step).profile(np.full(2, 9.0)).parts, key=lambda part: part.seconds).op == "plain Python"

@@ -71,7 +71,8 @@ cdef class Block:
     cdef public object fallback  # why the host's call runs the user's own Python, if it does
     cdef public object rewind  # given the registers, undoes the draws of `check`
     cdef public object notes, summary  # for explanations
-    cdef public dict hidden_writes  # by name, where each written array that is no argument lay when it was traced
+    cdef public list stores  # the steps of `finish` that change an object from outside
+    cdef public tuple route  # for each frame of `successor`, how many operations the block has done there
     cdef Replayer replayer
     cdef Py_ssize_t[::1] input_registers
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer

@@ -32,7 +32,8 @@ class Block:
     rewind: Any
     notes: Any
     summary: Any
-    hidden_writes: dict[str, tuple[int, int]]
+    stores: list[Any]
+    route: tuple[int, ...] | None
     def complete(self, executor: Any, blank: list[Any]) -> None: ...
 
 class Dispatcher:

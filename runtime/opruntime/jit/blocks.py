@@ -17,7 +17,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opruntime.backends.base import Device
 from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal
@@ -26,7 +26,7 @@ from opruntime.ir.graph import Graph, Value
 from opruntime.ir.symbolic import hint, product
 from opruntime.jit import draws, polyfills
 from opruntime.jit._dispatcher import Block, Point
-from opruntime.jit._steps import Apart, Gather, Script, ToArray
+from opruntime.jit._steps import Apart, Gather, Script, Step, ToArray
 from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
@@ -62,6 +62,15 @@ class Job:
     points: dict[Any, Point] = field(default_factory=dict)
     is_single: bool = False
     keeps_unused_arguments: bool = False
+
+
+class Store(NamedTuple):
+    """A step of a block's finish that changes an object from outside, which is the first operand."""
+
+    step: Step
+    function: Callable[..., Any]
+    operands: list[int]
+    name: str
 
 
 @dataclass
@@ -172,8 +181,11 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
     t.check_balanced()
     t.heap.guard_aliases()
     results, t.script.steps = Results(t), []
+    block.stores = []
     for function, operands in t.heap.effects:
-        t.script.call(function, [results.register_for(operand, is_result=False) for operand in operands])
+        t.script.call(function, registers := [results.register_for(operand, is_result=False) for operand in operands])
+        owner_name = operands[0].name if type(operands[0]) is Place else operands[0].__name__
+        block.stores.append(Store(t.script.steps[-1], function, registers, owner_name))
     if is_whole:
         block.result = results.register_for(returned, is_result=True)
     else:
@@ -223,7 +235,7 @@ def _leave_to_host(job: Job, t: Tracer, results: Results, block: Block) -> None:
     registers.append(t.script.call(list, [results.register_for(tuple(values), is_result=False)]))
     block.result = results.arrays.tuple_of(registers)
     frame = next((frame for frame in reversed(t.frames) if frame.scope is not vars(polyfills)), t.frames[-1])
-    block.caller = frame.caller()
+    block.caller, block.route = frame.caller(), tuple([frame.operations for frame in t.frames])
 
 
 def _spelled(function: Any) -> str:

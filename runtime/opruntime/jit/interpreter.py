@@ -21,13 +21,14 @@ class Raised(BaseException):
 
 
 class Frame:
-    __slots__ = ("code", "entered", "pc", "scope", "slots", "stack")
+    __slots__ = ("code", "entered", "operations", "pc", "scope", "slots", "stack")
 
     def __init__(self, code: "Code", scope: dict[str, Any], slots: list[Any]) -> None:
         self.code, self.scope, self.slots = code, scope, slots
         self.stack: list[Any] = []
         self.pc = 0  # of the next instruction
         self.entered: Any = None  # for whoever pushes it
+        self.operations = 0  # for whoever counts them
 
     def caller(self) -> Function:
         """`lambda function, arguments, keywords`, which tracebacks, warnings and loggers take for this line."""

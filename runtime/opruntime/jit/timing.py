@@ -1,19 +1,104 @@
-"""`f.profile()`."""
+"""`f.profile()`: where a call's time goes, in guards, kernels, stores and host nodes."""
 
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from opruntime.errors import Line
+from opruntime.jit._dispatcher import Block
+from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.overlaps import copy_with_strides
-from opruntime.profiling import Profile, profile
+from opruntime.jit.places import Obstacle
+from opruntime.jit.stepping import Registers, checked, put_outputs, with_fitting_block, without_stores
+from opruntime.profiling import RUNS, KernelTime, Profile, profile
 
 
 def profile_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Profile:
-    block = jitted._trace_aside(arguments, keywords)
-    registers = [jitted._function, arguments, keywords, *block.blank[3:]]
+    """On copies if the call can be one graph. Otherwise the host needs the real state, so the call really runs."""
+    twin = type(jitted)(jitted._function, jitted._device, jitted._replay, jitted._dynamic, strict=False)
+    twin._has_warned, values = True, [jitted._function, arguments, keywords]
+    job = Job(twin._start, values, twin._history, twin._package, twin._device, twin._build, is_single=True)
     try:
-        block.check.run(registers)
-    finally:
-        if block.rewind is not None:
-            block.rewind(registers)
+        block = trace_block(job)
+    except Obstacle:
+        return _RealCall(twin).profile(values)
+    guards, registers = _best_time(partial(checked, block, values)), checked(block, values) or []
     inputs = zip(block.inputs, block.executor.graph.written, strict=True)
     arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]
-    return profile(block.executor, arrays, registers[block.parameters])
+    kernels, outputs = profile(block.executor, arrays, registers[block.parameters])
+    put_outputs(block, registers, outputs)
+    building = without_stores(block)
+    results = _best_time(lambda: building.run(registers[:]))
+    return Profile([_host_time("guards", guards), *kernels, _host_time("results", results)])
+
+
+def _best_time(action: Callable[[], Any], runs: int = RUNS) -> float:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _host_time(what: str, seconds: float, line: Line | None = None) -> KernelTime:
+    return KernelTime(what, seconds, 0, 0, "{}:{}".format(*line) if line else "", is_kernel=False)
+
+
+class _RealCall:
+    """A block that runs several times, as in a loop, has one row for each of its parts."""
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+        self._kernels: dict[Block, list[KernelTime]] = {}
+        self._rows: dict[tuple[Block | None, str | int], KernelTime] = {}
+
+    def profile(self, values: list[Any]) -> Profile:
+        point, error = self._jitted._start, None
+        while error is None and (found := with_fitting_block(self._jitted, point, values, partial(self._run, values))):
+            block, registers = found
+            self._add(block, _host_time("results", _best_time(partial(block.finish.run, registers), 1)))
+            if block.successor is None:
+                return Profile(list(self._rows.values()))
+            *operation, kept = registers[block.result]
+            point, values, start = block.successor, [*kept, None], time.perf_counter()
+            try:
+                values[-1] = block.caller(*operation)
+            except Exception as raised:
+                error = raised
+            what = block.summary[-1].partition(" (at ")[0]
+            line = block.caller.__code__.co_filename, block.caller.__code__.co_firstlineno
+            self._add(block, _host_time(what, time.perf_counter() - start, line))
+        rest = partial(self._jitted._finish_plainly, point, values, error, True)
+        self._add(None, _host_time("plain Python", _best_time(rest, 1)))
+        return Profile(list(self._rows.values()))
+
+    def _run(self, values: list[Any], block: Block) -> Registers:
+        guards = _best_time(partial(checked, block, values), 2)
+        registers = checked(block, values, keeps_draws=True) or []
+        if block.executor is not None:
+            given = [registers[at] for at in block.inputs], registers[block.parameters]
+            try:
+                if block in self._kernels:
+                    outputs = block.executor.call(*given)
+                else:
+                    self._kernels[block], outputs = profile(block.executor, *given)
+            except BaseException:
+                if block.rewind is not None:
+                    block.rewind(registers)
+                raise
+            put_outputs(block, registers, outputs)
+        self._add(block, _host_time("guards", guards))
+        for index, kernel in enumerate(self._kernels.get(block, ())):
+            self._add(block, kernel, index)
+        return registers
+
+    def _add(self, block: Block | None, row: KernelTime, index: int | None = None) -> None:
+        key = block, row.op if index is None else index
+        if old := self._rows.get(key):
+            row = replace(
+                row, seconds=old.seconds + row.seconds, bytes=old.bytes + row.bytes, flops=old.flops + row.flops
+            )
+        self._rows[key] = row

@@ -164,6 +164,7 @@ class Tracer(Interpreter):
             raise RunPlainly("a long loop with little array work")
         if not self.depth:
             self.number += 1
+            self.frames[-1].operations += 1
             self.operation, self.is_undone, self.runs_users_code = (function, operands, keywords), True, False
             self.nodes_before = len(self.trace.graph.nodes)
             if self.number == self.stop_at:

@@ -25,8 +25,8 @@ Function = Callable[..., Any]
 
 _CALLING_BACK = ("opruntime.jit.polyfills", "opruntime.transforms.custom", "opruntime.transforms.recomputation")
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul")
-_SPECIAL_METHODS = {id(getattr(operator, name)): f"__{name}__" for name in (*_BINARY, "neg", "getitem", "setitem")}
-_SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name in _BINARY}
+SPECIAL_METHODS = {id(getattr(operator, name)): f"__{name}__" for name in (*_BINARY, "neg", "getitem", "setitem")}
+SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name in _BINARY}
 _NEVER_WARNING = frozenset(
     map(id, (ops.load_global, ops.load_cell, ops.store_cell, slice, operator.is_, ops.make_function))
 )
@@ -36,7 +36,7 @@ _COMMON = (Tensor, np.ndarray, float, int, dict, list, tuple)
 def call_under_gradient(function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if not (state.context.is_for_one_call and _needs_tensors()):
         return function(*arguments, **keywords)
-    interpreter = _Intercepting(package_of(getattr(function, "func", function)))
+    interpreter = Intercepting(package_of(getattr(function, "func", function)))
     frame = interpreter.frame_for(function, arguments, keywords)
     if type(frame) is Frame:
         return interpreter.run(frame)
@@ -68,7 +68,7 @@ def _as_cupy_attribute(tensor: Tensor, name: str) -> Any:
     return getattr(array_of(tensor), name)
 
 
-class _Intercepting(Interpreter):
+class Intercepting(Interpreter):
     def __init__(self, package: str) -> None:
         super().__init__()
         self._package = package
@@ -76,7 +76,7 @@ class _Intercepting(Interpreter):
     def apply(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if id(function) in _NEVER_WARNING:
             return function(*operands)
-        if id(function) in _SPECIAL_METHODS:
+        if id(function) in SPECIAL_METHODS:
             found = None if type(operands[0]) is Tensor else self._for_operator(function, operands)
         elif function is getattr and len(operands) == 2:
             found = None if type(operands[0]) is Tensor else self._for_property(*operands)
@@ -106,7 +106,7 @@ class _Intercepting(Interpreter):
         return call_following(on_cupy, super().apply, function, operands, keywords)
 
     def _for_operator(self, function: Function, operands: Sequence[Any]) -> Any:
-        name, first, last = _SPECIAL_METHODS[id(function)], operands[0], operands[-1]
+        name, first, last = SPECIAL_METHODS[id(function)], operands[0], operands[-1]
         if id(first) in libraries.INDEXERS and function is operator.getitem:
             return libraries.indexed(*operands)
         if function is operator.getitem and is_array(first) and is_tracing() and holds_traced([last]):
