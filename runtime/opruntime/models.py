@@ -109,7 +109,10 @@ def map_with_paths(function: Callable[[Path, Any], Any], tree: Any, *, whole: bo
         result = function(path, leaf)
         return made.setdefault(id(leaf), result) if not whole and is_inside_object(path) and _is_array(leaf) else result
 
-    return trees.map_with_paths(visit, tree)
+    try:
+        return trees.map_with_paths(visit, tree)
+    finally:
+        del visit  # it refers to itself, which would keep `function` and its arrays until a collection
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, whole: bool = False) -> Any:

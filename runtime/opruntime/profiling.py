@@ -15,7 +15,6 @@ from opruntime.ir.kernel import Level
 from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 
-RUNS = 7
 _MOVES = ("load", "gather", "store", "literal", "size", "iota")
 # Where the forward pass's result and weight are, among the two factors and the output.
 _CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
@@ -92,14 +91,13 @@ class _TimingExecutor(Executor):
 
 
 def profile(
-    executor: Executor, arrays: list[Array], parameters: tuple[Any, ...]
+    executor: Executor, arrays: list[Array], parameters: tuple[Any, ...], runs: int
 ) -> tuple[list[KernelTime], list[Array]]:
-    """Each kernel's best time over a few walks, and the outputs. `arrays` are left as one run leaves them."""
+    """Each kernel's best time over `runs` walks, and the outputs. `arrays` are left as one run leaves them."""
     timing, graph = _TimingExecutor(executor), executor.graph
-    has_effects = any(node.spec.op == "host" and node.spec.attributes[0].effect for node in graph.execution_order)
     saved = [(array, array.copy()) for array, written in zip(arrays, graph.written, strict=True) if written]
     best: dict[KernelNode, float] = {}
-    for _ in range(1 if has_effects else RUNS):
+    for _ in range(runs):
         for array, contents in saved:
             array[...] = contents
         timing.seconds = {}

@@ -109,13 +109,16 @@ def exchanges_happen_once_each(xp):
 
 
 def a_step_is_not_run_twice(xp):
-    @rt.jit
     def count(x):
         return x * len([*x[dist.mean(x) > 0]])
 
-    count(xp.asarray(np.float32([1, 1, -1])))
+    step = rt.jit(count) if dist.rank() == 0 else count  # a repeated exchange would leave the ranks out of step
+    assert [float(step(xp.asarray(np.float32([1, 1, last])))[0]) for last in (-1, 1, -1)] == [2, 3, 2]
+
+    gradient = rt.jit(rt.grad(lambda x: count(x).sum()))
+    gradient(xp.asarray(np.float32([1, 1, -1])))
     with pytest.raises(rt.TraceError, match="cannot be repeated"):
-        count(xp.asarray(np.float32([1, 1, 1])))
+        gradient(xp.asarray(np.float32([1, 1, 1])))
 
 
 def different_trees_are_refused(xp):

@@ -53,9 +53,12 @@ def test_a_call_that_can_be_one_graph_has_its_guards_and_library_calls_timed_on_
 
 
 def test_a_call_with_host_nodes_runs_once_and_is_accounted_for(xp, capsys):
+    def update(state, x):
+        state.w += x @ x * state.rng.random()
+
     def epoch(state, x):
         for _ in range(3):
-            state.w += x @ x * state.rng.random()
+            update(state, x)
             time.sleep(0.01)
         state.t += 1
         print("done")
@@ -70,7 +73,8 @@ def test_a_call_with_host_nodes_runs_once_and_is_accounted_for(xp, capsys):
     sleeps = [part for part in profile.parts if part.op == "host node: time.sleep"]
     assert sum(part.seconds for part in sleeps) >= 0.03
     assert {part.source for part in sleeps} == {f"{__file__}:{epoch.__code__.co_firstlineno + 3}"}
-    assert sum(kernel.flops for kernel in profile.kernels if kernel.op == "matmul") == 3 * 2 * 32**3
+    work = [sum(kernel.flops for kernel in p.kernels) for p in (profile, rt.jit(update).profile(mine, x))]
+    assert work[0] == 3 * work[1] > 0
     assert "host node: print" in str(profile) and "guards" in str(profile)
 
 

@@ -1,5 +1,6 @@
 """An exception from a signal handler reaches the caller, and leaves what the plain function could have left."""
 
+import inspect
 import itertools
 import signal
 import sys
@@ -64,8 +65,9 @@ def signal_at_call(index):
     calls, sent = itertools.count(), []
 
     def profile(frame, event, argument):
-        is_resumed = frame.f_code.co_flags & 0x20  # Python drops what a generator raises as it is collected
-        if event == "call" and not is_resumed and next(calls) == index:
+        # Python itself drops what is raised in a finaliser.
+        may_finalise = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") == "weakref"
+        if event == "call" and not may_finalise and next(calls) == index:
             sys.setprofile(None)
             sent.append(frame.f_code.co_qualname)
             signal.raise_signal(signal.SIGVTALRM)

@@ -154,11 +154,16 @@ def test_what_cannot_be_saved_is_named(path, leaf, message):
     assert not os.listdir(path.parent)
 
 
+def test_a_jitted_step_saves_on_every_call(path):
+    step = rt.jit(lambda x: rt.save(str(path), x * 2))
+    for n in range(3):
+        step(np.full(2, n))
+        assert rt.load(path).tolist() == [2 * n] * 2
+
+
 def test_misuse(path):
     with pytest.raises(TypeError, match=r"rt.save\(path, tree\)"):
         rt.save({"w": 1}, path)
-    with pytest.raises(rt.TraceError, match="outside the step"):
-        rt.jit(lambda x: rt.save(str(path), x))(np.ones(2))
     for folder in (path.parent, f"{path}/"):
         with pytest.raises(IsADirectoryError):
             rt.save(folder, 1)

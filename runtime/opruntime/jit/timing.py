@@ -12,7 +12,9 @@ from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.overlaps import copy_with_strides
 from opruntime.jit.places import Obstacle
 from opruntime.jit.stepping import Registers, checked, put_outputs, with_fitting_block, without_stores
-from opruntime.profiling import RUNS, KernelTime, Profile, profile
+from opruntime.profiling import KernelTime, Profile, profile
+
+_RUNS = 7
 
 
 def profile_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Profile:
@@ -27,14 +29,18 @@ def profile_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, An
     guards, registers = _best_time(partial(checked, block, values)), checked(block, values) or []
     inputs = zip(block.inputs, block.executor.graph.written, strict=True)
     arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]
-    kernels, outputs = profile(block.executor, arrays, registers[block.parameters])
+    kernels, outputs = profile(block.executor, arrays, registers[block.parameters], _runs_for(block))
     put_outputs(block, registers, outputs)
     building = without_stores(block)
     results = _best_time(lambda: building.run(registers[:]))
     return Profile([_host_time("guards", guards), *kernels, _host_time("results", results)])
 
 
-def _best_time(action: Callable[[], Any], runs: int = RUNS) -> float:
+def _runs_for(block: Block) -> int:
+    return 1 if block.has_effects else _RUNS
+
+
+def _best_time(action: Callable[[], Any], runs: int = _RUNS) -> float:
     times = []
     for _ in range(runs):
         start = time.perf_counter()
@@ -48,18 +54,18 @@ def _host_time(what: str, seconds: float, line: Line | None = None) -> KernelTim
 
 
 class _RealCall:
-    """A block that runs several times, as in a loop, has one row for each of its parts."""
+    """What happens several times, as in a loop, adds up in one row."""
 
     def __init__(self, jitted: Any) -> None:
         self._jitted = jitted
         self._kernels: dict[Block, list[KernelTime]] = {}
-        self._rows: dict[tuple[Block | None, str | int], KernelTime] = {}
+        self._rows: dict[tuple[Any, Any], KernelTime] = {}
 
     def profile(self, values: list[Any]) -> Profile:
         point, error = self._jitted._start, None
         while error is None and (found := with_fitting_block(self._jitted, point, values, partial(self._run, values))):
             block, registers = found
-            self._add(block, _host_time("results", _best_time(partial(block.finish.run, registers), 1)))
+            self._add(_host_time("results", _best_time(partial(block.finish.run, registers), 1)))
             if block.successor is None:
                 return Profile(list(self._rows.values()))
             *operation, kept = registers[block.result]
@@ -70,9 +76,9 @@ class _RealCall:
                 error = raised
             what = block.summary[-1].partition(" (at ")[0]
             line = block.caller.__code__.co_filename, block.caller.__code__.co_firstlineno
-            self._add(block, _host_time(what, time.perf_counter() - start, line))
+            self._add(_host_time(what, time.perf_counter() - start, line))
         rest = partial(self._jitted._finish_plainly, point, values, error, True)
-        self._add(None, _host_time("plain Python", _best_time(rest, 1)))
+        self._add(_host_time("plain Python", _best_time(rest, 1)))
         return Profile(list(self._rows.values()))
 
     def _run(self, values: list[Any], block: Block) -> Registers:
@@ -84,19 +90,19 @@ class _RealCall:
                 if block in self._kernels:
                     outputs = block.executor.call(*given)
                 else:
-                    self._kernels[block], outputs = profile(block.executor, *given)
+                    self._kernels[block], outputs = profile(block.executor, *given, _runs_for(block))
             except BaseException:
                 if block.rewind is not None:
                     block.rewind(registers)
                 raise
             put_outputs(block, registers, outputs)
-        self._add(block, _host_time("guards", guards))
+        self._add(_host_time("guards", guards))
         for index, kernel in enumerate(self._kernels.get(block, ())):
-            self._add(block, kernel, index)
+            self._add(kernel, (block, index))
         return registers
 
-    def _add(self, block: Block | None, row: KernelTime, index: int | None = None) -> None:
-        key = block, row.op if index is None else index
+    def _add(self, row: KernelTime, key: tuple[Any, Any] | None = None) -> None:
+        key = key or (row.op, row.source)
         if old := self._rows.get(key):
             row = replace(
                 row, seconds=old.seconds + row.seconds, bytes=old.bytes + row.bytes, flops=old.flops + row.flops
