@@ -112,7 +112,8 @@ def map_with_paths(function: Callable[[Path, Any], Any], tree: Any, *, whole: bo
     try:
         return trees.map_with_paths(visit, tree)
     finally:
-        del visit  # it refers to itself, which would keep `function` and its arrays until a collection
+        # It refers to itself, which would keep `function` and its arrays until a collection.
+        visit = None  # type: ignore[assignment]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, whole: bool = False) -> Any:

@@ -106,7 +106,7 @@ def test_a_jitted_step_may_not_follow_its_batches_to_another_device(cuda):
         adder(rt.jit(add)).run([cuda.ones(2)])
 
 
-def test_a_state_function_that_cannot_be_traced(tmp_path, xp, device):
+def test_a_state_function_that_reads_a_file_or_raises(tmp_path, xp, device):
     rt.save(tmp_path / "start", {"total": np.array(10.0)})
     trainer = rt.Trainer(add, lambda: rt.load(tmp_path / "start"), device=device)
     assert (trainer.run(numbers(2)), type(trainer.state["total"])) == ([11, 13], xp.ndarray)

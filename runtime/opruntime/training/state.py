@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from inspect import ismethod
 from itertools import combinations
 from typing import Any
@@ -60,7 +59,7 @@ class JobState:
         self.step_count, self.ranks, self.rank = 0, ranks, 0 if ranks is None else ranks.rank
         self.lock = threading.RLock()
         maker = jit(state, device=device) if _is_maker(state) else None
-        tree = state if maker is None else _made(maker)
+        tree = state if maker is None else maker()
         _refuse_unsaveable(tree)
         self.device = get_device(device) if device else _home_of(tree)
         self.random = state_on(self.device)
@@ -187,14 +186,6 @@ def _refuse_unsaveable(tree: Any) -> None:
         if from_other_library(leaf) is not leaf:
             raise TypeError(f"{trees.spell('state', path)} is a PyTorch tensor; give its numpy()")
     take_apart(tree, "state")
-
-
-def _made(maker: Jitted) -> Any:
-    """It runs once, so one that cannot be traced, as when it reads a file, loses nothing by running as it is."""
-    with suppress(Exception):
-        return maker()
-    maker.cache_clear()
-    return maker.__wrapped__()
 
 
 def _home_of(tree: Any) -> Device:
