@@ -15,10 +15,11 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
 from opruntime.errors import AssumptionFailed
+from opruntime.tracing import random_state
 from opruntime.tracing.eager import eager as _eager
 
 cdef enum:
-    LARGEST_LOSS = 8  # in the units of `Block.gain`
+    LARGEST_LOSS = 15_000  # nanoseconds in a call
 
 cdef object eager = _eager
 cdef object errstate = _extobj_contextvar  # `np.geterr` takes as long as a small step
@@ -64,10 +65,11 @@ cdef class Block:
     cdef public Py_ssize_t parameters, result
     cdef public Point successor
     cdef public object caller  # makes the host's call as if from the user's line
-    cdef public Py_ssize_t gain  # over plain NumPy, by an estimate in which ending a block costs 1
+    cdef public Py_ssize_t gain  # nanoseconds over plain NumPy, by an estimate
     cdef public object autocast
     cdef public bint is_differentiated
     cdef public bint has_effects  # its graph does what may not be repeated
+    cdef public bint draws_from_state  # that of `rt.random`, which all threads share
     cdef public object fallback  # why the host's call runs the user's own Python, if it does
     cdef public object rewind  # given the registers, undoes the draws of `check`
     cdef public object notes, summary  # for explanations
@@ -104,8 +106,13 @@ cdef class Block:
             if self.replayer is not None:
                 for index in range(len(arrays)):
                     put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
+                parameters = <tuple>registers[self.parameters]
                 try:
-                    outputs = self.replayer.run(self.executor, arrays, <tuple>registers[self.parameters])
+                    if self.draws_from_state and not self.has_effects:
+                        with random_state.lock:
+                            outputs = self.replayer.run(self.executor, arrays, parameters)
+                    else:
+                        outputs = self.replayer.run(self.executor, arrays, parameters)
                 finally:
                     for index in range(len(arrays)):
                         put(arrays, index, None)
@@ -194,7 +201,7 @@ cdef class Dispatcher:
                     raise error
                 self._hits += is_hit and not has_traced
                 if gain < -LARGEST_LOSS:
-                    self._note_loss(point)
+                    self._note_loss()
                 return result
             # A signal must not skip the call that ends a `with` or a `finally`, or the whole block would be its window.
             is_protected = point.is_in_try

@@ -28,6 +28,7 @@ class Block:
     autocast: Any
     is_differentiated: bool
     has_effects: bool
+    draws_from_state: bool
     fallback: Any
     rewind: Any
     notes: Any

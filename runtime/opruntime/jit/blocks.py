@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from types import CellType, FunctionType, MethodType
 
 from opruntime.backends.base import Device
 from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal
@@ -33,6 +34,7 @@ from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
 from opruntime.jit.overlaps import clusters
+from opruntime.jit.packages import is_users
 from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after
 from opruntime.jit.results import Results
@@ -42,11 +44,10 @@ from opruntime.jit.tracer import Tracer
 from opruntime.ops.host.library import name_of
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.views import repeats_elements
+from opruntime.tracing.random_state import is_state
 from opruntime.tracing.trace import SizeMustBeStatic
 
 _DECISIONS_BEFORE_SPLITTING = 3
-# What one block's overhead is worth, in NumPy's time.
-_BLOCKS_FOR_A_NODE, _ELEMENTS_FOR_A_BLOCK, _OPERATIONS_FOR_A_BLOCK = 2, 1000, 10
 
 
 @dataclass
@@ -106,9 +107,12 @@ def trace_block(job: Job) -> Block:
                 raise
             if stop.at is None or (plan.stop_at is not None and stop.at >= plan.stop_at):
                 raise RunPlainly(stop.problem) from None
-            plan.stop_at, plan.cause = stop.at, stop.args[0] or plan.cause
-            if type(stop) is Unbuildable:
-                plan.fallback = _fallback_for(t, stop) or plan.fallback
+            if type(stop) is not Unbuildable:
+                plan.cause = stop.args[0] or plan.cause
+            else:
+                end = f", which ends at {plan.cause or _spelled(t.operation[0])}" if t.number == plan.stop_at else ""
+                plan.cause, plan.fallback = stop.problem + end, _fallback_for(t, stop) or plan.fallback
+            plan.stop_at = stop.at
         finally:
             t.close()
 
@@ -212,8 +216,20 @@ def _outermost_idle_call(t: Tracer) -> int:
     for frame in reversed(t.frames):
         if t.is_users(frame) or frame.entered is None or frame.entered[1] != t.nodes_before:
             break
+        if frame.scope is not vars(polyfills) and any(_is_users_function(t, slot) for slot in frame.slots):
+            break  # as in a decorator, whose array work is still to come
         at = frame.entered[0]
     return at
+
+
+def _is_users_function(t: Tracer, item: Any) -> bool:
+    real = item.value if type(item) is Place else item
+    if type(real) is CellType:
+        return real != CellType() and _is_users_function(t, real.cell_contents)
+    real = real.__func__ if type(real) is MethodType else real
+    if type(real) is Closure:
+        return is_users(real.code.co_filename, real.scope, t.package)
+    return type(real) is FunctionType and is_users(real.__code__.co_filename, real.__globals__, t.package)
 
 
 def _fallback_for(t: Tracer, stop: Stop) -> tuple[str, Line | None, bool] | None:
@@ -276,10 +292,8 @@ def _keep_writes_apart(trace: BlockTrace, graph: Graph) -> None:
 
 def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
     trace, script = t.trace, t.script
-    elements = sum(hint(product(value.shape)) for node in graph.nodes[:64] for value in node.outputs)
-    block.gain = _BLOCKS_FOR_A_NODE * len(graph.nodes) + elements // _ELEMENTS_FOR_A_BLOCK - 1
-    block.gain += t.operations // _OPERATIONS_FOR_A_BLOCK
     block.has_effects = any(node.primitive.effect or node.primitive.exchanges for node in graph.nodes)
+    block.draws_from_state = any(is_state(source.place.value) for source in trace.sources.values())
     executor, block.inputs = None, ()
     if graph.nodes or graph.outputs or job.is_single:
         executor = job.build(graph, trace.device)
@@ -295,9 +309,19 @@ def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
             *(block.summary or ()),
         ]
     block.check, block.notes, block.rewind = Script(script.steps), script.notes(), draws.rewinder(t)
+    block.gain = _gain(t, block, graph, len(job.values))
     block.autocast, block.is_differentiated = state.autocast, bool(state.tapes)
     block.complete(executor, script.blank)
     return block
+
+
+def _gain(t: Tracer, block: Block, graph: Graph, values: int) -> int:
+    """Roughly the nanoseconds that a run saves over plain NumPy. A clock would let chance decide how sums round."""
+    elements = sum(hint(product(value.shape)) for node in graph.nodes[:64] for value in node.outputs)
+    saved = 40 * t.operations + 400 * t.array_calls + 50 * len(graph.nodes) + elements // 5
+    return (
+        saved - 300 - 25 * (values + len(block.check.steps)) - 150 * len(block.finish.steps) - 800 * bool(graph.nodes)
+    )
 
 
 def _input_register(trace: BlockTrace, value: Value, scalars: dict[Value, Any]) -> int:

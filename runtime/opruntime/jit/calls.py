@@ -18,7 +18,17 @@ from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, NULL, Frame, Generator
 from opruntime.jit.libraries import rule_for_call
 from opruntime.jit.methods import call_method
-from opruntime.jit.operands import Opening, cell_contents, cell_of, compute, for_rule, is_constant, pinned, taking_self
+from opruntime.jit.operands import (
+    Opening,
+    cell_contents,
+    cell_of,
+    compute,
+    for_rule,
+    has_gpu_array,
+    is_constant,
+    pinned,
+    taking_self,
+)
 from opruntime.jit.operators import number_in, python_method
 from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
 from opruntime.jit.places import Place, Stop
@@ -143,6 +153,9 @@ class CallTracer(Tracer):
             if type(first) is Place and self.heap.effects:
                 raise Stop  # a store may have dropped the last reference
             return self.derived(method, [first]) if type(first) is Place else first()
+        if name == "__call__" and base in polyfills.GETTERS and len(arguments) == 2 and not keywords:
+            keys = self.derived(polyfills.keys_of, [first]) if type(first) is Place else polyfills.keys_of(first)
+            return self.call(polyfills.GETTERS[base], [keys, arguments[1]])
         if name == "__call__" and base is type:
             return self.call(polyfills.construct, arguments, keywords)
         if name == "__init__" and issubclass(base, BaseException) and type(first) is not Place:
@@ -170,7 +183,7 @@ class CallTracer(Tracer):
             dispatch = self.value(cell_contents(self, cell_of(self, function, 0)))
             chosen = self.derived(operator.call, [dispatch, self.script.constant(self.type_of(arguments[0]))])
             return self.call(chosen, arguments, keywords)
-        if module.partition(".")[0] in ARRAY_LIBRARIES:
+        if module.partition(".")[0] in ARRAY_LIBRARIES and real.__name__ != "issparse":  # that one is an `isinstance`
             return self._call_library(pinned(self, function), arguments, keywords)
         if real is polyfills.on_host:
             raise Stop
@@ -217,6 +230,8 @@ class CallTracer(Tracer):
         if function is np.fromiter and len(arguments) < 3 and "count" not in keywords:
             arguments = [items(self, arguments[0]), *arguments[1:]]
         if (rule := rule_for_call(function)) is None:
+            if package_of(function) == "scipy" and has_gpu_array(self, [*arguments, *keywords.values()]):
+                return self.call(polyfills.on_host, [polyfills.through_numpy, function, tuple(arguments), {**keywords}])
             raise Stop(f"a call of {getattr(function, '__name__', type(function).__name__)}")
         if function in _TAKE_AN_ARRAY_FIRST and arguments:
             dtype = arguments[1] if len(arguments) > 1 else keywords.get("dtype")
@@ -334,5 +349,10 @@ def _is_scalar(t: Tracer, item: Any) -> bool:
 
 
 @handles(operator.itemgetter)
-def _itemgetter(t: Tracer, key: Any) -> Any:
-    return t.unbuildable(partial(t.callback(polyfills.item_at), key))
+def _itemgetter(t: Tracer, key: Any, *more: Any) -> Any:
+    return t.made(operator.itemgetter(key, *more))
+
+
+@handles(operator.attrgetter)
+def _attrgetter(t: Tracer, *paths: Any) -> Any:
+    return t.made(operator.attrgetter(*[constant(t, path) for path in paths]))

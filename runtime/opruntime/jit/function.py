@@ -36,7 +36,7 @@ MOST_BLOCKS = 64  # at one point
 FREE_TRACES = 12  # at one point; the k-th beyond those takes k * k replays
 MISSES_BEFORE_GIVING_UP = 32
 _MOST_POINTS = 1024
-_MOST_LOSSES = 4
+_FREE_LOSSES, _HITS_FOR_A_LOSS = 4, 8
 _KEPT_REASONS = 100
 
 
@@ -165,8 +165,8 @@ class Jitted(Dispatcher):
             point.misses += 1
             if point.misses == 1 or self._strict:
                 reason = failure or reason_for_miss(point, values)[0]
-                self._notice(f"it has been traced {self._traces} times, and now {reason}", None, False)
-            if point.misses >= MISSES_BEFORE_GIVING_UP:
+                self._notice(f"it has been traced {point.traces} times, and now {reason}", None, False)
+            if point.misses >= MISSES_BEFORE_GIVING_UP or (point is not self._start and self._loses_too_often()):
                 self._give_up()
             return None
         point.traces += 1
@@ -194,9 +194,13 @@ class Jitted(Dispatcher):
             self._past_resizes += dropped.graph.resize_count
         return block
 
-    def _note_loss(self, point: Point) -> None:
+    def _loses_too_often(self) -> bool:
+        """Count a call that is slower than plain Python, as one is that has to be interpreted to its end."""
         self._losses += 1
-        if self._losses == _MOST_LOSSES and not self._strict:
+        return self._losses >= _FREE_LOSSES + self._hits // _HITS_FOR_A_LOSS
+
+    def _note_loss(self) -> None:
+        if self._loses_too_often() and not self._strict:
             self._notice("it has more calls for the host than array work, so replaying it gains nothing", None, False)
             self._give_up()
 

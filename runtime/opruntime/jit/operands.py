@@ -1,5 +1,6 @@
 """An operation's operands, in the form that those who compute it take: array rules, checks, or opruntime's own code."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
@@ -95,6 +96,10 @@ def compute(t: Tracer, function: Callable[..., Any], operands: Sequence[Any], ke
     place = t.derived(function, places, tuple(keywords))
     place.is_unsteady = True
     return place
+
+
+def has_gpu_array(t: Tracer, operands: Sequence[Any]) -> bool:
+    return "cupy" in sys.modules and any(t.type_of(item) is sys.modules["cupy"].ndarray for item in operands)
 
 
 def is_constant(tensor: Tensor) -> bool:

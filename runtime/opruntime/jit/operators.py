@@ -288,6 +288,8 @@ def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: An
         is_tuple = real_type(key) is tuple
         parts = [for_rule(t, part, as_array=True) for part in (items(t, key) if is_tuple else [key])]
         return t.natively(function, [owner, tuple(parts) if is_tuple else parts[0], *[for_rule(t, x) for x in rest]])
+    if id(owner) in libraries.INDEXERS and function is operator.getitem:
+        return t.natively(libraries.indexed, [owner, for_rule(t, key)])
     if python_method(t, kind, name) or issubclass(kind, CONTAINERS):
         method = t.heap.lookup(kind, name)
         if method is not ABSENT:
@@ -302,8 +304,6 @@ def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: An
             return t.call(polyfills.contains, [owner, key])
     elif function is not operator.getitem:
         raise Stop
-    elif id(owner) in libraries.INDEXERS:
-        return t.natively(libraries.indexed, [owner, for_rule(t, key)])
     elif kind is np.ndarray and owner.value.dtype == object and owner.value.ndim == 1 and t.type_of(key) is int:
         return t.derived(_element, [owner, for_check(t, key)])
     return compute(t, function, [owner, key])

@@ -1,13 +1,16 @@
 """Built-ins that call back into Python, written in Python. They are interpreted, so a block can end inside one."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from operator import eq
+from operator import attrgetter, itemgetter
 from typing import Any
 
-from numpy import errstate
+from numpy import errstate, ndarray
 
 from opruntime.jit.operations import EXHAUSTED, as_returned
+from opruntime.ops.host.library_arguments import map_nested
 
 Function = Callable[..., Any]
 
@@ -35,6 +38,14 @@ def first_implemented(otherwise: Function, a: Any, b: Any, *methods: tuple[Funct
 def on_host(function: Function, /, *arguments: Any) -> Any:
     """The tracer does not look into this one."""
     return function(*arguments)
+
+
+def through_numpy(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call a function that takes no CuPy array, for a step that was written for NumPy and has been moved to a GPU."""
+    cupy = sys.modules["cupy"]
+    arguments, keywords = map_nested(lambda x: x.get() if type(x) is cupy.ndarray else x, (arguments, keywords))
+    result = function(*arguments, **keywords)
+    return map_nested(lambda x: cupy.asarray(x) if type(x) is ndarray and x.dtype.kind in "biufc" else x, result)
 
 
 def converted(conversion: Function, method: Function, /, *arguments: Any) -> Any:
@@ -119,8 +130,20 @@ def refill(container: Any, contents: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def item_at(key: Any, container: Any) -> Any:
-    return container[key]
+def items_at(keys: tuple[Any, ...], container: Any) -> Any:
+    """For an `operator.itemgetter`."""
+    return container[keys[0]] if len(keys) == 1 else tuple([container[key] for key in keys])
+
+
+def attributes_at(paths: tuple[str, ...], owner: Any) -> Any:
+    """For an `operator.attrgetter`."""
+    found = [_reduce(getattr, path.split("."), owner) for path in paths]
+    return found[0] if len(paths) == 1 else tuple(found)
+
+
+def keys_of(getter: Any) -> tuple[Any, ...]:
+    keys: tuple[Any, ...] = getter.__reduce__()[1]
+    return keys
 
 
 class QuietErrstate:
@@ -195,4 +218,5 @@ def _reduce(function: Function, iterable: Iterable[Any], result: Any = EXHAUSTED
     return reduce(function, ()) if result is EXHAUSTED else result
 
 
+GETTERS: dict[type, Function] = {itemgetter: items_at, attrgetter: attributes_at}
 POLYFILLS: dict[Function, Function] = {sum: _sum, any: _any, all: _all, reduce: _reduce}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.jit import operations
+from opruntime.jit import operations, polyfills
 from opruntime.jit._steps import ABSENT, dict_of
 from opruntime.jit.array_results import ArrayResults
 from opruntime.jit.containers import CONTAINERS
@@ -128,7 +128,7 @@ class Results:
             return _partial, item.func, item.args, item.keywords, vars(item)
         if kind is weakref.ref:
             return (_dead_reference,) if item() is None else (weakref.ref, item())
-        if kind in (zip, enumerate):
+        if kind in (zip, enumerate, *polyfills.GETTERS):
             make, parts, *strict = item.__reduce__()
             return (partial(zip, strict=True) if strict else make, *parts)
         return None

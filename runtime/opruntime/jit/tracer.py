@@ -128,7 +128,7 @@ class Tracer(Interpreter):
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys
         self.autocasts: list[tuple[int, Any]] = []  # for each open `rt.autocast`, its operation and the dtype outside
         self._splits = splits
-        self.operations = 0
+        self.operations = self.array_calls = 0
         self._firsts: dict[int, Place] = {}  # by the id of the object
         self._regions: dict[int, Any] = {}  # by id, the branch or body in which each object was made
         self._sites: Counter[Any] = Counter()
@@ -400,6 +400,7 @@ class Tracer(Interpreter):
     ) -> Any:
         """Call something that records array work. Unless that `is_composite`, a part of it may stop the block."""
         trace = self.trace
+        self.array_calls += 1
         nodes, writes, had_large_write = len(trace.graph.nodes), trace.writes, trace.has_large_partial_write
         outer = state.line, trace.may_stop
         state.line, trace.may_stop = self.line(), self.may_stop and not is_composite

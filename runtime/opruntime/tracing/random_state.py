@@ -48,23 +48,16 @@ def _words_in(noise: bytes) -> Words:
     return int.from_bytes(noise[:4], "little"), int.from_bytes(noise[4:12], "little")
 
 
-_lock = threading.RLock()
+lock = threading.RLock()  # held from reading the counter until it has moved on
 _states: dict[Device, RandomState] = {}
 _first_words = _words_in(os.urandom(12))  # for a device that has not drawn yet
 _forks = 0  # since the seed was set
 
 
-def _outside_any_trace(word: int) -> Array:
-    """A trace takes the arrays that NumPy allocates during it for constants."""
-    array = np.ndarray((), WORD, bytearray(WORD.itemsize))
-    array[...] = word
-    return array
-
-
 def state_on(device: Device) -> RandomState:
-    with _lock:
+    with lock:
         if device not in _states:
-            _states[device] = RandomState(*[device.upload(_outside_any_trace(word)) for word in _first_words])
+            _states[device] = RandomState(*[device.upload(np.array(word, WORD)) for word in _first_words])
         return _states[device]
 
 
@@ -74,7 +67,7 @@ def get_words(device: Device) -> Words:
 
 
 def set_words(device: Device, words: Words) -> None:
-    with _lock, using(eager):
+    with lock, using(eager):
         for array, word in zip(state_on(device), words, strict=True):
             store(array, device.upload(np.array(word, WORD)))
 
@@ -86,14 +79,14 @@ class Snapshot(NamedTuple):
 
 
 def snapshot() -> Snapshot:
-    with _lock:
+    with lock:
         return Snapshot(_first_words, {device: get_words(device) for device in _states}, _forks)
 
 
 def reset(saved: Snapshot) -> None:
     """Every device takes its words from `saved`, or else the first ones."""
     global _first_words, _forks
-    with _lock:
+    with lock:
         _first_words, _forks = saved.first_words, saved.forks
         for device in _states:
             set_words(device, saved.by_device.get(device, _first_words))
@@ -101,7 +94,7 @@ def reset(saved: Snapshot) -> None:
 
 def next_draw(device: Device) -> tuple[Value, Value]:
     """The key and the first counter of a new draw, in the current context."""
-    with _lock:
+    with lock:
         key, counter = map(as_tensor, state_on(device))
         start = ew.add(read(counter), _STRIDE)
         write(counter, start)
@@ -134,8 +127,8 @@ def _branch_off() -> None:
 
     It runs no kernel and takes no lock, since a thread that the child lacks may have held one.
     """
-    global _lock, _states, _first_words, _forks
-    _lock, _states = threading.RLock(), {device: own for device, own in _states.items() if device.name == "cpu"}
+    global lock, _states, _first_words, _forks
+    lock, _states = threading.RLock(), {device: own for device, own in _states.items() if device.name == "cpu"}
     parents = next((tuple(map(int, own)) for own in _states.values()), _first_words)
     _first_words, _forks = _hashed(f"{parents} {_forks}"), 0
     for own in _states.values():
