@@ -64,7 +64,7 @@ def outside_line() -> Line | None:
 def is_from_signal(error: BaseException | None) -> bool:
     """Whether a signal handler raised it, which is the only kind of function to be given its caller's frame."""
     # The first frame has caught it. A copy of that one's variables would put the error in a cycle, with all it holds.
-    traceback = error and error.__traceback__ and error.__traceback__.tb_next
+    traceback = error.__traceback__.tb_next if error is not None and error.__traceback__ else None
     while traceback is not None:
         frame = traceback.tb_frame
         given = [part for item in frame.f_locals.values() for part in (item if type(item) is tuple else [item])]

@@ -345,6 +345,28 @@ def step(x):
     def inner(a: int = 1) -> float:
         pass
     return inner.__annotations__, functools.wraps(inner)(lambda: 0).__annotations__
+
+# arithmetic on an array of objects puts new arrays into it
+vector = np.array([np.ones(3), np.ones((2, 2))], dtype=object)
+part, same = vector[1:], vector
+def step(x):
+    global vector
+    first = vector[0]
+    slopes = np.array([x, x[:2]], dtype=object)
+    vector -= 0.5 * -slopes ** 2 / (1 + vector)
+    slopes += 1
+    return first, same[0], [a + b for a, b in zip(vector, slopes)], part[0], repr(slopes), slopes.shape, slopes
+
+# arrays of one length make a matrix of objects
+def step(x):
+    return np.array([x, x], dtype=object).shape, len(np.array([x, x[1:]], dtype=object) * np.float64(2))
+
+# getters take several keys and dotted names
+import operator
+shape_of = operator.attrgetter("T.shape", "ndim")
+def step(x):
+    last = operator.itemgetter(-1, 0)
+    return shape_of(x), last(x), sorted([[2, 1], [1, 2]], key=last), operator.attrgetter("size")(x), repr(last)
 """
 ARGUMENTS = """
 def arguments(call):

@@ -108,3 +108,13 @@ def test_joblibs_workers_take_a_function_of_the_main_script(tmp_path):
     pytest.importorskip("joblib")
     (script := tmp_path / "main.py").write_text(JOBLIB)
     subprocess.run([sys.executable, script], check=True, timeout=120)
+
+
+def test_steps_in_several_threads_never_draw_the_same_numbers():
+    def draws(_):
+        step = rt.jit(lambda: rt.random.uniform((200_000,), dtype=np.float64)[-1] + rt.random.normal((200_000,)).sum())
+        return [float(step()) for _ in range(40)]
+
+    with ThreadPoolExecutor(4) as pool:
+        found = [number for numbers in pool.map(draws, range(4)) for number in numbers]
+    assert len(set(found)) == len(found)

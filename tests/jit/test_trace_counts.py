@@ -2,11 +2,15 @@
 
 import json
 import math
+import os
 import textwrap
+import time
+import warnings
 from collections import Counter, OrderedDict
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -272,3 +276,48 @@ def test_a_branch_for_each_of_k_layers_needs_about_2k_graphs(is_loop):
         f(mine, x), scope["step"](theirs, x)
     assert_same(mine, theirs)
     assert f.cache_info().size <= 2 * layers + 1 and f.cache_info().hits >= 185
+
+
+def test_arithmetic_on_an_array_of_objects_is_part_of_the_graph():
+    model = SimpleNamespace(parameters=np.array([np.ones(3), np.ones(2)], dtype=object))
+
+    @rt.jit
+    def step(x):
+        model.parameters -= 0.5 * np.array([x, x[1:]], dtype=object)
+
+    for _ in range(4):
+        step(np.arange(3.0))
+    assert [part.tolist() for part in model.parameters] == [[1, -1, -3], [-1, -3]]
+    assert step.cache_info().traces == 1 and "host" not in step.explain()
+
+
+def test_a_step_is_traced_inside_an_installed_decorator_that_calls_the_host_first():
+    @rt.jit
+    @mock.patch.dict(os.environ, TRACED="1")
+    def step(x):
+        return np.tanh(x) + len(os.environ["TRACED"])
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert step(np.zeros(2)).tolist() == [1, 1]
+    assert step.cache_info().size > 0 and "TRACED" not in os.environ
+
+
+def test_a_rare_call_that_gains_nothing_does_not_end_the_replay():
+    @rt.jit
+    def step(x, is_reported):
+        for _ in range(100 * is_reported):
+            time.monotonic()
+        return x + 1
+
+    for call in range(400):
+        step(np.zeros(2), call % 50 == 0)
+    assert step.cache_info().hits > 390
+
+
+def test_scipy_and_numpys_generators_take_the_arrays_of_a_step_on_the_gpu(cuda):
+    stats, rng = pytest.importorskip("scipy.stats"), np.random.default_rng(0)
+    step = rt.jit(lambda x: stats.norm.logpdf(x + 1) + rng.normal(2 * x))
+    for twin in [np.random.default_rng(0)] * 3:
+        expected = stats.norm.logpdf(np.arange(3.0) + 1) + twin.normal(2 * np.arange(3.0))
+        np.testing.assert_allclose(step(cuda.arange(3.0)).get(), expected)

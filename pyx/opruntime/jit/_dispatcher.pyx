@@ -55,7 +55,7 @@ cdef class Block:
     """One trace, ready to run. The first registers get the values of its point, and `blank` has the constants.
 
     `check` reads and guards, and changes nothing but random generators. Then the graph runs, and `finish` does the
-    stores and builds `result`. If `successor` is a point, that is a call for the host and then the values to go on with.
+    stores and builds `result`. If `successor` is a point, that is a call for the host and the values to go on with.
     """
 
     cdef readonly list blank

@@ -50,8 +50,8 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void* data, cnp.ndarray array)
     object PyArray_NewFromDescr(
-        PyTypeObject* kind, cnp.PyArray_Descr* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides, void* data,
-        int flags, PyObject* like
+        PyTypeObject* kind, cnp.PyArray_Descr* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides,
+        void* data, int flags, PyObject* like
     )
 
 cdef enum:

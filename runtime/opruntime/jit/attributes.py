@@ -4,6 +4,7 @@ import operator
 import sys
 import threading
 from types import (
+    CellType,
     ClassMethodDescriptorType,
     FunctionType,
     GetSetDescriptorType,
@@ -36,8 +37,15 @@ from opruntime.tracing.tensor import Tensor
 
 _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _COMPILED_METHODS = ("_lru_cache_wrapper", "cython_function_or_method")
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__type_params__")
-_FUNCTION_FIELDS += ("__annotations__", "__annotate__")
+_FUNCTION_FIELDS = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__type_params__",
+    "__annotations__",
+    "__annotate__",
+)
 _ARRAY_FIELDS = ("shape", "ndim", "size", "dtype")
 
 
@@ -102,9 +110,8 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
         if found is ABSENT and (name.startswith("__") or "__getattr__" in vars(owner)):
             raise Stop(f"{owner.__name__}.{name}, which the module computes")
         return found
-    if kind is str or is_generator(kind):
-        if callable(lookup(kind, name)) and name[0] != "_":
-            return Bound(name, owner)
+    if (kind is str or is_generator(kind)) and callable(lookup(kind, name)) and name[0] != "_":
+        return Bound(name, owner)
     if type(owner) is not Place and not issubclass(kind, type | ModuleType) and _is_frozen(owner):
         found = getattr(owner, name, ABSENT)
         return found if found is ABSENT or is_plain(found) or is_stateless(found) else t.unbuildable(found)
@@ -154,7 +161,7 @@ def _of_stand_in(t: Tracer, owner: Any, name: str) -> Any:
         if name == "__dict__" or name in owner.parts or name in owner.attributes:
             return {**owner.parts, **owner.attributes}.get(name, owner.attributes)
         if name in _FUNCTION_FIELDS and not (name == "__annotations__" and owner.parts.get("__annotate__")):
-            cells = tuple([ops.CellType() for _ in owner.code.co_freevars])
+            cells = tuple([CellType() for _ in owner.code.co_freevars])
             return getattr(FunctionType(owner.code, owner.scope, closure=cells), name, ABSENT)
     if type(owner) is Bound and name in ("__self__", "__func__") and type(owner.function) is not str:
         return owner.owner if name == "__self__" else owner.function
@@ -248,9 +255,10 @@ def _native_field(t: Tracer, descriptor: Any, instance: Any, kind: type) -> Any:
     is_readable = descriptor.__objclass__ in (FunctionType, MethodType, type(len)) or (
         descriptor.__objclass__ is np.ndarray and name in _ARRAY_FIELDS
     )
-    if (type(descriptor) is MemberDescriptorType or is_readable) and t.heap.lookup(kind, "__getattr__") is ABSENT:
-        if is_generic_access(t.value(t.heap.lookup(kind, "__getattribute__"))) or kind is MethodType:
-            return t.field(instance, name)
+    is_field = type(descriptor) is MemberDescriptorType or is_readable
+    is_final = is_field and t.heap.lookup(kind, "__getattr__") is ABSENT
+    if is_final and (is_generic_access(t.value(t.heap.lookup(kind, "__getattribute__"))) or kind is MethodType):
+        return t.field(instance, name)
     return _raise_stop(name)
 
 
@@ -364,7 +372,7 @@ def _load_cell(t: Tracer, cell: Any, name: str, is_free: bool) -> Any:
 def _store_cell(t: Tracer, new: Any, cell: Any) -> None:
     t.changing(cell := t.value(cell))
     if type(cell) is Place:
-        t.heap.store(cell, ReadCell, ops.CellType.cell_contents.__set__, new)  # type: ignore[attr-defined]
+        t.heap.store(cell, ReadCell, CellType.cell_contents.__set__, new)
     else:
         cell.cell_contents = new
 

@@ -67,7 +67,7 @@ class BlockTrace(Trace):
         self.script = ScriptWriter()
         self.symbols = Symbols(self.script, history, static)
         self.library_shapes_vary = history.library_shapes_vary
-        self.sources: dict[Value, Source] = {}
+        self.sources: dict[Any, Source] = {}
         self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
         self.takes_tensors = False
         self.may_stop = False  # whether the current operation can be left to the host, and so needs no host node

@@ -10,7 +10,7 @@ from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from types import MethodType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ def _throw(t: Tracer, error: Any = ABSENT, cause: Any = None) -> None:
 
 @handles(type)
 def _type(t: Tracer, item: Any) -> type:
-    if type(item) in (Generator, Cursor) or (type(item) is Bound and t.type_of(item.function) is not ops.FunctionType):
+    if type(item) in (Generator, Cursor) or (type(item) is Bound and t.type_of(item.function) is not FunctionType):
         raise Stop("the type of an iterator or a built-in method")
     return t.type_of(item)
 
@@ -217,6 +217,7 @@ def _over_iterables(kind: Function, count: int | None, t: Tracer, *arguments: An
     return made if kind in (zip, enumerate) else t.unbuildable(made)
 
 
+_kind: Any
 for _kind in (zip, itertools.product, itertools.chain, itertools.zip_longest):
     handles(_kind)(partial(_over_iterables, _kind, None))
 for _kind in (enumerate, itertools.islice, itertools.pairwise, itertools.combinations, itertools.permutations):
@@ -244,16 +245,16 @@ def _filter(t: Tracer, function: Any, iterable: Any) -> Any:
     return t.unbuildable(filter(is_kept, iterator(t, iterable)))
 
 
+@handles(ops.make_set)
+def _make_set(t: Tracer, *members: Any) -> Any:
+    return t.made({as_key(t, member) for member in members})
+
+
 handles(list)(lambda t, iterable=(), /: t.made(items(t, iterable)))
 handles(tuple)(lambda t, iterable=(), /: iterable if t.type_of(iterable) is tuple else tuple(items(t, iterable)))
 handles(set)(lambda t, iterable=(), /: _make_set(t, *items(t, iterable)))
 handles(frozenset)(lambda t, iterable=(), /: frozenset(_make_set(t, *items(t, iterable))))
 handles(sorted)(in_order)
-
-
-@handles(ops.make_set)
-def _make_set(t: Tracer, *members: Any) -> Any:
-    return t.made({as_key(t, member) for member in members})
 
 
 @handles(ops.make_dict)
@@ -308,9 +309,8 @@ def _extreme(function: Function, t: Tracer, *arguments: Any, key: Any = None, **
         and len(set(map(t.type_of, found))) == 1
         and len(found) > 1
         and kinds <= {Symbolic, int, float}
-    ):
-        if not (t.may_stop and any(type(item) is Symbolic and item.expr.late for item in found)):
-            return wrapped(symbolic.call(function, *map(unwrapped, found), kind=t.type_of(found[0])))
+    ) and not (t.may_stop and any(type(item) is Symbolic and item.expr.late for item in found)):
+        return wrapped(symbolic.call(function, *map(unwrapped, found), kind=t.type_of(found[0])))
     if not t.may_stop and Tensor in kinds:
         return t.natively(function, [[for_rule(t, item) for item in found]])
     if kinds & {Tensor, Symbolic} and all(type(item) is not Tensor or item._is_scalar for item in found):
@@ -386,7 +386,7 @@ def _copy(t: Tracer, item: Any) -> Any:
 def _is_immutable(item: Any) -> bool:
     kind = real_type(item)
     is_value = is_plain(item) and not issubclass(kind, (*CONTAINERS, slice))
-    return is_value or kind in (Symbolic, Closure, ops.FunctionType, str) or is_stateless(item)
+    return is_value or kind in (Symbolic, Closure, FunctionType, str) or is_stateless(item)
 
 
 @handles(copy.deepcopy)

@@ -31,7 +31,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "^=": operator.ixor, "<<=": operator.ilshift, ">>=": operator.irshift,
     "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
-_CONVERSIONS = (None, str, repr, ascii)
+_CONVERSIONS: tuple[Any, ...] = (None, str, repr, ascii)
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _FUNCTION_PARTS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
 _IGNORED = ("NOP", "RESUME", "EXTENDED_ARG", "PRECALL", "NOT_TAKEN", "COPY_FREE_VARS")
@@ -292,7 +292,7 @@ class Code:
             rest += 1
         elif len(arguments) > positional:
             return None
-        others = None
+        others: dict[str, Any] | None = None
         if code.co_flags & inspect.CO_VARKEYWORDS:
             slots[rest] = others = {}
         for name, item in keywords.items():

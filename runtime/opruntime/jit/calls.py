@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.jit import attributes, built_ins, draws, polyfills  # noqa: F401 - the handlers
+from opruntime.jit import attributes, built_ins, draws, object_arrays, polyfills  # noqa: F401 - the handlers
 from opruntime.jit._steps import ABSENT, is_generic_access, lookup
 from opruntime.jit.bytecode import decoded
 from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
@@ -24,8 +24,8 @@ from opruntime.jit.operands import (
     cell_of,
     compute,
     for_rule,
-    has_gpu_array,
     is_constant,
+    leave_to_numpy,
     pinned,
     taking_self,
 )
@@ -71,7 +71,7 @@ _CHANGE_THE_ARRAY_OBJECT = (
     "get",
     "set",
 )
-_ERRSTATE_DECORATOR = np.errstate()(len).__code__  # type: ignore[attr-defined]
+_ERRSTATE_DECORATOR = np.errstate()(len).__code__
 _DISPATCHING_WRAPPER = singledispatch(len).__code__  # type: ignore[attr-defined]
 _GIVE_A_PYTHON_BOOL = (np.allclose, np.array_equal, np.array_equiv)
 _TAKE_AN_ARRAY_FIRST = (np.array, np.asarray, np.asanyarray)
@@ -124,9 +124,9 @@ class CallTracer(Tracer):
         kind = real_type(owner)
         if draws.is_generator(kind):
             return draws.draw(self, owner, function, arguments, keywords)
-        if kind is Tensor and function == "item" and not arguments and owner.dtype.kind in "iuf":
-            if not (is_constant(owner) or self.trace.early(owner)):
-                return number_in(self, owner, float if owner.dtype.kind == "f" else int)
+        is_number = kind is Tensor and function == "item" and not arguments and owner.dtype.kind in "iuf"
+        if is_number and not (is_constant(owner) or self.trace.early(owner)):
+            return number_in(self, owner, float if owner.dtype.kind == "f" else int)
         if function in _CHANGE_THE_ARRAY_OBJECT and kind is Tensor:
             raise Stop(f"the method {function} of an array")
         is_read = function in ("item", "tolist", "tobytes") and (self.may_stop or self.trace.early(owner))
@@ -142,7 +142,7 @@ class CallTracer(Tracer):
             return (attributes.generic_get if name == "__getattribute__" else attributes.generic_set)(self, *arguments)
         if base in CONTAINERS and arguments:
             return call_method(self, method, *arguments, **keywords)
-        first = self.value(arguments[0]) if arguments else None
+        first: Any = self.value(arguments[0]) if arguments else None
         if type(first) in (Tensor, Symbolic) and issubclass(self.type_of(first), base):
             return self._call_method(name, first, arguments[1:], keywords)
         if name == "__call__" and base is partial:
@@ -230,11 +230,13 @@ class CallTracer(Tracer):
         if function is np.fromiter and len(arguments) < 3 and "count" not in keywords:
             arguments = [items(self, arguments[0]), *arguments[1:]]
         if (rule := rule_for_call(function)) is None:
-            if package_of(function) == "scipy" and has_gpu_array(self, [*arguments, *keywords.values()]):
-                return self.call(polyfills.on_host, [polyfills.through_numpy, function, tuple(arguments), {**keywords}])
+            if package_of(function) == "scipy":
+                leave_to_numpy(self, function, arguments, keywords)
             raise Stop(f"a call of {getattr(function, '__name__', type(function).__name__)}")
         if function in _TAKE_AN_ARRAY_FIRST and arguments:
             dtype = arguments[1] if len(arguments) > 1 else keywords.get("dtype")
+            if self.value(dtype) is object and len(arguments) + len(keywords) == 2:
+                return object_arrays.of_ragged(self, arguments[0])
             first = for_rule(self, arguments[0], as_array=True, dtype=dtype)
             rest = {name: for_rule(self, x) for name, x in keywords.items()}
             return self.natively(rule, [first, *[for_rule(self, x) for x in arguments[1:]]], rest)

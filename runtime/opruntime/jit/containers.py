@@ -24,7 +24,7 @@ from opruntime.jit.heap import is_run_time
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operations import EXHAUSTED
 from opruntime.jit.places import Place, Stop
-from opruntime.jit.stand_ins import Closure, Cursor, Range, View
+from opruntime.jit.stand_ins import Closure, Cursor, ObjectVector, Range, View
 from opruntime.jit.tracer import Tracer, is_plain, is_stateless
 from opruntime.primitives.dispatch import decide
 from opruntime.tracing.scalars import Symbolic
@@ -34,6 +34,7 @@ SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*SEQUENCES, dict, OrderedDict, defaultdict, set, frozenset)
 _LONGEST_UNROLLED = 2048  # items of a container from outside; the host goes through a longer one
 _LENGTH, _KEYS, _ITEMS = object(), object(), object()
+ELEMENTS = object()  # as a key: all that a vector of objects holds
 
 
 def real_type(item: Any) -> type:
@@ -71,7 +72,7 @@ def as_key(t: Tracer, key: Any, *, run_time: bool = False) -> Any:
     key = constant(t, key)
     if is_plain(key) or is_stateless(key) or kind is Closure:
         return key
-    if lookup(kind, "__eq__") is not object.__eq__ or kind.__hash__ not in (object.__hash__, Enum.__hash__):
+    if lookup(kind, "__eq__") is not object.__eq__ or lookup(kind, "__hash__") not in (object.__hash__, Enum.__hash__):
         raise Stop(f"a {kind.__name__} as a key")
     if type(key) is Place and not run_time:
         t.heap.tell_apart(key)
@@ -206,9 +207,11 @@ def items(t: Tracer, iterable: Any) -> list[Any]:
     if type(iterable) in (list, tuple):
         return list(iterable)
     kind = real_type(iterable)
-    if type(iterable) is Place and issubclass(kind, SEQUENCES):
-        if kind in SEQUENCES or t.value(t.heap.lookup(kind, "__iter__")) is _base(iterable.value).__iter__:
-            return _unpacked(t, iterable)
+    is_sequence = type(iterable) is Place and issubclass(kind, SEQUENCES)
+    if is_sequence and (
+        kind in SEQUENCES or t.value(t.heap.lookup(kind, "__iter__")) is _base(iterable.value).__iter__
+    ):
+        return _unpacked(t, iterable)
     return list(iterator(t, iterable))
 
 
@@ -225,6 +228,39 @@ def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
 
     before = t.heap.read(sequence, _ITEMS, find)
     return [stores.get(index, place) for index, place in enumerate(before)] + t.heap.appended(sequence)
+
+
+def is_object_vector(item: Any) -> bool:
+    """Whether it is an array of objects that the block made, or one from outside that is no view."""
+    return type(item) is ObjectVector or (type(item) is Place and _owns_objects(item.value))
+
+
+def _owns_objects(array: Any) -> bool:
+    is_vector = type(array) is np.ndarray and array.ndim == 1 and array.dtype == object
+    return is_vector and array.base is None and array.flags.writeable
+
+
+def elements(t: Tracer, vector: Any) -> list[Any]:
+    if type(vector) is ObjectVector:
+        return vector.elements
+    found: list[Any] = t.heap.read(vector, ELEMENTS, lambda: items(t, t.derived(_elements_of, [vector])))
+    return found
+
+
+def element(t: Tracer, vector: Any, index: Any) -> Any:
+    if type(vector) is Place and not t.heap.is_changed(vector):
+        return t.derived(_element_of, [vector, place_of(t, t.value(index))])
+    return elements(t, vector)[constant(t, index)]
+
+
+def _elements_of(vector: Any) -> Any:
+    return vector.tolist() if _owns_objects(vector) else None
+
+
+def _element_of(vector: Any, index: int) -> Any:
+    if not _owns_objects(vector):
+        raise TypeError("it is no longer a vector of objects")
+    return vector[index]
 
 
 def is_iterator(item: Any) -> bool:
@@ -246,7 +282,8 @@ def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
 
 def is_lazy(t: Tracer, iterable: Any) -> bool:
     """Whether taking an item may run code, so that each has to be taken just when Python would."""
-    return real_type(t.value(iterable)) not in (*CONTAINERS, range, str, Tensor, View, Range)
+    iterable = t.value(iterable)
+    return real_type(iterable) not in (*CONTAINERS, range, str, Tensor, View, Range) and not is_object_vector(iterable)
 
 
 def _next(t: Tracer, source: Any) -> Any:
@@ -266,6 +303,8 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
     elif kind is Tensor:
         rows = t.natively(lambda: source.shape[0] if source.ndim else len(source), [])
         size, fetch = partial(int, constant(t, rows)), lambda index: t.natively(source.__getitem__, [index])
+    elif is_object_vector(source):
+        size, fetch = partial(len, elements(t, source)), lambda index: elements(t, source)[index]
     elif issubclass(kind, SEQUENCES):
         if type(source) is Place:
             _unpacked(t, source)

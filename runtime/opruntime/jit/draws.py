@@ -11,7 +11,7 @@ import numpy as np
 from opruntime.jit import polyfills
 from opruntime.jit._generators import SavedState
 from opruntime.jit.containers import items, real_type
-from opruntime.jit.operands import for_check, has_gpu_array
+from opruntime.jit.operands import for_check, leave_to_numpy
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.shape_arguments import one_axis
@@ -57,9 +57,8 @@ def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywo
     )
     if name in _LEFT_TO_THE_HOST or has_out:
         raise Stop(f"random.{name}")
-    if kind is not random.Random and has_gpu_array(t, [*arguments, *keywords.values()]):
-        call = [polyfills.through_numpy, getattr(kind, name), (generator, *arguments), {**keywords}]
-        return t.call(polyfills.on_host, call)
+    if kind is not random.Random:
+        leave_to_numpy(t, getattr(kind, name), [generator, *arguments], keywords)
     places = [for_check(t, item) for item in (*arguments, *keywords.values())]
     t.changing(generator)
     if generator not in t.generators:

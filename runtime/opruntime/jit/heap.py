@@ -29,7 +29,7 @@ def is_run_time(key: Any) -> bool:
 def _is_vague(key: Any) -> bool:
     """Whether it may equal another key on some calls. An object does not, once it is told apart from the others."""
     if type(key) is Place:
-        return type(key.value).__eq__ is not object.__eq__
+        return lookup(type(key.value), "__eq__") is not object.__eq__
     return type(key) is Symbolic or (type(key) is tuple and any(map(is_run_time, key)))
 
 

@@ -4,6 +4,7 @@ By itself it gives the plain function's behaviour, from any point of a call on. 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from types import CellType
 from typing import TYPE_CHECKING, Any
 
 from opruntime.jit import operations
@@ -235,7 +236,7 @@ def store(interpreter: Interpreter, frame: Frame, slot: int) -> None:
 
 def make_cell(interpreter: Interpreter, frame: Frame, slot: int) -> None:
     item = frame.slots[slot]
-    frame.slots[slot] = interpreter.made(operations.CellType() if item is NULL else operations.CellType(item))
+    frame.slots[slot] = interpreter.made(CellType() if item is NULL else CellType(item))
 
 
 def build(interpreter: Interpreter, frame: Frame, argument: tuple[Function, int]) -> None:

@@ -26,6 +26,7 @@ from opruntime.jit.packages import package_of
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Bound, Closure, Range, Setting
 from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, is_plain, is_stateless
+from opruntime.ops.host.library_arguments import map_nested
 from opruntime.ops.registry import rule_of
 from opruntime.tracing.protocols import Overrides
 from opruntime.tracing.scalars import Symbolic
@@ -98,8 +99,19 @@ def compute(t: Tracer, function: Callable[..., Any], operands: Sequence[Any], ke
     return place
 
 
-def has_gpu_array(t: Tracer, operands: Sequence[Any]) -> bool:
-    return "cupy" in sys.modules and any(t.type_of(item) is sys.modules["cupy"].ndarray for item in operands)
+def leave_to_numpy(t: Tracer, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+    """For a function that takes no CuPy array, in a step that was written for NumPy and has been moved to a GPU."""
+    cupy = sys.modules.get("cupy")
+    if cupy and not t.depth and any(t.type_of(item) is cupy.ndarray for item in (*arguments, *keywords.values())):
+        t.operation = _through_numpy, [function, *arguments], keywords
+        raise Stop
+
+
+def _through_numpy(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    cupy = sys.modules["cupy"]
+    arguments, keywords = map_nested(lambda x: x.get() if type(x) is cupy.ndarray else x, (arguments, keywords))
+    result = function(*arguments, **keywords)
+    return map_nested(lambda x: cupy.asarray(x) if type(x) is np.ndarray and x.dtype.kind in "biufc" else x, result)
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -111,7 +123,7 @@ def _settled(t: Tracer, item: Any) -> Any:
     item = t.value(item)
     kind = real_type(item)
     if kind is Tensor and item._is_scalar and is_constant(item):
-        return t.trace.contents(read(item))[()]
+        return np.asarray(t.trace.contents(read(item)))[()]
     if kind in (list, tuple):
         return kind([_settled(t, part) for part in items(t, item)])
     if kind is dict:
@@ -129,7 +141,7 @@ def for_check(t: Tracer, item: Any) -> Place:
     if kind is Tensor:
         if is_constant(item):
             contents = t.trace.contents(read(item))
-            return t.script.constant(contents[()] if item._is_scalar else contents)
+            return t.script.constant(np.asarray(contents)[()] if item._is_scalar else contents)
         if (place := t.trace.early(item)) and type(place.value) is not Tensor:
             return place
     elif kind is str or (kind is Symbolic and not item.expr.late):

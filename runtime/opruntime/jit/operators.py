@@ -4,28 +4,30 @@ import math
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir import symbolic
-from opruntime.jit import libraries, polyfills
+from opruntime.jit import libraries, object_arrays, polyfills
 from opruntime.jit import operations as ops
-from opruntime.jit._steps import ABSENT, item_of, lookup
+from opruntime.jit._steps import ABSENT, lookup
 from opruntime.jit.containers import (
     CONTAINERS,
     SEQUENCES,
     as_key,
     constant,
+    element,
     entries,
+    is_object_vector,
     items,
     length,
     real_type,
     shallow_copy,
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
-from opruntime.jit.operands import compute, for_check, for_rule, is_constant, taking_self
+from opruntime.jit.operands import compute, for_rule, is_constant, taking_self
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Range, View
 from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, handles, is_plain, is_stateless
@@ -77,6 +79,8 @@ def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any,
         return t.natively(function, [a, b])
     if type(a) in _SCALARS and type(b) in _SCALARS:
         return _on_numbers(t, function, name, a, b)
+    if name in object_arrays.ARITHMETIC and (is_object_vector(a) or is_object_vector(b)):
+        return object_arrays.arithmetic(t, getattr(operator, name), [a, b], is_in_place=is_in_place)
     first, second = real_type(a), real_type(b)
     if methods := _python_methods(t, name, is_in_place, a, b):
         otherwise = partial(_after_declining, function, name, tuple([method for method, _ in methods]))
@@ -145,10 +149,10 @@ def _python_methods(t: Tracer, name: str, is_in_place: bool, a: Any, b: Any) -> 
         raise Stop
     if reflected and not forward and name == "ne" and python_method(t, first, "__eq__"):
         raise Stop  # `object.__ne__` asks that first
-    if reflected and first is not second and issubclass(second, first):
-        if name in _MIRRORS or lookup(first, mirrored) is not lookup(second, mirrored):
-            methods.insert(len(methods) - bool(forward), (reflected, True))
-            return methods
+    is_derived = reflected and first is not second and issubclass(second, first)
+    if is_derived and (name in _MIRRORS or lookup(first, mirrored) is not lookup(second, mirrored)):
+        methods.insert(len(methods) - bool(forward), (reflected, True))
+        return methods
     if reflected and not forward:
         if issubclass(first, Overrides | np.generic):
             protocol = t.heap.lookup(second, "__array_ufunc__")
@@ -304,15 +308,9 @@ def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: An
             return t.call(polyfills.contains, [owner, key])
     elif function is not operator.getitem:
         raise Stop
-    elif kind is np.ndarray and owner.value.dtype == object and owner.value.ndim == 1 and t.type_of(key) is int:
-        return t.derived(_element, [owner, for_check(t, key)])
+    elif is_object_vector(owner) and t.type_of(key) is int:
+        return element(t, owner, key)
     return compute(t, function, [owner, key])
-
-
-def _element(array: Any, index: int) -> Any:
-    if array.ndim != 1 or array.dtype != object:
-        raise TypeError("it is no longer a vector of objects")
-    return item_of(array, index) if -len(array) <= index < len(array) else array[index]
 
 
 for _function in (operator.getitem, operator.setitem, operator.delitem, operator.contains):
@@ -323,6 +321,8 @@ def _unary(function: Function, name: str, t: Tracer, item: Any, *rest: Any, **ke
     item = t.value(item)
     if method := python_method(t, real_type(item), name):
         return t.call(method, [item, *rest], keywords)
+    if function is operator.neg and is_object_vector(item):
+        return object_arrays.arithmetic(t, function, [item], is_in_place=False)
     if type(item) is Tensor and function is not round:
         return t.natively(function, [item])
     if type(item) is Symbolic and not (_is_late(item) and t.may_stop and function is not operator.neg):
@@ -405,7 +405,7 @@ def _math(function: Function, t: Tracer, *operands: Any, **keywords: Any) -> Any
     """A function of run-time numbers is an expression, which an exported model can compute too."""
     given = [t.value(operand) for operand in operands]
     if function is math.prod and len(given) == 1 and not keywords:
-        return t.call(polyfills.POLYFILLS[polyfills.reduce], [operator.mul, given[0], 1])
+        return t.call(polyfills.POLYFILLS[reduce], [operator.mul, given[0], 1])
     kind = _MATH_RESULTS.get(function.__name__, float)
     if not t.may_stop:
         given = [_conversion(float, "", t, x) if type(x) is Tensor and kind is float else x for x in given]

@@ -102,7 +102,7 @@ def describe(value: Any) -> str:
 
 
 class ScriptWriter:
-    """Adds guards and arithmetic to `checks`, and other calls to `steps`, which are the same until the finish begins."""
+    """Adds guards and arithmetic to `checks`, and other calls to `steps`, which are one list until the finish."""
 
     def __init__(self) -> None:
         self.checks: list[Step] = []

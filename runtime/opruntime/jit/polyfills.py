@@ -1,16 +1,13 @@
 """Built-ins that call back into Python, written in Python. They are interpreted, so a block can end inside one."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from operator import eq
-from operator import attrgetter, itemgetter
+from operator import attrgetter, eq, itemgetter
 from typing import Any
 
-from numpy import errstate, ndarray
+from numpy import errstate
 
 from opruntime.jit.operations import EXHAUSTED, as_returned
-from opruntime.ops.host.library_arguments import map_nested
 
 Function = Callable[..., Any]
 
@@ -38,14 +35,6 @@ def first_implemented(otherwise: Function, a: Any, b: Any, *methods: tuple[Funct
 def on_host(function: Function, /, *arguments: Any) -> Any:
     """The tracer does not look into this one."""
     return function(*arguments)
-
-
-def through_numpy(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Call a function that takes no CuPy array, for a step that was written for NumPy and has been moved to a GPU."""
-    cupy = sys.modules["cupy"]
-    arguments, keywords = map_nested(lambda x: x.get() if type(x) is cupy.ndarray else x, (arguments, keywords))
-    result = function(*arguments, **keywords)
-    return map_nested(lambda x: cupy.asarray(x) if type(x) is ndarray and x.dtype.kind in "biufc" else x, result)
 
 
 def converted(conversion: Function, method: Function, /, *arguments: Any) -> Any:
@@ -128,6 +117,12 @@ def choice(generator: Any, sequence: Any) -> Any:
 def refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def fill_objects(vector: Any, elements: list[Any]) -> Any:
+    for index, element in enumerate(elements):
+        vector[index] = element
+    return vector
 
 
 def items_at(keys: tuple[Any, ...], container: Any) -> Any:

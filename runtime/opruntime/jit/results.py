@@ -18,7 +18,7 @@ from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operands import slots_of
 from opruntime.jit.places import Place, RunPlainly, Unbuildable
-from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, Range, Super, View
+from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, ObjectVector, Range, Super, View
 from opruntime.jit.tracer import DESCRIPTORS, Tracer, is_plain, is_stateless
 from opruntime.tracing.eager import is_eager
 from opruntime.tracing.scalars import Symbolic
@@ -29,7 +29,7 @@ _MUTABLE_BASES = (object, list, dict, set, deque, OrderedDict, defaultdict, Simp
 
 
 class Results:
-    """A mutable object is made empty and filled later, so that it can hold itself, and a long chain needs no recursion."""
+    """A mutable object is made empty and filled later, so it can hold itself and a long chain needs no recursion."""
 
     def __init__(self, t: Tracer) -> None:
         self.arrays = ArrayResults(t.trace)
@@ -106,9 +106,8 @@ class Results:
         register = self._call(base.__iter__ if cursor.step > 0 else reversed, source)
         operands = [register, self._of(cursor.position)]
         if base in (list, tuple, range, str, np.ndarray):
-            self._script.call(
-                type((iter if cursor.step > 0 else reversed)(_LIKES.get(base, source))).__setstate__, operands
-            )
+            make: Any = iter if cursor.step > 0 else reversed
+            self._script.call(type(make(_LIKES.get(base, source))).__setstate__, operands)
         elif cursor.position:
             self._script.call(_skip, operands)
         return register
@@ -120,6 +119,8 @@ class Results:
             return _method, item.function, item.owner
         if kind is View:
             return item.method, item.mapping
+        if kind is ObjectVector:
+            return _object_vector, *item.elements
         if kind is Super:
             return super, item.kind, item.owner
         if kind in (Range, slice):
@@ -143,12 +144,12 @@ class Results:
         kind: Any = type(item)
         if kind is CellType:
             if item != CellType():
-                self._call(CellType.cell_contents.__set__, item, item.cell_contents)  # type: ignore[attr-defined]
+                self._call(CellType.cell_contents.__set__, item, item.cell_contents)
             return
-        base = next((base for base in kind.__mro__ if base in CONTAINERS), object)
+        base: Any = next((base for base in kind.__mro__ if base in CONTAINERS), object)
         if base is defaultdict:
             self._call(defaultdict.__init__, item, item.default_factory)
-        if issubclass(base, dict):
+        if dict in base.__mro__:
             for key, part in list(base.items(item)):
                 self._call(base.__setitem__, item, key, part)
         elif base in (list, set, deque) and (base.__len__(item) or base is deque):
@@ -192,6 +193,10 @@ def _partial(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     made: Any = partial(function)
     made.__setstate__((function, arguments, keywords, variables))  # they may be filled later
     return made
+
+
+def _object_vector(*elements: Any) -> Any:
+    return polyfills.fill_objects(np.empty(len(elements), object), list(elements))
 
 
 def _dead_reference() -> Any:

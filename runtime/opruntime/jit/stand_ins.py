@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any, ClassVar
 
+import numpy as np
+
 
 @dataclass(eq=False)
 class Closure:
@@ -47,6 +49,14 @@ class View:
 
 
 @dataclass(eq=False)
+class ObjectVector:
+    """A one-dimensional array with `dtype=object`."""
+
+    elements: list[Any]
+    apparent_type: ClassVar[type] = np.ndarray
+
+
+@dataclass(eq=False)
 class Super:
     kind: type
     owner: Any
@@ -56,7 +66,7 @@ class Super:
 class Cursor:
     """An iterator over `source`, which `zip` and its kin can take. `fetch` gives an item, or raises StopIteration."""
 
-    apparent_type = type(iter([]))
+    apparent_type: ClassVar[type] = type(iter([0]))
 
     def __init__(self, source: Any, fetch: Callable[[int], Any], position: int = 0, step: int = 1) -> None:
         self.source, self.position, self.step = source, position, step
@@ -116,4 +126,4 @@ class Setting:
 
 
 WRAPPERS = (Callback, Setting)
-STAND_INS = (Closure, Bound, Range, View, Super, Cursor)
+STAND_INS = (Closure, Bound, Range, View, ObjectVector, Super, Cursor)

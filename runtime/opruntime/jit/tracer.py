@@ -423,8 +423,7 @@ class Tracer(Interpreter):
         elif kind in (tuple, list):
             for part in self.made(result):
                 self._check_result(part)
-        elif not (kind in (Symbolic, Place, dict, *WRAPPERS, *STAND_INS) or is_plain(result) or is_stateless(result)):
-            if not (
-                issubclass(kind, tuple | dict) or hasattr(kind, "__dataclass_fields__") or models.is_object(result)
-            ):
+        elif not (kind in (Symbolic, Place, *WRAPPERS, *STAND_INS) or is_plain(result) or is_stateless(result)):
+            is_tree = issubclass(kind, tuple | dict) or hasattr(kind, "__dataclass_fields__")
+            if not (is_tree or models.is_object(result)):
                 self.unbuildable(result)

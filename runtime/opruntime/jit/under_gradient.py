@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -142,7 +142,7 @@ class Intercepting(Interpreter):
             return self.frame_for(function.func, [*function.args, *arguments], function.keywords | keywords)
         if function is map and arguments and type(arguments[0]) is FunctionType:
             return map(lambda *items: call_under_gradient(arguments[0], items, {}), *arguments[1:], **keywords)
-        if function is polyfills.reduce:
+        if function is reduce:
             return self._frame(polyfills.POLYFILLS[function], arguments, keywords)
         method = lookup(kind, "__call__")
         if method is vars(type)["__call__"] and self._is_followed(lookup(function, "__init__")):
