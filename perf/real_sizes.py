@@ -69,8 +69,7 @@ def resnet_calls(training: bool, contender: str) -> Calls:
     import torch
 
     def tensor(array: Array) -> Any:
-        is_turned = array.ndim == 4 and contender.endswith("channels last")
-        return torch.tensor(array).to(memory_format=torch.channels_last if is_turned else torch.contiguous_format)
+        return torch.tensor(array).to(memory_format=torch.channels_last) if array.ndim == 4 else torch.tensor(array)
 
     p = {name: tensor(array).requires_grad_(training) for name, array in params.items()}
     nn, labels = torch.nn.functional, tensor(y)
@@ -173,8 +172,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "resnet_training": Case(partial(resnet_calls, True), ("PyTorch", "PyTorch, channels last"), 0.7),
-    "resnet_inference": Case(partial(resnet_calls, False), ("PyTorch", "PyTorch, channels last"), 0.4),
+    "resnet_training": Case(partial(resnet_calls, True), ("PyTorch",), 0.7),
+    "resnet_inference": Case(partial(resnet_calls, False), ("PyTorch",), 0.4),
     "attention": Case(attention_calls, ("PyTorch",), 1),
     "products_float32": Case(partial(product_calls, "float32"), ("NumPy", "PyTorch"), 0.012),
     "products_float64": Case(partial(product_calls, "float64"), ("NumPy", "PyTorch"), 0.012),

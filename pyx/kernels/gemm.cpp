@@ -274,7 +274,7 @@ __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
         return run_tasks<T>(tasks, [batch, tasks](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, tasks);
             if (is_tiny(batch.first)) {
-                for (int64_t index = some.begin; index < some.end; ++index) multiply_tiny(batch[index]);
+                multiply_tiny_stack(batch.first, some, [&](int64_t index) { return batch[index]; });
             } else {
                 for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
             }
@@ -289,7 +289,7 @@ template <class T>
 int multiply(const Arguments& arguments) {
     const Problem<T> problem = first_problem<T>(arguments);
     if (arguments.batch_rank != 0 || !is_tiny(problem)) return multiply_batch<T>(arguments);
-    multiply_tiny(problem);
+    multiply_tiny_stack(problem, {0, 1}, [&](int64_t) { return problem; });
     return kDone;
 }
 

@@ -47,16 +47,32 @@ OPRUNTIME_INLINE void multiply_tiny_tile(const Problem<T>& problem, int64_t firs
 }
 
 template <class T>
-OPRUNTIME_INLINE void multiply_tiny(Problem<T> problem) {
-    T copy[kMostTinyCopied];
-    if (problem.columns != 1 && problem.b.column_stride != 1) {
-        copy_matrix<T>(problem.b, {copy, problem.columns, 1}, problem.depth, problem.columns);
-        problem.b = {copy, problem.columns, 1};
-    }
+OPRUNTIME_INLINE void multiply_tiny(const Problem<T>& problem) {
     for (int64_t column = 0; column < problem.columns; column += simd::kLanes<T>) {
         int64_t row = 0;
         for (; problem.rows - row > 4; row += 8) multiply_tiny_tile<T, 8>(problem, row, column);
         if (row < problem.rows) multiply_tiny_tile<T, 4>(problem, row, column);
+    }
+}
+
+// Of problem_at(index) for some indices. If b must be copied, several are copied before any is read: a load that
+// spans several recent stores waits until all of them have reached the cache.
+template <class T, class ProblemAt>
+OPRUNTIME_INLINE void multiply_tiny_stack(const Problem<T>& first, Range some, const ProblemAt& problem_at) {
+    constexpr int64_t kAtOnce = 8;
+    const int64_t depth = first.depth, columns = first.columns;
+    const bool copies = columns != 1 && first.b.column_stride != 1;
+    T rows[kAtOnce][kMostTinyCopied];
+    for (int64_t start = some.begin; start < some.end; start += kAtOnce) {
+        const int64_t count = std::min(kAtOnce, some.end - start);
+        for (int64_t index = 0; copies && index < count; ++index) {
+            copy_matrix<T>(problem_at(start + index).b, {rows[index], columns, 1}, depth, columns);
+        }
+        for (int64_t index = 0; index < count; ++index) {
+            Problem<T> problem = problem_at(start + index);
+            if (copies) problem.b = {rows[index], columns, 1};
+            multiply_tiny(problem);
+        }
     }
 }
 

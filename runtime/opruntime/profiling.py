@@ -134,6 +134,9 @@ def _flops(node: KernelNode, value: Any) -> int:
     spec = node.spec
     if spec.op == "matmul":
         return 2 * prod(value(spec.outputs[0].shape)) * value(spec.inputs[0].shape[-1])
+    if spec.op in ("attention", "attention_gradient"):  # as if it stored its scores and skipped none
+        (*rows, depth), (keys, features) = value(spec.inputs[0].shape), value(spec.inputs[2].shape)[-2:]
+        return (2 if spec.op == "attention" else 4) * prod(rows) * keys * (depth + features)
     if spec.op in _CONVOLUTIONS:
         images, weight = ([*spec.inputs[:2], *spec.outputs][index] for index in _CONVOLUTIONS[spec.op])
         return 2 * prod(value(images.shape)) * prod(value(weight.shape[1:]))
