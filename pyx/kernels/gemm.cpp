@@ -73,11 +73,12 @@ public:
         : first(first_problem<T>(arguments)), axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
-        is_transposed_ = !first.packed.data && !is_tiny(first) && cycles(first.transposed()) < 0.9 * cycles(first);
+        is_transposed_ = !first.packed.data && !is_tiny(first) && !is_one_panel(first) &&
+                         cycles(first.transposed()) < 0.9 * cycles(first);
         if (is_transposed_) first = first.transposed();
     }
 
-    Problem<T> operator[](int64_t index) const {
+    OPRUNTIME_INLINE Problem<T> operator[](int64_t index) const {
         Problem<T> problem = first;
         for (int64_t axis = rank_ - 1; axis >= 0; --axis) {
             const Arguments::BatchAxis& along = axes_[axis];
@@ -273,8 +274,12 @@ __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
         const int64_t tasks = std::min(batch.count, threads * pieces);
         return run_tasks<T>(tasks, [batch, tasks](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, tasks);
-            if (is_tiny(batch.first)) {
-                multiply_tiny_stack(batch.first, some, [&](int64_t index) { return batch[index]; });
+            const auto problem_at = [&](int64_t index) __attribute__((always_inline)) { return batch[index]; };
+            if (is_one_panel(batch.first)) {
+                scratch.in_panels = {};
+                multiply_panel_stack(batch.first, some, problem_at, scratch.panels);
+            } else if (is_tiny(batch.first)) {
+                multiply_tiny_stack(batch.first, some, problem_at);
             } else {
                 for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
             }

@@ -1,6 +1,7 @@
 // Products so small that choosing blocks and packing edges would take longer than multiplying.
 #pragma once
 
+#include "gemm_tiles.h"
 #include "matrix_copy.h"
 
 namespace gemm {
@@ -55,6 +56,17 @@ OPRUNTIME_INLINE void multiply_tiny(const Problem<T>& problem) {
     }
 }
 
+// Into adjacent rows, without the cost of a call.
+template <class T>
+OPRUNTIME_INLINE void copy_small(const Matrix<const T>& b, T* to, int64_t depth, int64_t columns) {
+    constexpr int64_t group = simd::kGroup<T>;
+    if (b.row_stride == 1 && std::min(depth, columns) >= group)
+        return transpose_matrix<T, group>(b, {to, columns, 1}, depth, columns);
+    for (int64_t row = 0; row < depth; ++row) {
+        for (int64_t column = 0; column < columns; ++column) *to++ = *b.at(row, column);
+    }
+}
+
 // Of problem_at(index) for some indices. If b must be copied, several are copied before any is read: a load that
 // spans several recent stores waits until all of them have reached the cache.
 template <class T, class ProblemAt>
@@ -66,13 +78,44 @@ OPRUNTIME_INLINE void multiply_tiny_stack(const Problem<T>& first, Range some, c
     for (int64_t start = some.begin; start < some.end; start += kAtOnce) {
         const int64_t count = std::min(kAtOnce, some.end - start);
         for (int64_t index = 0; copies && index < count; ++index) {
-            copy_matrix<T>(problem_at(start + index).b, {rows[index], columns, 1}, depth, columns);
+            copy_small(problem_at(start + index).b, rows[index], depth, columns);
         }
         for (int64_t index = 0; index < count; ++index) {
             Problem<T> problem = problem_at(start + index);
             if (copies) problem.b = {rows[index], columns, 1};
             multiply_tiny(problem);
         }
+    }
+}
+
+// Whether it is one panel that stays in the level 1 cache, and that the tiles can store themselves.
+template <class T>
+OPRUNTIME_INLINE bool is_one_panel(const Problem<T>& problem) {
+    const auto& [rows, columns, depth, a, b, out, packed] = problem;
+    const bool stores_directly = out.c.column_stride == 1 && (!out.addend.data || out.addend.column_stride == 1);
+    const bool fits = kTileRows <= rows && rows <= 64 && 0 < depth && depth <= 64 && columns <= kPanel<T>;
+    return stores_directly && fits && columns % simd::kLanes<T> == 0 && !packed.data;
+}
+
+// A stack of those. `room` holds a b, for which it is used unless b's rows are adjacent as they lie.
+template <class T, class ProblemAt>
+OPRUNTIME_INLINE void multiply_panel_stack(const Problem<T>& first, Range some, const ProblemAt& problem_at, T* room) {
+    const bool copies = first.b.column_stride != 1 || first.b.row_stride != first.columns;
+    Tiles<T> tiles{};
+    tiles.panels = 1;
+    tiles.depth = first.depth;
+    tiles.b_row_stride = first.columns;
+    tiles.c_stride = first.out.c.row_stride;
+    tiles.addend_stride = first.out.addend.row_stride;
+    tiles.relu = first.out.relu;
+    for (int64_t index = some.begin; index < some.end; ++index) {
+        const Problem<T> problem = problem_at(index);
+        if (copies) copy_matrix<T>(problem.b, {room, first.columns, 1}, first.depth, first.columns);
+        tiles.a = problem.a;
+        tiles.b = copies ? room : problem.b.data;
+        tiles.c = problem.out.c.data;
+        tiles.addend = problem.out.addend.data;
+        multiply_rows(tiles, first.rows, first.columns / simd::kLanes<T>);
     }
 }
 

@@ -107,7 +107,7 @@ def test_a_streamed_product_has_the_same_bits_at_any_alignment_and_counts_an_inf
     assert (results == results[0]).all()
 
 
-@pytest.mark.parametrize("sizes", [(8, 8, 8), (3, 5, 2), (4, 17, 9), (6, 0, 3)], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 8, 8), (3, 5, 2), (4, 17, 9), (6, 0, 3), (19, 21, 16)], ids=str)
 def test_stacks_of_tiny_products(sizes):
     rng, (rows, depth, columns) = np.random.default_rng(0), sizes
     for orders in itertools.product([(0, 1, 2), (0, 2, 1)], repeat=3):
