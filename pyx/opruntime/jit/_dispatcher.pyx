@@ -76,13 +76,13 @@ cdef class Block:
     cdef public list stores  # the steps of `finish` that change an object from outside
     cdef public tuple route  # for each frame of `successor`, how many operations the block has done there
     cdef Replayer replayer
-    cdef Py_ssize_t[::1] input_registers
+    cdef Py_ssize_t[::1] input_registers, output_registers
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
     cdef object interruption  # what a signal handler raised during `finish`
 
     def complete(self, executor, list blank):
         self.executor, self.replayer = executor, executor and executor.replayer
-        self.input_registers = np.array(self.inputs, np.intp)
+        self.input_registers, self.output_registers = np.array(self.inputs, np.intp), np.array(self.outputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
 
     cdef inline int forget_call(self) except -1:
@@ -116,8 +116,8 @@ cdef class Block:
                 finally:
                     for index in range(len(arrays)):
                         put(arrays, index, None)
-                for index in range(len(self.outputs)):
-                    put(registers, self.outputs[index], outputs[index])
+                for index in range(len(self.output_registers)):
+                    put(registers, self.output_registers[index], <object>PyList_GET_ITEM(outputs, index))
             is_done = True
         finally:
             if not is_done and self.rewind is not None:
@@ -144,6 +144,7 @@ cdef class Dispatcher:
     cdef public bint _is_diverted  # every call goes to `_call_diverted`
     cdef public bint _is_plain  # every call goes to `_function`
     cdef FairLock lock
+    cdef list spare_values  # a new list takes a twentieth of a small call
     cdef object __weakref__
 
     def __cinit__(self):
@@ -170,10 +171,20 @@ cdef class Dispatcher:
         return self.dispatch(current(), arguments, keywords)
 
     @cython.final
+    cdef inline list first_values(self, tuple arguments, dict keywords):
+        cdef list values = self.spare_values
+        if values is None:
+            return [self._function, arguments, keywords]
+        self.spare_values = None
+        put(values, 1, arguments)
+        put(values, 2, keywords)
+        return values
+
+    @cython.final
     cdef object dispatch(self, ThreadState thread, tuple arguments, dict keywords):
         cdef Point point = self._start
         cdef Block block
-        cdef list values = [self._function, arguments, keywords]
+        cdef list values = self.first_values(arguments, keywords)
         cdef bint is_hit = True, has_traced = False, is_from_call = False, is_protected
         cdef Py_ssize_t gain = 0
         cdef object error = None
@@ -183,6 +194,10 @@ cdef class Dispatcher:
                 block = self.started(thread, point, values, &has_traced)
                 if block is None:
                     break
+                if point is self._start and not has_traced:
+                    put(values, 1, None)
+                    put(values, 2, None)
+                    self.spare_values = values
                 values = None
                 result = block.end()
                 error, block.interruption = block.interruption, None

@@ -17,8 +17,8 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from opruntime.backends.base import Device
 from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal
