@@ -82,6 +82,9 @@ class _Journal(Primitive):
             tape.entries[start:] = [(node, tuple(range(len(operands))))]
         self._made.clear()
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         again = {
             serial: value if isinstance(value.array, np.generic) else apply(BARRIER, (value,))

@@ -17,7 +17,8 @@ _REMEDY = "Give it one with rt.custom_vjp, or put rt.stop_gradient around its in
 
 
 def check_complex(node: Node) -> None:
-    if any(value.dtype.kind == "c" for value in node.operands + node.outputs):
+    is_complex = any(value.dtype.kind == "c" for value in node.operands + node.outputs)
+    if is_complex and not node.primitive.differentiates_complex(*node.attributes):
         raise NotImplementedError(f"{node.primitive.name} has no gradient rule for complex numbers")
 
 

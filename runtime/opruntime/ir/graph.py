@@ -50,6 +50,10 @@ class Primitive:
         """Whether a node must run even if nothing uses its outputs."""
         return False
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        """Whether its rules hold for complex numbers. A gradient rule applies the derivative's transpose, unconjugated."""
+        return False
+
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         """The operands (the outputs follow them) whose contents the gradient for `position` reads. None is all."""
         return None

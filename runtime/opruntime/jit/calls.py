@@ -183,6 +183,8 @@ class CallTracer(Tracer):
             dispatch = self.value(cell_contents(self, cell_of(self, function, 0)))
             chosen = self.derived(operator.call, [dispatch, self.script.constant(self.type_of(arguments[0]))])
             return self.call(chosen, arguments, keywords)
+        if module.startswith("scipy.") and arguments and (method := self._scipy_method(real, arguments, keywords)):
+            return self.call(self.script.constant(method), arguments, keywords)
         if module.partition(".")[0] in ARRAY_LIBRARIES and real.__name__ != "issparse":  # that one is an `isinstance`
             return self._call_library(pinned(self, function), arguments, keywords)
         if real is polyfills.on_host:
@@ -190,6 +192,16 @@ class CallTracer(Tracer):
         if module.startswith(_RECORDING_MODULES) or (module, real.__name__) == ("opruntime.jit.function", "jit"):
             return self._call_ours(function, module, arguments, keywords)
         return self._enter(function, arguments, keywords)
+
+    def _scipy_method(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        """Only where the call cannot be left to the host, as inside a gradient."""
+        owner, *others = map(self.value, (*arguments, *keywords.values()))
+        if self.may_stop or type(owner) is not Place or not any(type(other) is Tensor for other in others):
+            return None
+        from opruntime.jit.scipy_methods import method_for  # only SciPy's users wait for it
+
+        self.type_of(owner)
+        return method_for(owner.value, function.__name__, others)
 
     def _enter(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         real = function.value if type(function) is Place else function

@@ -93,7 +93,7 @@ def _home_of(function: Any) -> tuple[str, str]:
 def is_array_function(item: Any) -> bool:
     """Whether it is one of an array library's callables that hold no state."""
     kind = type(item)
-    if kind in (np.ufunc, _DISPATCHER):
+    if kind in (np.ufunc, _DISPATCHER) or kind.__module__ == "uarray":  # the last are scipy.fft's
         return True
     return callable(item) and package_of(kind).startswith("cupy") and kind.__name__ in ("ufunc", "_GUFunc")
 

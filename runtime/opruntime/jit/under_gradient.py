@@ -23,7 +23,12 @@ from opruntime.tracing.tensor import Tensor, as_tensor, holds_traced, is_array, 
 
 Function = Callable[..., Any]
 
-_CALLING_BACK = ("opruntime.jit.polyfills", "opruntime.transforms.custom", "opruntime.transforms.recomputation")
+_CALLING_BACK = (
+    "opruntime.jit.polyfills",
+    "opruntime.jit.scipy_methods",
+    "opruntime.transforms.custom",
+    "opruntime.transforms.recomputation",
+)
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul")
 SPECIAL_METHODS = {id(getattr(operator, name)): f"__{name}__" for name in (*_BINARY, "neg", "getitem", "setitem")}
 SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name in _BINARY}
@@ -55,6 +60,24 @@ def _for_tensors(method: Any, operands: Sequence[Any]) -> Any:
     return None
 
 
+def _for_scipy(function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """The call of a stand-in, for an operator or a method of one of SciPy's objects that meets a tensor."""
+    if type(function) is MethodType:
+        owner, name, others = function.__self__, function.__name__, operands
+    elif function is operator.matmul or function is operator.mul:
+        is_reflected = is_tensor(operands[0])
+        (owner, *others), name = operands[:: -1 if is_reflected else 1], f"__{'r' * is_reflected}{function.__name__}__"
+    else:
+        return None
+    given = [*others, *keywords.values()]
+    if not type(owner).__module__.startswith("scipy.") or not (any(map(is_tensor, given)) or hasattr(owner, "dist")):
+        return None
+    from opruntime.jit.scipy_methods import method_for  # only SciPy's users wait for it
+
+    method = method_for(owner, name, given)
+    return method and partial(call_under_gradient, method, [owner, *others], keywords)
+
+
 def _is_gpu_tensor(item: Any) -> bool:
     if type(item) is not Tensor:
         return False
@@ -76,6 +99,8 @@ class Intercepting(Interpreter):
     def apply(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if id(function) in _NEVER_WARNING:
             return function(*operands)
+        if "scipy" in sys.modules and (method := _for_scipy(function, operands, keywords)):
+            return method()
         if id(function) in SPECIAL_METHODS:
             found = None if type(operands[0]) is Tensor else self._for_operator(function, operands)
         elif function is getattr and len(operands) == 2:

@@ -46,6 +46,9 @@ class Control(Opaque):
         symbols = symbols_of(sizes).union(*map(_outer_symbols, self.subgraphs))
         return super().__call__(operands, sorted(symbols, key=lambda symbol: symbol.serial))
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
     def has_effect(self, *attributes: Any) -> bool:
         return self.assumes or super().has_effect()
 

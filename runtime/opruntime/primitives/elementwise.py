@@ -17,6 +17,10 @@ from opruntime.primitives.views import INDEX, RESHAPE, Fold, broadcast_to, resha
 Rule = Callable[..., Value] | None  # None is a gradient of zero
 
 _ROLES = {"x": 0, "y": 1, "z": 2, "out": -1}
+_RIGHT_FOR_COMPLEX = frozenset(
+    "add subtract multiply divide negative positive reciprocal square sqrt power float_power exp exp2 expm1 log log2 "
+    "log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arctanh where cast conjugate absolute".split()
+)
 
 
 class Elementwise(Primitive):
@@ -55,6 +59,9 @@ class Elementwise(Primitive):
             if operand.shape and operand.shape != shape:
                 shape = _stretched(shape, operand.shape)
         return [(shape, self.result_dtype(tuple([operand.dtype for operand in operands]), *attributes))]
+
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return self.op in _RIGHT_FOR_COMPLEX
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return self.reads[position] if self.rules else ()
@@ -160,6 +167,12 @@ class Ufunc(Elementwise):
         return result
 
 
+class _Absolute(Ufunc):
+    def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
+        """From complex numbers to real ones, the Jacobian is not its own transpose."""
+        return None if node.operands[0].dtype.kind == "c" else super().tangent(tangents, node)
+
+
 class _Cast(Elementwise):
     def result_dtype(self, dtypes: tuple[np.dtype[Any], ...], *attributes: Any) -> np.dtype[Any]:
         return attributes[0]
@@ -230,6 +243,18 @@ def _power_exponent(g: Value, x: Value, y: Value, out: Value) -> Value:
     return multiply(g, multiply(out, log(where(logical_and(equal(x, 0), greater_equal(y, 0)), 1, x))))
 
 
+def _conjugated(x: Value) -> Value:
+    return conjugate(x) if x.dtype.kind == "c" else x
+
+
+def _direction(x: Value) -> Value:
+    """The conjugate of `x / |x|`, or 0."""
+    if x.dtype.kind != "c":
+        return sign(x)
+    length = absolute(x)
+    return divide(conjugate(x), cast(where(equal(length, 0), 1, length), x.dtype))
+
+
 def _unit_circle(x: Value) -> Value:
     return multiply(subtract(1, x), add(1, x))
 
@@ -260,7 +285,8 @@ sinh = _define(np.sinh, lambda g, x: multiply(g, cosh(x)))
 cosh: Ufunc = _define(np.cosh, lambda g, x: multiply(g, sinh(x)))
 tanh = _define(np.tanh, lambda g, out: multiply(g, subtract(1, square(out))))
 sign = _define(np.sign, None)
-absolute = _define(np.absolute, lambda g, x: multiply(g, sign(x)))
+absolute: Ufunc = _Absolute(np.absolute, lambda g, x: multiply(cast(g, x.dtype), _direction(x)))
+_UFUNCS[np.absolute] = absolute
 floor_divide = _define(np.floor_divide, None, None)
 trunc, floor, rint = (_define(ufunc, None) for ufunc in (np.trunc, np.floor, np.rint))
 maximum = _define(
@@ -285,7 +311,7 @@ finite_peak = Ufunc(np.maximum, None, None, name="maximum")  # of the highest sc
 nonzero_total = Ufunc(np.maximum, lambda g: g, None, name="maximum")  # and 1, which any other total has reached
 
 _define(np.positive, lambda g: g)
-conjugate = _define(np.conjugate, lambda g: g)
+conjugate: Ufunc = _define(np.conjugate, lambda g: _conjugated(g))
 _define(np.fabs, *absolute.rules)
 _define(np.float_power, *power.rules)
 _define(np.reciprocal, lambda g, out: negative(multiply(g, square(out))))

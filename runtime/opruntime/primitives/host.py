@@ -67,6 +67,9 @@ class LibraryCall(HostPrimitive):
     def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
         return self.function(*arrays_and_sizes)
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
     def rehearsed(self) -> "LibraryCall | None":
         return None if self.rehearsal is None else replace(self, function=self.rehearsal)
 

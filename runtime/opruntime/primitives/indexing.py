@@ -68,6 +68,9 @@ class _Scatter(Primitive):
         share = ew.divide(cotangent, scatter(kept, indices, won, "add"))
         return ew.multiply(won, gather(share, indices)) if position else ew.multiply(kept, share)
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return attributes[0] in ("add", None)
+
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value] | None:
         if node.attributes[0] not in ("add", None):
             return None

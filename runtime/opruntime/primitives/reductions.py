@@ -44,6 +44,9 @@ class Reduce(Primitive):
         (x,), (axes,) = operands, attributes
         return [(tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]), x.dtype)]
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return self.combine == "add"
+
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         return () if self.combine == "add" else None
 
@@ -123,6 +126,9 @@ class _Scan(Primitive):
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(operands[0].shape, operands[0].dtype)]
+
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return attributes[0] == "add"
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         return () if attributes[0] == "add" else None

@@ -38,6 +38,9 @@ class Fold(NamedTuple):
 class Linear(Primitive):
     """It is linear in its first operand, and has no gradient for the others."""
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
         return [tangents[0] and apply(self, (tangents[0], *node.operands[1:]), *node.attributes)]
 
@@ -215,6 +218,9 @@ class _Update(Primitive):
         if position == 0:
             return update(cotangent, path, full(node.operands[1].shape, 0, cotangent.dtype))
         return follow(cotangent, path)
+
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
         base, part = map(or_zeros, tangents, node.operands)

@@ -140,6 +140,9 @@ class _Rule(Primitive):
         outputs = iter(attach_rule(self, tape, operands, copies, self._first_residual - len(copies)))
         return trees.map_leaves(output, self._output)
 
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return range(self._first_residual, self._count)
 

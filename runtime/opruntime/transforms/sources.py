@@ -28,7 +28,7 @@ class Source:
         if not (self.is_tensor or isinstance(leaf, np.ndarray | np.generic | float | int) or is_array(leaf)):
             raise TypeError(f"{name()} is a {type_name(leaf)}; a gradient needs floating-point arrays")
         self.original: Tensor = leaf if self.is_tensor else as_tensor(leaf)
-        if self.original._dtype.kind in "biuc":
+        if self.original._dtype.kind in "biu":
             remedy = "cast it to a floating dtype, or leave it out of what is differentiated"
             raise TypeError(f"{name()} has dtype {self.original.dtype}, which has no gradient; {remedy}")
         self.storage = storage_of(self.original)

@@ -20,9 +20,9 @@ from opruntime.ops.shape_arguments import fixed_int, memory_order
 from opruntime.ops.statistics.moments import squared_magnitude
 from opruntime.ops.statistics.reductions import Axes, reduced
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import decide, holds, literal, shape_error, shown
+from opruntime.primitives.dispatch import decide, holds, is_tracked, literal, shape_error, shown
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import broadcast_to
+from opruntime.primitives.views import broadcast_to, reshape
 from opruntime.tracing.scalars import unwrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
@@ -55,7 +55,11 @@ def _matrix_norm(x: Value, axes: Axes, order: Any) -> Value:
     if order in (None, "fro", "f"):
         return _vector_norm(x, axes, 2)
     if order in (2, -2, "nuc"):
-        raise NoNativeRule
+        if not is_tracked(x):
+            raise NoNativeRule
+        values = read(np.linalg.svdvals(np.moveaxis(wrap(x), axes, (-2, -1))))  # type: ignore[call-overload]
+        found = reduce({2: "maximum", -2: "minimum", "nuc": "add"}[order], values, [x.ndim - 2])
+        return reshape(found, tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]))
     if order not in (1, -1, math.inf, -math.inf):
         raise ValueError("Invalid norm order for matrices.")
     summed, compared = axes if abs(order) == 1 else axes[::-1]

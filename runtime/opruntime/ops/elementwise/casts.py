@@ -87,8 +87,13 @@ def imag(val: Any) -> Tensor:
         zeros._writeable = False
         return zeros
     # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
-    copying = LibraryCall("imag", lambda z: [z.imag], [(x._layout.shape, real_dtype(x._dtype))])
+    types = [(x._layout.shape, real_dtype(x._dtype))]
+    copying = LibraryCall("imag", lambda z: [z.imag], types, vjp=_gradient_of_imag, takes_stacks=True)
     return _part(x, lambda z: copying([z])[0], lambda z: z.imag)
+
+
+def _gradient_of_imag(cotangents: Any, positions: Any, node: Any) -> list[Value]:
+    return [ew.multiply(ew.cast(cotangents[0], node.operands[0].dtype), -1j)]
 
 
 def _set_part(name: str) -> Any:

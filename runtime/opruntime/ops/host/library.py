@@ -15,7 +15,7 @@ from opruntime.ir.graph import ArrayType, Value, concrete
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, expressions_in
 from opruntime.ops.host.library_arguments import Arguments, Signature, map_nested, nested_leaves
-from opruntime.ops.host.library_gradients import GRADIENTS, vjp_for
+from opruntime.ops.host.library_gradients import gradient_for, vjp_for
 from opruntime.ops.miniatures import axis_order, empty_lying_as, hinted
 from opruntime.primitives.dispatch import is_tracing, is_tracked, note, shown, state
 from opruntime.primitives.host import LibraryCall
@@ -37,8 +37,9 @@ from opruntime.tracing.tensor import (
 
 def call_library(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """`function(*arguments, **keywords)` for arguments that hold tensors or symbolic scalars."""
-    if function in GRADIENTS:
-        arguments = [as_tensor(item) for item in arguments]
+    gradient = gradient_for(function)
+    if gradient and gradient.on_matrices:
+        arguments = [as_tensor(item) if type(item) is list else item for item in arguments]
     keywords = {key: False if key.startswith("overwrite_") else item for key, item in keywords.items()}
     given = Arguments(arguments, keywords)
     device = state.context.device_for(name_of(function), *given.operands)
@@ -46,7 +47,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     is_constant = is_constant and not (is_tracing() and any(map(is_tracked, given.operands)))
     if not is_constant:
         state.context.before_library_call()
-    is_placeholder = is_tracing() and not is_constant and function in GRADIENTS and _has_known_shapes(given)
+    is_placeholder = is_tracing() and not is_constant and gradient and gradient.on_matrices and _has_known_shapes(given)
     numbers: list[Any]
     if is_placeholder:
         arrays, numbers = [_placeholder(value) for value in given.operands], []
@@ -68,7 +69,7 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
 
 
 def _has_known_shapes(given: Arguments) -> bool:
-    return not any(size.late for value in given.operands for size in expressions_in(value.shape))
+    return not (given.sizes or any(size.late for value in given.operands for size in expressions_in(value.shape)))
 
 
 def _placeholder(value: Value) -> np.ndarray[Any, Any]:
@@ -130,9 +131,12 @@ class _Call:
         self.signature: Signature = given.signature
         self.scalars = [index for index, tensor in enumerate(given.tensors) if tensor._is_scalar]
         self.layouts = [hinted(tensor._layout) for tensor in given.tensors]
-        if function in GRADIENTS:  # it may get placeholders, whose rows must not repeat
+        gradient = gradient_for(function)
+        self.on_matrices = bool(gradient and gradient.on_matrices)
+        if self.on_matrices:  # it may get placeholders, whose rows must not repeat
             self.layouts = [dense_layout(layout.shape, layout.axis_order()) for layout in self.layouts]
-        self.vjp = vjp_for(function, given.signature)
+        self.vjp = gradient and vjp_for(self.name, gradient.rule, given.signature)
+        self._stack_test = gradient and gradient.takes_stacks
         self.takes_device_arrays = str(getattr(function, "__module__", type(function).__module__)).startswith("cupy")
         self.written: list[int] = [0] if getattr(function, "__name__", "") == "at" else []
         self.returned: list[int] = []  # the places of the outputs among the result's leaves
@@ -245,14 +249,22 @@ class _Call:
             run = partial(_run_untraced, run)
         return run if self.name.startswith(("linalg.", "fft.")) else np.errstate(all="ignore")(run)
 
-    def primitive(self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol]) -> LibraryCall:
+    def takes_stacks(self, given: Arguments) -> bool:
+        if not self._stack_test or self.written or self.scalars or given.sizes:
+            return False
+        return bool(self.signature.call(self._stack_test, given.tensors))
+
+    def primitive(
+        self, run: Callable[..., Any], types: Sequence[ArrayType], late: Sequence[Symbol], takes_stacks: bool
+    ) -> LibraryCall:
         def run_and_measure(*given: Any) -> list[Any]:
             outputs = list(run(*given))
             if [output.ndim for output in outputs] != [len(shape) for shape, _ in types]:
                 raise AssumptionFailed(f"{self.name} returned an array of another rank")
             return [*outputs, *(size for output in outputs for size in output.shape)]
 
-        return LibraryCall(self.name, run_and_measure if late else run, types, late, assumes=True, vjp=self.vjp)
+        function = run_and_measure if late else run
+        return LibraryCall(self.name, function, types, late, assumes=True, vjp=self.vjp, takes_stacks=takes_stacks)
 
     def as_tensors(self, result: Any, outputs: Sequence[Value], tensors: list[Tensor]) -> Any:
         """Perform the writes, and give `result` with tensors for its leaves."""
@@ -295,7 +307,7 @@ def _record(
     call: _Call, given: Arguments, found: list[Any], arrays: list[Any], numbers: list[Any]
 ) -> tuple[Value, ...]:
     device = state.context.device
-    follows_inputs = isinstance(call.function, np.ufunc) or call.function in GRADIENTS
+    follows_inputs = isinstance(call.function, np.ufunc) or (call.on_matrices and len(set(arrays[0].shape[-2:])) == 1)
     late: list[Symbol] = []
     shapes: list[Shape]
     if state.context.library_shapes_vary and not follows_inputs:
@@ -309,7 +321,7 @@ def _record(
     types = [(shape, array.dtype) for shape, array in zip(shapes, found, strict=True)]
     with untraced():
         run = call.runner(device, found)
-    return call.primitive(run, types, late)(given.operands, given.sizes)
+    return call.primitive(run, types, late, not late and call.takes_stacks(given))(given.operands, given.sizes)
 
 
 def _likely_shape(shape: tuple[int, ...], sources: list[tuple[Shape, tuple[int, ...]]]) -> Shape:

@@ -1,5 +1,6 @@
 """Rules for the few SciPy functions that losses are built from, so that they fuse and have gradients."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,11 +43,24 @@ def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, 
     return np.log(total) + (top if keepdims else np.squeeze(top, axis))
 
 
+def _softplus(x: Any, **options: Any) -> Any:
+    return np.logaddexp(0, x, **options)
+
+
+def special(name: str, x: Any) -> Any:
+    return getattr(sys.modules["scipy.special"], name)(x)
+
+
 def _no_rule(*arguments: Any, **keywords: Any) -> Any:
     raise NoNativeRule
 
 
-_RULES: dict[str, Callable[..., Any]] = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}
+_RULES: dict[str, Callable[..., Any]] = {
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
+    "softplus": _softplus,
+}
 
 
 def rule_for(function: Any) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""The gradient rules of library functions, by family. See ../library_gradients.py."""
