@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from harness import Figure, seconds_each
 
 import opruntime as rt
+from harness import Figure, seconds_each
 
 OURS = SimpleNamespace(xp=np, scan=rt.scan, **{name: getattr(rt, name) for name in ("grad", "vmap", "hessian", "tree")})
 JAX = SimpleNamespace(xp=jax.numpy, scan=jax.lax.scan, grad=jax.grad, vmap=jax.vmap, hessian=jax.hessian, tree=jax.tree)
@@ -21,7 +22,7 @@ def normal(*shape: int) -> Any:
 
 
 def layers(widths: list[int], *stack: int) -> list[Any]:
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     return [(normal(*stack, rows, columns) * rows**-0.5, normal(*stack, columns)) for rows, columns in pairs]
 
 

@@ -78,6 +78,12 @@ def test_each_order_gives_the_hessian(strictly, outer, inner):
     assert_trees_close(strictly(outer(inner(f)))(XS[2]), want)
 
 
+def test_no_product_is_spent_on_the_basis():
+    step = rt.jit(rt.jacfwd(lambda x, w: w @ x), strict=True)
+    assert_trees_close(step(XS[0], W), W)
+    assert "matmul" not in [node.spec.op for node in step.graph(XS[0], W).execution_order]
+
+
 def test_a_hessian_on_the_gpu(cuda, strictly):
     hessian = rt.hessian(lambda x: FUNCTIONS["scan"](x)[1].sum())
     assert_trees_close(strictly(hessian)(to_device(XS[0], "cuda")), hessian(XS[0]))

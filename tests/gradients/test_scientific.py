@@ -2,18 +2,16 @@
 
 import numpy as np
 import pytest
+import scipy.fft
+import scipy.linalg as sl
+import scipy.sparse
+import scipy.special as sp
+from scipy.spatial.distance import cdist
+from scipy.stats import norm
 
 import opruntime as rt
 from support.arrays import assert_trees_close
 from support.differences import check_gradients
-
-scipy = pytest.importorskip("scipy")
-import scipy.fft  # noqa: E402
-import scipy.linalg as sl  # noqa: E402
-import scipy.sparse  # noqa: E402
-import scipy.special as sp  # noqa: E402
-from scipy.spatial.distance import cdist  # noqa: E402
-from scipy.stats import norm  # noqa: E402
 
 la = np.linalg
 SQUARE, TALL, WIDE, VECTOR, STACK = (3, 3), (4, 2), (2, 4), (3,), (2, 3, 3)

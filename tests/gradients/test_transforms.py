@@ -207,7 +207,7 @@ REFUSALS = {
     "too many": (lambda x: rt.vjp(np.sin, x)[1]((x, x)), TypeError, "cotangent has the wrong structure"),
     "shape": (lambda x: rt.vjp(np.sin, x)[1](x[:2]), ValueError, r"cotangent has shape \(2,\)"),
     "complex cotangent": (lambda x: rt.vjp(np.sin, x)[1](x * 1j), TypeError, "cotangent.*complex"),
-    "no rule": (lambda x: rt.grad(lambda x: np.linalg.eigvalsh(np.diag(x))[0])(x), NotImplementedError, "eigvalsh"),
+    "no rule": (lambda x: rt.grad(lambda x: np.linalg.eigvals(np.diag(x))[0].real)(x), NotImplementedError, "eigvals"),
 }
 
 

@@ -194,6 +194,10 @@ def _adds_to(x, total):
     total += x
 
 
+def _draws_in_a_loop(x):
+    return rt.while_loop(lambda x: x[0] < 9, lambda x: x + RNG.random(), x)
+
+
 def _changes_the_first(x, y):
     x += 1
     return y
@@ -214,6 +218,7 @@ def _changes_the_first(x, y):
         (lambda: rt.vmap(lambda x: x[x > 0])(XS), rt.TraceError, "cannot be stacked"),
         (lambda: rt.vmap(_adds_to, (0, None))(XS, np.zeros(3)), rt.TraceError, "all of them share"),
         (lambda: rt.vmap(_changes_the_first)(*[XS.copy()] * 2), rt.TraceError, "two names"),
+        (lambda: rt.vmap(_draws_in_a_loop)(XS), rt.TraceError, "repeat one random draw"),
         (lambda: rt.vmap(lambda i: TABLE[i])(np.array([1, 5])), IndexError, "out of bounds"),
     ],
 )

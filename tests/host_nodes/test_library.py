@@ -170,5 +170,5 @@ def test_a_gradient_on_each_device(device):
 
 
 def test_a_library_node_without_a_gradient_is_named():
-    with pytest.raises(NotImplementedError, match=r"linalg\.eigvalsh has no gradient"):
-        rt.jit(rt.grad(lambda a: np.linalg.eigvalsh(a).sum()))(positive_definite(2))
+    with pytest.raises(NotImplementedError, match=r"linalg\.eigvals has no gradient"):
+        rt.jit(rt.grad(lambda a: np.linalg.eigvals(a).real.sum()))(positive_definite(2))

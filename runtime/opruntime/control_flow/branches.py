@@ -16,7 +16,7 @@ from opruntime.control_flow.leaves import (
     paired_leaves,
     truth_value,
 )
-from opruntime.control_flow.regions import Region
+from opruntime.control_flow.regions import Region, in_control_flow
 from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.control import defined_symbols
@@ -61,7 +61,8 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     regions = Region(), Region()
 
     def leaves_of(function: Callable[..., Any]) -> Any:
-        return trees.map_leaves(_Leaf, call_under_gradient(function, operands, {}))
+        with in_control_flow():
+            return trees.map_leaves(_Leaf, call_under_gradient(function, operands, {}))
 
     results = [regions[0].run(lambda: leaves_of(true_fn)), regions[1].run(lambda: leaves_of(false_fn))]
     defined = defined_symbols(regions[0].nodes + regions[1].nodes)

@@ -6,7 +6,7 @@ from typing import Any
 from opruntime.control_flow.carry import Carry
 from opruntime.control_flow.leaves import mismatch, truth_value
 from opruntime.control_flow.loop_rules import loop
-from opruntime.control_flow.regions import Region
+from opruntime.control_flow.regions import Region, in_control_flow
 from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.dispatch import is_tracing
@@ -26,10 +26,12 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         return init
 
     def test(current: Any) -> Value:
-        return truth_value("while_loop", call_under_gradient(cond_fn, [current], {}))
+        with in_control_flow():
+            return truth_value("while_loop", call_under_gradient(cond_fn, [current], {}))
 
     def step(current: Any) -> Any:
-        return call_under_gradient(body_fn, [current], {})
+        with in_control_flow():
+            return call_under_gradient(body_fn, [current], {})
 
     carry = Carry("while_loop", "body_fn", init, step)
     starts = carry.starts()

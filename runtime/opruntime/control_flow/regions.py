@@ -1,6 +1,7 @@
 """Tracing a branch or a loop's body: its nodes are recorded in the step's trace, and then cut out of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from opruntime.ir.graph import Node, Primitive, Value
@@ -43,6 +44,16 @@ class _Context:
         with using(self.enclosing, state.tapes):
             tensor: Tensor = self.enclosing.capture(array)
         return tensor
+
+
+@contextmanager
+def in_control_flow() -> Iterator[None]:
+    context = state.context
+    outer, context.in_control_flow = context.in_control_flow, True
+    try:
+        yield
+    finally:
+        context.in_control_flow = outer
 
 
 def is_within(outer: Any) -> bool:

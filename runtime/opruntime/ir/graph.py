@@ -51,7 +51,7 @@ class Primitive:
         return False
 
     def differentiates_complex(self, *attributes: Any) -> bool:
-        """Whether its rules hold for complex numbers. A gradient rule applies the derivative's transpose, unconjugated."""
+        """Whether its rules hold for complex numbers. A gradient is the derivative's transpose, unconjugated."""
         return False
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:

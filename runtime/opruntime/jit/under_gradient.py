@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends import is_cuda_array
+from opruntime.errors import trace_error
 from opruntime.jit import libraries, polyfills
 from opruntime.jit import operations as ops
 from opruntime.jit._steps import ABSENT, is_generic_access, item_of, lookup
@@ -60,6 +61,14 @@ def _for_tensors(method: Any, operands: Sequence[Any]) -> Any:
     return None
 
 
+def _refuse_draw(function: Any) -> None:
+    from opruntime.jit.draws import is_generator  # it would load the tracer
+
+    if is_generator(type(getattr(function, "__self__", None))):
+        problem = "Inside rt.vmap or a Jacobian, a branch or a loop is traced, so it would repeat one random draw"
+        raise trace_error(problem, "Use rt.random, or draw beforehand.")
+
+
 def _for_scipy(function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """The call of a stand-in, for an operator or a method of one of SciPy's objects that meets a tensor."""
     if type(function) is MethodType:
@@ -99,6 +108,8 @@ class Intercepting(Interpreter):
     def apply(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if id(function) in _NEVER_WARNING:
             return function(*operands)
+        if state.context.in_control_flow:
+            _refuse_draw(function)
         if "scipy" in sys.modules and (method := _for_scipy(function, operands, keywords)):
             return method()
         if id(function) in SPECIAL_METHODS:

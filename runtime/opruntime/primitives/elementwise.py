@@ -17,10 +17,11 @@ from opruntime.primitives.views import INDEX, RESHAPE, Fold, broadcast_to, resha
 Rule = Callable[..., Value] | None  # None is a gradient of zero
 
 _ROLES = {"x": 0, "y": 1, "z": 2, "out": -1}
-_RIGHT_FOR_COMPLEX = frozenset(
-    "add subtract multiply divide negative positive reciprocal square sqrt power float_power exp exp2 expm1 log log2 "
-    "log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arctanh where cast conjugate absolute".split()
-)
+_RIGHT_FOR_COMPLEX = {
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "reciprocal", "square", "sqrt", "power"),
+    *("float_power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh"),
+    *("tanh", "arcsin", "arccos", "arctan", "arcsinh", "arctanh", "where", "cast", "conjugate", "absolute"),
+}
 
 
 class Elementwise(Primitive):

@@ -12,7 +12,7 @@ from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import Size
 from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, shown
 from opruntime.primitives.elementwise import add, cast, multiply
-from opruntime.primitives.views import TRANSPOSE, reshape, transpose
+from opruntime.primitives.views import BASIS, IDENTITY, RESHAPE, TRANSPOSE, reshape, transpose
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -23,7 +23,7 @@ class _Matmul(Primitive):
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         a, b = operands
-        return [((*a.shape[:-1], b.shape[-1]), _FLOAT64 if a.dtype == _FLOAT64 else _FLOAT32)]
+        return [((*a.shape[:-1], b.shape[-1]), _product_dtype(a))]
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return (1 - position,)
@@ -51,9 +51,28 @@ class _Matmul(Primitive):
 def _each_times(a: Value, b: Value) -> Value:
     """`a` has a leading axis that `b` lacks. It joins the rows, which makes one large product of many small ones."""
     (size, *stack, rows, inner), depth = a.shape, a.ndim - 3
+    if not stack and rows == 1 and size == inner and _is_basis(a):
+        return reshape(cast(b, _product_dtype(b)), (size, 1, b.shape[-1]))
     order = (*range(1, depth + 1), 0, depth + 1, depth + 2)
     result = matmul(reshape(transpose(a, order), (*stack, size * rows, inner)), b)
     return transpose(reshape(result, (*stack, size, rows, b.shape[-1])), inverse_permutation(order))
+
+
+def _product_dtype(x: Value) -> np.dtype[Any]:
+    return _FLOAT64 if x.dtype == _FLOAT64 else _FLOAT32
+
+
+def _is_basis(x: Value) -> bool:
+    """Whether it holds the elements of a `BASIS` in their order."""
+    while (node := x.node) is not None and node.primitive is not BASIS:
+        if node.primitive is TRANSPOSE:
+            moved = [axis for axis in node.attributes[0] if node.operands[0].shape[axis] != 1]
+            if moved != sorted(moved):
+                return False
+        elif node.primitive not in (RESHAPE, IDENTITY):
+            return False
+        x = node.operands[0]
+    return node is not None
 
 
 def turned(x: Value) -> Value:

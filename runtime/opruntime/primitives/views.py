@@ -256,6 +256,7 @@ STOP_GRADIENT = Alias("stop_gradient", differentiable=False)
 BARRIER = Alias("barrier")  # work on either side of it is never merged
 COMMIT = Alias("commit")  # the graph input in its attribute takes this value at this point of the program
 COMMIT.foldable = False
+BASIS = Alias("basis")  # its operand is an identity matrix, whose rows are the tangents or cotangents of a Jacobian
 CARRIED = Alias("carried")  # it stands for the value of any iteration or any example, so it is never a constant
 CARRIED.foldable = False
 UPDATE = _Update()

@@ -13,8 +13,8 @@ from opruntime.control_flow.staging import staged
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import state
-from opruntime.primitives.views import iota, mapped, or_zeros, reshape, size_value, take_slice
+from opruntime.primitives.dispatch import apply, state
+from opruntime.primitives.views import BASIS, iota, mapped, or_zeros, reshape, size_value, take_slice
 from opruntime.tracing.eager import placed_like
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
 from opruntime.transforms.gradients import (
@@ -82,11 +82,11 @@ def _basis(values: Sequence[Value]) -> tuple[list[Value], list[Size]]:
     """The rows of one identity matrix, cut into the shapes of `values`, and the row at which each begins."""
     starts: list[Size] = list(accumulate([product(value.shape) for value in values], initial=0))
     rows = reshape(iota(starts[-1]), (starts[-1], 1))
-    parts = [
-        reshape(ew.equal(rows, ew.add(iota(product(value.shape)), size_value(start))), (starts[-1], *value.shape))
-        for value, start in zip(values, starts, strict=False)
-    ]
-    return [ew.cast(part, value.dtype) for part, value in zip(parts, values, strict=True)], starts
+    parts = []
+    for value, start in zip(values, starts, strict=False):
+        part = ew.cast(ew.equal(rows, ew.add(iota(product(value.shape)), size_value(start))), value.dtype)
+        parts.append(reshape(apply(BASIS, (part,)) if len(values) == 1 else part, (starts[-1], *value.shape)))
+    return parts, starts
 
 
 def _rows(x: Value, start: Size, count: Size) -> Value:

@@ -22,7 +22,7 @@ from opruntime.ops.statistics.reductions import Axes, reduced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import decide, holds, is_tracked, literal, shape_error, shown
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import broadcast_to, reshape
+from opruntime.primitives.views import broadcast_to, reshape, transpose
 from opruntime.tracing.scalars import unwrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
@@ -57,7 +57,8 @@ def _matrix_norm(x: Value, axes: Axes, order: Any) -> Value:
     if order in (2, -2, "nuc"):
         if not is_tracked(x):
             raise NoNativeRule
-        values = read(np.linalg.svdvals(np.moveaxis(wrap(x), axes, (-2, -1))))  # type: ignore[call-overload]
+        stack: Any = wrap(transpose(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes]))
+        values = read(as_tensor(np.linalg.svdvals(stack)))
         found = reduce({2: "maximum", -2: "minimum", "nuc": "add"}[order], values, [x.ndim - 2])
         return reshape(found, tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]))
     if order not in (1, -1, math.inf, -math.inf):

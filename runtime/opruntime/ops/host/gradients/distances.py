@@ -31,7 +31,7 @@ _METRICS = {"euclidean": _euclidean, "sqeuclidean": _squared, "cityblock": _city
 
 
 @gradient_of("scipy.spatial.distance", "cdist")
-def _cdist(cotangents: Any, outputs: Any, XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Terms:  # noqa: N803
+def _cdist(cotangents: Any, outputs: Any, XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Terms:
     rule = _METRICS.get(metric)
     if rule is None or options:
         return []

@@ -193,7 +193,7 @@ def _slogdet(cotangents: Arrays, outputs: Arrays, a: Any) -> Terms:
 
 
 @_in_numpy("eigh")
-def _eigh(cotangents: Arrays, outputs: Arrays, a: Any, UPLO: Any = "L") -> Terms:  # noqa: N803 - NumPy's name
+def _eigh(cotangents: Arrays, outputs: Arrays, a: Any, UPLO: Any = "L") -> Terms:
     (of_values, of_vectors), (values, vectors) = cotangents, outputs
     core = 0 if of_values is None else _diagonal_matrix(of_values)
     if of_vectors is not None:
@@ -202,7 +202,7 @@ def _eigh(cotangents: Arrays, outputs: Arrays, a: Any, UPLO: Any = "L") -> Terms
 
 
 @_in_numpy("eigvalsh")
-def _eigvalsh(cotangents: Arrays, outputs: Arrays, a: Any, UPLO: Any = "L") -> Terms:  # noqa: N803
+def _eigvalsh(cotangents: Arrays, outputs: Arrays, a: Any, UPLO: Any = "L") -> Terms:
     return _eigh([cotangents[0], None], np.linalg.eigh(a, UPLO), a)
 
 
@@ -310,7 +310,7 @@ def _lstsq(cotangents: Arrays, outputs: Arrays, a: Any, b: Any, rcond: Any = Non
 
 
 @_in_scipy("expm")
-def _expm(cotangents: Arrays, outputs: Arrays, A: Any) -> Terms:  # noqa: N803 - SciPy's name
+def _expm(cotangents: Arrays, outputs: Arrays, A: Any) -> Terms:
     """The derivative at `x` along `g` is the upper right block of the exponential of `[[x, g], [0, x]]`."""
     if A.ndim < 2:
         return []
