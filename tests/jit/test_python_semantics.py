@@ -367,6 +367,203 @@ shape_of = operator.attrgetter("T.shape", "ndim")
 def step(x):
     last = operator.itemgetter(-1, 0)
     return shape_of(x), last(x), sorted([[2, 1], [1, 2]], key=last), operator.attrgetter("size")(x), repr(last)
+
+# a view with gaps keeps them after a call for the host
+def step(x):
+    y = (grid + 1)[::2, :2]
+    z = (grid + 1).T
+    print()
+    y.reshape(-1)[0] = 100
+    y.ravel()[1] = 100
+    z.reshape(-1)[0] = 100
+    return y, z, y.flags.c_contiguous
+
+# a column keeps its stride
+def step(x):
+    y = (grid + 1)[:, 0]
+    print()
+    y.ravel()[0] = 100
+    return y, y.strides
+
+# a read-only view stays so
+def step(x):
+    y = np.broadcast_to(x + 1, (2, 3))
+    d = np.diagonal(grid + 1)
+    print()
+    history.append((y.strides, y.flags.writeable, d.flags.writeable))
+    return y, d
+
+# a loop over a dict sees a key that replaces another
+def step(x):
+    d = {"a": 1, "b": 2}
+    for k in d:
+        history.append(k)
+        if k == "a":
+            del d["b"]
+            d["c"] = 3
+    return d
+
+# an ordered dict may not be reordered in a loop over it
+def step(x):
+    d = OrderedDict(a=1, b=2, c=3)
+    for k in d:
+        d.move_to_end(k)
+    return d
+
+# a set is printed in its own order
+big = set(range(100)); big -= set(range(100)) - {3, 64, 70, 9}
+def step(x):
+    return str(big), list(big), list(big | {1}), list(big.copy()), list(set(big)), f"{big}"
+
+# a cause that is a class is instantiated
+class C(Exception):
+    def __init__(s): history.append(1)
+def step(x):
+    try:
+        raise ValueError from C
+    except ValueError:
+        return 1
+
+# a cause is an exception
+def step(x):
+    try:
+        raise ValueError from 3
+    except ValueError:
+        return 1
+    except TypeError:
+        return 2
+
+# subclasses of scalars keep their methods
+class I(int):
+    def __add__(s, o): return tick()
+class F(np.float64):
+    def __neg__(s): return tick()
+class S(str):
+    def upper(s): return tick()
+i, f, s = I(1), F(1), S("a")
+def step(x):
+    return i + 1, 1 + i, x * i, -f, s.upper(), f"{s}", numbers[i], config[s], x[i], type(f), f
+
+# a subclass of dict is asked where Python asks it
+class DD(dict):
+    __getattr__ = dict.__getitem__
+    __setattr__ = dict.__setitem__
+class D2(dict):
+    def __getitem__(s, k): return tick()
+    def __iter__(s): return iter("a")
+    def __len__(s): return 0
+dd, d2 = DD(a=1), D2(a=1, b=2)
+def step(x):
+    dd.a += 1
+    return (
+        dd.a, dd['a'], dict(d2), {**d2}, d2.get('a'), bool(d2), list(d2.values()), (lambda **k: k)(**d2),
+        d2.copy(), d2 | {},
+    )
+
+# a built-in method is no Python method
+def step(x):
+    m = model.bump
+    return (
+        m == model.bump, m is m, m is model.bump, type(x.sum).__name__, callable(x.sum),
+        isinstance(numbers.append, type(m)), numbers.append.__name__,
+    )
+
+# two objects come to share one dict
+other.__dict__ = model.__dict__
+def change(call):
+    if call == 3: other.__dict__ = dict(vars(model))
+    if call == 6: other.__dict__ = vars(model)
+def step(x):
+    model.count += 1
+    return other.count
+
+# two generators turn out to be one
+r2 = np.random.default_rng(5)
+def change(call):
+    global r2
+    if call == 4: r2 = rng
+def step(x):
+    return rng.random(), r2.random(), rng.random(), dice.gauss(), legacy.randn()
+
+# finally overrides a jump and a result
+def step(x):
+    for i in range(3):
+        try:
+            try:
+                checked(int(x[0]))
+                continue
+            finally:
+                print(i)
+                if i == 1: break
+        except ValueError:
+            pass
+    try:
+        return 1
+    finally:
+        return x
+
+# a descriptor with no setter still comes first
+class D:
+    def __set_name__(s, o, n): s.n = n
+    def __get__(s, o, t): return tick() if o is not None else t
+    def __delete__(s, o): history.append("del")
+class H:
+    d = D()
+h = H()
+def step(x):
+    vars(h)["d"] = 0
+    del h.d
+    try: h.d = 1
+    except AttributeError: history.append("no")
+    return h.d, H.d
+
+# a class's operators are its metaclass's
+class M(type):
+    def __getattr__(c, n):
+        if n[0] == "_": raise AttributeError(n)
+        return tick()
+    def __len__(c): return tick()
+    def __eq__(c, o): return True
+    __hash__ = type.__hash__
+    def __bool__(c): return False
+    def __instancecheck__(c, o): return tick() % 2
+class W(metaclass=M): pass
+def step(x):
+    return W.a, len(W), W == 1, bool(W), isinstance(1, W), [W] == [int], W in [1], str(W), W != W
+
+# a subclass of list is asked where Python asks it
+class L(list):
+    def __iter__(s): return iter([tick()])
+    def __getitem__(s, i): return -1
+l = L([1, 2])
+def step(x):
+    a, = l
+    return (
+        a, list(l), [*l], tuple(l), [0] + l, np.array(l), sum(l), l == [1, 2], 2 in l, list(reversed(l)),
+        (lambda *a: a)(*l), sorted(l), '%s' % l,
+    )
+
+# iterators that share a source go on doing so
+def step(x):
+    it = iter([1, 2, 3, 4, 5, 6])
+    z, e = zip(it, it), enumerate(it, 3)
+    next(z); print(next(e))
+    return next(it), list(z)
+
+# a write shows through a view of another dtype
+iv = weights.view(np.int64)
+def step(x):
+    weights[0] += 1
+    return iv[0] + 0
+
+# an int that changes is an int
+def step(x):
+    n = tick()
+    return (
+        n / 1, n // True, n ** (-1), n & True, n * 1j, abs(-n), n.real, n.imag, divmod(n, 2.0), round(n, -1),
+        round(n / 3, None), +n, n is None, isinstance(n, bool), [0] * n, 'a' * n, np.int8(100) + n, 2 ** (n * 20),
+        np.arange(n).dtype,
+    )
 """
 ARGUMENTS = """
 def arguments(call):

@@ -192,7 +192,8 @@ _SIMPLE_STATEMENTS = _choices(
     del moments[$hashable] | $dict.clear() | $list.clear() | $dict.pop($key, None) | $list.append($list[-1]) | n += 1
     layers.append($vector); del layers[0] | layers[:] = [layer + 1 for layer in layers] | numbers = $list | t = $float
     config = $dict | xs = $list | table = $dict | node = $node | $matrix[:, $index] = $scalar | $matrix[...] *= -1
-    $matrix.reshape(-1)[0] = $float | $matrix.T.ravel()[1] += 1 | v = v + 1 | x = $array | vars($node).update(count=$int)
+    $matrix.reshape(-1)[0] = $float | $matrix.T.ravel()[1] += 1 | v = v + 1 | x = $array
+    vars($node).update(count=$int)
     assert $bool, $text | w = Vec($array); w += $vector; space.kept = w"""
 )
 _COMPOUND_STATEMENTS = [
@@ -240,8 +241,10 @@ _OUTSIDE_CHANGES = _choices(
     numbers.append(call) | numbers[:1] = [call] | numbers = [call, 1, 1] | history.clear() | recent.append(call)
     seen.add(call) | ordered["b"] = call | groups.clear() | settings.depth = call | slotted.k = call | space.k = True
     lazy.size = call | advance() | advance, peek = make_counter(call) | rng = np.random.default_rng(1) | rng.random()
-    dice.seed(3) | moments[other] = call | moments.clear() | marks.add(other) | nested["a"][0] = numbers
-    total = np.float32(call) | counts[0] = call | countdown.left = 2 | bias = bias.astype(np.float32) | space.v = np.broadcast_to(1.0, 3)"""
+    dice.seed(3)
+    moments[other] = call | moments.clear() | marks.add(other) | nested["a"][0] = numbers
+    total = np.float32(call) | counts[0] = call | countdown.left = 2
+    bias = bias.astype(np.float32) | space.v = np.broadcast_to(1.0, 3)"""
 )
 _ARGUMENTS = {
     "x": "np.array([1.0, 2, -1]) | np.array([1.0, -2, 3]) * (call % 3 - 1) | np.arange(3.0) + call | weights | row",

@@ -66,7 +66,7 @@ def _run(code, calls, wrap):
         seen[f"the result of call {call}"] = Description().of(result)
         seen[f"the text of call {call}"] = _ADDRESS.sub("", printed.getvalue())
     whole = Description()
-    seen |= {name: whole.of(item) for name, item in sorted(world.items()) if name != "__builtins__"}
+    seen |= {name: whole.of(item) for name, item in sorted(world.items()) if not name.startswith("__")}
     seen |= {f"the result and arguments of call {call}, at the end": whole.of(x) for call, x in enumerate(kept)}
     seen["the memory that arrays share"] = whole.shared_memory()
     return seen, raises, step

@@ -62,7 +62,8 @@ class ArrayResults:
             table = _table_of(storage)
             # To find a row of the caller's array on a GPU, the host would have to wait for its index.
             is_callers = table.origin is not None and (table is storage or self._trace.device.name == "cpu")
-            if not is_callers and (sharers[table] == 1 or (table.origin is not None and len(wanted) == 1)):
+            is_alone = sharers[table] == 1 or (table.origin is not None and len(wanted) == 1)
+            if is_alone and not is_callers and (table is not storage or _is_like_a_copy(wanted[0][0])):
                 self._separate_array(*wanted[0])
                 continue
             base = self._memory_of(storage, wanted[0][2])
@@ -130,6 +131,11 @@ def _view_of(base: Array, shape: tuple[int, ...], strides: tuple[int, ...], offs
     if not writeable and isinstance(view, np.ndarray):
         view.flags.writeable = False
     return view
+
+
+def _is_like_a_copy(tensor: Tensor) -> bool:
+    """Gaps and steps backwards decide whether a later reshape is a view, so an array with those keeps its base."""
+    return tensor._is_scalar or (tensor._writeable and tensor._layout.is_dense())
 
 
 def _table_of(storage: Storage) -> Storage:

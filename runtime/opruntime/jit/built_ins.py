@@ -10,7 +10,7 @@ from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ def _throw(t: Tracer, error: Any = ABSENT, cause: Any = None) -> None:
     error = t.handled if error is ABSENT else t.value(error)
     if isinstance(error, type) and issubclass(error, BaseException):
         error = t.finished_call(error, [])
-    if not issubclass(type(error), BaseException):
+    if not issubclass(type(error), BaseException) or not issubclass(t.type_of(cause), BaseException | NoneType):
         raise Stop
     raise t.raising(error)
 
@@ -109,6 +109,7 @@ def _type(t: Tracer, item: Any) -> type:
 @handles(isinstance)
 def _isinstance(t: Tracer, item: Any, kinds: Any) -> Any:
     kind = type(_ for _ in ()) if type(item) is Generator else t.type_of(item)
+    kind = _type(t, item) if type(item) is Bound else kind
     if kind is not Tensor and t.value(t.heap.lookup(kind, "__class__")) is not vars(object)["__class__"]:
         raise Stop
     return _issubclass(t, kind, kinds, "__instancecheck__")

@@ -339,25 +339,28 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
     if not (is_set or issubclass(real_type(mapping), dict)):
         raise Stop(f"a loop over a {real_type(mapping).__name__}")
     keys = (members(t, mapping) if is_set else list(entries(t, mapping)))[::step]
-    known = set(keys)
+    known, witness = set(keys), None
+    if type(mapping) is not Place:  # its own iterator knows of any change
+        witness = getattr(_base(mapping), "__iter__" if step > 0 else "__reversed__")(mapping)
     stored = len(t.heap.stores(mapping).keys() - known) if type(mapping) is Place else 0
 
     def is_intact() -> bool:
         if type(mapping) is not Place:
-            return bool(length(t, mapping) == len(keys))
+            return list(map(id, members(t, mapping)))[::step] == list(map(id, keys))
         return not t.heap.is_blurred(mapping) and len(t.heap.stores(mapping).keys() - known) == stored
 
     def fetch(index: int) -> Any:
         t.changing(made)
-        if not is_intact():
+        key = keys[index] if index < len(keys) else EXHAUSTED
+        if not (is_intact() if witness is None else next(witness, EXHAUSTED) is key):
             raise Stop
-        if index >= len(keys):
+        if key is EXHAUSTED:
             raise StopIteration
         if method == "keys":
-            return keys[index]
-        if (found := item(t, mapping, keys[index])) is ABSENT:
+            return key
+        if (found := item(t, mapping, key)) is ABSENT:
             raise Stop
-        return found if method == "values" else (keys[index], found)
+        return found if method == "values" else (key, found)
 
     made = t.made(Cursor(source, fetch))
     made.is_intact, made.number = is_intact, t.number

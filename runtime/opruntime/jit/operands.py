@@ -128,7 +128,7 @@ def _settled(t: Tracer, item: Any) -> Any:
         return kind([_settled(t, part) for part in items(t, item)])
     if kind is dict:
         return {key: _settled(t, part) for key, part in entries(t, item).items()}
-    return shallow_copy(t, item) if kind in (set, frozenset) else constant(t, item) if kind in (slice, Range) else item
+    return constant(t, item) if kind in (slice, Range) else item
 
 
 def for_check(t: Tracer, item: Any) -> Place:
@@ -146,8 +146,8 @@ def for_check(t: Tracer, item: Any) -> Place:
             return place
     elif kind is str or (kind is Symbolic and not item.expr.late):
         return place_of(t, item)
-    elif is_plain(item):
-        return t.script.constant(item.copy() if kind in (dict, set) else item)
+    elif is_plain(item) and kind is not set:  # a copy may be in another order
+        return t.script.constant(item.copy() if kind is dict else item)
     raise Stop("a value that the graph computes" if kind in (Tensor, Symbolic) else f"a {kind.__name__} as an operand")
 
 

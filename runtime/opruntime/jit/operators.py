@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections import OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -192,8 +192,8 @@ def _on_containers(t: Tracer, function: Function, name: str, is_in_place: bool, 
     def taken(item: Any) -> Any:
         if not issubclass(real_type(item), CONTAINERS):
             return constant(t, item)
-        if real_type(item) not in CONTAINERS and issubclass(real_type(item), OrderedDict | defaultdict | deque):
-            raise Stop  # the result is of the subclass
+        if real_type(item) not in CONTAINERS and issubclass(real_type(item), dict | deque):
+            raise Stop  # the compiled operator may call the subclass
         if name not in _MIRRORS or issubclass(real_type(item), set | frozenset):
             return shallow_copy(t, item) if type(item) is Place else item
         return _comparable(t, item)

@@ -290,7 +290,7 @@ class Tracer(Interpreter):
         if is_stateless(item) or kind in _PLAIN - {str}:
             script.guard(Is(place.register, item), place)
             return item
-        if issubclass(kind, np.generic):
+        if issubclass(kind, np.generic) and np.dtype(kind).type is kind:
             scalar = self.trace.numpy_scalar(place)
             return scalar if scalar is not None else self._first(place)
         first = self._first(place)
