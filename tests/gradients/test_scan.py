@@ -65,6 +65,31 @@ def test_trees_numbers_and_a_length_alone(strictly):
     )
 
 
+class Stack:
+    def __init__(self, weights):
+        self.weights, self.depth = weights, 2
+
+    def __call__(self, x):
+        for _ in range(self.depth):
+            x = np.tanh(x @ self.weights)
+        return x
+
+
+def test_objects_are_carried_and_scanned_over(strictly):
+    def train(model, x):
+        gradient = rt.grad(lambda model: model(x).sum())(model)
+        return rt.tree.map(lambda p, g: p - g / 10, model, gradient), None
+
+    def run(model, layers, xs):
+        return rt.scan(train, model, xs)[0], rt.scan(lambda x, layer: (layer(x), None), xs, layers)[0]
+
+    weights, xs = normal(2, 3, 3), normal(2, 3)
+    want = train(train(Stack(weights[0]), xs[0])[0], xs[1])[0], Stack(weights[1])(Stack(weights[0])(xs))
+    got = strictly(run)(Stack(weights[0]), Stack(weights), xs)
+    assert got[0].depth == 2
+    assert_trees_close(got, want)
+
+
 def test_a_new_length_needs_no_new_trace():
     step = rt.jit(rt.grad(rnn_loss, (0, 1, 2)), dynamic=True, strict=True)
     w, h = normal(3, 3), normal(2, 3)

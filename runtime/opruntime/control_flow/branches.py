@@ -66,7 +66,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
 
     results = [regions[0].run(lambda: leaves_of(true_fn)), regions[1].run(lambda: leaves_of(false_fn))]
     defined = defined_symbols(regions[0].nodes + regions[1].nodes)
-    pairs = paired_leaves(_BOTH, *results)
+    pairs = paired_leaves(_BOTH, *map(trees.leaves_by_path, results))
     chosen = {path: _values_of(path, *pair) for path, pair in pairs.items() if not _are_one(*pair)}
     for path, values in chosen.items():
         check_same_type(_BOTH, path, *values, defined)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
 from opruntime.control_flow.leaves import (
     PYTHON_NUMBERS,
@@ -20,7 +20,7 @@ from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ops.conversion import converted
 from opruntime.primitives.control import defined_symbols
-from opruntime.primitives.dispatch import apply
+from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import CARRIED
 from opruntime.tracing.tensor import (
     Storage,
@@ -47,14 +47,15 @@ class Carry:
     def __init__(self, name: str, body_name: str, init: Any, body_fn: Callable[[Any], Any]) -> None:
         self._name, self._body_name = name, body_name
         self._both = f"{name}: init and the result of {body_name}"
-        self.init = init = trees.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
-        self.leaves = trees.leaves_by_path(init)
+        init = state.context.opened(init)
+        self.init = init = models.map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, init)
+        self.leaves = models.leaves_by_path(init)
         self.carried: dict[Path, tuple[np.dtype[Any], bool]] = {}  # its dtype, and whether it is a scalar
         self._orders: dict[Path, tuple[int, ...] | None] = {}
         self._storages: dict[Path, list[Storage]] = {}
         self._passed_on: dict[Path, list[Tensor]] = {}  # the outer arrays that the body returns in place of new ones
         region = Region()
-        region.run(lambda: self._compare(body_fn(trees.map_leaves(lambda leaf: leaf, init))))
+        region.run(lambda: self._compare(body_fn(models.map_leaves(lambda leaf: leaf, init))))
         self.written = list(region.writes)
         for path, storages in self._storages.items():
             if any(storage in region.writes for storage in storages):
@@ -67,7 +68,9 @@ class Carry:
         return trace_error(problem, "Return that same array in its place, or compute a new one without writing.")
 
     def _compare(self, result: Any) -> None:
-        for path, (before, after) in paired_leaves(self._both, self.init, result).items():
+        for path, (before, after) in paired_leaves(self._both, self.leaves, models.leaves_by_path(result)).items():
+            if before is after and models.is_setting(path, before):
+                continue
             if not (is_numeric(before) and is_numeric(after)):
                 if is_numeric(before) or is_numeric(after) or before != after:
                     raise mismatch(f"{self._both} differ at {trees.spell('result', path)}: {before!r} and {after!r}")
@@ -101,7 +104,7 @@ class Carry:
         """Do the loop's writes, and give its last tree. `is_skipped` is None if the body is sure to run."""
         for storage, value in zip(self.written, results[len(self.carried) :], strict=False):
             write(handle(storage), value)
-        return trees.map_with_paths(partial(self._with_aliases, is_skipped), self.tree_of(results))
+        return models.map_with_paths(partial(self._with_aliases, is_skipped), self.tree_of(results))
 
     def _with_aliases(self, is_skipped: Value | None, path: Path, result: Any) -> Any:
         if path not in self.carried:
@@ -121,12 +124,12 @@ class Carry:
             path: wrap(value, scalar=is_scalar, order=self._orders[path])
             for (path, (_, is_scalar)), value in zip(self.carried.items(), values, strict=False)
         }
-        return trees.map_with_paths(tensors.get, self.init)
+        return models.map_with_paths(tensors.get, self.init)
 
     def next_values(self, body_fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value]:
         for storage, value in zip(self.written, values[len(self.carried) :], strict=True):
             storage_of(handle(storage)).value = value
-        result = trees.leaves_by_path(body_fn(self.tree_of(values)))
+        result = models.leaves_by_path(body_fn(self.tree_of(values)))
         carried = [self._next_value(path, result[path]) for path in self.carried]
         return carried + [storage.value for storage in self.written]
 

@@ -16,6 +16,8 @@ from opruntime.primitives.views import reshape
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read
 
+Leaves = dict[trees.Path, Any]
+
 PYTHON_NUMBERS = (bool, int, float, complex, Symbolic)
 
 
@@ -38,9 +40,8 @@ def truth_value(name: str, condition: Any) -> Value:
     return cast(reshape(value, ()), np.dtype(bool))
 
 
-def paired_leaves(what: str, first: Any, second: Any) -> dict[tuple[Any, ...], tuple[Any, Any]]:
+def paired_leaves(what: str, ours: Leaves, theirs: Leaves) -> dict[trees.Path, tuple[Any, Any]]:
     """The leaves of two trees of one structure, by path. `what` names the two in a message."""
-    ours, theirs = trees.leaves_by_path(first), trees.leaves_by_path(second)
     if ours.keys() != theirs.keys():
         spelled = [[trees.spell("result", path) for path in leaves] for leaves in (ours, theirs)]
         raise mismatch(f"{what} differ in structure: {spelled[0]} and {spelled[1]}")
