@@ -11,7 +11,7 @@ import numpy as np
 import opruntime as rt
 from opruntime.autodiff.tape import GradientTape
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
-from opruntime.ops.host.library_gradients import GRADIENTS
+from opruntime.ops.host.library_gradients import gradient_for
 from opruntime.ops.registry import RULES, load_every_rule
 from opruntime.primitives.elementwise import primitive_for
 from opruntime.tracing.protocols import handlers
@@ -164,7 +164,7 @@ def _passing_gradients(row):
 def entries():
     """For each function's name: its topic, or None for a library node, and whether it has a gradient."""
     load_every_rule()
-    differentiable = set(GRADIENTS).union(
+    differentiable = set(filter(gradient_for, _names())).union(
         *[_passing_gradients(row) for row in all_rows() if row.grad and not row.raises]
     )
     rules = {RULES[function] for function in differentiable if function in RULES}
