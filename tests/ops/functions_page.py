@@ -1,5 +1,6 @@
 """Writes docs/functions.md from the rules and the op table. Run it in tests/: `python -m ops.functions_page`."""
 
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache
@@ -9,15 +10,16 @@ from unittest import mock
 import numpy as np
 
 import opruntime as rt
-from opruntime.autodiff.tape import GradientTape
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
 from opruntime.ops.host.library_gradients import gradient_for
 from opruntime.ops.registry import RULES, load_every_rule
+from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import primitive_for
 from opruntime.tracing.protocols import handlers
 from opruntime.tracing.tensor import is_tensor, read
 from ops.table import all_rows
 from support.arrays import map_leaves
+from support.differences import Problem
 
 PAGE = Path(__file__).parents[2] / "docs" / "functions.md"
 NAMESPACES = {"": np, "linalg.": np.linalg, "fft.": np.fft, "lib.stride_tricks.": np.lib.stride_tricks}
@@ -59,19 +61,21 @@ hides `out=...` from a Tensor, so on eager Tensors a 0-d result stays a scalar; 
 
 From `scipy.special`, with gradients: {special}.
 
-## Library nodes
+## Library calls
 
-Any other function runs as a library node: NumPy, SciPy or CuPy is called between replayed segments, and
+Any other function is [called as it is](libraries.md) between replayed kernels, and
 `f.explain()` lists it. So does a native function with a rare option, such as `linalg.norm(a, "nuc")`,
 `quantile(weights=)` or `cov(aweights=)`; it then has no gradient.
 
 {library}
 
-`apply_along_axis` and `piecewise` are library nodes, unless a gradient is taken or their function uses other traced
-arrays. On the CPU, `sort`, `partition` and `argpartition` call NumPy for all but small arrays, unless they are
+`apply_along_axis` and `piecewise` are library calls, unless a gradient is taken.
+ On the CPU, `sort`, `partition` and `argpartition` call NumPy for all but small arrays, unless they are
 differentiated.
 
 ## Memory
+
+These limits hold for eager Tensors and under a gradient. Elsewhere in a jitted step, NumPy itself does such an operation.
 
 - A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` works, except between two
   of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
@@ -130,10 +134,10 @@ def _depends_on(tape, result):
 
 def _passing_gradients(row):
     """Those of the row's functions whose result, or written first argument, the tape follows."""
-    found, tape = set(), GradientTape()
+    found = set()
 
     def note(function, arguments, result):
-        if _depends_on(tape, arguments[:1] if result is None else result):
+        if state.tapes and _depends_on(state.tapes[-1], arguments[:1] if result is None else result):
             found.add(function)
         return result
 
@@ -146,17 +150,16 @@ def _passing_gradients(row):
     def watched_ufunc(ufunc, method, inputs, keywords, handle=handlers.ufunc):
         return note(ufunc, inputs, handle(ufunc, method, inputs, keywords))
 
-    def step(arguments):
-        for leaf in _leaves(arguments):
-            if is_tensor(leaf) and leaf.dtype.kind == "f":
-                tape.watch(read(leaf))
-        with tape:
-            row.function(*arguments)
-        raise _Traced
-
     rules = mock.patch.dict(RULES, {function: watched_rule(function, rule) for function, rule in RULES.items()})
-    with rules, mock.patch.multiple(handlers, function=watched_function, ufunc=watched_ufunc), suppress(_Traced):
-        rt.jit(step)(row.sample("float64"))
+    jitted = rt.jit(rt.grad((problem := Problem(row.function, *row.sample("float64"))).loss))
+    watched = mock.patch.multiple(handlers, function=watched_function, ufunc=watched_ufunc)
+    with (
+        rules,
+        watched,
+        mock.patch.object(sys.modules["opruntime.jit.blocks"], "_completed", side_effect=_Traced),
+        suppress(_Traced),
+    ):
+        jitted.graph(problem.point)
     return found
 
 

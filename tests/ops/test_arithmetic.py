@@ -113,7 +113,7 @@ def test_a_real_array_takes_traced_updates():
     assert (total.tolist(), largest.tolist()) == ([5, 7, 5], [3, 5, 2])
 
 
-def test_a_negative_integer_exponent_writes_nothing():
+def test_a_negative_integer_exponent_leaves_what_numpy_leaves():
     @rt.jit
     def step(x, exponents):
         x **= exponents
@@ -122,7 +122,7 @@ def test_a_negative_integer_exponent_writes_nothing():
     step(x, np.array([1, 2]))
     with pytest.raises(ValueError, match="negative integer powers"):
         step(x, np.array([2, -1]))
-    assert x.tolist() == [2, 9]
+    assert x.tolist() == [4, 9]
 
 
 def test_an_operand_that_opts_out_of_ufuncs_gets_the_operator():
@@ -144,9 +144,9 @@ def test_an_operand_that_opts_out_of_ufuncs_gets_the_operator():
         (lambda a, b: np.einsum("ij,jk", a, b), r"einsum: .*\(8, 3\) and \(4, 5\)"),
     ],
 )
-def test_a_shape_error_names_the_op_both_shapes_and_the_line(function, message):
+def test_a_tensors_shape_error_names_the_op_both_shapes_and_the_line(function, message):
     with pytest.raises(ValueError, match=f"{message}.*test_arithmetic.py"):
-        rt.jit(function)(np.ones((8, 3)), np.ones((4, 5)))
+        function(rt.asarray(np.ones((8, 3))), rt.asarray(np.ones((4, 5))))
 
 
 @pytest.mark.parametrize(

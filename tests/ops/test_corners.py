@@ -60,13 +60,13 @@ def test_put_along_no_axis_writes_to_an_array_that_is_not_contiguous():
     assert x.tolist() == [[0, 7, 0], [7, 0, 0]]
 
 
-def test_requiring_an_argument_to_own_its_data_is_refused():
-    with pytest.raises(rt.TraceError, match="owns its data"):
-        rt.jit(lambda x: np.require(x, requirements="O"))(np.ones(4)[1:])
+def test_requiring_an_argument_to_own_its_data():
+    f, x = rt.jit(lambda x: np.require(x, requirements="O")), np.ones(3)
+    assert f(x) is x and f(np.ones(4)[1:]).flags.owndata and f(x) is x
 
 
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="ndmax is new in NumPy 2.4")
 def test_ndmax_limits_the_axes():
     assert rt.jit(lambda x: np.array([x], ndmax=2))(np.ones(3)).shape == (1, 3)
-    with pytest.raises(ValueError, match="ndmax"):
+    with pytest.raises(ValueError, match="maximum number of dimension"):
         rt.jit(lambda x: np.array([x], ndmax=1))(np.ones(3))

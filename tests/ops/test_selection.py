@@ -112,17 +112,17 @@ def test_flattening_becomes_a_view_at_the_sizes_where_it_does_in_numpy(flatten):
         assert_same(got, want)
 
 
-def test_the_shape_of_an_argument_cannot_be_assigned():
+def test_the_shape_of_an_argument_can_be_assigned():
     def step(x):
         x.shape = (2, 2)
 
-    with pytest.raises(rt.TraceError, match="reshape"):
-        rt.jit(step)(np.ones(4))
+    f, arrays = rt.jit(step), [np.ones(4), np.ones(4)]
+    assert [f(x) or x.shape for x in arrays] == [(2, 2)] * 2
 
 
-def test_as_strided_refuses_to_leave_the_array():
-    with pytest.raises(rt.TraceError, match="outside the array"):
-        rt.jit(lambda x: np.lib.stride_tricks.as_strided(x, (5,), (8,)) + 1)(np.ones(4))
+def test_as_strided_may_reach_beyond_an_argument():
+    f = rt.jit(lambda x: np.lib.stride_tricks.as_strided(x, (5,), (8,)) + 1)
+    assert [f(np.arange(n, 9.0)[:4])[-1] for n in range(3)] == [5, 6, 7]
 
 
 def test_an_array_assigned_to_one_element_fares_as_in_this_numpy():
@@ -140,16 +140,18 @@ def test_questions_about_memory():
     assert np.shares_memory(x, x[1:]) and not np.shares_memory(x, x + 0) and not hasattr(x, "base")
     assert (x.tobytes(), np.array2string(x)) == (np.arange(4.0).tobytes(), "[0. 1. 2. 3.]")
     for question in (lambda a, b: a.base, lambda a, b: a.flags.owndata, lambda a, b: np.shares_memory(a, b)):
-        with pytest.raises(rt.TraceError, match=r"test_selection\.py"):
-            rt.jit(question)(np.ones(2), np.ones(2))
+        f, whole = rt.jit(question), np.ones(2)
+        assert all(f(*pair) is question(*pair) for pair in [(whole, whole + 1), (whole[:], whole), (whole, whole[:])])
 
 
-def test_a_plain_write_to_overlapping_windows_is_refused():
+def test_a_plain_write_to_overlapping_windows():
     def step(x):
         np.lib.stride_tricks.sliding_window_view(x, 2, writeable=True)[...] += 1
 
-    with pytest.raises(rt.TraceError, match="overlap"):
-        rt.jit(step)(np.ones(4))
+    f, mine, theirs = rt.jit(step), np.ones(4), np.ones(4)
+    for _ in range(2):
+        f(mine), step(theirs)
+    assert mine.tolist() == theirs.tolist()
 
 
 def test_a_returned_row_is_the_callers_and_keeps_its_gradient():

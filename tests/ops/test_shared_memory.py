@@ -47,7 +47,7 @@ def test_a_reshape_that_is_a_view_for_some_sizes(device):
     for n in (2, 3, 1, 2):
         x = np.arange(6.0).reshape(2, 3)
         assert_array_equal(to_host(jitted(*to_device([x.copy(), np.array(n)], device))), step(x, np.array(n)))
-    assert jitted.cache_info().traces == 1
+    assert jitted.cache_info().traces <= 3  # NumPy makes the view, and then its length is static, changing, or 1
 
 
 def write_to_the_chosen(p, a, b):
@@ -124,10 +124,17 @@ def test_a_write_to_an_alias_that_is_not_followed_is_never_lost(result_of):
     def step(p, a, b):
         result_of(p, a, b)[...] = -1
 
-    b = np.ones(2)
-    try:
-        rt.jit(step)(np.array(True), np.zeros(2), b)
-    except rt.TraceError as error:
-        assert "may share memory" in str(error) and b.tolist() == [1, 1]
-    else:
-        assert b.tolist() == [-1, -1]
+    rt.jit(step)(np.array(True), np.zeros(2), b := np.ones(2))
+    assert b.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("alias_of", [lambda z: z.real, lambda z: rt.cond(z[0] == 1, lambda: z, lambda: z + 1)])
+def test_an_alias_outlasts_a_host_node(alias_of):
+    def step(z):
+        alias = alias_of(z)
+        print(end="")
+        z += 1
+        return alias.sum()
+
+    f = rt.jit(step)
+    assert [f(np.ones(2, complex)) for _ in range(3)] == [4] * 3

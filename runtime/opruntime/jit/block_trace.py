@@ -70,6 +70,7 @@ class BlockTrace(Trace):
         self.sources: dict[Any, Source] = {}
         self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
         self.takes_tensors = False
+        self.starts_call = True  # or else its arguments are what the frames hold after a host node
         self.may_stop = False  # whether the current operation can be left to the host, and so needs no host node
         self.writes = 0
         self.has_large_partial_write = False
@@ -134,7 +135,7 @@ class BlockTrace(Trace):
         eager = place.value
         if not is_eager(eager):
             raise Stop("a Tensor of another trace")
-        self.takes_tensors |= place.is_argument
+        self.takes_tensors |= place.is_argument and self.starts_call
         memory = self.script.child(place, "memory", place.name, array_of(eager), is_item=True)
         self.script.guard(ReadTensor(place.register, eager, array_of, memory.register), place)
         tensor = self.array(memory)

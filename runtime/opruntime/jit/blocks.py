@@ -134,10 +134,10 @@ def start(t: Tracer, point: Point, values: list[Any]) -> None:
     """Give the tracer the frames of `point`."""
     is_first = point.frames.positions[-1].pc == 0
     places = [
-        Place(t.script.register(), value, name, (id(point), index), is_argument=is_first and index > 0)
+        Place(t.script.register(), value, name, (id(point), index), is_argument=index > 0 or not is_first)
         for index, (value, name) in enumerate(zip(values, point.frames.names(), strict=True))
     ]
-    t.trace.takes_tensors |= point.frames.takes_tensors
+    t.trace.takes_tensors, t.trace.starts_call = t.trace.takes_tensors or point.frames.takes_tensors, is_first
     t.frames += point.frames.frames(places)
     if is_first:
         function, arguments, keywords = places
@@ -250,6 +250,7 @@ def _leave_to_host(job: Job, t: Tracer, results: Results, block: Block) -> None:
     registers.append(results.register_for(keywords, is_result=False) if keywords else t.script.number(NO_KEYWORDS))
     registers.append(t.script.call(list, [results.register_for(tuple(values), is_result=False)]))
     block.result = results.arrays.tuple_of(registers)
+    results.check_followers()
     frame = next((frame for frame in reversed(t.frames) if frame.scope is not vars(polyfills)), t.frames[-1])
     block.caller, block.route = frame.caller(), tuple([frame.operations for frame in t.frames])
 

@@ -37,8 +37,9 @@ _warned: dict[Any, Any] = {}
 
 def checked_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Raises `AssertionError` at the first difference."""
-    point, values, traces = jitted._start, [jitted._function, arguments, keywords], jitted._traces
+    point, values, has_traced = jitted._start, [jitted._function, arguments, keywords], False
     while not getattr(_thread, "is_checking", False) and {"ignore", "warn"}.issuperset(np.geterr().values()):
+        traces = point.traces
         try:
             _thread.is_checking = True
             found = jitted._exclusively(_checked_block, jitted, point, values)
@@ -47,11 +48,13 @@ def checked_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, An
             return lost.resume()
         finally:
             _thread.is_checking = False
+            if point.traces != traces and not has_traced:
+                has_traced, jitted._traces = True, jitted._traces + 1
         if found is None:
             break
         block, outcome = found
         if block.successor is None:
-            jitted._hits += jitted._traces == traces
+            jitted._hits += not has_traced
             return outcome
         point, values = block.successor, [*outcome[3], None]
         try:

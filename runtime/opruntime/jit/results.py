@@ -45,6 +45,14 @@ class Results:
         self._fill()
         return register
 
+    def check_followers(self) -> None:
+        """Before a host node. Such an array would be built as a copy, and the rest of the call may write to either."""
+        built = {tensor._storage: tensor for tensor, _ in self.arrays.tensors()}
+        for follower, at in self._t.followers.items():
+            sources = [source._storage for source in follower.sources]
+            if follower in built and any(source.origin is not None or source in built for source in sources):
+                raise Unbuildable(built[follower], at)
+
     def _fill(self) -> None:
         while self._unfilled:
             self._unfilled.popleft()()

@@ -31,7 +31,6 @@ def with_fitting_block(
     for known in [*point.blocks, None]:
         if known is None:
             known = jitted._trace(point, values, failure)
-            jitted._traces += point is jitted._start
         if known is not None and known.autocast is state.autocast and not known.is_differentiated:
             try:
                 if checked(known, values) is not None:

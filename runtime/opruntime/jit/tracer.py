@@ -44,6 +44,7 @@ from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Range
 from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import Opaque
+from opruntime.tracing.following import Follower
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, is_array
 from opruntime.tracing.trace import SizeMustBeStatic
@@ -118,6 +119,7 @@ class Tracer(Interpreter):
         self.is_undone = True  # the current operation has changed nothing yet, so the host can still do it
         self.runs_users_code = False  # the current operation does
         self.opaque: dict[int, tuple[Any, int]] = {}  # what no step can build, with the operation that made it
+        self.followers: dict[Follower, int] = {}  # with the operation that made each
         self.originals: dict[int, tuple[Any, Any]] = {}  # by the id of each copy that opruntime's own code has got
         self.busy_frames: set[Frame] = set()  # of generators and callbacks, if they have done array work
         self.callbacks: list[Callback] = []
@@ -418,6 +420,8 @@ class Tracer(Interpreter):
     def _check_result(self, result: Any) -> None:
         kind = type(result)
         if kind is Tensor:
+            if type(result._storage) is Follower:
+                self.followers.setdefault(result._storage, self.number)
             if self.may_stop and any(size.late for size in result._storage.unless_written):
                 raise Stop  # NumPy decides whether this reshape is a view
         elif kind in (tuple, list):

@@ -26,7 +26,7 @@ ROWS = [
     Row(lambda x: (np.tile(x, 2), np.tile(x, (2, 1, 3)), np.tile(x, 1)), X, grad=True, zero_d=True),
     Row(lambda x: (np.repeat(x, 2), x.repeat(3, 0), x.repeat(x.shape[0], -1)), X, grad=True, zero_d=True),
     Row(lambda x, n: (x.repeat(n, 0), x[:2].repeat([2, 1], 0)), X, indices(3, N, negative=False), grad=True),
-    Row(lambda x: np.resize(x, (3, 11)), X, grad=True),
+    Row(lambda x: np.resize(x, (3, 11)), X, grad=True, specialises=True),
     Row(lambda x: (np.roll(x, 1), np.roll(x, -7, 0), np.roll(x, (1, 2), (0, 1)), np.roll(x, 1, (0, 1))), X, grad=True),
     Row(lambda x, i, k: (np.roll(x, i, 0), np.roll(x, k, 1)), X, indices(20), 3, grad=True),
     Row(lambda x, y: (np.meshgrid(x, y), np.meshgrid(x, y, sparse=True, indexing="ij")), LINE, Array(M), grad=True),
