@@ -69,13 +69,12 @@ Any other function is [called as it is](libraries.md) between replayed kernels, 
 
 {library}
 
-`apply_along_axis` and `piecewise` are library calls, unless a gradient is taken.
- On the CPU, `sort`, `partition` and `argpartition` call NumPy for all but small arrays, unless they are
-differentiated.
+`apply_along_axis` and `piecewise` are library calls, unless they are inside a transform. On the CPU, `sort`,
+`partition` and `argpartition` call NumPy for all but small arrays, unless they are differentiated.
 
 ## Memory
 
-These limits hold for eager Tensors and under a gradient. Elsewhere in a jitted step, NumPy itself does such an operation.
+These limits hold for eager Tensors and under a gradient. Elsewhere a jitted step leaves such work to NumPy.
 
 - A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` works, except between two
   of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.

@@ -25,7 +25,7 @@ from opruntime.jit.containers import constant, item, items, place_of, real_type,
 from opruntime.jit.draws import is_generator
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
-from opruntime.jit.operands import cell_contents, taking_self, variables_of
+from opruntime.jit.operands import cell_contents, for_rule, taking_self, variables_of
 from opruntime.jit.packages import ARRAY_LIBRARIES
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Bound, Closure, Range, Super, View
@@ -291,6 +291,9 @@ def generic_set(t: Tracer, owner: Any, name: Any, new: Any) -> Any:
     """`object.__setattr__`."""
     owner, name = t.value(owner), _name(t, name)
     kind = real_type(owner)
+    if kind is Tensor and name in ("shape", "real", "imag", "flat") and not t.may_stop:
+        t.is_undone = False
+        return t.natively(setattr, [owner, name, for_rule(t, new)])
     if kind in STAND_INS or issubclass(kind, Overrides) or (type(owner) is not Place and not _is_ours(t, owner)):
         raise Stop(f"setting an attribute of a {t.type_of(owner).__name__}")
     found = t.heap.lookup(kind, name)

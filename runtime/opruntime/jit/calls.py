@@ -73,7 +73,7 @@ _CHANGE_THE_ARRAY_OBJECT = (
 )
 _ERRSTATE_DECORATOR = np.errstate()(len).__code__
 _DISPATCHING_WRAPPER = singledispatch(len).__code__  # type: ignore[attr-defined]
-_CALL_BACK = (np.apply_along_axis, np.apply_over_axes, np.piecewise)  # for a gradient, their rules trace the callback
+_CALL_BACK = (np.apply_along_axis, np.apply_over_axes, np.piecewise)  # their rules trace the callback
 _GIVE_A_PYTHON_BOOL = (np.allclose, np.array_equal, np.array_equiv)
 _TAKE_AN_ARRAY_FIRST = (np.array, np.asarray, np.asanyarray)
 
@@ -246,7 +246,9 @@ class CallTracer(Tracer):
             if package_of(function) == "scipy":
                 leave_to_numpy(self, function, arguments, keywords)
             raise Stop(f"a call of {getattr(function, '__name__', type(function).__name__)}")
-        if function in _CALL_BACK and state.tapes:
+        if function in _CALL_BACK:
+            if self.may_stop:
+                raise Stop
             opened = Opening(self).of
             named = {name: opened(x) for name, x in keywords.items()}
             return self.natively(rule, [opened(x) for x in arguments], named, is_composite=True)

@@ -11,16 +11,16 @@ from opruntime.ops.conversion import array, asarray
 from opruntime.ops.host.library import call_library
 from opruntime.ops.registry import implements
 from opruntime.ops.shape_arguments import is_sequence, listed, one_axis
-from opruntime.primitives.dispatch import shape_error, state
+from opruntime.primitives.dispatch import is_tracing, shape_error, state
 from opruntime.tracing.tensor import Tensor
 
 
 def _in_library_if_possible(function: Any, traced: Callable[..., Tensor]) -> None:
-    """NumPy's own lets the callback branch on values. It serves unless there are gradients or captured tensors."""
+    """NumPy's own lets the callback branch on values. It serves eager tensors that have no gradient."""
 
     @implements(function)
     def rule(*arguments: Any, **keywords: Any) -> Any:
-        if not state.tapes:
+        if not (state.tapes or is_tracing()):
             with suppress(TraceError):
                 return call_library(function, arguments, keywords)
         return traced(*arguments, **keywords)
