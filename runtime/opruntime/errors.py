@@ -19,6 +19,10 @@ class DeviceError(RuntimeError):
     """A device is missing or has failed."""
 
 
+class LimitError(ValueError):
+    """An input is past a stated limit. `jit` does not go on to try it as plain Python."""
+
+
 class AssumptionFailed(Exception):  # noqa: N818 - a signal between stages, which users never see
     """A run found something other than the trace assumed. The caller's arrays are unwritten.
 

@@ -21,7 +21,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from opruntime.backends.base import Device
-from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal
+from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line, is_from_signal
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.symbolic import hint, product
@@ -176,7 +176,7 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
         if job.is_single or stop.at != t.number or not t.is_undone:
             raise
         is_whole = False
-    except (SizeMustBeStatic, DeviceError):
+    except (SizeMustBeStatic, DeviceError, LimitError):
         raise
     except Exception as error:
         if t.frames or is_from_signal(error):

@@ -30,7 +30,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import models
-from opruntime.errors import DeviceError, Line, is_from_signal
+from opruntime.errors import DeviceError, LimitError, Line, is_from_signal
 from opruntime.ir.graph import Node
 from opruntime.jit import operations, polyfills
 from opruntime.jit._steps import ABSENT, Equals, HasCode, HasType, Is, IsNot, ReadAttribute, SameAs
@@ -232,7 +232,7 @@ class Tracer(Interpreter):
             return error.args[0]
         if type(error) is Raised:
             raise Stop from error.args[0]
-        if isinstance(error, Stop | Exception) and not isinstance(error, DeviceError | SizeMustBeStatic):
+        if isinstance(error, Stop | Exception) and not isinstance(error, DeviceError | LimitError | SizeMustBeStatic):
             stop = error if isinstance(error, Stop) else Stop(str(error))
             stop.line = stop.line or self.line()
             try:

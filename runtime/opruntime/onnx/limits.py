@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from opruntime.errors import LimitError
+
 _MOST_TENSOR_BYTES = 2**37
 _MOST_ITEMS = 1_000_000
 DEEPEST = 32  # protobuf reads no file that goes deeper
@@ -15,7 +17,7 @@ def check_size(what: str, shape: Any, itemsize: int) -> int:
         raise ValueError(f"{what} has the impossible shape {tuple(shape)}")
     if size > _MOST_TENSOR_BYTES:
         problem = f"{what} of shape {tuple(shape)} is too large: it would take {size / 2**30:,.0f} GiB"
-        raise ValueError(f"{problem}, and the limit for one tensor is {_MOST_TENSOR_BYTES // 2**30} GiB")
+        raise LimitError(f"{problem}, and the limit for one tensor is {_MOST_TENSOR_BYTES // 2**30} GiB")
     return size
 
 
