@@ -283,7 +283,7 @@ class _Assigner:
             other.buffer is not ref.buffer for other in others
         ):
             return ref
-        order = self.result_orders.get(node.outputs[0])
+        order = self.result_orders.get(node.outputs[0]) if node.primitive is UPDATE else None  # a scatter wants rows
         return self._copy(
             ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref])
         )
