@@ -91,10 +91,11 @@ public:
 
     bool is_loaded(int value) const { return locations_[value].number != kNone; }
 
-    // Whether this step may overwrite the register of its argument with this index.
+    // Whether this step may overwrite the register of its argument with this index. That must be one that `hold` gave
+    // it: AVX-512's last lanes have a register's number in name only, while another value may be there.
     bool can_overwrite(int index) const {
         const int value = node().arguments[index];
-        return step_->next_uses[index] == Body::kNever && is_loaded(value) && locations_[value].number < count_;
+        return step_->next_uses[index] == Body::kNever && is_loaded(value) && holds_[locations_[value].number] == value;
     }
 
     Operand anywhere(int value) const { return is_loaded(value) ? locations_[value].number : locations_[value].home; }
