@@ -12,7 +12,7 @@ from support.random_programs import ERRORS, RandomProgram
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 5))
-WITHOUT_GRADIENTS = ("while_loop", "eigh", "fftshift")
+WITHOUT_GRADIENTS = ("eigh",)  # of a matrix that is not symmetric, of which it reads one triangle
 
 
 class FloatProgram(RandomProgram):
@@ -103,3 +103,23 @@ def test_the_gradient_is_numpys_slope(seed):
     up, down = loss(*moved(step)), loss(*moved(-step))
     slope = sum((g * d).sum() for g, d in zip(rt.jit(rt.grad(loss))(*moved(0)), direction, strict=True))
     assert slope == pytest.approx((up - down) / (2 * step), rel=1e-3, abs=1e-3 + 1e-6 * abs(up))
+
+
+@pytest.mark.parametrize("seed", range(2 * PROGRAMS))
+def test_forward_mode_and_batches_agree_with_the_gradient(seed):
+    program = FractionProgram(seed, range(14), (*WITHOUT_GRADIENTS, "float32", "unique"))
+    loss = loss_of(lambda *given: program.function(*map(np.copy, given[:3]), *given[3:]))
+    point, *rest = on_floats(program, 0)
+    print(program.source)
+    examples = [point, [np.array(x + 1e-3) for x in point]]
+    want = [rt.grad(loss)(example, *rest) for example in examples]
+    slope = rt.jit(lambda point, *rest: rt.jvp(lambda x: loss(x, *rest), (point,), (point,))[1])(point, *rest)
+    assert slope == pytest.approx(sum((g * x).sum() for g, x in zip(want[0], point, strict=True)), rel=1e-7, abs=1e-7)
+
+    def mapped_loss(stacks):
+        return rt.vmap(loss, (0, None, None))(stacks, *rest).sum()
+
+    stacks = rt.tree.map(lambda *parts: np.stack(parts), *examples)
+    for got in (rt.vmap(rt.grad(loss), (0, None, None))(stacks, *rest), rt.jit(rt.grad(mapped_loss))(stacks)):
+        for gradient, *expected in zip(got, *want, strict=True):
+            assert_allclose(gradient, expected, rtol=1e-7, atol=1e-7)

@@ -9,12 +9,13 @@ import numpy as np
 
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import Size
+from opruntime.ir.symbolic import Size, hint
 from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, shown
 from opruntime.primitives.elementwise import add, cast, multiply
-from opruntime.primitives.views import BASIS, IDENTITY, RESHAPE, TRANSPOSE, reshape, transpose
+from opruntime.primitives.views import BASIS, IDENTITY, RESHAPE, TRANSPOSE, mapped, reshape, transpose
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FEW_COLUMNS = 16  # narrower products waste a vector's lanes, which costs more than to transpose and join them
 
 
 class _Matmul(Primitive):
@@ -41,8 +42,9 @@ class _Matmul(Primitive):
         (a, b), (out,) = operands, node.outputs
         if b.ndim == out.ndim:
             return [_each_times(a, b)]
-        if a.ndim == out.ndim:
+        if a.ndim == out.ndim and hint(b.shape[-1]) < _FEW_COLUMNS:
             return [turned(_each_times(turned(b), turned(a)))]
+        a = mapped(a, node.operands[0], size)
         if a.shape[-1] == 1:  # an outer product, as in the gradient for one example, fuses with what uses it
             return [multiply(cast(a, out.dtype), cast(b, out.dtype))]
         return [matmul(a, b)]
