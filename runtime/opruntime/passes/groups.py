@@ -8,6 +8,7 @@ from opruntime.passes.statements import COMPUTED, Statement, are_disjoint
 
 _LONGEST_SHARED_ROW = 16384  # a longer row would leave the cache between its passes
 _MOST_STATEMENTS = 4096
+_MOST_PARTS = 24  # of a buffer that a loop writes, since each has to be compared with all the others
 _MOST_REPEATED = 256  # of a loop with many reductions, each of whose passes may compute all before it again
 
 
@@ -88,6 +89,7 @@ class Group:
 
     def _agrees(self, member: Member) -> bool:
         """Whether every buffer that it shares with the loop is met at the same index, or not at all."""
+        comparisons = 0
         for index, ref in enumerate(member.refs):
             for other, other_index in self.accesses.get(ref.buffer, ()):
                 if index and other_index:
@@ -96,7 +98,8 @@ class Group:
                 is_same = ref.strides == theirs.strides and ref.offset == theirs.offset
                 if is_same and (other_index or member.is_row_access(index) == other.is_row_access(0)):
                     continue
-                if not are_disjoint(ref, theirs):
+                comparisons += 1
+                if comparisons > _MOST_PARTS or not are_disjoint(ref, theirs):
                     return False
         return True
 
