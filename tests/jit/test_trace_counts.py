@@ -321,3 +321,26 @@ def test_scipy_and_numpys_generators_take_the_arrays_of_a_step_on_the_gpu(cuda):
     for twin in [np.random.default_rng(0)] * 3:
         expected = stats.norm.logpdf(np.arange(3.0) + 1) + twin.normal(2 * np.arange(3.0))
         np.testing.assert_allclose(step(cuda.arange(3.0)).get(), expected)
+
+
+def test_rows_are_written_in_place_between_index_checks(xp):
+    def step(users, items, pair):
+        users[pair[0]] -= items[pair[1]]
+        items[(pair[1] + 1) % 50] -= users[pair[0]]
+
+    f, tables = rt.jit(step), [xp.ones((5000, 8)), xp.ones((5000, 8))]
+    f(*tables, xp.asarray([1, 2]))
+    assert "host" not in f.explain() and f.graph(*tables, xp.asarray([1, 2])).arena_size < 4096
+    assert [float(table.sum()) for table in tables] == [39992, 40000]
+
+
+def test_a_bad_index_keeps_the_rows_written_before_it():
+    def step(table, rows):
+        table[rows[0]] += 1
+        table[rows[1]] += 1
+
+    f, table = rt.jit(step), np.zeros((5000, 8))
+    f(table, np.array([0, 1]))
+    with pytest.raises(IndexError, match="5000"):
+        f(table, np.array([0, 5000]))
+    assert table[:3, 0].tolist() == [2, 1, 0]

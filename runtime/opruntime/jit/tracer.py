@@ -41,6 +41,7 @@ from opruntime.jit.libraries import INDEXERS, is_array_function
 from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
 from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Range
+from opruntime.passes.early_checks import movable_with
 from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import Opaque
@@ -95,8 +96,10 @@ def is_stateless(item: Any) -> bool:
     return is_array_function(item) or kind.__name__ == "_tuplegetter"
 
 
-def may_fail(node: Node) -> bool:
-    return node.primitive is CHECK_INDEX or isinstance(node.primitive, Opaque)
+def _delays_writes(node: Node) -> bool:
+    if node.primitive is CHECK_INDEX:
+        return not movable_with(node, operator.attrgetter("node"))
+    return isinstance(node.primitive, Opaque)
 
 
 class Tracer(Interpreter):
@@ -409,7 +412,7 @@ class Tracer(Interpreter):
         try:
             result = trace.operation(function, arguments, keywords, is_composite=is_composite)
             # Writes wait for the graph's last check, which here would take a copy of the array.
-            if had_large_write and trace.may_stop and any(map(may_fail, trace.graph.nodes[nodes:])):
+            if had_large_write and trace.may_stop and any(map(_delays_writes, trace.graph.nodes[nodes:])):
                 raise Stop
         finally:
             state.line, trace.may_stop = outer

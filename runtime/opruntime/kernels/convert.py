@@ -12,6 +12,7 @@ from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import Graph, Input, Value
 from opruntime.ir.kernel import Home, Instruction, Jump, KernelSpec, Level, Loop, Ref
 from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
+from opruntime.passes.early_checks import check_before_writing
 from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.fusion import Policy, fuse
 from opruntime.passes.launches import gather_loops, loop_small_products
@@ -71,7 +72,7 @@ class _Converter:
 
                 graph = fuse_attention(graph, device.shortest_blocked_attention)
             graph = recompute_cheap_values(fuse_epilogues(graph, device.has_epilogues))
-        lowered = assign_buffers(graph, device, self.checks, places)
+        lowered = assign_buffers(graph if may_share else check_before_writing(graph), device, self.checks, places)
         statements = lowered.statements if may_share else improve_products(lowered.statements)
         # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.
         saves_launches = (
