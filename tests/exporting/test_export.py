@@ -233,3 +233,8 @@ def test_large_weights_go_to_a_file_beside_the_model(exported, path, monkeypatch
     model = exported(lambda x: x @ first @ second, sample(2, 33))
     assert sorted(os.listdir(path.parent)) == ["model.onnx", "model.onnx.data"] and path.stat().st_size < 1000
     agrees(model, lambda x: x @ first @ second, sample(5, 33))
+
+
+def test_a_python_branch_on_a_value_is_refused(tmp_path):
+    with pytest.raises(rt.TraceError, match=r"Python reads a value.*test_export\.py"):
+        rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), tmp_path / "model.onnx")

@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
-from opruntime.errors import DeviceError, TraceError
+from opruntime.errors import DeviceError, Line, TraceError
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Expr, Size, hint, product
 from opruntime.jit._steps import Equals, Extent, HasType, Is, ReadTensor
@@ -73,6 +73,7 @@ class BlockTrace(Trace):
         self.starts_call = True  # or else its arguments are what the frames hold after a host node
         self.may_stop = False  # whether the current operation can be left to the host, and so needs no host node
         self.writes = 0
+        self.lines_that_read: list[Line | None] = []  # a computed value in Python, for which the graph is then kept
         self.has_large_partial_write = False
         self._wanted_device = wanted
         self._met_device_array = self._has_operated = False
@@ -230,6 +231,7 @@ class BlockTrace(Trace):
             return None
         (array,) = self.evaluate([value])
         found = np.array(device_of(array).download(array))
+        self.lines_that_read.append(state.line)
         is_unchanged = ew.equal(reshape(value, ()), literal(found.item(), value.dtype))
         guard(is_unchanged, f"a value that Python reads at line {(state.line or '??')[1]} is no longer {found}", None)
         return found

@@ -10,7 +10,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.backends import device_of
-from opruntime.errors import trace_error
+from opruntime.errors import at_line, trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Expr, symbols_of
@@ -154,6 +154,8 @@ def _attempt(call: _Call, dimensions: Dimensions, t: CallTracer) -> Traced:
     _add_weights(traced, trace, set(map(id, replaced)))
     if any(type(before) in (int, float) for before in replaced):
         traced.refusals.append("it changes a Python number on each call; pass that in and return the new value instead")
+    for line in dict.fromkeys(trace.lines_that_read):
+        traced.refusals.append(at_line("Python reads a value that it computes; write np.where or rt.cond", line))
     if t.generators:
         traced.refusals.append("it draws from NumPy's or Python's random numbers; pass those in instead")
     return traced
