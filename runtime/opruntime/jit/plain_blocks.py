@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -103,5 +104,5 @@ class _Follower(Intercepting):
         return None if function is map else super().frame_for(function, arguments, keywords)
 
     def _is_followed(self, function: Any) -> bool:
-        code = getattr(function, "__code__", None) if type(function) is ops.FunctionType else None
+        code = getattr(function, "__code__", None) if type(function) is FunctionType else None
         return super()._is_followed(function) or any(code is position.code.code for position in self.positions)
