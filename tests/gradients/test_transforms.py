@@ -217,3 +217,11 @@ def test_bad_input_names_the_argument_or_the_op(mode, case):
     with pytest.raises(error, match=message):
         mode(function)(X)
     assert rt.grad(np.sum)(X).tolist() == [1, 1, 1]
+
+
+def test_an_operator_that_declines_leaves_the_work_to_the_tensor():
+    class Scale(float):
+        def __mul__(self, other):
+            return NotImplemented
+
+    assert rt.grad(lambda x: (Scale(2) * x).sum())(np.ones(2)).tolist() == [2, 2]

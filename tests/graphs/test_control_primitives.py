@@ -220,7 +220,7 @@ def test_a_fault_in_a_branch_leaves_what_it_would_have_updated(device):
     def step(w, index):
         def update():
             w[0] = 5
-            w[...] = w * w[index]
+            w[...] = w * w.take(index, mode="raise")
 
         rt.cond(index > 0, update, lambda: None)
 

@@ -186,7 +186,7 @@ class Intercepting(Interpreter):
         return self._frame(method, [function, *arguments], keywords) if type(method) is FunctionType else None
 
     def _is_followed(self, function: Any) -> bool:
-        if type(function) is not FunctionType:
+        if type(function) is not FunctionType or function is polyfills.on_host:
             return False
         scope = function.__globals__
         return scope.get("__name__") in _CALLING_BACK or is_users(function.__code__.co_filename, scope, self._package)
