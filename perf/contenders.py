@@ -4,6 +4,7 @@ A contender takes a workload and a device, and returns `step(*batch) -> float` f
 """
 
 import importlib
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -48,7 +49,12 @@ def in_place_step(xp: Any, value_and_grad: Callable[..., Any]) -> Callable[..., 
 def opruntime_step(work: Workload, xp: Any = np, **options: Any) -> Any:
     import opruntime as rt
 
-    return rt.jit(in_place_step(xp, rt.value_and_grad(partial(work.loss, xp))), **options)
+    def loss_in_tf32(*arguments: Any) -> Array:
+        with rt.autocast("tf32"):
+            return work.loss(xp, *arguments)
+
+    loss = loss_in_tf32 if work.tf32 else partial(work.loss, xp)
+    return rt.jit(in_place_step(xp, rt.value_and_grad(loss)), **options)
 
 
 def opruntime(work: Workload, device: str) -> Step:
@@ -76,6 +82,7 @@ def plain(work: Workload, device: str) -> Step:
 
     `autograd` does not run on CuPy, so there the rest time their forward pass alone: a lower bound.
     """
+    os.environ["CUPY_TF32"] = str(int(work.tf32))
     xp = _array_module(device)
     value_and_grad: Any = partial(_mlp_by_hand, xp)
     if work.loss is not workloads.mlp_loss and device == "cpu":
@@ -96,7 +103,7 @@ def jax_jit(work: Workload, device: str) -> Step:
 
     jax.config.update("jax_platforms", device)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_default_matmul_precision", "tensorfloat32" if work.tf32 else "highest")
 
     def lstm_cell(p: Params, carry: Any, projected: Array) -> Any:
         i, f, g, o = jnp.split(projected + carry[0] @ p["wh"], 4, axis=1)
@@ -170,7 +177,7 @@ def torch_loss(work: Workload) -> Callable[..., Array]:
 def torch_eager(work: Workload, device: str, compiled: bool = False) -> Step:
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = work.tf32
     params = {name: torch.tensor(p, device=device, requires_grad=True) for name, p in work.params.items()}
     adam = torch.optim.Adam(params.values(), RATE, (BETA1, BETA2), EPSILON, fused=True)
     loss_of = torch_loss(work)

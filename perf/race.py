@@ -15,17 +15,18 @@ from pathlib import Path
 
 from contenders import CONTENDERS
 from harness import in_child, save_results
-from workloads import WORKLOADS
+from workloads import REAL_SIZE, WORKLOADS
 
 Runs = dict[str, list[float]]  # "first", "step" and "loss", one of each for every round
 
 TARGETS = {"mlp_tiny": 8, "mlp_small": 2, "mlp_large": 1.2, "lstm": 2, "gpt": 3, "ragged": 2}  # times the fastest peer
 OTHER_TARGET = 1.3
-LOSS_TOLERANCE = 1e-4
+LOSS_TOLERANCE, TF32_LOSS_TOLERANCE = 1e-4, 1e-2
+RACED = REAL_SIZE | WORKLOADS
 
 
 def measure(workload: str, contender: str, device: str) -> dict[str, float]:
-    work = WORKLOADS[workload]()
+    work = RACED[workload]()
     step = CONTENDERS[contender](work, device)
     times, losses, deadline = [], [], math.inf
     for batch in islice(cycle(work.batches), len(work.batches) if work.counts_tracing else 20000):
@@ -52,7 +53,8 @@ def report(workload: str, results: dict[str, Runs], device: str) -> bool:
     ours = medians.get("opruntime")
     peers = [figures for name, figures in medians.items() if name != "opruntime"]
     losses = [peer["loss"] for peer in peers if not math.isnan(peer["loss"])]
-    is_right = not (ours and losses) or abs(ours["loss"] / statistics.median(losses) - 1) < LOSS_TOLERANCE
+    tolerance = TF32_LOSS_TOLERANCE if workload in REAL_SIZE else LOSS_TOLERANCE
+    is_right = not (ours and losses) or abs(ours["loss"] / statistics.median(losses) - 1) < tolerance
     for name, figures in medians.items():
         note = f"{figures['step'] / ours['step']:7.2f}x ours" if ours and figures is not ours else ""
         if figures is ours and peers:
@@ -66,14 +68,15 @@ def report(workload: str, results: dict[str, Runs], device: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(RACED)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="where to save the results")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    options.workloads = options.workloads or list(WORKLOADS if options.device == "cpu" else RACED)
+    if unknown := set(options.workloads) - set(RACED):
         parser.error(f"no workload is called {', '.join(sorted(unknown))}")
     if options.child:
         print(json.dumps(measure(options.workloads[0], options.child, options.device)))

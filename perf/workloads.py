@@ -4,7 +4,7 @@ A loss takes its array module first, so that one text serves NumPy, CuPy, JAX an
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +23,7 @@ class Workload:
     params: Params
     batches: list[tuple[Array, ...]]
     counts_tracing: bool = False  # its figure is the mean over one epoch, first steps included
+    tf32: bool = False  # every contender may use TF32 for its products
 
 
 def _weights(rng: np.random.Generator, rows: int, columns: int) -> Array:
@@ -115,7 +116,9 @@ def text_batch(rng: np.random.Generator, length: int, batch: int = 8) -> tuple[A
     return text[:, :-1].copy(), mask, np.eye(VOCABULARY, dtype=np.float32)[text[:, 1:]]
 
 
-def gpt(lengths: Iterable[int] = (CONTEXT,) * BATCHES, width: int = 64, counts_tracing: bool = False) -> Workload:
+def gpt(
+    lengths: Iterable[int] = (CONTEXT,) * BATCHES, width: int = 64, counts_tracing: bool = False, batch: int = 8
+) -> Workload:
     rng = np.random.default_rng(0)
     shapes = {"embed": (VOCABULARY, width), "position": (CONTEXT, width), "head": (width, VOCABULARY)}
     params = {name: _weights(rng, *shape) for name, shape in shapes.items()}
@@ -124,7 +127,7 @@ def gpt(lengths: Iterable[int] = (CONTEXT,) * BATCHES, width: int = 64, counts_t
             params[f"{name}{i}"] = _weights(rng, rows * width, columns * width)
         for part in "am":
             params |= {f"gain_{part}{i}": np.ones(width, np.float32), f"bias_{part}{i}": np.zeros(width, np.float32)}
-    return Workload(gpt_loss, params, [text_batch(rng, length) for length in lengths], counts_tracing)
+    return Workload(gpt_loss, params, [text_batch(rng, length, batch) for length in lengths], counts_tracing)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -138,4 +141,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp_odd": lambda: mlp((50, 88, 88, 50, 7), batch=50),
     "gru_odd": lambda: recurrent(gru_loss, gates=3, batch=20, steps=25, features=50, size=88),
     "gpt_odd": lambda: gpt((50,) * BATCHES, width=88),
+}
+
+# Large enough to fill a GPU, and too large to race on a CPU.
+REAL_SIZE: dict[str, Callable[[], Workload]] = {
+    "mlp_real": lambda: replace(mlp((784, 4096, 4096, 10), batch=2048), tf32=True),
+    "gpt_real": lambda: replace(gpt(width=768, batch=128), tf32=True),
 }

@@ -207,3 +207,11 @@ def test_optimizers_and_the_loss_scaler_take_cupys_parameters(real_cupy, name, w
         return to_host(params["w"])
 
     np.testing.assert_allclose(trained(real_cupy), trained(np), rtol=1e-5)
+
+
+def test_an_array_that_changes_its_shape_in_place_is_seen_to(real_cupy):
+    x, total = real_cupy.asarray(np.arange(6.0).reshape(2, 3)), rt.jit(lambda x: x.sum(0))
+    assert [total(x).tolist() for _ in range(3)] == [[3, 5, 7]] * 3
+    x.shape = (3, 2)
+    assert total(x).tolist() == [6, 9]
+    assert (total(x[::-1, ::-1]).tolist(), total(x.view(np.int64) * 0).dtype) == ([9, 6], np.int64)

@@ -104,6 +104,7 @@ def test_cublas_signatures_and_constants_match_its_header(driver):
     constants = {
         "CUBLAS_COMPUTE_32F": driver._COMPUTE_32F,
         "CUBLAS_COMPUTE_64F": driver._COMPUTE_64F,
+        "CUBLAS_COMPUTE_32F_FAST_TF32": driver._COMPUTE_TF32,
         "CUBLAS_GEMM_DEFAULT": driver._DEFAULT_ALGORITHM,
         "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": driver._NO_REDUCED_PRECISION_SUMS,
         "CUBLAS_OP_T": 1,

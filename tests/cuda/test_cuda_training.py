@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from support import simulated
+from support import simulated, stand_in
 from support.arrays import to_device, to_host
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -143,7 +143,7 @@ def test_a_parameter_that_is_replaced_for_one_call_is_the_one_updated():
 
 
 def test_arrays_of_more_than_four_billion_elements(cuda):
-    if simulated.is_installed() or cuda.cuda.Device().mem_info[0] < 20 << 30:
+    if simulated.is_installed() or stand_in.is_installed() or cuda.cuda.Device().mem_info[0] < 20 << 30:
         pytest.skip("needs a real GPU with 20 GiB free")
 
     @rt.jit

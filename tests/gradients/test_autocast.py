@@ -112,7 +112,7 @@ def test_the_gpu_multiplies_halves(cuda, half):
 
 @pytest.mark.parametrize("dtype", [np.float32, int, "float8"])
 def test_other_dtypes_are_refused(dtype):
-    with pytest.raises(ValueError, match="autocast: dtype must be float16 or bfloat16"):
+    with pytest.raises(ValueError, match="autocast: dtype must be float16, bfloat16 or"):
         rt.autocast(dtype)
 
 
@@ -129,3 +129,20 @@ def test_ctrl_c_at_the_end_of_a_block_leaves_it_off():
             sys.setprofile(interrupt)
         (lambda: None)()
     assert (a @ a)[0, 0] > 2
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, rt.jit], ids=["eager", "jit"])
+def test_tf32_rounds_the_products_in_its_block_on_a_gpu_and_no_others(device, xp, wrap):
+    fine = np.float32(1 + 2**-15)  # which TF32 rounds to 1
+
+    def loss(w, x, turned_on):
+        with rt.autocast("tf32" if turned_on else None):
+            inside = x @ w
+        return inside[0, 0] + (x @ w.T)[1, 1]
+
+    w, x = xp.asarray(np.eye(160, dtype=np.float32)), xp.asarray(np.full((160, 160), fine))
+    step = wrap(rt.value_and_grad(loss))
+    for turned_on in (True, False):
+        total, gradient = step(w, x, turned_on)
+        inside = np.float32(1) if turned_on and device == "cuda" else fine
+        assert (float(total), float(gradient[2, 0]), float(gradient[1, 2])) == (inside + fine, inside, fine)

@@ -4,6 +4,7 @@ import pytest
 import opruntime as rt
 from opruntime.nn import sliding
 from support.arrays import to_device, to_host
+from support.host import assert_same
 from support.layers import assert_close, by_torch, check, check_step, normal, with_gradients
 
 CASES = {
@@ -131,3 +132,25 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
 def test_bad_shapes_are_named(image, weight, options, message):
     with pytest.raises(ValueError, match=f"conv2d: .*{message}"):
         rt.nn.conv2d(np.zeros(image), np.zeros(weight), **options)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_gpu_unfolds_a_large_batch_in_parts(cuda, monkeypatch, groups):
+    limit = 2 * (5 * 4 * 10 * 9) * 8  # two images
+    monkeypatch.setattr("opruntime.backends.cuda.convolution._MOST_UNFOLDED_BYTES", limit)
+
+    def step(x, weight, bias):
+        def loss(x, weight, bias):
+            y = rt.nn.conv2d(x, weight, bias, padding=1, groups=groups)
+            return (np.maximum(rt.nn.conv2d(y, weight, padding=1, groups=groups) + y, 0) ** 2).sum()
+
+        return rt.value_and_grad(loss, (0, 1, 2))(x, weight, bias)
+
+    for dynamic, batches in ((False, [5]), (True, [7, 2, 9])):
+        jitted = rt.jit(step, device="cuda", dynamic=dynamic)
+        for batch in batches:
+            arguments = normal((batch, 10, 5, 4), (10, 10 // groups, 3, 3), (10,), dtype=np.float64)
+            assert_same(jitted(*arguments), step(*arguments))
+        if not dynamic:
+            workspaces = [b for node in jitted.graph(*arguments).execution_order for b in node.kernel.workspaces]
+            assert max(buffer.count * buffer.dtype.itemsize for buffer in workspaces) == limit

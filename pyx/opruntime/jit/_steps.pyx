@@ -17,6 +17,7 @@ from libc.stdint cimport intptr_t
 from libc.stdlib cimport llabs
 
 from opruntime.backends.cpu._binding cimport MAX_RANK
+from opruntime.backends.cuda._cupy_fields cimport ArrayFields, fields_agree, fields_of
 from opruntime.tracing._tensor cimport Handle
 from opruntime.ir._values cimport Value
 
@@ -512,17 +513,28 @@ cdef class IsHostArray(Extent):
 
 
 cdef class IsDeviceArray(IsHostArray):
-    cdef object device_id
+    cdef int device_id
+    cdef bint reads_fields
 
     def __init__(self, Py_ssize_t source, like, axes):
         super().__init__(source, like, axes)
-        self.device_id = like.data.device_id
+        self.device_id, self.reads_fields = like.data.device_id, fields_agree(like)
 
     cdef int run(self, list registers) except -1:
         cdef intptr_t[MAX_RANK] sizes, strides
         cdef int index
+        cdef ArrayFields* fields
         array = registers[self.source]
-        if type(array) is not self.kind or array.dtype != self.dtype:
+        if type(array) is not self.kind:
+            return False
+        fields = fields_of(array)
+        if self.reads_fields and fields.dtype == <PyObject*>self.dtype:
+            if fields.shape.end - fields.shape.begin != self.rank or fields.data.device_id != self.device_id:
+                return False
+            if fields.data.ptr & (self.itemsize - 1):
+                return False
+            return self.has_layout(fields.data.ptr, fields.shape.begin, fields.strides.begin, registers)
+        if array.dtype != self.dtype:
             return False
         shape, steps, memory = array.shape, array.strides, array.data
         cdef intptr_t address = memory.ptr

@@ -137,7 +137,8 @@ class KernelSpec:
 
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two
     strides is 1. The addend has c's shape and dtype, and may be c itself. Inputs are float32, float64,
-    or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32).
+    or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32). There it may have TF32 as a
+    second attribute.
     gather, scatter: x has any strides. A device that `gathers_in_loops` sees no gather kernel.
     The indices are int64, in range, and of one shape. `combine` is
     None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.

@@ -355,7 +355,7 @@ class _Assigner:
             is_alone = addend.buffer is not inputs[0].buffer and addend.buffer is not inputs[1].buffer
             if is_own and is_alone and self._is_free(addend.buffer) and addend.strides == result.strides:
                 result = addend
-        attributes = node.attributes or (False,)
+        attributes = node.attributes if node.primitive is GEMM else (False, *node.attributes)
         self.lowered.statements.append(Statement("matmul", "matmul", inputs, [result], attributes, node.line))
         return result
 

@@ -13,7 +13,10 @@ from opruntime.primitives.views import RESHAPE
 
 
 class _Gemm(Primitive):
-    """`a @ b`, plus a third operand if there is one, then rectified if its attribute says so."""
+    """`a @ b`, plus a third operand if there is one, then rectified if its first attribute says so.
+
+    The product's own attributes follow.
+    """
 
     name = "matmul"
 
@@ -41,7 +44,7 @@ class _Fuser:
         for node in self.source:
             primitive = node.primitive
             if primitive is MATMUL:
-                self._emit(GEMM, node.operands, (False,), node, node.outputs[0])
+                self._emit(GEMM, node.operands, (False, *node.attributes), node, node.outputs[0])
             elif not (isinstance(primitive, Ufunc) and self._absorbed(node, primitive)):
                 self._keep(node)
         return list(self.nodes)
@@ -96,13 +99,16 @@ class _Fuser:
             addend = self._emit(RESHAPE, (addend,), (shape,), product, Value(shape, dtype))
         if len(product.operands) == 3 and (inner := self._inner_product(product)) is not None:
             del self.nodes[inner]
-            addend = self._emit(GEMM, (*inner.operands, addend), (False,), inner, Value(shape, dtype))
+            addend = self._emit(GEMM, (*inner.operands, addend), inner.attributes, inner, Value(shape, dtype))
         return (*product.operands[:2], addend)
 
     def _rebuild(self, chain: list[Node], out: Value, operands: tuple[Value, ...], relu: bool) -> None:
         for node in chain:
             del self.nodes[node]
         shape = chain[0].outputs[0].shape
-        result = self._emit(GEMM, operands, (relu,), chain[0], out if shape == out.shape else Value(shape, out.dtype))
+        attributes = (relu, *chain[0].attributes[1:])
+        result = self._emit(
+            GEMM, operands, attributes, chain[0], out if shape == out.shape else Value(shape, out.dtype)
+        )
         if result is not out:
             self._emit(RESHAPE, (result,), (out.shape,), chain[0], out)

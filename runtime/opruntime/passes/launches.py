@@ -17,7 +17,7 @@ def loop_small_products(statements: list[Statement]) -> list[Statement]:
 
 
 def _parts(matmul: Statement) -> list[Statement]:
-    (a, b, *addends), (c,), (relu,) = matmul.inputs, matmul.outputs, matmul.detail
+    (a, b, *addends), (c,), (relu, *_) = matmul.inputs, matmul.outputs, matmul.detail
     terms = product(c.shape) * a.shape[-1]
     is_small = type(terms) is int and 0 < terms <= _MOST_LOOPED_TERMS and a.shape[-1] != 1 and a.dtype == c.dtype
     if relu or (not is_small and addends in ([], [c])):

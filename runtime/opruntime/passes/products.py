@@ -124,6 +124,8 @@ class _Stacker:
                 continue
             if statement.op != "matmul" or statement.detail[0] or statement.outputs != last.outputs:
                 break
+            if statement.detail[1:] != last.detail[1:]:  # another precision
+                break
             if [ref.shape for ref in statement.inputs[:2]] != shapes:
                 break
             if statement.inputs[2:] not in ([], last.outputs) and self._is_written_after(statement.inputs[2], position):

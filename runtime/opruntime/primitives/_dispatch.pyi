@@ -9,7 +9,7 @@ class State:
     context: Any
     tapes: tuple[Any, ...]
     line: Line | None
-    autocast: np.dtype[Any] | None
+    autocast: np.dtype[Any] | str | None
     follows_cupy: bool
     @property
     def is_differentiating(self) -> bool: ...

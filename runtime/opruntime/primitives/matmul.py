@@ -14,11 +14,14 @@ from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error,
 from opruntime.primitives.elementwise import add, cast, multiply
 from opruntime.primitives.views import BASIS, IDENTITY, RESHAPE, TRANSPOSE, mapped, reshape, transpose
 
+TF32 = "tf32"
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _FEW_COLUMNS = 16  # narrower products waste a vector's lanes, which costs more than to transpose and join them
 
 
 class _Matmul(Primitive):
+    """With the attribute TF32, the device may round float32 operands to that format."""
+
     name = "matmul"
     strided_operands = (0, 1)
 
@@ -32,31 +35,33 @@ class _Matmul(Primitive):
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         a, b = node.operands
         cotangent = cast(cotangent, a.dtype)
-        return cast(matmul(turned(a), cotangent) if position else matmul(cotangent, turned(b)), a.dtype)
+        factors = (turned(a), cotangent) if position else (cotangent, turned(b))
+        return cast(matmul(*factors, *node.attributes), a.dtype)
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
         (a, b), (of_a, of_b) = node.operands, tangents
-        return [reduce(add, filter(None, [of_a and matmul(of_a, b), of_b and matmul(a, of_b)]))]
+        terms = of_a and matmul(of_a, b, *node.attributes), of_b and matmul(a, of_b, *node.attributes)
+        return [reduce(add, filter(None, terms))]
 
     def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
         (a, b), (out,) = operands, node.outputs
         if b.ndim == out.ndim:
-            return [_each_times(a, b)]
+            return [_each_times(a, b, *node.attributes)]
         if a.ndim == out.ndim and hint(b.shape[-1]) < _FEW_COLUMNS:
-            return [turned(_each_times(turned(b), turned(a)))]
+            return [turned(_each_times(turned(b), turned(a), *node.attributes))]
         a = mapped(a, node.operands[0], size)
         if a.shape[-1] == 1:  # an outer product, as in the gradient for one example, fuses with what uses it
             return [multiply(cast(a, out.dtype), cast(b, out.dtype))]
-        return [matmul(a, b)]
+        return [matmul(a, b, *node.attributes)]
 
 
-def _each_times(a: Value, b: Value) -> Value:
+def _each_times(a: Value, b: Value, *precision: str) -> Value:
     """`a` has a leading axis that `b` lacks. It joins the rows, which makes one large product of many small ones."""
     (size, *stack, rows, inner), depth = a.shape, a.ndim - 3
     if not stack and rows == 1 and size == inner and _is_basis(a):
         return reshape(cast(b, _product_dtype(b)), (size, 1, b.shape[-1]))
     order = (*range(1, depth + 1), 0, depth + 1, depth + 2)
-    result = matmul(reshape(transpose(a, order), (*stack, size * rows, inner)), b)
+    result = matmul(reshape(transpose(a, order), (*stack, size * rows, inner)), b, *precision)
     return transpose(reshape(result, (*stack, size, rows, b.shape[-1])), inverse_permutation(order))
 
 
@@ -84,7 +89,7 @@ def turned(x: Value) -> Value:
 MATMUL = _Matmul()
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, *precision: str) -> Value:
     """Of two stacks of matrices with the same leading axes and one real floating dtype.
 
     The product of float16 or bfloat16 matrices is float32.
@@ -95,4 +100,4 @@ def matmul(a: Value, b: Value) -> Value:
         raise shape_error(f"matmul: {shown(a.shape)} and {shown(b.shape)} are not equal stacks of matrices")
     if not holds(a.shape[-1], operator.eq, b.shape[-2]):
         raise shape_error(f"matmul: inner sizes differ for {shown(a.shape)} and {shown(b.shape)}")
-    return apply(MATMUL, (a, b))
+    return apply(MATMUL, (a, b), *precision)

@@ -1,4 +1,4 @@
-"""`autocast`: matrix products in half precision."""
+"""`autocast`: matrix products in half precision, or in TF32."""
 
 from contextlib import ContextDecorator, suppress
 from typing import Any
@@ -9,6 +9,7 @@ from opruntime.ir.graph import Value
 from opruntime.primitives._dispatch import AutocastBlock
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import cast
+from opruntime.primitives.matmul import TF32
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -17,7 +18,10 @@ def autocast(dtype: Any) -> Any:
     """In this block or decorated function, products of float32 matrices round their operands to `dtype`.
 
     `dtype` is float16 or bfloat16, or None to turn that off again. Sums and results stay float32.
+    With "tf32", a GPU that has that format may round to it, and other devices are left as they are.
     """
+    if isinstance(dtype, str) and dtype == TF32:
+        return _Block(TF32)
     return _Block(None if dtype is None else _half_dtype(dtype))
 
 
@@ -35,12 +39,18 @@ def _half_dtype(name: Any) -> np.dtype[Any]:
     with suppress(TypeError):
         if (dtype := np.dtype(name)).name in ("float16", "bfloat16"):
             return dtype
-    raise ValueError(f"autocast: dtype must be float16 or bfloat16, not {name!r}")
+    raise ValueError(f"autocast: dtype must be float16, bfloat16 or 'tf32', not {name!r}")
 
 
 def rounded(x: Value) -> Value:
     """An operand of a matrix product, in the precision that `autocast` asks for."""
-    return cast(x, state.autocast) if state.autocast is not None and x.dtype == _FLOAT32 else x
+    return cast(x, state.autocast) if isinstance(state.autocast, np.dtype) and x.dtype == _FLOAT32 else x
+
+
+def precision_for(a: Value, b: Value) -> tuple[str, ...]:
+    """The attributes of their product. TF32 came with the GPUs that have bfloat16."""
+    is_wanted = state.autocast is TF32 and a.dtype == _FLOAT32
+    return (TF32,) if is_wanted and state.context.device_for("matmul", a, b).half_matmul else ()
 
 
 def matmul_operands(a: Value, b: Value) -> tuple[Value, Value]:

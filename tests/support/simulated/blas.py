@@ -11,7 +11,7 @@ from support.simulated import cuda_api, machine
 SUCCESS, INVALID_VALUE, EXECUTION_FAILED, NOT_SUPPORTED = 0, 7, 13, 15
 _DTYPES = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}
 # (compute type, type of a and b, type of c), from the manual's table for cublasGemmEx
-_SUPPORTED = {(68, 0, 0), (68, 2, 2), (68, 2, 0), (68, 14, 14), (68, 14, 0), (70, 1, 1)}
+_SUPPORTED = {(68, 0, 0), (68, 2, 2), (68, 2, 0), (68, 14, 14), (68, 14, 0), (70, 1, 1), (77, 0, 0)}
 _handles = {}
 
 
@@ -65,7 +65,7 @@ def _gemm_batched(handle, trans_a, trans_b, m, n, k, alpha, *rest):
     def run():
         ctypes.memset(workspace, 0xFF, workspace_size)  # so that whoever has been given that memory since will notice
         with np.errstate(all="ignore"):
-            total = alpha * (left.astype(scalar) @ right.astype(scalar))
+            total = alpha * (_operand(left, scalar, compute) @ _operand(right, scalar, compute))
             result[...] = total + beta * result.astype(scalar) if beta else total
 
     try:
@@ -73,6 +73,11 @@ def _gemm_batched(handle, trans_a, trans_b, m, n, k, alpha, *rest):
     except machine.CUDARuntimeError:
         return EXECUTION_FAILED
     return SUCCESS
+
+
+def _operand(matrices, scalar, compute):
+    wide = matrices.astype(scalar)
+    return (wide.view(np.int32) >> 13 << 13).view(scalar) if compute == 77 else wide  # TF32 has 10 bits of fraction
 
 
 def _column_major(address, data_type, leading, stride, batch, rows, columns):

@@ -20,7 +20,7 @@ struct Stream {
 
 namespace {
 
-constexpr size_t DEVICE_BYTES = 8ull << 30;
+constexpr size_t DEVICE_BYTES = 80ull << 30;
 constexpr uintptr_t LAST_DEFAULT_STREAM = 2;  // null, legacy and per-thread
 
 std::set<Stream*> capturing;

@@ -20,6 +20,7 @@ from opruntime.backends._arguments import PackedArguments
 from opruntime.backends._slots import DeviceAddress, point_at
 from opruntime.backends.base import Array, Stream
 from opruntime.backends.cuda import driver
+from opruntime.backends.cuda._addresses import Addresses
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.replay import graph_of, replay_for
 from opruntime.backends.cuda.staging import Copies, FixedBuffer, Span, Staged, copy_in, fetch, span_of
@@ -28,7 +29,7 @@ from opruntime.backends.cuda.stream import CudaStream, Launches, Operation, Time
 from opruntime.errors import DeviceError
 
 _MOST_FAILED_CAPTURES = 3
-_ARRAY_ADDRESS, _SLOT_ADDRESS = attrgetter("data.ptr"), attrgetter("ptr")
+_SLOT_ADDRESS = attrgetter("ptr")
 
 
 class _Recorder:
@@ -53,17 +54,12 @@ class _Input:
 class _Residents:
     """The inputs that have never moved. A model has many, so a run checks them all at once."""
 
-    def __init__(self, inputs: Sequence[_Input]) -> None:
-        self._mask = [not held.moves and held.own_address not in (None, -1) for held in inputs]
-        self._slots = [held.slot for held in compress(inputs, self._mask)]
-        self._addresses = [held.own_address for held in compress(inputs, self._mask)]
-        self.others = [position for position, is_resident in enumerate(self._mask) if not is_resident]
-
-    def are_in_place(self, arrays: Sequence[Array]) -> bool:
-        try:
-            return list(map(_ARRAY_ADDRESS, compress(arrays, self._mask))) == self._addresses
-        except (AttributeError, ValueError):  # a NumPy array
-            return False
+    def __init__(self, inputs: Sequence[_Input], arrays: Sequence[Array]) -> None:
+        mask = [not held.moves and held.own_address not in (None, -1) for held in inputs]
+        self._slots = [held.slot for held in compress(inputs, mask)]
+        self._addresses = [held.own_address for held in compress(inputs, mask)]
+        self.others = [position for position, is_resident in enumerate(mask) if not is_resident]
+        self.are_in_place = Addresses(arrays, list(compress(range(len(mask)), mask))).hold_for
 
     def are_bound(self, arrays: Sequence[Array]) -> bool:
         """Another executor of the same graph may have pointed the slots elsewhere."""
@@ -142,7 +138,7 @@ class CudaBinding:
                 (on_host if is_on_host else on_device).append(staged)
                 if held.written:
                     (self._written_on_host if is_on_host else self._written_on_device).append(staged)
-        self._residents = self._residents or _Residents(self._inputs)
+        self._residents = self._residents or _Residents(self._inputs, arrays)
         if on_device or on_host:
             copy_in(self.stream, on_device, on_host)
 

@@ -273,7 +273,7 @@ def launch_raw_kernel(
 # cuBLAS, by ctypes because CuPy's wrappers refuse to run during a capture
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-_COMPUTE_32F, _COMPUTE_64F = 68, 70  # neither rounds inputs to TF32
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_SUMS = 16
 
@@ -339,6 +339,7 @@ class Blas:
         accumulate: bool,
         stream: Stream,
         workspace: Array,
+        tf32: bool = False,
     ) -> None:
         """c = a @ b, or c += a @ b, for sizes (batch, m, n, k)."""
         batch, m, n, k = sizes
@@ -360,7 +361,7 @@ class Blas:
                 "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx",
                 *(self._handle, a.transposed, b.transposed, m, n, k),
                 *(ctypes.addressof(alpha), *a_words, *b_words, ctypes.addressof(beta), *c_words, *[batch] * batched),
-                *(_COMPUTE_64F if is_double else _COMPUTE_32F, _DEFAULT_ALGORITHM),
+                *(_COMPUTE_64F if is_double else _COMPUTE_TF32 if tf32 else _COMPUTE_32F, _DEFAULT_ALGORITHM),
             )
 
 

@@ -27,9 +27,9 @@ class _Placed(NamedTuple):
 class _Gemm(Operation):
     multiplies = True
 
-    def __init__(self, operands: list[_Placed], accumulate: bool) -> None:
+    def __init__(self, operands: list[_Placed], accumulate: bool, tf32: bool) -> None:
         self._forms = [(operand.ref.dtype.name, operand.by_rows) for operand in operands]
-        self._accumulate = accumulate
+        self._options = accumulate, tf32
 
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
         batch, m, n, k = words[:4]
@@ -44,14 +44,14 @@ class _Gemm(Operation):
             )
         )
         if flipped:
-            stream.gemm((batch, n, m, k), (b, a, c), self._accumulate)
+            stream.gemm((batch, n, m, k), (b, a, c), *self._options)
         else:
-            stream.gemm((batch, m, n, k), (a, b, c), self._accumulate)
+            stream.gemm((batch, m, n, k), (a, b, c), *self._options)
 
 
 def matmul(spec: KernelSpec) -> KernelMod:
     a, b, *addends = spec.inputs
-    (c,), (relu,) = spec.outputs, spec.attributes
+    (c,), (relu, *precision) = spec.outputs, spec.attributes
     c_type(c.dtype)  # refuses complex
     mod = KernelMod(work=product(c.shape))
     operands = [_placed(ref) or _in_workspace(mod, ref) for ref in (a, b, c)]
@@ -71,7 +71,7 @@ def matmul(spec: KernelSpec) -> KernelMod:
     words: list[Size | Ref] = [product(c.shape[:-2]), *c.shape[-2:], k]
     for operand in operands:
         words += (operand.ref, operand.leading, operand.batch_stride)
-    mod.launches.append(Launch(_Gemm(operands, accumulate), words))
+    mod.launches.append(Launch(_Gemm(operands, accumulate, bool(precision)), words))
 
     terms = [target] if accumulate else [target, *addends]
     if relu or terms != [c]:

@@ -1,5 +1,7 @@
 """Copies between the caller's arrays and the fixed buffers that captured graphs read and write."""
 
+import array as packed
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from opruntime.backends.base import Array
 from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.kernel import blocks_for, ceil_divide, define_kernel
+from opruntime.backends.cuda.kernel import BLOCK, blocks_for, ceil_divide, define_kernel
 from opruntime.backends.cuda.stream import CudaStream
 
 _COPY_WORDS = 5
@@ -16,6 +18,7 @@ COPY_SPANS = define_kernel("copy_spans", "copy.cuh", _WORDS_PER_LAUNCH, "copy_sp
 _COPY_STRIDED = define_kernel("copy_strided", "copy.cuh", 5 + 2 * 64, "copy_strided(words.as<StridedCopy>());")
 _ALIGNMENT = 256
 _CHUNK = 16  # bytes that a thread copies at once
+TARGET, SOURCE = range(2)
 LARGEST_READ_BY_KERNEL = 1 << 16  # for more host bytes, the copy engine is worth a call of its own
 
 
@@ -69,30 +72,39 @@ class Staged(NamedTuple):
     start: int
 
 
+class _Parameter:
+    """Of one launch of COPY_SPANS."""
+
+    __slots__ = ("blocks", "end", "words")
+
+    def __init__(self, status: Sequence[int]) -> None:
+        self.words = packed.array("q", COPY_SPANS.pack(status, ()))
+        self.blocks, self.end = 0, len(status)
+
+
 class Copies:
     """Gathers copies, so that one launch makes many. `guarded` ones are not made after a fault."""
 
     def __init__(self, stream: CudaStream, *, guarded: bool) -> None:
         self._stream = stream
         self._guarded = guarded
-        self._words: list[int] = []
+        self._function = stream.gpu.library.function(COPY_SPANS)
+        self._launches: list[_Parameter] = []
 
-    def add(self, target: int, source: int, size: int, byte_after_fault: int = -1) -> int | None:
-        """Returns what names the copy to `set_target` and `set_source`, which ignore None."""
+    def add(self, target: int, source: int, size: int, byte_after_fault: int = -1) -> memoryview:
+        """Returns its target and its source, which may be changed before each `launch`."""
         if not size:
-            return None
-        self._words += (blocks_for(ceil_divide(size, _CHUNK)), target, source, size, byte_after_fault)
-        return len(self._words) - _COPY_WORDS
+            return memoryview(packed.array("q", [target, source]))
+        if not self._launches or self._launches[-1].end == len(self._launches[-1].words):
+            self._launches.append(_Parameter(self._stream.status_words(checks=self._guarded)))
+        parameter, blocks = self._launches[-1], blocks_for(ceil_divide(size, _CHUNK))
+        copy = memoryview(parameter.words)[parameter.end : parameter.end + _COPY_WORDS]
+        copy[:] = packed.array("q", [blocks, target, source, size, byte_after_fault])
+        parameter.blocks += blocks
+        parameter.end += _COPY_WORDS
+        return copy[1:3]
 
-    def set_target(self, copy: int | None, target: int) -> None:
-        if copy is not None:
-            self._words[copy + 1] = target
-
-    def set_source(self, copy: int | None, source: int) -> None:
-        if copy is not None:
-            self._words[copy + 2] = source
-
-    def add_result(self, target: int, source: int, size: int, dtype: np.dtype[Any]) -> int | None:
+    def add_result(self, target: int, source: int, size: int, dtype: np.dtype[Any]) -> memoryview:
         """After a fault, floats become NaN, lest they pass for an answer, and integers 0, which is safe as an index."""
         return self.add(target, source, size, 0 if dtype.kind in "biu" else 0xFF)
 
@@ -106,9 +118,8 @@ class Copies:
             self._stream.run(_COPY_STRIDED, blocks_for(like.size), words, guarded=self._guarded)
 
     def launch(self) -> None:
-        for start in range(0, len(self._words), _WORDS_PER_LAUNCH):
-            words = self._words[start : start + _WORDS_PER_LAUNCH]
-            self._stream.run(COPY_SPANS, sum(words[::_COPY_WORDS]), words, checks=self._guarded)
+        for parameter in self._launches:
+            driver.launch(self._function, parameter.blocks, BLOCK, parameter.words.tobytes(), self._stream.current)
 
 
 def copy_in(stream: CudaStream, on_device: list[Staged], on_host: list[Staged]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.backends._slots import DeviceAddress
 from opruntime.backends.base import Array
 from opruntime.backends.cuda import driver
-from opruntime.backends.cuda.staging import LARGEST_READ_BY_KERNEL, Copies, Span, room_for
+from opruntime.backends.cuda.staging import LARGEST_READ_BY_KERNEL, SOURCE, TARGET, Copies, Span, room_for
 from opruntime.backends.cuda.stream import CudaStream, Timeline
 
 
@@ -58,7 +58,7 @@ class SteadyRun:
                 self._on_host.append((staged, self._pinned_size, copy))
                 self._pinned_size += room_for(span)
             else:
-                back = self._copies_out.add(0, start, span.size) if written else None
+                back = self._copies_out.add(0, start, span.size * written)
                 self._on_device.append((position, span.lead, self._copies_in.add(start, 0, span.size), back))
 
     def __call__(self, arrays: list[Array]) -> list[Array] | None:
@@ -87,15 +87,14 @@ class SteadyRun:
             array = arrays[position]
             if isinstance(array, np.ndarray) or array.data.device_id != self._stream.gpu.index:
                 return False
-            self._copies_in.set_source(copy, array.data.ptr - lead)
-            self._copies_out.set_target(back, array.data.ptr - lead)
+            copy[SOURCE] = back[TARGET] = array.data.ptr - lead
         return True
 
     def _run(self, arrays: list[Array], current: driver.Stream) -> list[Array]:
         results = []
         for shape, dtype, size, copy in self._results:
             results.append(result := driver.empty(shape, dtype, size))
-            self._copies_out.set_target(copy, result.data.ptr)
+            copy[TARGET] = result.data.ptr
         if self._stream.status is not None:
             self._stream.status.lower_flag(current)
         if self._on_host:
@@ -114,7 +113,8 @@ class SteadyRun:
                 np.ndarray(shape, dtype, memory, offset + span.lead, strides)[...] = arrays[position]
                 if copy is None:
                     driver.copy(start, address + offset, span.size, current)
-                self._copies_in.set_source(copy, address + offset)
+                else:
+                    copy[SOURCE] = address + offset
             self._copies_in.launch()
         finally:
             gpu.keep_while_in_use(memory, current)

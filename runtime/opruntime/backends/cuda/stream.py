@@ -100,21 +100,24 @@ class CudaStream:
     def run(
         self, kernel: Kernel, blocks: int, words: Sequence[int], guarded: bool = False, checks: bool = False
     ) -> None:
+        if blocks:
+            parameter = kernel.pack(self.status_words(guarded, checks), words)
+            driver.launch(self.gpu.library.function(kernel), blocks, BLOCK, parameter, self.current)
+
+    def status_words(self, guarded: bool = False, checks: bool = False) -> Sequence[int]:
         """A `guarded` kernel returns at once after a fault. One that `checks` gets the status to use as it likes."""
-        if not blocks:
-            return
-        status: Sequence[int] = _NO_STATUS
-        if self.status is not None and (guarded or checks):
-            status = (self.status.flag_address * guarded, self.status.flag_address, self.status.report_address)
-        driver.launch(self.gpu.library.function(kernel), blocks, BLOCK, kernel.pack(status, words), self.current)
+        if self.status is None or not (guarded or checks):
+            return _NO_STATUS
+        return self.status.flag_address * guarded, self.status.flag_address, self.status.report_address
 
     def gemm(
         self,
         sizes: tuple[int, int, int, int],
         matrices: tuple[driver.Matrix, driver.Matrix, driver.Matrix],
         accumulate: bool,
+        tf32: bool,
     ) -> None:
-        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._timeline.blas_workspace)
+        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._timeline.blas_workspace, tf32)
 
     def capture(self, launches: Launches) -> driver.Graph:
         """The launches as a CUDA graph, with the addresses and sizes that they have now."""

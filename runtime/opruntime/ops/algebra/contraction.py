@@ -11,7 +11,7 @@ from opruntime.primitives.dispatch import apply, holds, shape_error, shown
 from opruntime.primitives.matmul import matmul, turned
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import RESHAPE, broadcast_to, transpose
-from opruntime.tracing.autocast import matmul_operands, rounded
+from opruntime.tracing.autocast import matmul_operands, precision_for, rounded
 
 
 def regrouped(x: Value, shape: Shape) -> Value:
@@ -38,7 +38,7 @@ def multiply_stacks(a: Value, b: Value) -> Value:
         stack, a, b = a.shape[:-2], ew.cast(rounded(a), dtype), ew.cast(rounded(b), dtype)
         left, right = regrouped(a, (*stack, rows, 1, inner)), regrouped(turned(b), (*stack, 1, columns, inner))
         return regrouped(sum_of_products(left, right, [a.ndim]), (*stack, rows, columns))
-    return ew.cast(matmul(*matmul_operands(a, b)), dtype)
+    return ew.cast(matmul(*matmul_operands(a, b), *precision_for(a, b)), dtype)
 
 
 def check_inner_sizes(name: str, a: Value, b: Value, a_axes: Sequence[int], b_axes: Sequence[int]) -> None:
