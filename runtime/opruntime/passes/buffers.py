@@ -30,6 +30,7 @@ from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANSPOSE, UPDATE, Alias, Path, View
 
+_COPY_OVERHEAD = 64  # in elements
 _LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
 
 
@@ -119,6 +120,7 @@ class _Assigner:
         self.last_use = {x: index for index, node in enumerate(graph.nodes) for x in node.operands}
         self.last_use.update(dict.fromkeys([*graph.outputs, *graph.writes.values()], len(graph.nodes)))
         self.busy_until: dict[Buffer, int] = {}  # the last use of any value that lies in the buffer
+        self.views: dict[Buffer, list[Value]] = {}  # the values that lie in it and may still be used
         self.now = 0
         self.line: Line | None = None
         for position, (value, strides, _) in enumerate(graph.inputs):
@@ -186,6 +188,7 @@ class _Assigner:
         until = self.last_use.get(value, -1)
         if until > self.busy_until.get(ref.buffer, -1):
             self.busy_until[ref.buffer] = until
+        self.views.setdefault(ref.buffer, []).append(value)
 
     def _ref(self, value: Value) -> Ref:
         ref = self.refs.get(value)
@@ -279,14 +282,27 @@ class _Assigner:
 
     def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:
         """`ref`, or a copy of it, that `node` may overwrite while it reads `others`."""
-        if self._may_overwrite(ref, node.outputs[0], self.now) and all(
-            other.buffer is not ref.buffer for other in others
-        ):
+        is_alone = all(other.buffer is not ref.buffer for other in others)
+        if is_alone and self._may_overwrite(ref, node.outputs[0], len(self.graph.nodes)) and self._vacate(ref):
             return ref
         order = self.result_orders.get(node.outputs[0]) if node.primitive is UPDATE else None  # a scatter wants rows
         return self._copy(
             ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref])
         )
+
+    def _vacate(self, ref: Ref) -> bool:
+        """Free the buffer by copying out the views that are still needed, if they are less than all of `ref`."""
+        if self._is_free(ref.buffer):
+            return True
+        views = self.views[ref.buffer] = [x for x in self.views[ref.buffer] if self.last_use.get(x, -1) > self.now]
+        sizes = [hint(product(view.shape)) + _COPY_OVERHEAD for view in views]
+        if 2 * sum(sizes) > hint(product(ref.shape)) or any(view.node is None for view in views):
+            return False
+        self.views[ref.buffer], self.busy_until[ref.buffer] = [], self.now
+        for view in views:
+            old = self.refs[view]
+            self._bind(view, self._copy(old, _fresh_like(old.shape, old.dtype, [old])))
+        return True
 
     def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
         """The view that `node` overwrites, if the next node only puts the result back there: `x[:, i] = v`."""

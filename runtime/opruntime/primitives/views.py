@@ -215,9 +215,8 @@ class _Update(Primitive):
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         (path,) = node.attributes
-        if position == 0:
-            return update(cotangent, path, full(node.operands[1].shape, 0, cotangent.dtype))
-        return follow(cotangent, path)
+        part = follow(cotangent, path)  # first for either position, so that nothing reads the whole after the update
+        return part if position else update(cotangent, path, full(part.shape, 0, cotangent.dtype))
 
     def differentiates_complex(self, *attributes: Any) -> bool:
         return True
