@@ -122,9 +122,9 @@ def test_plain_arrays_may_change_after_the_call(xp):
 
 
 def test_an_op_without_a_rule_matters_only_if_it_is_needed():
-    jitted = rt.jit(lambda x: (x * x, np.linalg.eigvalsh(x)))
+    jitted = rt.jit(lambda x: (x * x, np.linalg.cond(x)))
     assert rt.grad(lambda x: jitted(x)[0].sum())(np.eye(2)).tolist() == [[2, 0], [0, 2]]
-    with pytest.raises(NotImplementedError, match="eigvalsh"):
+    with pytest.raises(NotImplementedError, match="cond"):
         rt.grad(lambda x: jitted(x)[1].sum())(np.eye(2))
 
 

@@ -1,11 +1,9 @@
-import operator
 
 import numpy as np
 import pytest
 
 import opruntime as rt
 from opruntime import trees
-from opruntime.ops.host.library import call_library
 from support.arrays import to_device
 from support.host import assert_same, check, finite_differences, floats, positive_definite
 
@@ -93,7 +91,7 @@ def test_a_failure_keeps_the_writes_before_it_and_the_function_stays_usable():
 
 def tail(x):
     """A library function that returns a view."""
-    return call_library(operator.itemgetter(slice(1, None)), [x], {})
+    return np.trim_zeros(x)
 
 
 def write_under_a_view(x):
