@@ -91,7 +91,7 @@ def test_a_failure_keeps_the_writes_before_it_and_the_function_stays_usable():
 
 def tail(x):
     """A library function that returns a view."""
-    return np.trim_zeros(x)
+    return np.real_if_close(x)
 
 
 def write_under_a_view(x):
@@ -104,7 +104,7 @@ def write_under_a_view(x):
 @pytest.mark.parametrize("step", [tail, write_under_a_view])
 def test_a_view_that_a_node_cannot_follow_is_not_one_graph(step):
     with pytest.raises(rt.TraceError, match="view"):
-        rt.jit(step).graph(floats(3))
+        rt.jit(step).graph(floats(3) + 0j)
 
 
 def test_results_that_are_views_or_text():

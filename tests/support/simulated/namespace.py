@@ -22,9 +22,11 @@ _CALL_A_METHOD = "sum prod mean max min amax amin var std argmax argmin reshape 
 
 
 def _named(function, name, module):
-    function.__name__ = function.__qualname__ = name
-    function.__module__ = module
-    return function
+    """A function whose globals are that module's by name, since the tracer tells CuPy's code by those."""
+    named = eval("lambda *args, **kwargs: function(*args, **kwargs)", {"__name__": module, "function": function})
+    named.__name__ = named.__qualname__ = name
+    named.__wrapped__ = function
+    return named
 
 
 def _computing(function):
