@@ -196,6 +196,15 @@ _SIMPLE_STATEMENTS = _choices(
     vars($node).update(count=$int)
     assert $bool, $text | w = Vec($array); w += $vector; space.kept = w"""
 )
+# A store through one name and a read through another, which are for one object on the later calls.
+_ALIASED_STATEMENTS = _choices(
+    """table["a"] = $int; history.append(config["a"]) | table[$key] = 1; history.append(len(config))
+    config.pop("b", 0); history.append("b" in table) | xs[0] += 1; history.append(numbers[0])
+    numbers.append($int); history.append(xs[-1]) | xs[-1] = $int; history.append(sum(numbers))
+    node.count += 1; history.append(model.count) | model.bump(); node.bump() | moments[node] = 1; moments[model] = 2
+    x += 1; history.append(y + 0) | y[$index] = $float; history.append(x.sum()) | x -= y; y *= 2"""
+)
+_LATE_ALIASES = "if call > 3: xs, table, node, y = numbers, config, model, (x, x[::-1])[call % 2]"
 _COMPOUND_STATEMENTS = [
     *["if $bool:\n$body", "if $bool:\n$body\nelse:\n$body"] * 2,
     "if $bool:\n    return $result",
@@ -293,7 +302,10 @@ class _Writer:
 
     def program(self):
         rng = self._rng
-        body = "\n".join([*(self._statement(0) for _ in range(rng.randint(1, 4))), self._filled("return $result")])
+        statements, has_aliases = [self._statement(0) for _ in range(rng.randint(1, 4))], rng.random() < 0.25
+        if has_aliases:
+            statements[rng.randrange(len(statements))] = self._filled(rng.choice(_ALIASED_STATEMENTS))
+        body = "\n".join([*statements, self._filled("return $result")])
         used = set(re.findall(r"\w+", body))
         step = [_GLOBALS, *(f"{name} = {value}" for name, value in _LOCALS.items() if name in used), body]
         # A change matters only to a step that reads what it changes.
@@ -302,6 +314,7 @@ class _Writer:
         between = [f"if call {rng.choice(['== 3', '== 5', '> 3', '% 2'])}: {change}" for change in changes]
         between = [line.replace("node.", "other.") for line in between]
         given = [f"{name} = {rng.choice(_choices(forms))}" for name, forms in _ARGUMENTS.items()]
+        given += [_LATE_ALIASES] * has_aliases
         names = ", ".join(_ARGUMENTS)
         return _function(f"step({names})", step) + _function(
             "arguments(call)", [_GLOBALS, *between, *given, f"return {names}"]
