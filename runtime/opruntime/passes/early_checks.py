@@ -14,7 +14,7 @@ _MOST_MOVED = 32  # nodes, for one check
 
 def movable_with(check: Node, producer: Callable[[Value], Node | None]) -> set[Node]:
     """The check and all that it depends on, if that is a little arithmetic on the graph's inputs. Otherwise none."""
-    found, pending = set(), [check]
+    found, pending = set[Node](), [check]
     while pending:
         if (node := pending.pop()) in found:
             continue
