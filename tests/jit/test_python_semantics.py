@@ -297,6 +297,14 @@ def step(x):
 def step(x):
     np.float64(x)[0] += 1
 
+# an error closes the generator of the loop that it leaves
+def step(x):
+    for _ in itertools.accumulate(guarded([1, 2], history)):
+        try:
+            ordered.move_to_end("b")
+        except ValueError:
+            pass
+
 # a view has its base
 def step(x):
     view = x[1:]

@@ -144,7 +144,7 @@ class Interpreter:
                 frame.pc, height, wants_position = handler
                 frame.stack[height:] = [0, error] if wants_position else [error]
                 return True
-            self.frames.pop()
+            self.frames.pop().stack.clear()  # a traceback may hold the frame, yet a loop's generator has to be closed
             if len(self.frames) > depth:
                 try:
                     self.frames[-1].caller()(operations.throw, (error,), NO_KEYWORDS)
