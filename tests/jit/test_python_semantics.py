@@ -572,6 +572,17 @@ def step(x):
         round(n / 3, None), +n, n is None, isinstance(n, bool), [0] * n, 'a' * n, np.int8(100) + n, 2 ** (n * 20),
         np.arange(n).dtype,
     )
+
+# a key that is deleted and stored again goes last
+held = {"a": 1, "b": 2, "c": 3}
+def step(x):
+    first = next(iter(held))
+    del held[first]
+    seen = len(held), list(held.items())
+    held["new"] = x[0]
+    held[first] = 4
+    seen += (list(held.values()), len(held), held.pop("new"))
+    return seen, [key for key in held], (0.5, 1, 2) * x, round(x.sum() / 3, 2)
 """
 ARGUMENTS = """
 def arguments(call):

@@ -198,3 +198,19 @@ def test_a_list_of_layers_with_one_unused_and_loss_scaling(transform):
 
     take()
     np.testing.assert_allclose(layers[0].w, before - 2 * X.sum(0)[:, None])
+
+
+def test_adam_finds_each_parameters_count_in_an_object_with_settings():
+    class Model:
+        def __init__(self):
+            self.activation, self.bias, self.depth, self.weight = "tanh", np.ones(2), 2, np.ones(2)
+
+    def train(model, optimizer):
+        optimizer.update(model, rt.grad(lambda m: (m.weight * m.bias).sum())(model))
+
+    models = [Model(), Model()]
+    for model, take in zip(models, [train, rt.jit(train, strict=True)], strict=True):
+        optimizer = rt.optim.Adam(model, 0.1)
+        optimizer.step_count[...], optimizer.skipped[...] = 9, [0, 8]
+        take(model, optimizer)
+    np.testing.assert_allclose([models[1].bias, models[1].weight], [models[0].bias, models[0].weight])

@@ -155,7 +155,8 @@ def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[...,
 def length(t: Tracer, container: Any) -> Any:
     if type(container) is not Place:
         return _base(container).__len__(container)
-    if t.heap.stores(container, is_growth_known=True) and issubclass(type(container.value), dict):
+    is_changed = t.heap.stores(container, is_growth_known=True) or t.heap.deleted(container)
+    if is_changed and issubclass(type(container.value), dict):
         return len(entries(t, container))
 
     def find() -> Place:
@@ -185,7 +186,7 @@ def entries(t: Tracer, mapping: Any) -> dict[Any, Any]:
     """A dict's items, in order."""
     if type(mapping) is not Place:
         return dict(_base(mapping).items(mapping))
-    stores, real = t.heap.stores(mapping), mapping.value
+    stores, real = t.heap.stores(mapping, is_growth_known=True), mapping.value
 
     def find() -> list[Any]:
         _check_unrolling(t, mapping)
@@ -198,7 +199,8 @@ def entries(t: Tracer, mapping: Any) -> dict[Any, Any]:
             t.heap.found(mapping, key, place)
         return list(keys)
 
-    return {key: item(t, mapping, key) for key in t.heap.read(mapping, _KEYS, find)} | stores
+    deleted = set(t.heap.deleted(mapping))
+    return {key: item(t, mapping, key) for key in t.heap.read(mapping, _KEYS, find) if key not in deleted} | stores
 
 
 def items(t: Tracer, iterable: Any) -> list[Any]:
@@ -342,12 +344,17 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
     known, witness = set(keys), None
     if type(mapping) is not Place:  # its own iterator knows of any change
         witness = getattr(_base(mapping), "__iter__" if step > 0 else "__reversed__")(mapping)
-    stored = len(t.heap.stores(mapping).keys() - known) if type(mapping) is Place else 0
+
+    def changes() -> tuple[int, int]:
+        stores = t.heap.stores(mapping, is_growth_known=not is_set)
+        return len(stores.keys() - known), len(t.heap.deleted(mapping))
+
+    before = changes() if type(mapping) is Place else None
 
     def is_intact() -> bool:
         if type(mapping) is not Place:
             return list(map(id, members(t, mapping)))[::step] == list(map(id, keys))
-        return not t.heap.is_blurred(mapping) and len(t.heap.stores(mapping).keys() - known) == stored
+        return not t.heap.is_blurred(mapping) and changes() == before
 
     def fetch(index: int) -> Any:
         t.changing(made)

@@ -18,7 +18,7 @@ class _Contents:
         self.found: dict[Hashable, Any] = {}
         self.stored: dict[Hashable, list[Any]] = {}  # the operands of each store, whose last is the item
         self.appended: list[Any] = []
-        self.has_deletions = False
+        self.deleted: list[Any] = []  # keys, which may have been stored again since
         self.is_blurred = False  # a store may have changed any item but those in `stored`
 
 
@@ -85,17 +85,19 @@ class Heap:
     def appended(self, owner: Place) -> list[Any]:
         return self._access(owner, WHOLE).appended
 
+    def deleted(self, owner: Place) -> list[Any]:
+        return self._access(owner, WHOLE).deleted
+
     def is_blurred(self, owner: Place) -> bool:
         """Whether the block can no longer tell which items it has."""
-        contents = self._access(owner, WHOLE)
-        return contents.is_blurred or contents.has_deletions
+        return self._access(owner, WHOLE).is_blurred
 
     def stores(self, owner: Place, *, is_growth_known: bool = False) -> dict[Any, Any]:
-        """The items that the block has stored, by key. Any other change stops it, but for those that are `appended`."""
+        """The items that the block has stored, by key. Any other change stops it, unless `appended` or `deleted`."""
         contents = self._access(owner, WHOLE)
-        if contents.is_blurred or contents.has_deletions or (contents.appended and not is_growth_known):
+        if contents.is_blurred or ((contents.appended or contents.deleted) and not is_growth_known):
             raise Stop(f"reading {owner.name} after changing it")
-        return {key: operands[-1] for key, operands in contents.stored.items()}
+        return {key: operands[-1] for key, operands in contents.stored.items() if operands[-1] is not ABSENT}
 
     def store(self, owner: Place, key: Any, function: Callable[..., Any], *operands: Any) -> None:
         """`function(owner, *operands)` puts the last operand at `key`. Only the last store at a key is done."""
@@ -108,6 +110,7 @@ class Heap:
             return
         if is_vague or contents.is_blurred:
             contents.stored, contents.is_blurred = {}, True
+        contents.stored.pop(identity, None)  # a key that was deleted goes last
         contents.stored[identity] = [owner, *operands]
         self.effects.append((function, contents.stored[identity]))
 
@@ -115,7 +118,8 @@ class Heap:
         if _is_vague(key):
             return self.change(owner, dict.__delitem__, key)
         contents = self._note_writer(owner, key)
-        contents.stored[_identity(key)], contents.has_deletions = [ABSENT], True
+        contents.stored[_identity(key)] = [ABSENT]
+        contents.deleted.append(key)
         self.effects.append((dict.__delitem__, [owner, key]))
 
     def append(self, owner: Place, item: Any) -> None:

@@ -246,6 +246,8 @@ class Opening:
             return pinned(t, item) if type(item) is Place else item
         if kind in (str, Range, slice):
             return for_rule(t, item)
+        if type(item) is MethodType:  # of an object that opruntime has made
+            return MethodType(item.__func__, self.of(item.__self__, depth))
         is_callable = kind in (Closure, Bound) or callable(real)
         is_object = (
             kind not in STAND_INS and models.is_object(real) and (type(item) is not Place or models.holds_array(real))
@@ -281,7 +283,7 @@ class Opening:
         if models.holds_array(real) and not isinstance(real, np.generic):
             return self.of(item, depth)
         t.type_of(item)
-        return Setting(item)
+        return None if real is None else Setting(item)
 
     def _blank(self, item: Any, kind: Any, depth: int) -> Any:
         if not issubclass(kind, CONTAINERS):

@@ -96,7 +96,7 @@ def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any,
     if name == "mul" and issubclass(second, SEQUENCES) and issubclass(t.type_of(a), np.generic):
         raise Stop  # an integer repeats it
     if any(issubclass(kind, Overrides | np.generic) for kind in (first, second)) and not (
-        issubclass(first, SEQUENCES) and (name == "mul" or is_in_place)
+        issubclass(first, SEQUENCES) and (is_in_place or (name == "mul" and not (type(b) is Tensor and b.ndim)))
     ):
         return t.natively(function, [for_rule(t, a, as_array=True), for_rule(t, b, as_array=True)])
     if issubclass(first, CONTAINERS) or issubclass(second, CONTAINERS):
@@ -325,6 +325,8 @@ def _unary(function: Function, name: str, t: Tracer, item: Any, *rest: Any, **ke
         return object_arrays.arithmetic(t, function, [item], is_in_place=False)
     if type(item) is Tensor and function is not round:
         return t.natively(function, [item])
+    if type(item) is Tensor and item._is_scalar and item.dtype.kind in "iuf" and rest and t.type_of(rest[0]) is int:
+        return t.natively(round, [item, constant(t, rest[0])])
     if type(item) is Symbolic and not (_is_late(item) and t.may_stop and function is not operator.neg):
         return t.natively(function, [item, *[for_rule(t, part) for part in rest]], keywords)
     return compute(t, function, [item, *rest], keywords)

@@ -125,6 +125,8 @@ class Results:
         kind = type(item)
         if kind is Bound:
             return _method, item.function, item.owner
+        if kind is MethodType:
+            return MethodType, item.__func__, item.__self__
         if kind is View:
             return item.method, item.mapping
         if kind is ObjectVector:

@@ -177,7 +177,7 @@ class Adam(Optimizer):
 
     def _places(self) -> dict[Path, int]:
         """Sorted, so that a checkpoint fits however the dicts were filled."""
-        paths = [path for path, mean in models.leaves_by_path(self.mean).items() if mean is not None]
+        paths = models.arrays_by_path(self.mean)
         return {path: place for place, path in enumerate(sorted(paths, key=trees.dotted))}
 
     def _factors(self, rate: Any, count: Array, dtypes: DTypes) -> dict[Path, list[Array]]:
