@@ -236,5 +236,6 @@ def test_large_weights_go_to_a_file_beside_the_model(exported, path, monkeypatch
 
 
 def test_a_python_branch_on_a_value_is_refused(tmp_path):
+    pytest.importorskip("onnx.backend")
     with pytest.raises(rt.TraceError, match=r"Python reads a value.*test_export\.py"):
         rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), tmp_path / "model.onnx")
