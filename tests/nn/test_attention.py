@@ -265,7 +265,6 @@ def test_memory_grows_with_the_length_and_not_its_square():
 
 def test_it_is_exported_as_plain_ops_and_found_again_when_loaded(tmp_path):
     pytest.importorskip("onnx.backend")
-    pytest.importorskip("onnx")
     arrays = arrays_for((2,), 40, 40)[:3]
     rt.onnx.export(causal, arrays, tmp_path / "attention.onnx")
     model = rt.onnx.load(tmp_path / "attention.onnx")

@@ -79,6 +79,8 @@ def _wrapped(item, originals):
 class ufunc:
     """It ignores `__array_ufunc__`, and heeds only CuPy's own hook, on positional arguments."""
 
+    __module__ = "cupy"
+
     def __init__(self, function):
         self._function = function
         self.name = self.__name__ = "cupy_true_divide" if function is np.divide else f"cupy_{function.__name__}"
