@@ -155,7 +155,7 @@ def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[...,
 def length(t: Tracer, container: Any) -> Any:
     if type(container) is not Place:
         return _base(container).__len__(container)
-    is_changed = t.heap.stores(container, is_growth_known=True) or t.heap.deleted(container)
+    is_changed = t.heap.stores(container, is_resize_known=True) or t.heap.deleted(container)
     if is_changed and issubclass(type(container.value), dict):
         return len(entries(t, container))
 
@@ -186,7 +186,7 @@ def entries(t: Tracer, mapping: Any) -> dict[Any, Any]:
     """A dict's items, in order."""
     if type(mapping) is not Place:
         return dict(_base(mapping).items(mapping))
-    stores, real = t.heap.stores(mapping, is_growth_known=True), mapping.value
+    stores, real = t.heap.stores(mapping, is_resize_known=True), mapping.value
 
     def find() -> list[Any]:
         _check_unrolling(t, mapping)
@@ -218,7 +218,7 @@ def items(t: Tracer, iterable: Any) -> list[Any]:
 
 
 def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
-    stores = t.heap.stores(sequence, is_growth_known=True)
+    stores = t.heap.stores(sequence, is_resize_known=True)
 
     def find() -> list[Place]:
         _check_unrolling(t, sequence)
@@ -346,7 +346,7 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
         witness = getattr(_base(mapping), "__iter__" if step > 0 else "__reversed__")(mapping)
 
     def changes() -> tuple[int, int]:
-        stores = t.heap.stores(mapping, is_growth_known=not is_set)
+        stores = t.heap.stores(mapping, is_resize_known=not is_set)
         return len(stores.keys() - known), len(t.heap.deleted(mapping))
 
     before = changes() if type(mapping) is Place else None

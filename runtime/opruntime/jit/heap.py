@@ -92,10 +92,10 @@ class Heap:
         """Whether the block can no longer tell which items it has."""
         return self._access(owner, WHOLE).is_blurred
 
-    def stores(self, owner: Place, *, is_growth_known: bool = False) -> dict[Any, Any]:
-        """The items that the block has stored, by key. Any other change stops it, unless `appended` or `deleted`."""
+    def stores(self, owner: Place, *, is_resize_known: bool = False) -> dict[Any, Any]:
+        """The items that the block has stored, by key. A resize stops it, unless the caller allows for that."""
         contents = self._access(owner, WHOLE)
-        if contents.is_blurred or ((contents.appended or contents.deleted) and not is_growth_known):
+        if contents.is_blurred or ((contents.appended or contents.deleted) and not is_resize_known):
             raise Stop(f"reading {owner.name} after changing it")
         return {key: operands[-1] for key, operands in contents.stored.items() if operands[-1] is not ABSENT}
 
