@@ -15,7 +15,7 @@ CALLS = 8
 _DEEPEST_EXPRESSION, _DEEPEST_STATEMENT = 2, 2
 
 
-def _choices(text):
+def choices(text):
     """Templates are separated by ` | ` or by a line's end."""
     return [part.strip() for line in text.strip().splitlines() for part in line.split(" | ")]
 
@@ -168,9 +168,9 @@ _EXPRESSIONS = {
     ),
     "error": ("ValueError | LookupError | ArithmeticError | Exception | Exception | (IndexError, KeyError)",) * 2,
 }
-_EXPRESSIONS = {kind: tuple(map(_choices, forms)) for kind, forms in _EXPRESSIONS.items()}
+_EXPRESSIONS = {kind: tuple(map(choices, forms)) for kind, forms in _EXPRESSIONS.items()}
 
-_SIMPLE_STATEMENTS = _choices(
+_SIMPLE_STATEMENTS = choices(
     """$int_place = $int | $int_place = $int | $int_place += $int | $int_place += 1 | i = $int | f = $float
     $int_place, $int_place = $int, $int | $int_place = $int_place = $int | i, *ys = $int, *$iterable | i, n = $list
     factor = $float | s = $scalar | s += $float | flag = bool($bool) | label = $key | ys = $list | d = $dict | o = $node
@@ -197,7 +197,7 @@ _SIMPLE_STATEMENTS = _choices(
     assert $bool, $text | w = Vec($array); w += $vector; space.kept = w"""
 )
 # A store through one name and a read through another, which are for one object on the later calls.
-_ALIASED_STATEMENTS = _choices(
+_ALIASED_STATEMENTS = choices(
     """table["a"] = $int; history.append(config["a"]) | table[$key] = 1; history.append(len(config))
     config.pop("b", 0); history.append("b" in table) | xs[0] += 1; history.append(numbers[0])
     numbers.append($int); history.append(xs[-1]) | xs[-1] = $int; history.append(sum(numbers))
@@ -237,9 +237,9 @@ _COMPOUND_STATEMENTS = [
     "with np.errstate(divide='raise'):\n    1 / ($vector + 0.5 * $int)\n$body",
     "def call(k, *rest, by=$int):\n    nonlocal i\n    i = k + by\n    $plain\n    return $int",
 ]
-_PLAIN_STATEMENTS = _choices("history.append(k) | print(k) | $array[0] = k | model.count = $int | pass")
+_PLAIN_STATEMENTS = choices("history.append(k) | print(k) | $array[0] = k | model.count = $int | pass")
 
-_OUTSIDE_CHANGES = _choices(
+_OUTSIDE_CHANGES = choices(
     """ticks = call | factor = call / 2 | flag = not flag | label = 'abc'[call % 3] | mode = Mode(call % 2 + 1)
     weights += 1 | weights = weights + 1 | weights = bias | model.w = weights | node.w = row | space.v = grid[call % 2]
     params["u"] = params["w"] | params["c"] = bias | layers.reverse() | layers[0] = bias[::-1] | ids[0] = call % 4
@@ -271,14 +271,6 @@ _LOCALS = {"i": "1", "f": "0.5", "s": "x[1]", "v": "y", "ys": "[2, 0, 1]", "d": 
 _LOCALS |= {"it": "iter((1, 2, 3))", "call": "abs"}
 
 
-def random_program(seed):
-    """The source of `step` and of `arguments`, as `twin_runs.compare` takes it."""
-    writer = _Writer(random.Random(seed))
-    while not _compiles(source := writer.program()):  # `:=` may not stand everywhere
-        pass
-    return source
-
-
 def _compiles(source):
     try:
         symtable.symtable(source, "<program>", "exec")
@@ -287,9 +279,17 @@ def _compiles(source):
     return True
 
 
-class _Writer:
-    def __init__(self, rng):
-        self._rng, self._used = rng, []
+class Writer:
+    expressions = _EXPRESSIONS
+
+    def __init__(self, seed):
+        self._rng, self._used = random.Random(seed), []
+
+    def program(self):
+        """The source of `step` and of `arguments`, as `twin_runs.compare` takes it."""
+        while not _compiles(source := self._draft()):  # `:=` may not stand everywhere
+            pass
+        return source
 
     def _chosen(self, templates):
         """Often one that has a name in common with the program so far, so that reads and stores meet."""
@@ -300,20 +300,24 @@ class _Writer:
         self._used += re.findall(r"(?<![\w.$])[a-z]{2,}(?=[.\[]|$)", template)
         return template
 
-    def program(self):
+    def _draft(self):
         rng = self._rng
         statements, has_aliases = [self._statement(0) for _ in range(rng.randint(1, 4))], rng.random() < 0.25
         if has_aliases:
             statements[rng.randrange(len(statements))] = self._filled(rng.choice(_ALIASED_STATEMENTS))
-        body = "\n".join([*statements, self._filled("return $result")])
+        return self._functions("\n".join([*statements, self._filled("return $result")]), has_aliases)
+
+    def _functions(self, body, has_aliases, more_changes=()):
+        rng = self._rng
         used = set(re.findall(r"\w+", body))
         step = [_GLOBALS, *(f"{name} = {value}" for name, value in _LOCALS.items() if name in used), body]
         # A change matters only to a step that reads what it changes.
-        changes = [change for change in _OUTSIDE_CHANGES if re.match(r"(vars\()?(\w+)", change)[2] in used]
+        changes = [*_OUTSIDE_CHANGES, *more_changes]
+        changes = [change for change in changes if re.match(r"(vars\()?(\w+)", change)[2] in used]
         changes = rng.sample(changes, min(len(changes), 2)) + rng.sample(_OUTSIDE_CHANGES, 1)
         between = [f"if call {rng.choice(['== 3', '== 5', '> 3', '% 2'])}: {change}" for change in changes]
         between = [line.replace("node.", "other.") for line in between]
-        given = [f"{name} = {rng.choice(_choices(forms))}" for name, forms in _ARGUMENTS.items()]
+        given = [f"{name} = {rng.choice(choices(forms))}" for name, forms in _ARGUMENTS.items()]
         given += [_LATE_ALIASES] * has_aliases
         names = ", ".join(_ARGUMENTS)
         return _function(f"step({names})", step) + _function(
@@ -334,7 +338,7 @@ class _Writer:
         return re.sub(r"\$(?!body)(\w+)", lambda found: self._expression(found[1], depth, template), template)
 
     def _expression(self, kind, depth, within):
-        leaves, others = _EXPRESSIONS[kind]
+        leaves, others = self.expressions[kind]
         is_leaf = depth >= _DEEPEST_EXPRESSION or self._rng.random() < 0.3 + 0.3 * depth
         if re.search(r"f'.*\{\$", within):  # before Python 3.12, these cannot hold quotes of their own kind
             is_leaf, leaves = True, [leaf for leaf in leaves if "'" not in leaf]

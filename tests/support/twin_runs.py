@@ -1,5 +1,6 @@
 """Runs a program with and without `rt.jit`, and compares all that the two runs leave to be seen."""
 
+import ast
 import contextlib
 import functools
 import io
@@ -21,6 +22,12 @@ import opruntime as rt
 
 _WORLD_FILE = Path(__file__).with_name("python_world.py")
 _WORLD = compile(_WORLD_FILE.read_text(), str(_WORLD_FILE), "exec")
+_IMPORTED = {"__name__", "__doc__", "__builtins__"} | {  # both runs have the same ones
+    alias.asname or alias.name
+    for node in ast.parse(_WORLD_FILE.read_text()).body
+    if isinstance(node, ast.Import | ast.ImportFrom)
+    for alias in node.names
+}
 _FILE = "<program>"
 _ATOMS = (int, bool, str, bytes, type(None))
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -66,7 +73,7 @@ def _run(code, calls, wrap):
         seen[f"the result of call {call}"] = Description().of(result)
         seen[f"the text of call {call}"] = _ADDRESS.sub("", printed.getvalue())
     whole = Description()
-    seen |= {name: whole.of(item) for name, item in sorted(world.items()) if not name.startswith("__")}
+    seen |= {name: whole.of(world[name]) for name in sorted(world.keys() - _IMPORTED)}
     seen |= {f"the result and arguments of call {call}, at the end": whole.of(x) for call, x in enumerate(kept)}
     seen["the memory that arrays share"] = whole.shared_memory()
     return seen, raises, step
