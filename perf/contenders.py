@@ -153,6 +153,16 @@ def torch_loss(work: Workload) -> Callable[..., Array]:
             x = torch.addmm(p[f"b{i}"], x, p[f"w{i}"]).relu()
         return nn.cross_entropy(torch.addmm(p[f"b{last}"], x, p[f"w{last}"]), y)
 
+    def vae(p: Params, x: Array, noise: Array) -> Array:
+        def layer(name: str, x: Array) -> Array:
+            return torch.addmm(p[f"{name}.bias"], x, p[name])
+
+        hidden = layer("encode", x).tanh()
+        mean, log_variance = layer("mean", hidden), layer("log_variance", hidden)
+        logits = layer("pixels", layer("decode", mean + (0.5 * log_variance).exp() * noise).tanh())
+        surprise = nn.binary_cross_entropy_with_logits(logits, x, reduction="sum")
+        return (surprise - 0.5 * (1 + log_variance - mean * mean - log_variance.exp()).sum()) / len(x)
+
     def recurrent(p: Params, x: Array, y: Array) -> Array:
         zero = x.new_zeros(1, len(x), len(p["wh"]))
         weights = [p["wx"].T.contiguous(), p["wh"].T.contiguous(), p["b"], torch.zeros_like(p["b"])]
@@ -171,7 +181,7 @@ def torch_loss(work: Workload) -> Callable[..., Array]:
             x = x + nn.gelu(u, approximate="tanh") @ p[f"down{i}"]
         return nn.cross_entropy((x @ p["head"]).flatten(0, 1), y.flatten(0, 1))
 
-    return {workloads.mlp_loss: mlp, workloads.gpt_loss: gpt}.get(work.loss, recurrent)
+    return {workloads.mlp_loss: mlp, workloads.vae_loss: vae, workloads.gpt_loss: gpt}.get(work.loss, recurrent)
 
 
 def torch_eager(work: Workload, device: str, compiled: bool = False) -> Step:

@@ -1,4 +1,4 @@
-"""Work of real sizes: a ResNet-20, long causal attention, and a sweep of matrix products.
+"""Work of real sizes: a ResNet-20, long causal attention, a GPT-2, a long formula, and a sweep of matrix products.
 
 Each contender runs in a process of its own, since an idle BLAS thread spins and would slow down the next.
 """
@@ -15,6 +15,7 @@ import numpy as np
 
 from contenders import in_place_step, training_state
 from harness import in_child
+from language_model import token_calls, training_calls
 from workloads import BETA1, BETA2, CLASSES, EPSILON, RATE, Array, Params, Workload
 
 Calls = Iterator[tuple[str, Callable[[], Any]]]  # each row's name, and what it times
@@ -124,6 +125,28 @@ def attention_calls(contender: str) -> Calls:
     yield "", lambda: torch.autograd.grad(attend(), qkv, cotangent.detach())[0]
 
 
+def _long_formula(x: Array, y: Array) -> Array:
+    terms = [x, y]
+    for k in range(2, 120):
+        terms.append(0.4 * terms[k // 2] * terms[k - 1] + 0.1 * terms[k // 3])
+    return terms[-1] + terms[-2]
+
+
+def formula_calls(contender: str) -> Calls:
+    arrays = np.random.default_rng(0).random((2, 250_000))
+    if contender == "opruntime":
+        import opruntime as rt
+
+        yield "", partial(rt.jit(_long_formula), *arrays)
+        return
+
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    formula, (x, y) = jax.jit(_long_formula), map(jax.device_put, arrays)
+    yield "", lambda: formula(x, y).block_until_ready()
+
+
 # Rows, depth and columns: squares, layers, a few rows, a few columns, long sums, short sums, and odd sizes.
 PRODUCTS = [
     *[(size, size, size) for size in (64, 200, 512, 1500)],
@@ -175,6 +198,9 @@ CASES = {
     "resnet_training": Case(partial(resnet_calls, True), ("PyTorch",), 0.7),
     "resnet_inference": Case(partial(resnet_calls, False), ("PyTorch",), 0.4),
     "attention": Case(attention_calls, ("PyTorch",), 1),
+    "distilgpt2_token": Case(token_calls, ("PyTorch",), 0.7),
+    "distilgpt2_training": Case(training_calls, ("PyTorch",), 1.5),
+    "long_formula": Case(formula_calls, ("jax.jit",), 0.4),
     "products_float32": Case(partial(product_calls, "float32"), ("NumPy", "PyTorch"), 0.012),
     "products_float64": Case(partial(product_calls, "float64"), ("NumPy", "PyTorch"), 0.012),
 }

@@ -65,6 +65,29 @@ def mlp(widths: Sequence[int], batch: int) -> Workload:
     return Workload(mlp_loss, params, _labelled(rng, (batch, widths[0]), widths[-1]))
 
 
+def vae_loss(xp: Any, p: Params, x: Array, noise: Array) -> Array:
+    def layer(name: str, x: Array) -> Array:
+        return x @ p[name] + p[f"{name}.bias"]
+
+    hidden = xp.tanh(layer("encode", x))
+    mean, log_variance = layer("mean", hidden), layer("log_variance", hidden)
+    logits = layer("pixels", xp.tanh(layer("decode", mean + xp.exp(0.5 * log_variance) * noise)))
+    surprise = xp.clip(logits, 0, None) - logits * x + xp.log1p(xp.exp(-xp.abs(logits)))
+    return (surprise.sum() - 0.5 * (1 + log_variance - mean * mean - xp.exp(log_variance)).sum()) / len(x)
+
+
+def vae(batch: int, pixels: int, hidden: int, latent: int) -> Workload:
+    rng, params = np.random.default_rng(0), {}
+    shapes = {"encode": (pixels, hidden), "mean": (hidden, latent), "log_variance": (hidden, latent)}
+    for name, shape in (shapes | {"decode": (latent, hidden), "pixels": (hidden, pixels)}).items():
+        params |= {name: _weights(rng, *shape), f"{name}.bias": np.zeros(shape[1], np.float32)}
+    batches = [
+        (rng.random((batch, pixels), np.float32), rng.standard_normal((batch, latent), np.float32))
+        for _ in range(BATCHES)
+    ]
+    return Workload(vae_loss, params, batches)
+
+
 def lstm_loss(xp: Any, p: Params, x: Array, y: Array) -> Array:
     size = p["wh"].shape[0]
     h = c = xp.zeros_like(x[:, 0] @ p["wx"][:, :size])
@@ -137,10 +160,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "lstm": lambda: recurrent(lstm_loss, gates=4, batch=16, steps=32, features=32, size=64),
     "gpt": gpt,
     "ragged": lambda: gpt(np.random.default_rng(1).integers(17, CONTEXT + 1, size=200).tolist(), counts_tracing=True),
-    # Sizes that fill no vector, and another cell.
+    # Sizes that fill no vector, and other kinds of model.
     "mlp_odd": lambda: mlp((50, 88, 88, 50, 7), batch=50),
     "gru_odd": lambda: recurrent(gru_loss, gates=3, batch=20, steps=25, features=50, size=88),
     "gpt_odd": lambda: gpt((50,) * BATCHES, width=88),
+    "vae_odd": lambda: vae(batch=37, pixels=197, hidden=75, latent=11),
 }
 
 # Large enough to fill a GPU, and too large to race on a CPU.
