@@ -7,6 +7,8 @@ compiled for AVX-512 to a caller on a processor without it.
 import os
 import platform
 import shlex
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +24,10 @@ KERNEL_FLAGS = [
     *("-std=c++17", "-O2", "-g0", "-pthread", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-Wall", "-Wno-psabi"),
 ]
+if sys.platform == "darwin":
+    # A universal Python would compile every file for both processors, and for a macOS older than C++17's library.
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    KERNEL_FLAGS.append("-mmacosx-version-min=11.0")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
 INSTRUCTION_SETS = {
@@ -33,7 +39,8 @@ INSTRUCTION_SETS = {
 
 
 def chosen_instruction_sets() -> list[str]:
-    usual = "baseline avx2 avx512" if platform.machine().lower() in ("x86_64", "amd64") else "baseline"
+    target = os.environ.get("ARCHFLAGS") or sysconfig.get_platform()
+    usual = "baseline avx2 avx512" if "x86_64" in target and "arm64" not in target else "baseline"
     return os.environ.get("OPRUNTIME_BUILD_ISAS", usual).split()
 
 
@@ -67,7 +74,7 @@ def is_newer(target: Path, sources: list[Path]) -> bool:
 
 
 class ParallelBuild(build_ext):
-    """Compiles files side by side, and only those whose source, headers or flags have changed."""
+    """Compiles files side by side, and only those whose source, headers, flags or compiler have changed."""
 
     def build_extensions(self) -> None:
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
@@ -82,7 +89,8 @@ class ParallelBuild(build_ext):
         folder = os.path.join(root, extension.name)
         target = Path(self.compiler.object_filenames([source], output_dir=folder)[0])
         rule, stamp = target.with_suffix(".d"), target.with_suffix(".flags")
-        flags = repr((extension.extra_compile_args, extension.define_macros, extension.include_dirs))
+        compilers = [os.environ[name] for name in ("CC", "CXX", "ARCHFLAGS") if name in os.environ]
+        flags = repr((*compilers, extension.extra_compile_args, extension.define_macros, extension.include_dirs))
         if not self.force and rule.exists() and stamp.exists() and stamp.read_text() == flags:
             prerequisites = rule.read_text().partition(":")[2].replace("\\\n", " ")
             if is_newer(target, [Path(name) for name in shlex.split(prerequisites)]):

@@ -28,8 +28,10 @@ def pytest_configure(config):
         config.option.device = "cuda"
         stand_in.install()
     chosen = config.getoption("device")
-    if chosen is None:
+    if chosen is None and simulated.can_run():
         simulated.install()
+    elif chosen is None:
+        config.option.device = "cpu"
     elif chosen == "cuda":
         try:
             get_device("cuda")
@@ -65,7 +67,7 @@ def pytest_generate_tests(metafunc):
 def cuda(request):
     """The `cupy` module, real or simulated, for a test that needs a GPU."""
     if request.config.getoption("device") == "cpu":
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, or the simulated one, which needs x86-64 Linux and g++")
     return importlib.import_module("cupy")
 
 
@@ -75,6 +77,20 @@ def real_cupy(cuda):
     if simulated.is_installed():
         pytest.skip("needs the real CuPy")
     return cuda
+
+
+@pytest.fixture(scope="session")
+def download():
+    """The path of a file of the Hugging Face hub. The test is skipped if it is neither cached nor within reach."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def path_of(repository, name):
+        try:
+            return hub.hf_hub_download(repository, name)
+        except hub.errors.LocalEntryNotFoundError:
+            pytest.skip(f"needs the network, to download {repository}")
+
+    return path_of
 
 
 @pytest.fixture

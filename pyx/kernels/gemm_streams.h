@@ -81,7 +81,7 @@ void multiply_by_streams(const Problem<T>& problem, T* scratch) {
             const auto add_some = [&](int64_t column, int64_t count) {
                 const simd::FirstLanes<T> present(count);
                 add_lines<T, 1>(
-                    factors, rows, lines + column, b_stride, ahead, sums + column, stride,
+                    factors, problem.rows, lines + column, b_stride, ahead, sums + column, stride,
                     [&](const T* from, int stream) { return stream < repeated ? simd::Vec<T>{} : present.load(from); });
             };
             int64_t column = 0;

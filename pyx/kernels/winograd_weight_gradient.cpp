@@ -22,7 +22,8 @@ __attribute__((noinline)) void correlate(const Spectra pixels, int64_t tiles, in
             const float *a = pixels.at(point, input) + input % kLanes, *b = cotangents.at(point, 0);
             for (const float* const end = b + tiles * kLanes; b != end;) {
                 fetcher.step();
-                for (const float* const pause = b + std::min(kStretch, end - b); b != pause; a += kLanes, b += kLanes) {
+                const float* const pause = b + std::min<int64_t>(kStretch, end - b);
+                for (; b != pause; a += kLanes, b += kLanes) {
                     simd::for_each_sum(sums, [&](V& sum, int row, int lane) {
                         sum = plus(sum, a[row], simd::load(b + lane / kLanes * cotangents.run_stride));
                     });

@@ -33,6 +33,8 @@ if _TYPE_CHECKING:
     from opruntime.transforms.mapping import vmap
     from opruntime.transforms.recomputation import recompute
 
+__version__ = "0.2.0"
+
 # `rt.jit` is the function. Its package takes that name only when it is first loaded.
 _importlib.import_module("opruntime.jit")
 del globals()["jit"]

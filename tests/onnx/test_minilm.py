@@ -9,10 +9,13 @@ import pytest
 import opruntime as rt
 from support.onnx_models import reference
 
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
-def path():
-    return pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+def path(download):
+    return download(REPOSITORY, "onnx/model.onnx")
 
 
 def test_every_length_matches_onnx_runtime_from_three_traces(path):
@@ -24,8 +27,9 @@ def test_every_length_matches_onnx_runtime_from_three_traces(path):
     assert model.cache_info().traces <= 3
 
 
-def test_the_example_lowers_the_loss_and_exports_the_tuned_model(path, tmp_path):
+def test_the_example_lowers_the_loss_and_exports_the_tuned_model(download, path, tmp_path):
     pytest.importorskip("tokenizers", "1.0")
+    download(REPOSITORY, "tokenizer.json")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_onnx.py"))
     losses = example["main"](["--steps", "4", "--output", str(tmp_path / "tuned.onnx")])
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.7 * losses[0]

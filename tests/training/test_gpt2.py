@@ -9,11 +9,14 @@ import pytest
 import opruntime as rt
 
 REPOSITORY = "distilbert/distilgpt2"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def example():
-    pytest.importorskip("huggingface_hub"), pytest.importorskip("tokenizers", "1.0")
+def example(download):
+    pytest.importorskip("tokenizers", "1.0")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        download(REPOSITORY, name)
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt2.py"))
 
 

@@ -5,9 +5,15 @@ what CuPy itself does is for `support.stand_in` to show.
 """
 
 import os
+import shutil
 import sys
+import sysconfig
 
 from support.native import CACHE
+
+
+def can_run():
+    return sysconfig.get_platform() == "linux-x86_64" and shutil.which("g++") is not None
 
 
 def install():
