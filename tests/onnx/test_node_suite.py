@@ -11,8 +11,9 @@ from support.onnx_models import assert_agrees, floats, ints, onnx, parsed, refer
 backend = pytest.importorskip("opruntime.onnx.backend")
 
 LEAST_PASSED = 1890  # of the 1,954 plain numeric cases in onnx 1.24.0
-# These differ from what the suite expects, for the reasons in docs/onnx.md.
+# These expect Softmax to round after each step, so two of 192 results are off by one in the last place.
 ROUNDED_OTHERWISE = ["attention_4d_causal_fp16", "attention_4d_causal_fp16_expanded"]
+# It counts what the last window overhangs, which ONNX Runtime and PyTorch do not.
 AS_IN_ONNX_RUNTIME = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # The simulated GPU compiles each kernel, which takes too long for more than a case of each family.
 ON_THE_GPU = """

@@ -35,67 +35,53 @@ TOPICS = {
     "Calling your function": ("applying",),
 }
 TEXT = """\
-# Supported functions
+# NumPy functions
 
 <!-- Generated. To rewrite it, run `python -m ops.functions_page` in tests/. -->
 
-Names are NumPy's, and stand for the array method and the CuPy function of that name too.
+Each name also stands for the array method and the CuPy function of that name. Bool, all integers, float16, float32,
+float64 and complex numbers work. Sums and products of float16 accumulate in float32, and each op on bfloat16 computes
+in float32 and rounds once.
 
 ## Native functions
 
-These become kernels or views, fuse with their neighbours, and replay with no Python. Those under "Gradient"
-are checked against finite differences. Nearly all the rest give integers or bools, are piecewise constant, or
-ignore their argument's values.
+These become kernels or views, and fuse with their neighbours. Nearly all of those with no gradient give integers or
+bools, are piecewise constant, or ignore their argument's values.
 
 {native}
 
-Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`, and Python's operators are ufuncs. NumPy
-hides `out=...` from a Tensor, so on eager Tensors a 0-d result stays a scalar; `result[...]` is the array.
-
-| Ufunc method | Native for |
-|---|---|
-| `outer` | every ufunc |
-| `reduce` | `add`, `multiply`, `maximum`, `minimum`, `fmax`, `fmin`, `logaddexp`, and logical ones |
-| `accumulate`, `reduceat` | `add`, `multiply`, `maximum`, `minimum`, `logical_and`, `logical_or` |
-| `at` | those and `subtract`; `multiply.at` and `multiply.reduceat` have no gradient |
-
 From `scipy.special`, with gradients: {special}.
+
+Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`. These of their methods are native:
+
+| Method | Ufuncs |
+|---|---|
+| `outer` | all |
+| `reduce` | `add`, `multiply`, `maximum`, `minimum`, `fmax`, `fmin`, `logaddexp`, and the logical ones |
+| `accumulate`, `reduceat` | `add`, `multiply`, `maximum`, `minimum`, `logical_and`, `logical_or` |
+| `at` | those and `subtract`. `multiply.at` and `multiply.reduceat` have no gradient |
 
 ## Library calls
 
-Any other function is [called as it is](libraries.md) between replayed kernels, and
-`f.explain()` lists it. So does a native function with a rare option, such as `linalg.norm(a, "nuc")`,
-`quantile(weights=)` or `cov(aweights=)`; it then has no gradient.
+Any other function is [called as it is](libraries.md#library-calls). So is a native function with a rare option, such
+as `linalg.norm(a, "nuc")`, `quantile(weights=)` or `cov(aweights=)`, which then has no gradient. Outside a transform,
+so are `apply_along_axis` and `piecewise`, and on the CPU large `sort`, `partition` and `argpartition` calls.
 
 {library}
 
-`apply_along_axis` and `piecewise` are library calls, unless they are inside a transform. On the CPU, `sort`,
-`partition` and `argpartition` call NumPy for all but small arrays, unless they are differentiated.
+## Limits on Tensors and under a gradient
 
-## Memory
+Elsewhere, a jitted step leaves these cases to NumPy.
 
-These limits hold for eager Tensors and under a gradient. Elsewhere a jitted step leaves such work to NumPy.
-
-- A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` works, except between two
-  of a step's arguments. `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
-- A view from `as_strided` or `sliding_window_view` can be written where its elements do not overlap, and
-  anywhere through integer arrays or `np.add.at`.
-- Results lie in memory in NumPy's order, which decides whether their `ravel` or `reshape` is a view. The index arrays
-  of `nonzero` and `unravel_index` are contiguous, though. A reshape such as `x[:, :n].ravel()` with a traced `n` is
-  a view in NumPy for some `n` only. For those it shows later writes to `x`, and writing to it raises `TraceError`.
-- Arrays that `broadcast_arrays` or `meshgrid(copy=False)` stretch are read-only.
-- `x[i]` with a traced integer `i` is a view. On a GPU, a step that returns it gives the caller a copy.
-
-## Dtypes and gradients
-
-- Bool, all integers, float16, float32 and float64 work on both devices, and complex numbers on the CPU.
-  Complex numbers have no gradients.
-- On a Tensor and under a gradient, `allclose`, `array_equal` and `array_equiv` give arrays, not Python bools.
-- Sums and products of float16 accumulate in float32. Each op on bfloat16 computes in float32 and rounds once.
-- `z.real` and `z.imag` of a complex array, and `x.view(dtype)`, are read-only views. A jitted step that returns one
-  gives the caller a copy. Assigning to `z.real` or `z.imag` works.
-- Ties and kinks follow PyTorch. `maximum` and `max` share the gradient among ties, and `clip` passes all of
-  it at a bound. The gradient of `abs`, a norm or `std` is 0 where the result is 0.
+- A Tensor has no `base`, `flags.owndata`, `data`, `ctypes` or `resize`. `np.shares_memory` does not work between two
+  of a step's arguments, and `np.nditer`, `np.ndenumerate` and `np.broadcast` take only constants.
+- `allclose`, `array_equal` and `array_equiv` give arrays, not Python bools. `out=...` leaves a 0-d result a scalar.
+- A view from `as_strided` or `sliding_window_view` whose elements overlap can be written only through integer arrays
+  or `np.add.at`. Arrays that `broadcast_arrays` or `meshgrid(copy=False)` stretch are read-only.
+- Results have NumPy's memory order, except that the index arrays of `nonzero` and `unravel_index` are contiguous.
+  Writing to a reshape that is a view for only some run-time sizes, such as `x[:, :n].ravel()`, raises `TraceError`.
+- `z.real`, `z.imag` and `x.view(dtype)` are read-only views, though assigning to `z.real` or `z.imag` works. A step
+  returns them as copies, as it does `x[i]` with a computed `i` on a GPU.
 """
 
 

@@ -11,7 +11,8 @@ import pytest
 import opruntime as rt
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "perf" / "README.md", *MANUAL]
 
 
 def script_of(page):
@@ -32,16 +33,30 @@ def test_the_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs" / "contributing").glob("*.md")), ids=lambda page: page.name)
+def test_the_source_files_that_it_names_exist(page):
+    sources = [path.as_posix() for top in ("runtime", "pyx", "tests", "perf") for path in (ROOT / top).rglob("*.*")]
+    names = re.findall(r"`([\w/]+\.(?:py|pyx|cpp|h|cuh|sh))`", page.read_text(encoding="utf-8"))
+    assert [name for name in names if not any(source.endswith(f"/{name}") for source in sources)] == []
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
 def test_the_api_page_has_every_public_name():

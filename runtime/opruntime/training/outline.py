@@ -1,4 +1,4 @@
-"""A tree as named arrays and an outline in JSON. docs/training.md describes this format, which must stay readable."""
+"""A tree as named arrays and an outline in JSON. docs/checkpoints.md has this format, which must stay readable."""
 
 import dataclasses
 import math
