@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from opruntime.passes.memory_budget import GROWTH, SLACK_BYTES
+from opruntime.passes._memory_budget import GROWTH, SLACK_BYTES
 from support.plans import peak_live_bytes
 
 SIDE = 1024  # a value takes 4 MiB

@@ -5,56 +5,16 @@ them as arguments, so one kernel serves every shape.
 """
 
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum, auto
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.errors import Line
-from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Shape, Size
-
-
-class Home(Enum):
-    ARENA = auto()
-    INPUT = auto()  # the caller's memory
-    RESULT = auto()
-    CONSTANT = auto()
-    # The rest have no memory. Loops compute their elements, so back ends never see such a buffer.
-    LITERAL = auto()
-    SIZE = auto()
-    IOTA = auto()
-
-
-class Buffer:
-    """`count` elements of `dtype`. `slot` is its `DeviceAddress`, once the runtime info is cached."""
-
-    __slots__ = ("contents", "count", "dtype", "format", "home", "slot")
-
-    def __init__(self, home: Home, dtype: np.dtype[Any], count: Size, contents: Any = None) -> None:
-        self.home = home
-        self.dtype = dtype
-        self.count = count
-        self.contents = contents
-        self.format = "ND"
-        self.slot: Any = None
-
-
-class Ref(NamedTuple):
-    """An array that lies in a buffer. Strides and offset count elements, and may be zero or negative."""
-
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    offset: Size = 0
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.buffer.dtype
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.shape, self.strides, self.offset)
+from opruntime.ir._refs import Buffer as Buffer
+from opruntime.ir._refs import Home as Home
+from opruntime.ir._refs import Ref as Ref
+from opruntime.ir.symbolic import Shape
 
 
 class Level(IntEnum):

@@ -11,14 +11,16 @@ from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import Graph, Input, Value
 from opruntime.ir.kernel import Home, Instruction, Jump, KernelSpec, Level, Loop, Ref
+from opruntime.passes._fusion import fuse
+from opruntime.passes._loops import kernel_specs
+from opruntime.passes._recomputation import recompute_cheap_values
+from opruntime.passes._walks import primitives_of
 from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
 from opruntime.passes.early_checks import check_before_writing
 from opruntime.passes.epilogues import fuse_epilogues
-from opruntime.passes.fusion import Policy, fuse
 from opruntime.passes.launches import gather_loops, loop_small_products
-from opruntime.passes.loops import kernel_specs
 from opruntime.passes.products import improve_products
-from opruntime.passes.recomputation import recompute_cheap_values
+from opruntime.passes.statements import Policy
 from opruntime.primitives.control import Branch, Control, Guard
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import REDUCTIONS
@@ -37,9 +39,10 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     return lowered, specs
 
 
-def _may_hold_attention(graph: Graph) -> bool:
-    """Whether a product takes something of the shape of a maximum's operand, and another gives it."""
-    peaked = {node.operands[0].shape for node in graph.nodes if node.primitive is REDUCTIONS["maximum"]}
+def _may_hold_attention(graph: Graph, shortest: int) -> bool:
+    """Whether products take and give something of the shape of a maximum's operand, which is large enough."""
+    shapes = {node.operands[0].shape for node in graph.nodes if node.primitive is REDUCTIONS["maximum"]}
+    peaked = {shape for shape in shapes if all(type(size) is not int or size >= shortest for size in shape[-2:])}
     products = [node for node in graph.nodes if node.primitive is MATMUL] if peaked else []
     return bool(peaked & {node.operands[0].shape for node in products} & {node.outputs[0].shape for node in products})
 
@@ -58,16 +61,17 @@ class _Converter:
 
     def _run_passes(self, graph: Graph, places: Sequence[Ref] | None) -> tuple[LoweredGraph, list[KernelSpec]]:
         device, may_share = self.device, self.may_share
-        if any(isinstance(node.primitive, Control) for node in graph.nodes):
+        primitives = primitives_of(graph)
+        if any(isinstance(primitive, Control) for primitive in primitives):
             from opruntime.passes.loop_rows import carry_rows  # most steps never load it
 
             graph = carry_rows(graph, device.xp)
         if may_share is None:
-            if any(node.primitive.image_operands for node in graph.nodes):
+            if any(primitive.image_operands for primitive in primitives):
                 from opruntime.passes.convolutions import fuse_into_convolutions  # nor this
 
                 graph = fuse_into_convolutions(graph)
-            if _may_hold_attention(graph):
+            if MATMUL in primitives and _may_hold_attention(graph, device.shortest_blocked_attention):
                 from opruntime.passes.attention import fuse_attention  # nor this
 
                 graph = fuse_attention(graph, device.shortest_blocked_attention)
@@ -75,9 +79,7 @@ class _Converter:
         lowered = assign_buffers(graph if may_share else check_before_writing(graph), device, self.checks, places)
         statements = lowered.statements if may_share else improve_products(lowered.statements)
         # These passes keep values for longer, which is what a user of `recompute` has asked us not to do.
-        saves_launches = (
-            device.has_costly_launches and not may_share and all(n.primitive is not BARRIER for n in graph.nodes)
-        )
+        saves_launches = device.has_costly_launches and not may_share and BARRIER not in primitives
         groups = fuse(
             loop_small_products(statements) if saves_launches else statements, device.max_loop_operands, may_share
         )

@@ -16,7 +16,7 @@ from opruntime.kernels.arena import Arena
 from opruntime.kernels.convert import convert
 from opruntime.kernels.nodes import KernelNode, NodeOutput, op_name
 from opruntime.kernels.plan import Plan
-from opruntime.passes.fusion import Policy
+from opruntime.passes.statements import Policy
 
 
 class KernelGraph:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opruntime.backends.base import KernelMod
 from opruntime.errors import Line
-from opruntime.ir.kernel import KernelSpec
+from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.symbolic import Expr, expressions_in
 from opruntime.kernels._runtime_info import OpRuntimeInfo
 
@@ -33,7 +33,8 @@ class KernelNode:
     def sizes(self) -> list[Expr]:
         """Every size expression that decides what it launches, or which memory it sees."""
         words = [word for launch in self.kernel.launches for word in launch.words if type(word) is not int]
-        return expressions_in((self.kernel.work, *words, *self.spec.inputs, *self.spec.outputs))
+        sizes = [item.layout if type(item) is Ref else item for item in (*words, *self.spec.inputs, *self.spec.outputs)]
+        return expressions_in((self.kernel.work, *sizes))
 
     def __repr__(self) -> str:
         return f"<KernelNode {self.name}: {self.op}>"

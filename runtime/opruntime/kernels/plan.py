@@ -74,7 +74,8 @@ class Plan:
             self.stage_of(expression).positions.append(position)
         for stage in self.stages:
             stage.prepare(self)
-        described = expressions_in((*inputs, *results, *[given for _, given in self._calls]))
+        layouts = dict.fromkeys([ref.layout for ref in (*inputs, *results)])
+        described = expressions_in((*layouts, *[given for _, given in self._calls]))
         if sizes.expressions or described or self._calls:
             described += [size for node in nodes for size in node.sizes()]
         self.parameters = [a for a in self.atoms(sizes.expressions + described) if a not in self.late_symbols]

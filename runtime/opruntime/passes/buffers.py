@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,18 @@ from opruntime.backends.base import Device
 from opruntime.errors import Line
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
-from opruntime.ir.layout import Layout, channels_last, common_axis_order, inverse_permutation, row_major
-from opruntime.ir.symbolic import Shape, hint, product
+from opruntime.ir.layout import Layout, channels_last, inverse_permutation
+from opruntime.ir.symbolic import hint, product
+from opruntime.passes._placing import Placer
+from opruntime.passes._placing import fresh as _fresh
+from opruntime.passes._placing import fresh_image as _fresh_image
+from opruntime.passes._placing import fresh_like as _fresh_like
+from opruntime.passes._placing import is_image as _is_image
+from opruntime.passes._placing import stretched as _stretched
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
     COMPUTED,
     Statement,
-    are_disjoint,
     memory_order,
     row_major_strides,
     same_elements,
@@ -55,42 +60,6 @@ def assign_buffers(graph: Graph, device: Device, checks: list[Check], places: Se
     return _Assigner(graph, device, checks, places).run()
 
 
-def _fresh(shape: Shape, dtype: np.dtype[Any], order: list[int] | None = None) -> Ref:
-    buffer = Buffer(Home.ARENA, dtype, product(shape))
-    if order is None:
-        return Ref(buffer, shape, row_major_strides(shape))
-    return Ref(buffer, *row_major(tuple([shape[axis] for axis in order])).transposed(inverse_permutation(order)))
-
-
-def _fresh_image(shape: Shape, dtype: np.dtype[Any]) -> Ref:
-    ref = Ref(Buffer(Home.ARENA, dtype, product(shape)), *channels_last(shape))
-    ref.buffer.format = "NHWC"
-    return ref
-
-
-def _is_image(ref: Ref) -> bool:
-    """Whether it is a whole NHWC image, or some of one's channels or pixels."""
-    if ref.buffer.format != "NHWC" or len(ref.shape) < 3 or ref.strides[1] != 1:
-        return False
-    return 0 not in ref.strides[2:] and memory_order(ref) == [
-        a for a in (0, *range(2, len(ref.shape)), 1) if ref.shape[a] != 1
-    ]
-
-
-def _fresh_like(shape: Shape, dtype: np.dtype[Any], operands: list[Ref]) -> Ref:
-    """Laid out as the operands are, so that one pass walks them all in memory order."""
-    if len(shape) > 2 and any(map(_is_image, operands)):  # the next kernel is likely to want NHWC again
-        return _fresh_image(shape, dtype)
-    if len(shape) > 1:
-        strides = row_major_strides(shape)
-        for ref in operands:
-            if ref.strides == strides:
-                break
-        else:
-            return _fresh(shape, dtype, common_axis_order([ref.layout for ref in operands]))
-    return _fresh(shape, dtype)
-
-
 def _result_orders(graph: Graph) -> dict[Value, list[int]]:
     """For the arrays that updates build into a transposed result: the order of axes that needs no copy at the end."""
     orders: dict[Value, list[int]] = {}
@@ -103,26 +72,14 @@ def _result_orders(graph: Graph) -> dict[Value, list[int]]:
     return orders
 
 
-def _stretched(ref: Ref, shape: Shape) -> Ref:
-    if not ref.shape:
-        return Ref(ref.buffer, shape, (0,) * len(shape), ref.offset)
-    return ref if ref.shape == shape else Ref(ref.buffer, *ref.layout.broadcast(shape))
-
-
-class _Assigner:
+class _Assigner(Placer):
     def __init__(self, graph: Graph, device: Device, checks: list[Check], places: Sequence[Ref] | None) -> None:
+        super().__init__(graph)
         self.graph = graph
         self.device = device
-        self.lowered = LoweredGraph([], [], [], checks)
-        self.refs: dict[Value, Ref] = {}
+        self.lowered = LoweredGraph([], self.statements, [], checks)
         self.row_major_copies: dict[Value, Ref] = {}
         self.image_copies: dict[Value, Ref] = {}
-        self.last_use = {x: index for index, node in enumerate(graph.nodes) for x in node.operands}
-        self.last_use.update(dict.fromkeys([*graph.outputs, *graph.writes.values()], len(graph.nodes)))
-        self.busy_until: dict[Buffer, int] = {}  # the last use of any value that lies in the buffer
-        self.views: dict[Buffer, list[Value]] = {}  # the values that lie in it and may still be used
-        self.now = 0
-        self.line: Line | None = None
         for position, (value, strides, _) in enumerate(graph.inputs):
             own = Ref(Buffer(Home.INPUT, value.dtype, product(value.shape)), value.shape, strides)
             self._bind(value, places[position] if places else own)
@@ -155,7 +112,7 @@ class _Assigner:
             self.line = node.line
             primitive = node.primitive
             if isinstance(primitive, Elementwise):
-                ref = self._elementwise(node, primitive)
+                ref = self._check(node) if primitive is CHECK_INDEX else self._elementwise(node)
             elif isinstance(primitive, View):
                 ref = self._view(node, primitive)
             elif primitive is GEMM or primitive is MATMUL:
@@ -183,28 +140,6 @@ class _Assigner:
         self._deliver()
         return self.lowered
 
-    def _bind(self, value: Value, ref: Ref) -> None:
-        self.refs[value] = ref
-        until = self.last_use.get(value, -1)
-        if until > self.busy_until.get(ref.buffer, -1):
-            self.busy_until[ref.buffer] = until
-        self.views.setdefault(ref.buffer, []).append(value)
-
-    def _ref(self, value: Value) -> Ref:
-        ref = self.refs.get(value)
-        if ref is None:
-            array = value.array
-            if array is None:
-                raise ValueError(f"the value {value} belongs to another graph")
-            if isinstance(array, np.generic):
-                buffer = Buffer(Home.LITERAL, value.dtype, 1, array)
-            else:
-                buffer = Buffer(
-                    Home.CONSTANT, value.dtype, array.size, array if array.flags.c_contiguous else array.copy()
-                )
-            ref = self.refs[value] = Ref(buffer, value.shape, row_major_strides(value.shape))
-        return ref
-
     def _is_free(self, buffer: Buffer) -> bool:
         return self.busy_until.get(buffer, -1) <= self.now
 
@@ -215,30 +150,10 @@ class _Assigner:
             return ref.layout.is_dense()
         return result in self.committed and same_elements(ref, self.committed[result])
 
-    def _copy(self, source: Ref, target: Ref, whole: Ref | None = None) -> Ref:
-        if source.buffer is target.buffer:
-            if same_elements(source, target):
-                return target
-            if not are_disjoint(source, target):
-                source = self._copy(source, _fresh_like(source.shape, source.dtype, [source]))
-        statement = Statement("copy", "copy", [source], [whole or target], None, self.line)
-        self.lowered.statements.append(statement.loop_over([_stretched(source, target.shape)], target))
-        return target
-
-    def _elementwise(self, node: Node, primitive: Elementwise) -> Ref:
-        out = node.outputs[0]
-        shape = out.shape
-        inputs = [self.refs.get(x) or self._ref(x) for x in node.operands]
-        reads = [ref if ref.shape == shape else _stretched(ref, shape) for ref in inputs]
-        result = _fresh_like(shape, out.dtype, reads)
-        detail = None
-        if primitive.op == "check_index":
-            error, message = node.attributes
-            self.lowered.checks.append(Check(error, message, node.line))
-            detail = len(self.lowered.checks)
-        statement = Statement(primitive.op, primitive.name, inputs, [result], detail, node.line)
-        self.lowered.statements.append(statement.loop_over(reads, result))
-        return result
+    def _check(self, node: Node) -> Ref:
+        error, message = node.attributes
+        self.lowered.checks.append(Check(error, message, node.line))
+        return self._elementwise(node, len(self.lowered.checks))
 
     def _view(self, node: Node, primitive: View) -> Ref:
         ref = self._ref(node.operands[0])

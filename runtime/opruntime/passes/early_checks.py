@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opruntime.ir.graph import Graph, Node, Value
+from opruntime.passes._walks import primitives_of
 from opruntime.passes.simplify import sizes_used
 from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
 from opruntime.primitives.indexing import GATHER
@@ -29,7 +30,7 @@ def movable_with(check: Node, producer: Callable[[Value], Node | None]) -> set[N
 
 def check_before_writing(graph: Graph) -> Graph:
     """No check passes a guard, since the program might not have come to it."""
-    if not graph.writes:
+    if not graph.writes or CHECK_INDEX not in primitives_of(graph):
         return graph
     start = max((index + 1 for index, node in enumerate(graph.nodes) if node.primitive.assumes), default=0)
     nodes = graph.nodes[start:]

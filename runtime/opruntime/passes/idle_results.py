@@ -9,17 +9,19 @@ from typing import Any
 
 from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.symbolic import Expr, symbols_of
+from opruntime.passes._walks import primitives_of
 from opruntime.passes.simplify import has_effect, sizes_used, with_live_nodes
 from opruntime.primitives.control import Control, Loop
 
 
 def drop_idle_results(graph: Graph, *, keep_sizes: bool = False) -> Graph:
     """With `keep_sizes` a loop goes on counting its iterations even if the graph has no use for their number."""
-    if not any(node.primitive.subgraphs for node in graph.nodes):
+    primitives = primitives_of(graph)
+    if not any(primitive.subgraphs for primitive in primitives):
         return graph
     wanted = {*graph.outputs, *graph.writes.values()}
     sizes: set[Expr] = set()
-    is_counting = any(node.primitive.defines for node in graph.nodes)
+    is_counting = any(primitive.defines for primitive in primitives)
     nodes = []
     for node in reversed(graph.nodes):
         if wanted.isdisjoint(node.outputs) and not has_effect(node):

@@ -1,0 +1,22 @@
+from opruntime.ir._refs cimport Buffer
+
+
+cdef struct Range:
+    double total, highest
+
+
+cdef class MemoryBudget:
+    cdef list lifetimes
+    cdef double limit
+    cdef bint can_be_passed
+    cdef Py_ssize_t width
+    cdef Range* tree
+
+    cdef bint allows(self, Py_ssize_t position, Py_ssize_t group) except -1
+    cdef int place(self, Py_ssize_t position, Py_ssize_t group) except -1
+    cdef int count(self, Py_ssize_t position, Py_ssize_t group, double sign) except -1
+    cdef void add_from(self, Py_ssize_t group, double size) noexcept
+    cdef double peak_from(self, Py_ssize_t group) noexcept
+
+
+cdef double arena_bytes(Buffer buffer) except -1

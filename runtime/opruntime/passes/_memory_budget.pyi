@@ -1,0 +1,2 @@
+GROWTH: float
+SLACK_BYTES: int

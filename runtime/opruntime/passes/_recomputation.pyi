@@ -1,0 +1,3 @@
+from opruntime.ir.graph import Graph
+
+def recompute_cheap_values(graph: Graph) -> Graph: ...
