@@ -70,6 +70,7 @@ cdef class Block:
     cdef public bint is_differentiated
     cdef public bint has_effects  # its graph does what may not be repeated
     cdef public bint draws_from_state  # that of `rt.random`, which all threads share
+    cdef public tuple locks  # the register of the lock of each NumPy generator that the graph draws from
     cdef public object fallback  # why the host's call runs the user's own Python, if it does
     cdef public object rewind  # given the registers, undoes the draws of `check`
     cdef public object notes, summary  # for explanations
@@ -108,9 +109,8 @@ cdef class Block:
                     put(arrays, index, <object>PyList_GET_ITEM(registers, self.input_registers[index]))
                 parameters = <tuple>registers[self.parameters]
                 try:
-                    if self.draws_from_state and not self.has_effects:
-                        with random_state.lock:
-                            outputs = self.replayer.run(self.executor, arrays, parameters)
+                    if self.locks or self.draws_from_state:
+                        outputs = self.run_locked(parameters)
                     else:
                         outputs = self.replayer.run(self.executor, arrays, parameters)
                 finally:
@@ -123,6 +123,24 @@ cdef class Block:
             if not is_done and self.rewind is not None:
                 self.rewind(registers)
         return True
+
+    cdef list run_locked(self, tuple parameters):
+        """All threads take the locks in one order."""
+        cdef Py_ssize_t held = 0
+        cdef list locks = [self.registers[register] for register in self.locks]
+        if len(locks) > 1:
+            locks.sort(key=id)
+        if self.draws_from_state and not self.has_effects:
+            locks.append(random_state.lock)
+        try:
+            for lock in locks:
+                lock.acquire()
+                held += 1
+            return self.replayer.run(self.executor, self.arrays, parameters)
+        finally:
+            while held:
+                held -= 1
+                locks[held].release()
 
     cdef inline object end(self):
         """The arrays are written by now, so a signal must not keep the stores from following."""

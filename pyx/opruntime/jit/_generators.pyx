@@ -1,12 +1,24 @@
 # cython: auto_pickle=False
-"""Saves and restores a random generator in nanoseconds. Its own `get_state` takes longer than a small step."""
+"""Reaches a random generator's state in nanoseconds. Its own `get_state` takes longer than a small step."""
 
 cimport cython
+cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memcpy
 
 import _random
+
+cnp.import_array()
+
+
+def words_of(item, Py_ssize_t first, cnp.npy_intp count):
+    """A uint64 array over the object's own memory."""
+    if not 0 <= first <= first + count <= (<PyObject*>item).ob_type.tp_basicsize // 8:
+        raise ValueError(f"a {type(item).__name__} does not have these words")
+    cdef cnp.ndarray words = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_UINT64, <char*><PyObject*>item + 8 * first)
+    cnp.set_array_base(words, item)
+    return words
 
 
 @cython.final

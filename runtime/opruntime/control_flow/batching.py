@@ -121,6 +121,6 @@ class _MappedRule(Primitive):
         twin.outputs = tuple([Value(output.shape[1:], output.dtype) for output in node.outputs])
         seeds = [(output, one_of(x)) for output, x in zip(twin.outputs, cotangents, strict=True) if x]
         watched, region = [operands[position] for position in positions], Region()
-        terms = region.run(lambda: run_backward([(twin, tuple(positions))], seeds, watched, True))
+        terms = region.derive(lambda: run_backward([(twin, tuple(positions))], seeds, watched, True))
         found = zip(for_all(region.nodes, terms, examples, size), watched, positions, strict=True)
         return [sum_to(mapped(x, own, size), node.operands[position].shape) for x, own, position in found]

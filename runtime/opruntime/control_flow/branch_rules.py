@@ -38,7 +38,7 @@ class _Cond(Branch):
 
     def _transformed(self, truth: Value, transform: Callable[[Program], Values]) -> tuple[Value, ...]:
         regions = Region(), Region()
-        outputs = [region.run(partial(transform, arm)) for region, arm in zip(regions, self.arms, strict=True)]
+        outputs = [region.derive(partial(transform, arm)) for region, arm in zip(regions, self.arms, strict=True)]
         return branch(truth, [region.nodes for region in regions], outputs)
 
     def _reached(self, places: list[int], *, differentiable: bool) -> list[int]:
@@ -59,7 +59,7 @@ class _Cond(Branch):
 
         def side(arm: Program) -> tuple[list[Node], Values]:
             region = Region()
-            found = region.run(lambda: gradients(arm))
+            found = region.derive(lambda: gradients(arm))
             nodes = needed_nodes(
                 region.nodes, found, lambda x: isinstance(x.primitive, Mark) or bool(x.primitive.defines)
             )

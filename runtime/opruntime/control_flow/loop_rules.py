@@ -90,7 +90,7 @@ def iterate(
     """Record a loop whose body is `step`. That takes the carried values, and gives a `Loop`'s body's outputs."""
     starts = [apply(CARRIED, (value,)) for value in firsts]
     region = Region(starts)
-    goes_on, *results = region.run(lambda: step(starts))
+    goes_on, *results = region.derive(lambda: step(starts))
     return loop(name, region.nodes, going, starts, goes_on, results[: len(starts)], results[len(starts) :], length)
 
 
@@ -198,7 +198,7 @@ class _Backward:
             firsts += [full(given[p].shape, 0, _summed_as(given[p].dtype)) for p in self._fixed]
             starts = [apply(CARRIED, (value,)) for value in firsts]
             region, sums = Region(starts), dict(zip(live + self._fixed, starts[1:], strict=True))
-            ends = region.run(lambda: self._iteration(starts[0], sums))  # noqa: B023 - it runs at once
+            ends = region.derive(lambda: self._iteration(starts[0], sums))  # noqa: B023 - it runs at once
             reached = [place for place in self._moving if place in ends]
             if reached == live:
                 break

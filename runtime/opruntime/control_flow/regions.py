@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from opruntime.errors import trace_error
 from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import state, using
 from opruntime.primitives.elementwise import is_differentiable
@@ -124,3 +125,11 @@ class Region:
             for storage, before in context.touched.items():
                 if storage.value is not before:
                     self.writes[storage], storage.value = storage.value, before
+
+    def derive(self, function: Callable[[], Any]) -> Any:
+        """`run`, for a transform of nodes that are traced already. It has no place for what a user's rule writes."""
+        result = self.run(function)
+        if self.writes:
+            problem = "A gradient rule draws or writes to an array, within a branch, a loop, rt.vmap or a Jacobian"
+            raise trace_error(problem, "Do that in the forward function.")
+        return result

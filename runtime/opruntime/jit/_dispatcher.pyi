@@ -29,6 +29,7 @@ class Block:
     is_differentiated: bool
     has_effects: bool
     draws_from_state: bool
+    locks: tuple[int, ...]
     fallback: Any
     rewind: Any
     notes: Any

@@ -49,6 +49,10 @@ class OnAnotherDevice(BaseException):
     """The block has to be traced for the device in `args[0]`."""
 
 
+class DrawEarlier(BaseException):
+    """The block has to be traced with this class among its static keys. Checks then make all draws that they can."""
+
+
 def is_traceable(array: Array) -> bool:
     try:
         check_array(array)
@@ -75,6 +79,11 @@ class BlockTrace(Trace):
         self.writes = 0
         self.lines_that_read: list[Line | None] = []  # a computed value in Python, for which the graph is then kept
         self.has_large_partial_write = False
+        self.has_python_kernel = False  # which may draw, and so must not find a generator locked
+        self.draws_early, self.early_draw_bytes = DrawEarlier in static, 0
+        self.generator_locks: dict[Place, int] = {}  # the register for each bit generator that the graph draws from
+        self.has_drawn_scalar = False  # in the graph, and outside its branches and loops
+        self._drawn: set[Value] = set()  # likewise
         self._wanted_device = wanted
         self._met_device_array = self._has_operated = False
         self._is_cupys: dict[Storage, bool] = {}  # what is missing was made by opruntime's own functions
@@ -155,11 +164,22 @@ class BlockTrace(Trace):
 
     def early(self, tensor: Tensor) -> Place | None:
         """Where a check can read the tensor, if it is an input as the block found it."""
+        if self._drawn and tensor._storage.value in self._drawn and not tensor._path:
+            self.prefer_early_draws()
         source = self.sources.get(tensor._storage.value) if id(tensor) in self.places else None
         if source is None or tensor._is_tracked() or is_cuda_array(source.place.value):
             return None
         source.is_read_early = True
         return self.places[id(tensor)][1]
+
+    def note_draw(self, tensor: Tensor) -> None:
+        if state.context is self:
+            self._drawn.add(read(tensor))
+            self.has_drawn_scalar |= tensor._is_scalar
+
+    def prefer_early_draws(self) -> None:
+        if self.generator_locks and not self.draws_early:
+            raise DrawEarlier
 
     def comes_from_tensor(self, tensor: Tensor) -> bool:
         """Whether plain Python would have an eager tensor for it."""
@@ -261,6 +281,7 @@ class BlockTrace(Trace):
         places = [source.place for source in self.sources.values() if source.is_written]
         if self.tracer.heap.effects or not all(random_state.is_state(place.value) for place in places):
             raise Stop("a Python kernel after a change that it might read")
+        self.has_python_kernel = True
         return function.pinned()
 
     def write_in_place(self, storage: Storage, path: Path, value: Value) -> bool:

@@ -28,7 +28,7 @@ from opruntime.ir.symbolic import hint, product
 from opruntime.jit import draws, polyfills
 from opruntime.jit._dispatcher import Block, Point
 from opruntime.jit._steps import Apart, Gather, Script, Step, ToArray
-from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
+from opruntime.jit.block_trace import BlockTrace, DrawEarlier, OnAnotherDevice
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
@@ -42,6 +42,7 @@ from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.host.library import name_of
+from opruntime.passes.simplify import drop_dead_work
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.views import repeats_elements
 from opruntime.tracing.random_state import is_state
@@ -98,6 +99,8 @@ def trace_block(job: Job) -> Block:
             return _completed(job, t, block, graph)
         except OnAnotherDevice as signal:
             plan.device = signal.args[0]
+        except DrawEarlier:
+            plan = _Plan(plan.device, plan.static | {DrawEarlier})
         except SizeMustBeStatic as signal:
             if not (keys := trace.symbols.keys_of(signal.args[0].symbols)):
                 raise RunPlainly("a reshape that is a view for some run-time sizes alone") from None
@@ -170,6 +173,8 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
     except Stop as stop:
         if is_from_signal(stop.__cause__):
             raise stop.__cause__ from None  # type: ignore[misc]
+        if trace.has_drawn_scalar or t.runs_users_code or job.is_single:
+            trace.prefer_early_draws()
         if t.number != plan.stop_at:
             plan.fallback, plan.cause = _fallback_for(t, stop), stop.args[0]
         stop.at = t.number if t.number == plan.stop_at else _outermost_idle_call(t)
@@ -205,6 +210,8 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
     block.finish, t.script.steps = Script(t.script.steps + uses), t.script.checks
     block.outputs = tuple(results.arrays.outputs)
     graph = trace.finish(list(results.arrays.outputs.values()))
+    if trace.has_drawn_scalar and any(n.primitive.defines or n.primitive.assumes for n in drop_dead_work(graph).nodes):
+        trace.prefer_early_draws()
     _choose_inputs(trace, graph, keep_arguments=job.keeps_unused_arguments)
     _keep_writes_apart(trace, graph)
     return block, graph
@@ -295,6 +302,7 @@ def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
     trace, script = t.trace, t.script
     block.has_effects = any(node.primitive.effect or node.primitive.exchanges for node in graph.nodes)
     block.draws_from_state = any(is_state(source.place.value) for source in trace.sources.values())
+    block.locks = tuple(trace.generator_locks.values())
     executor, block.inputs = None, ()
     if graph.nodes or graph.outputs or job.is_single:
         executor = job.build(graph, trace.device)

@@ -125,12 +125,16 @@ def _predictions(values: list[Any], block: Block) -> tuple[Claims, dict[str, flo
 
 
 def _predicted(block: Block, values: list[Any], noise: int) -> Claims:
-    registers = checked(block, values) or []
+    registers, rng = checked(block, values, keeps_draws=True) or [], np.random.default_rng(0)
+    real = [registers[register] for register in block.inputs]
+    try:  # a generator's state may be among them
+        copies = [_with_noise(copy_with_strides(array), rng, noise) for array in real]
+    finally:
+        if registers and block.rewind is not None:
+            block.rewind(registers)
     names = {note.register: note.name for note in block.notes.values()}
     claims: Claims = {}
     if block.executor:
-        rng, real = np.random.default_rng(0), [registers[register] for register in block.inputs]
-        copies = [_with_noise(copy_with_strides(array), rng, noise) for array in real]
         put_outputs(block, registers, block.executor.call(copies, registers[block.parameters]))
         block.executor.wait()
         for register, array, copy, is_written in zip(

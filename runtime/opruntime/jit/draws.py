@@ -1,9 +1,15 @@
-"""Random draws. Each is a check that calls the user's own generator, whose state is put back if the block misses."""
+"""Random draws: by a kernel, by a check, or else by the host.
+
+A check calls the user's own generator, whose state is put back if the block misses. Checks come before the graph, so
+none can draw after a kernel has. Kernels are faster, but Python can read a check's numbers without ending the block.
+So a trace starts with kernels. Where that stands in its way, it starts over with checks wherever they can draw.
+"""
 
 import copy
 import random
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +21,12 @@ from opruntime.jit.operands import for_check, leave_to_numpy
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.shape_arguments import one_axis
+from opruntime.primitives.dispatch import state
 from opruntime.tracing.tensor import Tensor
 
 _LEFT_TO_THE_HOST = ("shuffle", "seed", "spawn", "get_state", "set_state", "getstate", "setstate")
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_MOST_EARLY_BYTES = 16 << 20  # all that checks draw is in memory at once
 _SEEDED = ("default_rng", "Generator", "RandomState", "SeedSequence", *_BIT_GENERATORS)
 
 
@@ -40,6 +48,8 @@ def seeded(t: Tracer, make: Callable[..., Any], arguments: Sequence[Any], keywor
         is_source = type(item) is Place and real_type(item).__module__.startswith("numpy.random")
         return item if is_source else for_check(t, item)
 
+    if state.context is not t.trace:
+        raise Stop("a generator that is made in a branch or a loop's body")
     return t.derived(make, [seed(item) for item in (*arguments, *keywords.values())], tuple(keywords))
 
 
@@ -59,16 +69,36 @@ def draw(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywo
         raise Stop(f"random.{name}")
     if kind is not random.Random:
         leave_to_numpy(t, getattr(kind, name), [generator, *arguments], keywords)
-    places = [for_check(t, item) for item in (*arguments, *keywords.values())]
-    t.changing(generator)
     if generator not in t.generators:
-        saved = t.derived(SavedState, [generator])
-        t.generators[generator] = copy.deepcopy(generator.value, t.copies), saved.register
-    t.is_undone = False
-    twin = Place(generator.register, t.generators[generator][0], generator.name, generator.key)
+        t.generators[generator] = copy.deepcopy(generator.value, t.copies)
+    t.state_reads += 1
+    trace, twin = t.trace, t.generators[generator]
+    if kind is random.Random or t.skips_reports or trace.device.name != "cpu" or trace.has_python_kernel:
+        return _draw_in_check(t, generator, name, arguments, keywords)
+    if trace.draws_early:
+        with suppress(Stop):
+            return _draw_in_check(t, generator, name, arguments, keywords)
+    from opruntime.jit.graph_draws import draw_in_graph  # most steps never load it
+
+    drawn = draw_in_graph(t, generator, twin, name, arguments, keywords)
+    return _draw_in_check(t, generator, name, arguments, keywords) if drawn is None else drawn
+
+
+def _draw_in_check(t: Tracer, generator: Place, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Place:
+    kind, trace = real_type(generator), t.trace
+    places = [for_check(t, item) for item in (*arguments, *keywords.values())]
+    if t.may_change(generator) and trace.generator_locks and kind is not random.Random:
+        trace.prefer_early_draws()
+        raise Stop(f"random.{name} after a draw in the graph")  # two generators may share one state
+    if trace.early_draw_bytes > _MOST_EARLY_BYTES and t.may_stop:
+        raise Stop(f"random.{name} after other large draws")
+    t.changing(generator)
+    if generator not in t.saved_states:
+        t.saved_states[generator] = t.derived(SavedState, [generator]).register
+    twin = Place(generator.register, t.generators[generator], generator.name, generator.key)
     drawn = t.derived(getattr(kind, name), [twin, *places], tuple(keywords))
     drawn.is_unsteady = True
-    t.state_reads += 1
+    trace.early_draw_bytes += getattr(drawn.value, "nbytes", 0)
     return drawn
 
 
@@ -88,7 +118,7 @@ def _reordered(t: Tracer, generator: Place, name: str, x: Tensor, axis: Any = 0)
 
 def rewinder(t: Tracer) -> Callable[[list[Any]], None] | None:
     """What puts the generators back, given the registers of a block that has missed."""
-    saves = [saved for _, saved in t.generators.values()][::-1]
+    saves = list(t.saved_states.values())[::-1]
 
     def rewind(registers: list[Any]) -> None:
         for saved in saves:

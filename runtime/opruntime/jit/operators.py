@@ -366,7 +366,7 @@ def number_in(t: Tracer, tensor: Tensor, kind: Any) -> Any:
             tape.was_read = True
         value = reshape(apply(STOP_GRADIENT, (read(tensor),)), ())
         if kind is float:
-            return wrapped(t.trace.float_from(cast(value, np.dtype(float))))
+            return wrapped(t.trace.number_from(cast(value, np.dtype(float))))
         return wrapped(t.trace.size_from(value, nonnegative=False))
 
     return t.natively(number, [])

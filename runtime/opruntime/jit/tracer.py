@@ -126,8 +126,9 @@ class Tracer(Interpreter):
         self.originals: dict[int, tuple[Any, Any]] = {}  # by the id of each copy that opruntime's own code has got
         self.busy_frames: set[Frame] = set()  # of generators and callbacks, if they have done array work
         self.callbacks: list[Callback] = []
-        self.generators: dict[Place, tuple[Any, int]] = {}  # a copy to draw from, and the register of the saved state
+        self.generators: dict[Place, Any] = {}  # a copy of each, to draw from
         self.copies: dict[int, Any] = {}  # the memo of those copies
+        self.saved_states: dict[Place, int] = {}  # the register for each generator that a check draws from
         self.state_reads = 0
         self.nodes_before = 0  # the current operation
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys

@@ -48,6 +48,10 @@ class TensorContext(Context):
         """A 0-d value that holds a symbolic Python scalar."""
         raise NotImplementedError
 
+    def holder_of(self, expression: Expr) -> Value | None:
+        """The 0-d value that a Python number was taken from, if it was."""
+        return None
+
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds."""
         raise NotImplementedError

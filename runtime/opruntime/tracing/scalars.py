@@ -173,6 +173,6 @@ def scalar_value(number: Any, dtype: np.dtype[Any]) -> Value:
         if holds(expr, operator.lt, int(limits.min)) or holds(expr, operator.gt, int(limits.max)):
             raise OverflowError(f"Python integer {number} out of bounds for {dtype}")
     if is_size and isinstance(expr, symbolic.Symbol | symbolic.Polynomial):
-        return cast(size_value(expr), dtype)
+        return cast(state.context.holder_of(expr) or size_value(expr), dtype)
     value: Value = state.context.scalar(expr, dtype)
     return value

@@ -57,7 +57,7 @@ class Trace(Recorder, TensorContext):
         self.arrays: dict[Value, Array] = {}
         self.scalars: dict[tuple[Expr, np.dtype[Any]], Value] = {}
         self._input_storages: list[Storage] = []
-        self._held_floats: dict[Expr, Value] = {}
+        self._held_numbers: dict[Expr, Value] = {}
         self._late_sizes: dict[Value, Symbol] = {}
         self._late_guards: dict[Expr, Any] = {}
 
@@ -117,7 +117,7 @@ class Trace(Recorder, TensorContext):
 
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a Python scalar of the call."""
-        if expression.late and self._is_on_device(expression):
+        if expression.late and expression.kind is float and self._is_on_device(expression):
             return cast(self._on_device(expression), dtype)
         if expression.late:
             return Scalar(dtype)([], [expression])[0]
@@ -127,16 +127,20 @@ class Trace(Recorder, TensorContext):
             self.scalars[expression, dtype] = self._input(array, str(expression), Layout((), ()))
         return self.scalars[expression, dtype]
 
-    def float_from(self, value: Value) -> Symbol:
-        """The Python float that a 0-d value holds. It is brought to the host only if more than arithmetic needs it."""
-        symbol = Symbol(f"float{len(self._held_floats)}", 0.0, dimension=False, late=True)
+    def number_from(self, value: Value) -> Symbol:
+        """The Python number in a 0-d int64 or float64 value. The host reads it only where the graph cannot use it."""
+        example = 0.0 if value.dtype.kind == "f" else 0
+        symbol = Symbol(f"number{len(self._held_numbers)}", example, dimension=False, late=True)
         symbol.example = None
-        self._held_floats[symbol] = value
+        self._held_numbers[symbol] = value
         ReadNumber(symbol)([value])
         return symbol
 
+    def holder_of(self, expression: Expr) -> Value | None:
+        return self._held_numbers.get(expression)
+
     def _is_on_device(self, item: Any, depth: int = 0) -> bool:
-        if not (isinstance(item, Expr) and item.late) or item in self._held_floats:
+        if not (isinstance(item, Expr) and item.late) or item in self._held_numbers:
             return True
         if not isinstance(item, Call) or item.function not in _FLOAT_ARITHMETIC or depth > _MOST_OPERATORS:
             return False
@@ -148,7 +152,7 @@ class Trace(Recorder, TensorContext):
             return scalar_value(wrapped(item), np.dtype(float))
         if isinstance(item, Call):
             return apply(primitive_for(_FLOAT_ARITHMETIC[item.function]), tuple(map(self._on_device, item.arguments)))
-        return self._held_floats[item]
+        return cast(self._held_numbers[item], np.dtype(float))
 
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds. It is read on each run, once its kernel has finished."""

@@ -174,7 +174,7 @@ def jacrev(fun: Function, argnums: Numbers = 0, has_aux: bool = False) -> Functi
         _require_real("jacrev", "results", outputs)
         basis, starts = _basis(outputs)
         examples, region = {example_of(part): part for part in basis}, Region()
-        terms = region.run(lambda: forward.tape.backward(list(zip(outputs, examples, strict=True)), watched))
+        terms = region.derive(lambda: forward.tape.backward(list(zip(outputs, examples, strict=True)), watched))
         found = zip(for_all(region.nodes, terms, examples, starts[-1]), watched, strict=True)
         gradients, first_rows = (
             [mapped(x, own, starts[-1]) for x, own in found],

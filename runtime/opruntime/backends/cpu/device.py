@@ -34,6 +34,10 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 
 def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
+    if op == "draw":  # this one would load numpy.random
+        from opruntime.backends.cpu.draws import draw_kernel
+
+        return draw_kernel
     if op not in BUILDERS:  # most steps need none of these, so they load at first use
         from opruntime.backends.cpu import attention, convolution, custom, pooling
 

@@ -172,7 +172,8 @@ def _classified(item: Any) -> Any:
     if kind is Symbolic:
         if item.expr.kind is not int:
             raise index_error(_VALID_KEYS)
-        return item.expr
+        holder = state.context.holder_of(item.expr)
+        return item.expr if holder is None else wrap(holder, scalar=True)
     if not (is_tensor(item) or is_array(item) or isinstance(item, list | tuple | range | bool | np.bool_)):
         if not hasattr(kind, "__index__"):
             raise index_error(_VALID_KEYS)
