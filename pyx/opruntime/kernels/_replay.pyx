@@ -168,6 +168,8 @@ cdef class Replayer:
             _run_segments(self, executor, route)
             return self.cpu.leave()
         except BaseException as error:
+            for undo in executor.graph.undoers:
+                undo()
             self.binding.abandon()
             if not isinstance(error, (Fault, AssumptionFailed)):
                 raise

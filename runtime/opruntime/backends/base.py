@@ -93,6 +93,7 @@ class Device(ABC):
     has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     captures_jumps = False  # whether a branch or a loop can be part of a replay
+    undoes_writes = False  # whether it has the kernels of Note [Journals] in passes/journals.py, and `undoer`
     shortest_blocked_attention = 64  # with fewer queries or keys, attention stores its scores
     max_loop_operands = 48  # loads and stores in one loop
     max_kernel_loops = 16
@@ -103,6 +104,10 @@ class Device(ABC):
 
     @abstractmethod
     def zero_fill(self, buffer: Buffer) -> Launch: ...
+
+    def undoer(self, journal: Ref) -> Callable[[], object]:
+        """What puts back all that the journal has saved, and empties it."""
+        raise NotImplementedError
 
     @abstractmethod
     def binding(

@@ -93,6 +93,8 @@ class KernelSpec:
     | argsort      | x                     | out       | stable, along the last axis, NaN last, int64 |
     | searchsorted | sorted (1-d), x       | out       | (right,): int64 |
     | jump         | maybe a condition     |           | a `Jump` |
+    | save         | array, part, indices  | journal   | keep what the part holds, or `part[indices]` if it has any |
+    | forget       |                       | journals  | empty them; see Note [Journals] in `passes/journals.py` |
     | host         | the operands          | results   | (the primitive, its sizes); no back end sees it |
 
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two

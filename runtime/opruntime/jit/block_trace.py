@@ -298,7 +298,8 @@ class BlockTrace(Trace):
         self.writes += 1
         if source := self.sources.get(storage.origin):
             source.exclusive_at = source.exclusive_at or self.tracer.number
-            self.has_large_partial_write |= is_partial and hint(product(storage.layout.shape)) > _SMALL_ARRAY
+            is_large = hint(product(storage.layout.shape)) > _SMALL_ARRAY
+            self.has_large_partial_write |= is_partial and is_large and not self.device.undoes_writes
 
     def from_cupy(self, tensor: Tensor) -> Tensor:
         if self._wanted_device == "cpu":

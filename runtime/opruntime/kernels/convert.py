@@ -18,6 +18,7 @@ from opruntime.passes._walks import primitives_of
 from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
 from opruntime.passes.early_checks import check_before_writing
 from opruntime.passes.epilogues import fuse_epilogues
+from opruntime.passes.journals import with_journals
 from opruntime.passes.launches import gather_loops, loop_small_products
 from opruntime.passes.products import improve_products
 from opruntime.passes.statements import Policy
@@ -32,6 +33,8 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
     lowered, specs = _Converter(device, may_share).convert(graph)
+    if graph.writes and device.undoes_writes:
+        specs = with_journals(specs, lowered.inputs)
     is_checked = False
     for spec in specs:
         spec.after_check = is_checked

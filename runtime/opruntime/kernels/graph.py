@@ -91,6 +91,7 @@ class KernelGraph:
         lowered, specs = convert(graph, device, self._may_share)
         self.guards, self.checks, self._results = graph.guards, lowered.checks, lowered.results
         self.written = [given.value in graph.writes for given in graph.inputs]
+        self.undoers = [device.undoer(ref) for spec in specs[-1:] if spec.op == "forget" for ref in spec.outputs]
         self.has_guards = any(spec.names == ["guard"] for spec in specs)
         for node, ref in zip(self._inputs, lowered.inputs, strict=True):
             node.spec, node.kernel = KernelSpec("input", [], [ref]), KernelMod()

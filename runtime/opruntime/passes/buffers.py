@@ -1,6 +1,5 @@
 """Gives every value a place in a buffer, and puts updates in place where the old value is dead."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from opruntime.ir.symbolic import hint, product
 from opruntime.passes._placing import Placer
 from opruntime.passes._placing import fresh as _fresh
 from opruntime.passes._placing import fresh_image as _fresh_image
-from opruntime.passes._placing import fresh_like as _fresh_like
+from opruntime.passes._placing import fresh_like as fresh_like
 from opruntime.passes._placing import is_image as _is_image
 from opruntime.passes._placing import stretched as _stretched
 from opruntime.passes.epilogues import GEMM
@@ -33,7 +32,19 @@ from opruntime.primitives.host import Opaque
 from opruntime.primitives.indexing import GATHER
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
-from opruntime.primitives.views import COMMIT, EMPTY, IOTA, RESHAPE, SIZE, TRANSPOSE, UPDATE, Alias, Path, View
+from opruntime.primitives.views import (
+    COMMIT,
+    EMPTY,
+    IDENTITY,
+    IOTA,
+    RESHAPE,
+    SIZE,
+    TRANSPOSE,
+    UPDATE,
+    Alias,
+    Path,
+    View,
+)
 
 _COPY_OVERHEAD = 64  # in elements
 _LONGEST_SUMMED_ROW = 4096  # each thread keeps a row of partial sums
@@ -72,6 +83,34 @@ def _result_orders(graph: Graph) -> dict[Value, list[int]]:
     return orders
 
 
+def _last_failure(nodes: Sequence[Node]) -> int:
+    """The position of the last node that may end the run, or -1."""
+    for position in reversed(range(len(nodes))):
+        primitive = nodes[position].primitive
+        if isinstance(primitive, Branch):
+            if any(_last_failure(side.nodes) >= 0 for side in primitive.subgraphs):
+                return position
+        elif primitive.assumes or isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
+            return position
+    return -1
+
+
+def _updated_inputs(graph: Graph) -> list[int | None]:
+    """For each output, the position of the input that it is, but for some updates."""
+    origins: dict[Value, int | None] = {given.value: position for position, given in enumerate(graph.inputs)}
+    for node in graph.nodes:
+        primitive = node.primitive
+        if isinstance(primitive, Loop):
+            origins.update(zip(node.outputs, map(origins.get, node.operands[1 : 1 + primitive.width]), strict=False))
+        elif isinstance(primitive, Branch):
+            for side in primitive.subgraphs:
+                pairs = zip(node.outputs, _updated_inputs(side), strict=True)
+                origins.update({out: origins.get(node.operands[1 + at]) for out, at in pairs if at is not None})
+        elif primitive in (UPDATE, TRANSPOSE) or primitive.overwrites_first or isinstance(primitive, Alias):
+            origins[node.outputs[0]] = origins.get(node.operands[0])
+    return list(map(origins.get, graph.outputs))
+
+
 class _Assigner(Placer):
     def __init__(self, graph: Graph, device: Device, checks: list[Check], places: Sequence[Ref] | None) -> None:
         super().__init__(graph)
@@ -85,6 +124,8 @@ class _Assigner(Placer):
             self._bind(value, places[position] if places else own)
             self.lowered.inputs.append(self.refs[value])
         self.scratch = {self.refs[value].buffer for value in graph.writes} if places else set()
+        # A call that fails starts again, so until this node the caller's memory is written only if that can be undone.
+        self.last_failure = _last_failure(graph.nodes) if graph.writes else -1
         self.committed = self._committed_values()
         self.result_orders = _result_orders(graph)
 
@@ -95,16 +136,12 @@ class _Assigner(Placer):
             primitive = node.primitive
             if primitive is COMMIT and node.attributes[0] in self.graph.writes:
                 committed[node.outputs[0]] = committed[node.operands[0]] = self.refs[node.attributes[0]]
-            elif (primitive is RESHAPE or primitive is TRANSPOSE) and node.outputs[0] in committed:
+            elif primitive in (RESHAPE, TRANSPOSE, IDENTITY) and node.outputs[0] in committed:
                 (x,), place = node.operands, committed[node.outputs[0]]
                 if primitive is TRANSPOSE:
                     committed[x] = Ref(place.buffer, *place.layout.transposed(inverse_permutation(*node.attributes)))
                 elif layout := place.layout.reshaped(x.shape):
                     committed[x] = Ref(place.buffer, *layout)
-            elif primitive.assumes or isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
-                # If this fails the call starts again, so nothing before it may be written.
-                earlier = {out for other in self.graph.nodes[: self.graph.nodes.index(node)] for out in other.outputs}
-                return {value: place for value, place in committed.items() if value not in earlier}
         return committed
 
     def run(self) -> LoweredGraph:
@@ -143,12 +180,13 @@ class _Assigner(Placer):
     def _is_free(self, buffer: Buffer) -> bool:
         return self.busy_until.get(buffer, -1) <= self.now
 
-    def _may_overwrite(self, ref: Ref, result: Value, when: int) -> bool:
+    def _may_overwrite(self, ref: Ref, result: Value | None, when: int) -> bool:
         if self.busy_until.get(ref.buffer, -1) > when:
             return False
         if ref.buffer.home is Home.ARENA or ref.buffer in self.scratch:
             return ref.layout.is_dense()
-        return result in self.committed and same_elements(ref, self.committed[result])
+        may_write = self.now > self.last_failure or self.device.undoes_writes
+        return may_write and result in self.committed and same_elements(ref, self.committed[result])
 
     def _check(self, node: Node) -> Ref:
         error, message = node.attributes
@@ -158,7 +196,9 @@ class _Assigner(Placer):
     def _view(self, node: Node, primitive: View) -> Ref:
         ref = self._ref(node.operands[0])
         if isinstance(primitive, Alias):
-            target = self.committed.get(node.outputs[0]) if primitive is COMMIT else None
+            target = (
+                self.committed.get(node.outputs[0]) if primitive is COMMIT and self.now > self.last_failure else None
+            )
             if target is not None and target is self.refs[node.attributes[0]] and self._is_free(target.buffer):
                 return self._copy(ref, target)
             return ref
@@ -202,7 +242,7 @@ class _Assigner(Placer):
             return ref
         order = self.result_orders.get(node.outputs[0]) if node.primitive is UPDATE else None  # a scatter wants rows
         return self._copy(
-            ref, _fresh(ref.shape, ref.dtype, order) if order else _fresh_like(ref.shape, ref.dtype, [ref])
+            ref, _fresh(ref.shape, ref.dtype, order) if order else fresh_like(ref.shape, ref.dtype, [ref])
         )
 
     def _vacate(self, ref: Ref) -> bool:
@@ -216,7 +256,7 @@ class _Assigner(Placer):
         self.views[ref.buffer], self.busy_until[ref.buffer] = [], self.now
         for view in views:
             old = self.refs[view]
-            self._bind(view, self._copy(old, _fresh_like(old.shape, old.dtype, [old])))
+            self._bind(view, self._copy(old, fresh_like(old.shape, old.dtype, [old])))
         return True
 
     def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
@@ -316,18 +356,15 @@ class _Assigner(Placer):
             self._bind(out, ref)
 
     def _keep_in_place(self, node: Node, inputs: list[Ref], outputs: list[Ref]) -> None:
-        """Where one side of a branch only passes an input on, the other overwrites that, and neither copies it."""
-        sides = node.primitive.subgraphs
-        inner = [step.primitive for side in sides for step in side.nodes]
-        may_stop = any(isinstance(primitive, Opaque) or primitive is CHECK_INDEX for primitive in inner)
+        """Where one side of a branch passes an input on or updates it, both sides overwrite that input."""
         taken: set[Buffer] = set()
-        for side in sides:
-            places = {given.value: ref for given, ref in zip(side.inputs, inputs, strict=True)}
-            for position, ref in enumerate(map(places.get, side.outputs)):
-                if ref is None or ref.buffer in taken or outputs[position].buffer in taken:
+        for side in node.primitive.subgraphs:
+            for position, origin in enumerate(_updated_inputs(side)):
+                out = node.outputs[position]
+                if origin is None or (ref := inputs[origin]).shape != out.shape or not ref.layout.is_dense():
                     continue
-                is_safe = ref.buffer.home is Home.ARENA or not may_stop
-                if is_safe and self._may_overwrite(ref, node.outputs[position], self.now):
+                is_new = ref.buffer not in taken and outputs[position].buffer not in taken
+                if is_new and self._may_overwrite(ref, out, len(self.graph.nodes)) and self._vacate(ref):
                     outputs[position] = ref
                     taken.add(ref.buffer)
 
@@ -335,15 +372,25 @@ class _Assigner(Placer):
         """Its body overwrites the condition and the carried values, so each needs a buffer that nothing else reads."""
         given = [self._ref(x) for x in node.operands[: 1 + loop.width]]
         fixed = [self._operand(x, strided=True) for x in node.operands[1 + loop.width :]]
-        uses = Counter(ref.buffer for ref in given + fixed)
+        largest: dict[Buffer, int] = {}
+        for ref in given:
+            largest[ref.buffer] = max(largest.get(ref.buffer, 0), hint(product(ref.shape)))
 
-        def own(ref: Ref) -> Ref:
-            is_alone = ref.buffer.home is Home.ARENA and uses[ref.buffer] == 1
-            if is_alone and self._is_free(ref.buffer) and ref.layout.is_dense():
-                return ref
-            return self._copy(ref, _fresh_like(ref.shape, ref.dtype, [ref]))
+        def copied(ref: Ref) -> Ref:
+            return self._copy(ref, fresh_like(ref.shape, ref.dtype, [ref]))
 
-        carried = list(map(own, given))
+        def is_small_part(ref: Ref) -> bool:
+            return 2 * hint(product(ref.shape)) < largest.get(ref.buffer, 0)
+
+        fixed = [copied(ref) if is_small_part(ref) else ref for ref in fixed]
+        taken, carried = {ref.buffer for ref in fixed}, []
+        for ref, result in zip(given, (None, *node.outputs), strict=True):
+            is_alone = ref.buffer not in taken and not is_small_part(ref) and ref.layout.is_dense()
+            if is_alone and self._may_overwrite(ref, result, len(self.graph.nodes)) and self._vacate(ref):
+                taken.add(ref.buffer)
+                carried.append(ref)
+            else:
+                carried.append(copied(ref))
         detail = (loop, *node.attributes)
         self.lowered.statements.append(Statement("host", loop.name, carried + fixed, carried, detail, node.line))
         for out, ref in zip(node.outputs, carried[1:], strict=True):

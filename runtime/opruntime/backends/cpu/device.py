@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.backends._slots import DeviceAddress
 from opruntime.backends.base import Array, Device, KernelMod, Launch
-from opruntime.backends.cpu import indexing, library, memory
+from opruntime.backends.cpu import indexing, journals, library, memory
 from opruntime.backends.cpu._binding import CpuBinding, address, view
 from opruntime.backends.cpu._tape import JUMP
 from opruntime.backends.cpu.loops import fused_kernels
@@ -24,6 +24,8 @@ def _jump_kernel(spec: KernelSpec) -> KernelMod:
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "jump": _jump_kernel,
+    "save": journals.save_kernel,
+    "forget": journals.forget_kernel,
     "matmul": matmul_kernel,
     "scatter": indexing.scatter_kernel,
     "scan": indexing.scan_kernel,
@@ -50,7 +52,7 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
 class CpuDevice(Device):
     name = "cpu"
     xp = np
-    sums_columns = gathers_in_loops = captures_jumps = True
+    sums_columns = gathers_in_loops = captures_jumps = undoes_writes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
 
@@ -61,6 +63,9 @@ class CpuDevice(Device):
     def zero_fill(self, buffer: Buffer) -> Launch:
         whole = Ref(buffer, (buffer.count,), (1,))
         return Launch(library.kernel("zero_fill"), [whole, buffer.count * buffer.dtype.itemsize])
+
+    def undoer(self, journal: Ref) -> Callable[[], object]:
+        return journals.undoer(journal)
 
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
