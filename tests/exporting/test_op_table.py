@@ -70,7 +70,7 @@ def needs_what_onnx_lacks(row, dtype):
     nodes = rt.jit(without_writes(row.function)).graph(*row.sample(dtype)).execution_order
     outputs = [node.runtime_info.output_type(at) for node in nodes for at in range(node.runtime_info.output_count)]
     return (
-        any(node.is_host for node in nodes)
+        any(node.is_host or node.op.startswith("linalg.") for node in nodes)
         or any(name in node.op for node in nodes for name in NO_ONNX_OP)
         or any(dtype.kind == "c" for dtype in outputs)
     )

@@ -35,7 +35,9 @@ def test_as_nodes_of_one_graph_under_a_gradient(name, device):
 
     calls = [(positive_definite(3) + i * np.eye(3),) for i in range(3)]
     jitted = check(step, *calls, device=device, plain=CALLS[name], strict=True)
-    assert "library node" in jitted.explain() and "host node" not in jitted.explain()
+    (executor,) = jitted._executors()
+    assert any(node.is_host or node.op.startswith("linalg.") for node in executor.graph.execution_order)
+    assert "host node" not in jitted.explain()
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "view" not in name])

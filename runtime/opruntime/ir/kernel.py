@@ -92,6 +92,7 @@ class KernelSpec:
     | scan         | x                     | out       | (ufunc name,): accumulate along the last axis |
     | argsort      | x                     | out       | stable, along the last axis, NaN last, int64 |
     | searchsorted | sorted (1-d), x       | out       | (right,): int64 |
+    | linalg       | matrices              | results   | (a `Routine` of `backends/cpu/linalg.py`, its fault code) |
     | jump         | maybe a condition     |           | a `Jump` |
     | save         | array, part, indices  | journal   | keep what the part holds, or `part[indices]` if it has any |
     | forget       |                       | journals  | empty them; see Note [Journals] in `passes/journals.py` |

@@ -256,8 +256,9 @@ class BlockTrace(Trace):
         guard(is_unchanged, f"a value that Python reads at line {(state.line or '??')[1]} is no longer {found}", None)
         return found
 
-    def before_library_call(self) -> None:
-        if self.may_stop:
+    def before_library_call(self, *, has_kernel: bool = False) -> None:
+        """A kernel's error reaches a handler only through plain Python, which is too slow for an expected one."""
+        if self.may_stop and (not has_kernel or any(f.pc - 1 in f.code.handlers for f in self.tracer.frames)):
             raise Stop
 
     def watching(self, storage: Storage) -> None:

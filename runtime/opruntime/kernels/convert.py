@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -23,6 +24,7 @@ from opruntime.passes.launches import gather_loops, loop_small_products
 from opruntime.passes.products import improve_products
 from opruntime.passes.statements import Policy
 from opruntime.primitives.control import Branch, Control, Guard
+from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import REDUCTIONS
 from opruntime.primitives.views import BARRIER, INDEX
@@ -96,6 +98,8 @@ class _Converter:
         primitive = spec.attributes[0]
         if isinstance(primitive, Guard):
             return [self._guard(spec, primitive)]
+        if isinstance(primitive, LibraryCall) and primitive.routine:
+            return [self._linalg(spec, primitive.routine)]
         if not isinstance(primitive, Control):
             return [spec]
         condition, *operands = spec.inputs
@@ -126,6 +130,16 @@ class _Converter:
         for buffer, home in homes.items():
             buffer.home = home
         return specs
+
+    def _linalg(self, spec: KernelSpec, name: str) -> KernelSpec:
+        from opruntime.backends.cpu.linalg import routine_for  # most steps never load it
+
+        if (routine := routine_for(name, spec.inputs + spec.outputs)) is None:
+            return spec
+        if routine.failure:
+            self.checks.append(Check(np.linalg.LinAlgError, routine.failure, spec.line))
+        fault_code = len(self.checks) if routine.failure else 0
+        return replace(spec, op="linalg", attributes=(routine, fault_code))
 
     def _guard(self, spec: KernelSpec, guard: Guard) -> KernelSpec:
         """0 is a valid index for the size 1 alone. In a launch of its own, it keeps its order among the checks."""

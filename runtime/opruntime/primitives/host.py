@@ -63,6 +63,7 @@ class LibraryCall(HostPrimitive):
     rehearsal: Callable[..., Sequence[Any]] | None = None
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
     takes_stacks: bool = False  # it treats a further leading axis of all its operands as a batch
+    routine: str = ""  # on the CPU, the function of `numpy.linalg` that it calls on just its operands, if a kernel can
 
     def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
         return self.function(*arrays_and_sizes)

@@ -56,7 +56,7 @@ class TensorContext(Context):
         """The size that a 0-d integer value holds."""
         raise NotImplementedError
 
-    def before_library_call(self) -> None:
+    def before_library_call(self, *, has_kernel: bool = False) -> None:
         """A function with no rule is about to become a node."""
 
     def watching(self, storage: "Storage") -> None:

@@ -1,6 +1,7 @@
 """The CPU as a `Device`."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,9 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 
 def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
-    if op == "draw":  # this one would load numpy.random
-        from opruntime.backends.cpu.draws import draw_kernel
-
-        return draw_kernel
+    if op in ("draw", "linalg"):  # each would load a part of NumPy
+        module = import_module(f"{__package__}.{'draws' if op == 'draw' else op}")
+        BUILDERS[op] = getattr(module, f"{op}_kernel")
     if op not in BUILDERS:  # most steps need none of these, so they load at first use
         from opruntime.backends.cpu import attention, convolution, custom, pooling
 

@@ -45,8 +45,9 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     device = state.context.device_for(name_of(function), *given.operands)
     is_constant = not given.sizes and all(value.constant for value in given.operands)
     is_constant = is_constant and not (is_tracing() and any(map(is_tracked, given.operands)))
+    routine = _routine(function, arguments, keywords, given) if is_tracing() and device.name == "cpu" else ""
     if not is_constant:
-        state.context.before_library_call()
+        state.context.before_library_call(has_kernel=bool(routine))
     is_placeholder = is_tracing() and not is_constant and gradient and gradient.on_matrices and _has_known_shapes(given)
     numbers: list[Any]
     if is_placeholder:
@@ -62,10 +63,21 @@ def call_library(function: Callable[..., Any], arguments: Sequence[Any], keyword
     elif is_constant:
         outputs = tuple([concrete(_as_constant(on_host(array))) for array in found])
     else:
+        call.routine = routine
         outputs = _record(call, given, found, arrays, numbers)
         if not is_placeholder:
             state.context.arrays.update({v: device.upload(x.copy()) for v, x in zip(outputs, found, strict=True)})
     return call.as_tensors(result, outputs, given.tensors)
+
+
+def _routine(function: Any, arguments: Sequence[Any], keywords: dict[str, Any], given: Arguments) -> str:
+    """See `LibraryCall.routine`."""
+    if getattr(function, "__module__", None) != "numpy.linalg" or keywords or len(arguments) != len(given.operands):
+        return ""
+    from opruntime.backends.cpu.linalg import ROUTINES  # most steps never load it
+
+    are_real = all(value.dtype.char in "fd" and value.ndim <= 3 for value in given.operands)
+    return function.__name__ if function.__name__ in ROUTINES and are_real and _has_known_shapes(given) else ""
 
 
 def _has_known_shapes(given: Arguments) -> bool:
@@ -143,6 +155,7 @@ class _Call:
         self.aliases: dict[int, int] = {}  # the leaves that are a written argument itself
         self.viewed: list[int] = []  # the arguments that a result is a view of
         self.leaf_count = 0
+        self.routine = ""
         self.is_direct = False  # the function takes and gives just the node's arrays
 
     def discover(self, arrays: list[Any], numbers: list[Any], device: Device) -> tuple[Any, list[Any]]:
@@ -264,7 +277,16 @@ class _Call:
             return [*outputs, *(size for output in outputs for size in output.shape)]
 
         function = run_and_measure if late else run
-        return LibraryCall(self.name, function, types, late, assumes=True, vjp=self.vjp, takes_stacks=takes_stacks)
+        return LibraryCall(
+            self.name,
+            function,
+            types,
+            late,
+            assumes=True,
+            vjp=self.vjp,
+            takes_stacks=takes_stacks,
+            routine="" if late else self.routine,
+        )
 
     def as_tensors(self, result: Any, outputs: Sequence[Value], tensors: list[Tensor]) -> Any:
         """Perform the writes, and give `result` with tensors for its leaves."""
