@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kWideBody = 4;  // `fold_short_runs` adds as many vectors at a time
 
-// backends/cpu/loops/machine_code.py writes these. An argument is the position of an earlier instruction.
+// backends/cpu/loops/_emitting.pyx writes these. An argument is the position of an earlier instruction.
 struct Instruction {
     enum : int64_t {
         kApply,    // `detail` is the operation

@@ -3,19 +3,15 @@
 
 cimport cython
 
+from opruntime.ir._instructions cimport ELEMENT, ROW, SCALAR, Instruction, new_instruction
 from opruntime.ir._refs cimport INPUT, IOTA, LITERAL, SIZE, Buffer, Ref, moves, new_ref
 from opruntime.passes._groups cimport Group, Member
 from opruntime.passes._memory_budget cimport arena_bytes
 from opruntime.passes._statements cimport Statement
 
-from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop
+from opruntime.ir.kernel import KernelSpec, Loop
 from opruntime.passes._memory_budget import SLACK_BYTES
 from opruntime.primitives.views import INDEX
-
-cdef enum:
-    SCALAR, ROW, ELEMENT
-
-cdef tuple LEVELS = tuple(Level)
 
 
 def kernel_specs(list groups not None, Py_ssize_t max_loops, Py_ssize_t max_operands):
@@ -64,7 +60,7 @@ def kernel_specs(list groups not None, Py_ssize_t max_loops, Py_ssize_t max_oper
 @cython.final
 cdef class LoopWriter:
     cdef Group group
-    cdef list axes, instructions, levels, inputs
+    cdef list axes, instructions, inputs
     cdef tuple shape
     cdef Py_ssize_t row_rank
 
@@ -72,7 +68,7 @@ cdef class LoopWriter:
         self.group = group
         self.axes, self.shape = _merged_axes(group)
         self.row_rank = sum([axis < (group.row_rank or 0) for axis in self.axes])
-        self.instructions, self.levels, self.inputs = [], [], []
+        self.instructions, self.inputs = [], []
 
     cdef spec(self):
         cdef dict values = {}  # what each (buffer, strides, offset) holds so far
@@ -116,9 +112,8 @@ cdef class LoopWriter:
         """The position of a new instruction. One that computes changes at least as often as its arguments."""
         if op != "reduce" and op != "store" and op != "column_sum":
             for argument in arguments:
-                level = max(level, <int>self.levels[argument])
-        self.levels.append(level)
-        self.instructions.append(tuple.__new__(Instruction, (op, dtype, arguments, detail, LEVELS[level])))
+                level = max(level, (<Instruction>self.instructions[argument]).frequency)
+        self.instructions.append(new_instruction(op, dtype, arguments, detail, level))
         return len(self.instructions) - 1
 
     cdef gather(self, Ref table, list indices, tuple strides):

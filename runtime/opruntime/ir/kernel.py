@@ -5,55 +5,15 @@ them as arguments, so one kernel serves every shape.
 """
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opruntime.errors import Line
+from opruntime.ir._instructions import Instruction as Instruction
+from opruntime.ir._instructions import Level as Level
 from opruntime.ir._refs import Buffer as Buffer
 from opruntime.ir._refs import Home as Home
 from opruntime.ir._refs import Ref as Ref
 from opruntime.ir.symbolic import Shape
-
-
-class Level(IntEnum):
-    """How often a value changes in a loop. An argument of a lower level is broadcast."""
-
-    SCALAR = 0
-    ROW = 1
-    ELEMENT = 2
-
-
-class Instruction(NamedTuple):
-    """One step of a loop. `arguments` are the positions of earlier instructions.
-
-    | op            | arguments     | detail       | yields |
-    |---------------|---------------|--------------|--------|
-    | load          |               | Ref          | the element |
-    | literal       |               | NumPy scalar | that scalar |
-    | size          |               | Size         | that size, as int64 |
-    | iota          |               | Layout       | `offset + sum(index * strides)`, as int64 |
-    | cast          | x             |              | `x.astype(dtype)` |
-    | where         | mask, a, b    |              | as NumPy |
-    | erf           | x             |              | the error function, float32 or float64 |
-    | random_bits   | key, counter  |              | Philox2x32-10 of the uint64 counter; see the primitive |
-    | a ufunc name  | as the ufunc  |              | as NumPy; the arguments have the dtypes of one of its loops |
-    | check_index   | index, size   | fault code   | `index`, plus `size` if negative; if out of range, 0 and a fault |
-    | gather        | offset        | Ref          | the element that lies `offset` elements further on |
-    | reduce        | x             | ufunc name   | add, multiply, maximum or minimum over the row, in x's dtype |
-    | store         | x             | Ref          | nothing; at level ROW it writes once a row |
-    | column_sum    | x             | Ref          | nothing; writes the sum over all rows, for each place in a row |
-
-    A Ref or Layout here has the loop's shape. The reduction of an empty row is the identity (the
-    lowest or highest value for maximum and minimum). bfloat16 meets only load, literal, cast, where and store.
-    """
-
-    op: str
-    dtype: np.dtype[Any]
-    arguments: tuple[int, ...]
-    detail: Any
-    level: Level
 
 
 class Loop(NamedTuple):

@@ -13,10 +13,10 @@ import numpy as np
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import library
 from opruntime.backends.cpu.loops import machine_code
-from opruntime.backends.cpu.loops.encoding import Program, encode
-from opruntime.backends.cpu.loops.lowering import lower
-from opruntime.backends.cpu.loops.nest import Outline, is_plain, nest_of, outline_of
-from opruntime.backends.cpu.loops.schedule import schedule
+from opruntime.backends.cpu.loops._encoding import Program, encode
+from opruntime.backends.cpu.loops._lowering import lower
+from opruntime.backends.cpu.loops._nest import is_plain, nest_of, outline_of
+from opruntime.backends.cpu.loops._schedule import schedule
 from opruntime.backends.cpu.loops.splitting import Splitter
 from opruntime.ir.kernel import KernelSpec, Loop, Ref
 from opruntime.ir.symbolic import Shape, Size, product
@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _compile(outline: Outline, address_count: int, emits: bool) -> Compiled:
+def _compile(outline: tuple[Any, ...], address_count: int, emits: bool) -> Compiled:
     splitter = Splitter(address_count)
     nest = lower(nest_of(outline))
     programs = [encode(piece, schedule(piece.nest), emits) for piece in splitter.split(nest)]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from opruntime.backends.cpu.loops._values import Place, Value
 from opruntime.backends.cpu.loops.routines import BOOL, Kind
-from opruntime.backends.cpu.loops.values import Place, Value
 
 _SYMMETRIC = frozenset(
     [
@@ -31,7 +31,7 @@ def _with_mask_loads(chain: list[Value]) -> list[tuple[Value, list[Value]]]:
     for value in chain:
         for argument in value.arguments:
             if argument.dtype == BOOL and argument not in members and argument not in masks:
-                masks[argument] = Value("load", BOOL, [], argument.span, argument.level)
+                masks[argument] = argument.loaded()
                 steps.append((masks[argument], [argument]))
         steps.append((value, [masks.get(argument, argument) for argument in value.arguments]))
     return steps

@@ -1,7 +1,6 @@
 """Finds the native code for each operation: a link of a chain, a routine of ours, or a loop of NumPy's."""
 
 import ctypes
-from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 
 from opruntime.backends.cpu import library
 from opruntime.backends.cpu._ufunc_loops import inner_loop
-from opruntime.ir.kernel import Instruction
 
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.bool_, np.float16, np.float32, np.float64))
 CHAIN_FLOATS: dict[Any, np.dtype[Any]] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64}  # the values compare by identity
@@ -23,7 +21,7 @@ FLOAT_LINKS = {
     "less": 0.5, "less_equal": 0.5, "equal": 0.5, "not_equal": 0.5,
     "multiply_add": 1, "multiply_subtract": 1, "where": 1,
 }  # fmt: skip
-_MASK_LINKS = frozenset(["logical_and", "logical_or", "logical_xor", "logical_not"])
+MASK_LINKS = frozenset(["logical_and", "logical_or", "logical_xor", "logical_not"])
 _OWN_ROUTINES = frozenset(["iota", "random_bits", "integer_power", "check_index"])
 _BLOCK_SIZES = 4
 
@@ -46,21 +44,6 @@ class Routine(NamedTuple):
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "V" and dtype.name == "bfloat16"
-
-
-def chain_dtypes(instructions: Sequence[Instruction]) -> list[np.dtype[Any] | None]:
-    """For each instruction, the floats of the chain that it can join, if any."""
-    found: list[np.dtype[Any] | None] = []
-    for op, dtype, arguments, _, _ in instructions:
-        floats = None
-        if op in FLOAT_LINKS:
-            floats = dtype if op == "where" else instructions[arguments[0]].dtype
-        elif op == "cast" and instructions[arguments[0]].dtype == BOOL:
-            floats = dtype
-        elif op in _MASK_LINKS and instructions[arguments[0]].dtype == BOOL:
-            floats = next((found[argument] for argument in arguments if found[argument] is not None), None)
-        found.append(CHAIN_FLOATS.get(floats))
-    return found
 
 
 _find_link = library.LIBRARY.loop_find_link

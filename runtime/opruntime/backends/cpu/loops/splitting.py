@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.backends.cpu.library import THREADS
-from opruntime.backends.cpu.loops.nest import EFFECTS, Nest, Operand
+from opruntime.backends.cpu.loops._nest import Nest, Operand
 from opruntime.backends.cpu.loops.tiling import arrange, element_count, nanoseconds_per_element
 from opruntime.ir.kernel import Instruction, Level
 from opruntime.ir.layout import row_major
@@ -49,7 +49,9 @@ def _worthwhile_parts(nest: Nest) -> int:
 
 def _dense_strides(nest: Nest, *, rows: bool) -> Shape:
     """Row-major over the row axes, or over the others, and 0 along the rest."""
-    shape = tuple([size if numbers_rows == rows else 1 for size, numbers_rows in zip(*nest[:2], strict=True)])
+    shape = tuple(
+        [size if numbers_rows == rows else 1 for size, numbers_rows in zip(nest.shape, nest.rows, strict=True)]
+    )
     return tuple([0 if size == 1 else stride for size, stride in zip(shape, row_major(shape).strides, strict=True)])
 
 
@@ -62,12 +64,12 @@ def _combining_loop(piece: Piece, rows: bool, folds: list[tuple[str, Instruction
         instructions.append(Instruction(op, dtype, (len(instructions) - 1,), detail, Level.ROW))
 
     for ufunc, source, destination in folds:
-        partials = source.detail._replace(strides=(*source.detail.strides, piece.partial_stride), partial=False)
+        partials = source.detail.with_strides((*source.detail.strides, piece.partial_stride))
         instructions.append(Instruction("load", source.dtype, (), partials, Level.ELEMENT))
         add("reduce", source.dtype, ufunc)
         if destination.dtype != source.dtype:
             add("cast", destination.dtype)
-        add("store", destination.dtype, destination.detail._replace(strides=(*destination.detail.strides, 0)))
+        add("store", destination.dtype, destination.detail.with_strides((*destination.detail.strides, 0)))
     rank = len(nest.shape)
     combining = Nest((*nest.shape, piece.parts), (True,) * rank + (False,), tuple(instructions))
     return combining.with_axes([*nest.axes(rows=rows), rank])
@@ -105,12 +107,12 @@ class Splitter:
             step = instructions[position]
             dtype = instructions[step.arguments[0]].dtype
             if parts == 1 and step.dtype == dtype and step.detail.strides == strides:
-                instructions[position] = step._replace(detail=step.detail._replace(partial=True))
+                instructions[position] = step._replace(detail=step.detail.with_strides(strides, partial=True))
             else:
                 partials = self._workspace(dtype, (parts - 1) * stride + count, strides, partial=True)
                 instructions[position] = step._replace(dtype=dtype, detail=partials)
                 folds.append(("add", instructions[position], step))
-        piece = Piece(nest._replace(instructions=tuple(instructions)), shared_axis, parts, count, stride)
+        piece = Piece(nest.with_instructions(instructions), shared_axis, parts, count, stride)
         return [piece, *self.split(_combining_loop(piece, False, folds))] if folds else [piece]
 
     def _split_first_pass(self, nest: Nest, parts: int) -> list[Piece]:
@@ -127,10 +129,10 @@ class Splitter:
                 rest[position] = Instruction("load", dtype, (), totals, Level.ROW)
                 folds.append((ufunc, first[-1], rest[position]))
 
-        effects = nest.positions(EFFECTS)
+        effects = nest.effects()
         # A store must wait for the last pass, in case it overwrites what a pass loads.
         early = [at for at in effects if first[at].level == Level.ELEMENT] if nest.pass_count() == 1 else []
-        first_pass = nest._replace(instructions=tuple(first)).only([*early, *range(len(rest), len(first))])
+        first_pass = nest.with_instructions(first).only([*early, *range(len(rest), len(first))])
         piece = Piece(first_pass, _axis_to_share(nest, rows=False), parts, count, count + _GAP)
-        remainder = nest._replace(instructions=tuple(rest)).only({*effects} - {*early})
+        remainder = nest.with_instructions(rest).only({*effects} - {*early})
         return [piece, *self.split(_combining_loop(piece, True, folds)), *self.split(remainder)]

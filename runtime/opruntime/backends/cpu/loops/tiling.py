@@ -1,12 +1,14 @@
 """Chooses the two axes of a loop's tiles. Everything here steers speed, and results only by rounding."""
 
+from collections import Counter
 from itertools import permutations
 from math import prod
 
 from opruntime.backends.cpu.library import VECTOR_BYTES
-from opruntime.backends.cpu.loops.nest import Nest, is_plain
-from opruntime.backends.cpu.loops.routines import FLOAT_LINKS, chain_dtypes
-from opruntime.ir.kernel import Instruction, Level
+from opruntime.backends.cpu.loops._nest import Nest, is_plain
+from opruntime.backends.cpu.loops._values import chain_dtypes
+from opruntime.backends.cpu.loops.routines import FLOAT_LINKS
+from opruntime.ir.kernel import Level
 from opruntime.ir.symbolic import hint
 
 # Rough costs in cycles. These are for a vector,
@@ -74,28 +76,23 @@ def expands_broadcasts(nest: Nest) -> bool:
 def _can_run_as_one_line(nest: Nest, outer: int, inner: int) -> bool:
     if hint(nest.shape[inner]) >= _SHORT_LINE or hint(nest.shape[outer]) < _FEW_LINES:
         return False
-    strides = [(operand.strides[outer], operand.strides[inner]) for operand in nest.operands()]
+    strides = {(operand.strides[outer], operand.strides[inner]) for operand in nest.operands()}
     return all(0 in pair or pair == (nest.shape[inner], 1) for pair in strides)
-
-
-def _with_levels(nest: Nest, old: Level, new: Level) -> Nest:
-    steps = [Instruction(*step[:4], new) if step.level == old else step for step in nest.instructions]
-    return Nest(nest.shape, nest.rows, tuple(steps))
 
 
 def _without_needless_stages(nest: Nest) -> Nest:
     if is_plain(nest.instructions):  # every element may as well be a row of its own
-        nest = _with_levels(nest, Level.ELEMENT, Level.ROW)._replace(rows=(True,) * len(nest.shape))
+        nest = Nest(nest.shape, (True,) * len(nest.shape), nest.instructions).with_level(Level.ELEMENT, Level.ROW)
     elif nest.pass_count() == 0:
         nest = nest.with_axes(nest.axes(rows=True))
-    return _with_levels(nest, Level.SCALAR, Level.ROW) if nest.size(rows=True) == 1 else nest
+    return nest.with_level(Level.SCALAR, Level.ROW) if nest.size(rows=True) == 1 else nest
 
 
 def _in_memory_order(nest: Nest) -> Nest:
     """With the longest strides first, no axis of size 1, and axes merged where every operand allows it."""
-    strides = [operand.strides for operand in nest.operands()]
+    strides = Counter([operand.strides for operand in nest.operands()])
     axes = [axis for axis, size in enumerate(nest.shape) if size != 1]
-    axes.sort(key=lambda axis: sum([abs(hint(each[axis])) for each in strides]), reverse=True)
+    axes.sort(key=lambda axis: sum([abs(hint(each[axis])) * count for each, count in strides.items()]), reverse=True)
     shape = list(nest.shape)
     kept: list[int] = []
     for axis in axes:
@@ -112,25 +109,28 @@ def _best_tile_axes(nest: Nest) -> tuple[int, int]:
     sizes = [max(hint(size), 1) for size in nest.shape]
     level = Level.ROW if all(nest.rows) else Level.ELEMENT
     steps = [step for step in nest.instructions if step.level == level or step.op == "reduce"]
-    moves = [step.detail.strides for step in steps if step.op in ("load", "store")]
+    ops = Counter([step.op for step in steps])
+    moves = Counter([step.detail.strides for step in steps if step.op in ("load", "store")])
     tables = [step.detail.strides for step in steps if step.op == "gather"]
     work, lanes, several_passes = cycles_per_element(nest), VECTOR_BYTES // 4, nest.pass_count() > 1
 
     def cost(axes: tuple[int, int]) -> float:
         outer, inner = axes
         width = min(sizes[inner], _TYPICAL_TILE)
-        folds = sum([step.op == ("column_sum" if nest.rows[inner] else "reduce") for step in steps])
+        folds = ops["column_sum" if nest.rows[inner] else "reduce"]
         if _can_run_as_one_line(nest, outer, inner):
-            broadcasts = folds + sum([0 in (strides[outer], strides[inner]) for strides in moves])
+            broadcasts = folds + sum(
+                [count for strides, count in moves.items() if 0 in (strides[outer], strides[inner])]
+            )
             total = work + (_LINE_PER_EXPANSION * broadcasts + _LINE_PER_FOLD * folds) / width
         else:
             total = work * -(-width // lanes) * lanes / width
             total += (_LINE + _LINE_PER_INSTRUCTION * len(steps) + _LINE_PER_FOLD * folds) / width
         total += (_TILE + _TILE_PER_INSTRUCTION * len(steps)) / min(width * sizes[outer], _TYPICAL_TILE)
-        for strides in moves:
-            step, pitch = abs(hint(strides[inner])), abs(hint(strides[outer]))
+        for strides, count in moves.items():
             if strides[inner] not in (0, 1):
-                total += _STRIDED_ELEMENT if step < _CACHE_LINE_ELEMENTS or pitch == 1 else _SCATTERED_ELEMENT
+                step, pitch = abs(hint(strides[inner])), abs(hint(strides[outer]))
+                total += count * (_STRIDED_ELEMENT if step < _CACHE_LINE_ELEMENTS or pitch == 1 else _SCATTERED_ELEMENT)
         total += _STRIDED_ELEMENT * sum([strides[inner] != 1 for strides in tables])
         return total * 1.5 if several_passes and not _fits_whole_rows(nest, outer, inner) else total
 

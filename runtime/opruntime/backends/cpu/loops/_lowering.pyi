@@ -1,0 +1,3 @@
+from opruntime.backends.cpu.loops._nest import Nest
+
+def lower(nest: Nest) -> Nest: ...
