@@ -1,5 +1,6 @@
 """Which devices the tests run on. By default that is the CPU and a simulated GPU."""
 
+import gc
 import importlib
 import signal
 
@@ -61,6 +62,13 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("device")
         metafunc.parametrize("device", [chosen] if chosen else ["cpu", "cuda"], indirect=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_collections():
+    """Or each full collection would scan all that earlier tests have loaded, which takes up to a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

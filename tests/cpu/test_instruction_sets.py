@@ -19,6 +19,7 @@ def run_python(instruction_set, *arguments):
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_kernels_on_another_instruction_set(name):
     same_everywhere = [f"--ignore={path}" for path in (HERE, HERE.with_name("test_threads.py"))]

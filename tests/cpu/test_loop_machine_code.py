@@ -87,6 +87,7 @@ class Formula:
 
 
 @pytest.mark.filterwarnings("ignore:.*encountered in")
+@pytest.mark.slow
 def test_random_formulas_have_the_interpreters_bits(monkeypatch):
     for seed in range(PROGRAMS):
         monkeypatch.setenv("OPRUNTIME_MACHINE_CODE", "0")

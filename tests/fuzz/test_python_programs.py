@@ -3,7 +3,6 @@
 RANDOM_PROGRAMS sets how many of each kind, and FIRST_SEED where they start; without that they start at a random seed.
 """
 
-import gc
 import os
 import random
 
@@ -15,14 +14,6 @@ from support.twin_runs import compare
 
 FIRST_SEED = random.SystemRandom().getrandbits(40) if "RANDOM_PROGRAMS" in os.environ else 0
 FIRST_SEED = int(os.environ.get("FIRST_SEED", FIRST_SEED))
-
-
-@pytest.fixture(autouse=True)
-def small_collections():
-    """Or each full collection would scan all that the test runner has loaded."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def outcome_of(source, seed):

@@ -31,7 +31,11 @@ def programs(count, kind=RandomProgram, most_lines=40):
     return lambda test: options(given(program=st.builds(kind, seeds, lines))(test))
 
 
-@pytest.mark.parametrize("mode", MODES)
+def quick_only_replayed(modes):
+    return [pytest.param(mode, marks=() if mode == "replayed" else pytest.mark.slow) for mode in modes]
+
+
+@pytest.mark.parametrize("mode", quick_only_replayed(MODES))
 @programs(70)
 def test_on_the_cpu(mode, program):
     note(program.source)
@@ -46,7 +50,7 @@ def test_on_the_gpu(cuda, mode, program):
 
 
 @pytest.mark.filterwarnings("ignore:.*encountered in")
-@pytest.mark.parametrize("mode", ROUNDING_MODES)
+@pytest.mark.parametrize("mode", quick_only_replayed(ROUNDING_MODES))
 @programs(60, RoundedProgram)
 def test_rounding_on_the_cpu(mode, program):
     note(program.source)

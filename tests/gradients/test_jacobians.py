@@ -43,6 +43,7 @@ def test_jvp_is_that_of_jax(jax, strictly):
     assert_trees_close(got, jax.tree.map(np.asarray, want))
 
 
+@pytest.mark.slow
 def test_a_nest_of_transforms_is_that_of_jax(jax, strictly):
     def nest(lib, xp, scan, cond):
         def energy(x):

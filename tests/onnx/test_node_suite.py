@@ -9,6 +9,7 @@ import opruntime as rt
 from support.onnx_models import assert_agrees, floats, ints, onnx, parsed, reference
 
 backend = pytest.importorskip("opruntime.onnx.backend")
+pytestmark = pytest.mark.slow
 
 LEAST_PASSED = 1890  # of the 1,954 plain numeric cases in onnx 1.24.0
 # These expect Softmax to round after each step, so two of 192 results are off by one in the last place.

@@ -9,13 +9,16 @@ from ops.rows import Array, Row
 
 X, BYTES = Array(3, 4), Array(4, dtype="uint8")
 LARGE = np.array([2**53 + 1, -(2**62) - 1, 2**63 - 1])
+PAST_THE_DTYPE = OverflowError if np.lib.NumpyVersion(np.__version__) >= "2.6.0" else None  # in `at` and `outer`
 
 ROWS = [
     Row(lambda x: (np.quantile(x, 1), np.quantile(x, [0, 1])), LARGE),
     Row(lambda x, y: (np.isin(x, y), np.setdiff1d(x, y)), np.uint64([2**63 + 5, 2**53 + 1, 2**53]), LARGE),
     Row(lambda x: np.var(x, dtype=int), Array(5, low=0, high=9)),
     Row(lambda x: np.var(x, dtype=float), Array(5, dtype="complex128")),
-    Row(lambda x: (np.add.at(x, [0, 0], -1), np.multiply.at(x, [1], 300)), BYTES),
+    Row(lambda x: (np.add.at(x, [0, 0], -1), np.multiply.at(x, [1], 300)), BYTES, raises=PAST_THE_DTYPE),
+    Row(lambda x: np.add.outer(300, x), BYTES, raises=PAST_THE_DTYPE),
+    Row(lambda x, y: np.linspace(x, y, 3), np.array([np.inf, 1, 2]), np.array([np.inf, 1, 4])),
     Row(lambda x: (np.add.at(x, [0, 0], 1), np.subtract.at(x, [1], 2**62)), np.uint64([2**63 + 5, 2**63 + 5])),
     Row(lambda x: (np.add.at(x, [0], np.uint64(1)), np.maximum.at(x, [1], 1)), np.uint64([2**63 + 5, 2**53 + 1])),
     Row(lambda x: (np.var(x, mean=0), np.std(x, mean=x[:1]), np.nanvar(x, mean=1)), np.int8([100, -100, 7])),

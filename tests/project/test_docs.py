@@ -25,7 +25,7 @@ def script_of(page):
 def test_the_code_runs(page, tmp_path):
     code = script_of(page)
     for extra in ("onnx", "onnxruntime", "torch"):
-        if re.search(rf"\b{extra}\b", code) and not find_spec(extra):
+        if re.search(rf"\b{extra}\b", code) and not getattr(find_spec(extra), "origin", None):  # tests/onnx has none
             pytest.skip(f"needs {extra}")
     script = tmp_path / "page.py"
     script.write_text(code, encoding="utf-8")

@@ -108,6 +108,7 @@ def test_every_compiled_module_has_a_stub():
     assert [path for path in compiled if not (path.with_suffix(".pyi").exists() or "_kernels_" in path.name)] == []
 
 
+@pytest.mark.slow
 def test_the_digits_example_learns(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "train_digits.py"
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -132,6 +132,10 @@ def linspace(
     working = np.result_type(*[asarray(end) if is_sequence(end) else end for end in (start, stop)], 1.0)
     first, last = ew.aligned("linspace", [converted(end, working) for end in (start, stop)])
     span = ew.subtract(last, first)
+    order = result_order(span.shape, map(as_operand, (start, stop)))
+    if np.lib.NumpyVersion(np.__version__) >= "2.6.0":  # equal infinities are 0 apart, in a new row-major array
+        is_void = ew.primitive_for(np.logical_and)(ew.equal(first, last), ew.primitive_for(np.isnan)(span))
+        span, order = ew.where(is_void, views.full(span.shape, 0, working), span), None
     gaps = count - 1 if endpoint else count
     place = views.reshape(views.iota(count), (count,) + (1,) * span.ndim)
     step = ew.divide(span, ew.cast(views.size_value(symbolic.maximum(gaps, 1)), working))
@@ -141,7 +145,7 @@ def linspace(
     if dtype is not None:
         is_floored = new_dtype(dtype).kind in "iu"
         points = ew.cast(ew.primitive_for(np.floor)(points) if is_floored else points, np.dtype(dtype))
-    steps = wrap(step, scalar=True, order=result_order(step.shape, map(as_operand, (start, stop))))
+    steps = wrap(step, scalar=True, order=order)
     result = moveaxis(wrap(points, order=result_order(points.shape, [steps])), 0, axis)
     return (result, steps if holds(gaps, operator.gt, 0) else math.nan) if retstep else result
 

@@ -7,7 +7,7 @@ import numpy as np
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ops.elementwise.ufuncs import call_with_keywords, plan_for
 from opruntime.ops.miniatures import numpys_order
-from opruntime.ops.operands import as_operand, deliver, kind_of, refuse, value_as, widened
+from opruntime.ops.operands import WEAK, as_operand, deliver, kind_of, refuse, value_as, widened
 from opruntime.ops.registry import NoNativeRule, ufunc_method
 from opruntime.ops.selection.indexing import combine_at
 from opruntime.ops.shape_arguments import one_axis
@@ -19,10 +19,13 @@ from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, view, wrap
 
 _NEUTRAL = {"add": -0.0, "multiply": 1}  # adding +0.0 would change the sign of -0.0
+_KEEPS_SCALARS_WEAK = np.lib.NumpyVersion(np.__version__) >= "2.6.0"  # before, `outer` and `at` made arrays of them
 
 
 @ufunc_method("outer")
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    if _KEEPS_SCALARS_WEAK and (type(a) in WEAK or type(b) in WEAK):
+        return call_with_keywords(ufunc, a, b, **options)
     x, y = as_tensor(a), as_tensor(b)
     return call_with_keywords(ufunc, view(x, RESHAPE, x._layout.shape + (1,) * y.ndim), y, **options)
 
@@ -34,7 +37,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     if b is None:
         raise ValueError("second operand needed for ufunc")
     target, operand = as_tensor(a), as_operand(b)
-    if target._dtype.kind in "iu" and (ufunc in (np.add, np.subtract, np.multiply) or target._dtype == np.uint64):
+    wraps_around = ufunc in (np.add, np.subtract, np.multiply) or target._dtype == np.uint64
+    if target._dtype.kind in "iu" and wraps_around and not _KEEPS_SCALARS_WEAK:
         operand = as_tensor(operand)  # here a Python int is an int64: it wraps around, or meets uint64 as a float
     (computed_in,) = plan_for(ufunc, target._dtype, kind_of(operand)).outputs
     both_wrap_around = {computed_in.kind, target._dtype.kind} <= {"i", "u"} and ufunc not in (np.maximum, np.minimum)
