@@ -583,7 +583,47 @@ def step(x):
     held[first] = 4
     seen += (list(held.values()), len(held), held.pop("new"))
     return seen, [key for key in held], (0.5, 1, 2) * x, round(x.sum() / 3, 2)
+
+# a sort key finds the list empty, and may not fill it
+def step(x):
+    found = [3, 1, 2]
+    found.sort(key=lambda k: history.append(len(found)) or k)
+    found.sort(key=lambda k: found.append(k) or -k)
+
+# an int that is too large for a float
+def step(x):
+    history.append(1)
+    return float(x.sum()) + 10 ** (100 * tick())
+
+# a list from outside as a stack
+tape, other_name = [weights], []
+def change(call):
+    global other_name
+    other_name = tape if call > 5 else []
+def step(x):
+    tape.extend([x + 1, x + 2, x + 3])
+    tape.insert(1, x * 2)
+    tape[-1] = tape[::-1][1] + tape.pop()
+    seen = len(other_name), tape.index(tape[0]), [part + 1 for part in tape]
+    tape.remove(tape[0]); tape[:1] = [weights]
+    del tape[1:]
+    return seen, tape.__iadd__([]) is tape
+
+# a list from outside that is refilled
+def step(x):
+    layers[:] = [layer + x for layer in layers]
+    numbers.clear(); numbers.extend([2, tick(), 1]); numbers.sort()
+    return layers[1], numbers[-1], iter(numbers)
+
+# a broadcast has a shape, and can still be walked
+def step(x):
+    both = np.broadcast(grid, x, 1)
+    return both.shape, both.size, np.broadcast(x, x).numiter, list(np.broadcast(x, 2))
 """
+INVALID = """np.clip(x, 1) | np.clip(x, a_max=1) | x.clip(a_min=1) | {**[(1, 2)]} | config.get("z", default=1)
+next(iter([]), default=1) | getattr(model, "z", default=1) | max(1, 2, default=0) | max([1], size=0) | abs(x, x)
+issubclass(int, int, "") | dict.fromkeys("a", item=1) | [1].pop(index=0) | sorted(iterable=[1]) | [x].remove(x[:0].size)
+np.broadcast(x, x[:2]).shape | np.broadcast_shapes(*(part.shape for part in (x, x[:2])))"""
 ARGUMENTS = """
 def arguments(call):
     globals().get("change", int)(call)
@@ -594,3 +634,9 @@ def arguments(call):
 @pytest.mark.parametrize("case", CASES.split("\n# ")[1:], ids=lambda case: case.partition("\n")[0])
 def test_the_jitted_step_does_what_the_plain_one_does(case):
     assert compare(f"# {case}{ARGUMENTS}", calls=9).difference is None
+
+
+@pytest.mark.parametrize("expression", INVALID.replace("\n", " | ").split(" | "))
+def test_what_python_refuses_is_refused(expression):
+    outcome = compare(f"def step(x):\n    history.append(1)\n    return {expression}{ARGUMENTS}", calls=3)
+    assert outcome.difference is None and outcome.raises == 3

@@ -63,7 +63,7 @@ def _name(t: Tracer, name: Any) -> str:
 
 
 @handles(getattr)
-def get_attribute(t: Tracer, owner: Any, name: Any, default: Any = ABSENT) -> Any:
+def get_attribute(t: Tracer, owner: Any, name: Any, default: Any = ABSENT, /) -> Any:
     owner, name = t.value(owner), _name(t, name)
     return _outcome(t, _find(t, owner, name), owner, name, default)
 
@@ -79,7 +79,7 @@ def _outcome(t: Tracer, found: Any, owner: Any, name: str, default: Any = ABSENT
 
 
 @handles(hasattr)
-def _has_attribute(t: Tracer, owner: Any, name: Any) -> Any:
+def _has_attribute(t: Tracer, owner: Any, name: Any, /) -> Any:
     found = _find(t, t.value(owner), _name(t, name))
     return t.call(polyfills.has_attribute, [owner, name]) if type(found) is _Deferred else found is not ABSENT
 
@@ -267,7 +267,7 @@ def _raise_stop(name: str) -> Any:
 
 
 @handles(setattr)
-def _set_attribute(t: Tracer, owner: Any, name: Any, new: Any) -> Any:
+def _set_attribute(t: Tracer, owner: Any, name: Any, new: Any, /) -> Any:
     owner, name = t.value(owner), _name(t, name)
     kind = real_type(owner)
     if kind is Closure and (name in _FUNCTION_FIELDS or not hasattr(FunctionType, name)):

@@ -59,7 +59,10 @@ def _call(t: Tracer, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 @handles(ops.call_spread)
 def _call_spread(t: Tracer, function: Any, arguments: Any, keywords: Any) -> Any:
-    return t.call(function, items(t, arguments), {} if keywords is None else dict(_named(t, keywords)))
+    named = {} if keywords is None else dict(_named(t, keywords))
+    if type(t.value(arguments)) is Generator:
+        return t.call(polyfills.spread_call, [function, arguments, t.made(named)])
+    return t.call(function, items(t, arguments), named)
 
 
 def _named(t: Tracer, mapping: Any) -> list[tuple[str, Any]]:
@@ -76,6 +79,13 @@ def _merge_keywords(t: Tracer, keywords: Any, more: Any) -> None:
         raise Stop
     for name, item in pairs:
         store(t, keywords, name, item)
+
+
+@handles(ops.merge_mapping)
+def _merge_mapping(t: Tracer, mapping: Any, more: Any) -> Any:
+    if not hasattr(real_type(t.value(more)), "keys"):
+        raise Stop
+    return t.call(dict.update, [mapping, more])
 
 
 @handles(ops.unpacked)
@@ -100,14 +110,14 @@ def _throw(t: Tracer, error: Any = ABSENT, cause: Any = None) -> None:
 
 
 @handles(type)
-def _type(t: Tracer, item: Any) -> type:
+def _type(t: Tracer, item: Any, /) -> type:
     if type(item) in (Generator, Cursor) or (type(item) is Bound and t.type_of(item.function) is not FunctionType):
         raise Stop("the type of an iterator or a built-in method")
     return t.type_of(item)
 
 
 @handles(isinstance)
-def _isinstance(t: Tracer, item: Any, kinds: Any) -> Any:
+def _isinstance(t: Tracer, item: Any, kinds: Any, /) -> Any:
     kind = type(_ for _ in ()) if type(item) is Generator else t.type_of(item)
     kind = _type(t, item) if type(item) is Bound else kind
     if kind is not Tensor and t.value(t.heap.lookup(kind, "__class__")) is not vars(object)["__class__"]:
@@ -115,8 +125,10 @@ def _isinstance(t: Tracer, item: Any, kinds: Any) -> Any:
     return _issubclass(t, kind, kinds, "__instancecheck__")
 
 
-@handles(issubclass)
-def _issubclass(t: Tracer, kind: Any, kinds: Any, check: str = "__subclasscheck__") -> Any:
+handles(issubclass)(lambda t, kind, kinds, /: _issubclass(t, kind, kinds, "__subclasscheck__"))
+
+
+def _issubclass(t: Tracer, kind: Any, kinds: Any, check: str) -> Any:
     kind, kinds = t.value(kind), t.value(kinds)
     if real_type(kinds) is tuple or real_type(kinds) is type(int | str):
         parts = kinds if real_type(kinds) is tuple else t.field(kinds, "__args__")
@@ -169,7 +181,7 @@ def _index(t: Tracer, bound: Any) -> Any:
 
 
 @handles(iter)
-def _iter(t: Tracer, source: Any) -> Any:
+def _iter(t: Tracer, source: Any, /) -> Any:
     source = t.value(source)
     kind = real_type(source)
     if type(source) is not Place and is_iterator(source):
@@ -185,7 +197,7 @@ def _iter(t: Tracer, source: Any) -> Any:
 
 
 @handles(reversed)
-def _reversed(t: Tracer, source: Any) -> Any:
+def _reversed(t: Tracer, source: Any, /) -> Any:
     source = t.value(source)
     kind = real_type(source)
     if method := python_method(t, kind, "__reversed__"):
@@ -196,7 +208,7 @@ def _reversed(t: Tracer, source: Any) -> Any:
 
 
 @handles(next)
-def _next(t: Tracer, source: Any, default: Any = ABSENT) -> Any:
+def _next(t: Tracer, source: Any, default: Any = ABSENT, /) -> Any:
     source = t.value(source)
     if type(source) is not Place and is_iterator(source):
         t.is_undone = False
@@ -233,12 +245,17 @@ def _repeat(t: Tracer, item: Any, *times: Any) -> Any:
 
 
 @handles(map)
-def _map(t: Tracer, function: Any, *iterables: Any) -> Any:
+def _map(t: Tracer, function: Any, /, *iterables: Any) -> Any:
     return t.unbuildable(map(lambda *found: t.finished_call(function, found), *[iterator(t, x) for x in iterables]))
 
 
+handles(vars(itertools.chain)["from_iterable"])(
+    lambda t, _, groups, /: t.unbuildable(itertools.chain.from_iterable(map(partial(iterator, t), iterator(t, groups))))
+)
+
+
 @handles(filter)
-def _filter(t: Tracer, function: Any, iterable: Any) -> Any:
+def _filter(t: Tracer, function: Any, iterable: Any, /) -> Any:
     def is_kept(item: Any) -> Any:
         verdict = item if t.is_same(function, None) else t.finished_call(function, [item])
         return t.value(t.finished_call(operator.truth, [verdict]))
@@ -269,7 +286,7 @@ def _make_dict_with_keys(t: Tracer, *parts: Any) -> Any:
 
 
 @handles(vars(dict)["fromkeys"])
-def _from_keys(t: Tracer, kind: Any, keys: Any, item: Any = None) -> Any:
+def _from_keys(t: Tracer, kind: Any, keys: Any, item: Any = None, /) -> Any:
     if kind not in (dict, OrderedDict):
         raise Stop
     return t.made(kind.fromkeys([as_key(t, key) for key in items(t, keys)], item))
@@ -295,6 +312,8 @@ def _add_numbers(t: Tracer, numbers: Any, start: Any) -> Any:
 
 
 def _extreme(function: Function, t: Tracer, *arguments: Any, key: Any = None, **default: Any) -> Any:
+    if default and (len(arguments) > 1 or [*default] != ["default"]):
+        raise Stop
     source, has_key = arguments[0] if len(arguments) == 1 else arguments, not t.is_same(key, None)
     found, keys = [], []
     for item in iterator(t, source) if is_lazy(t, source) else items(t, source):

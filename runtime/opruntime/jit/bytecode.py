@@ -91,7 +91,7 @@ _FIXED: dict[str, list[Instruction]] = {
 }
 _COLLECTING: dict[str, Callable[..., Any]] = {
     "LIST_APPEND": list.append, "LIST_EXTEND": list.extend, "SET_ADD": set.add, "SET_UPDATE": set.update,
-    "DICT_UPDATE": dict.update, "DICT_MERGE": ops.merge_keywords,
+    "DICT_UPDATE": ops.merge_mapping, "DICT_MERGE": ops.merge_keywords,
 }  # fmt: skip
 
 

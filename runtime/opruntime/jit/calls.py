@@ -242,6 +242,10 @@ class CallTracer(Tracer):
             return compute(self, getattr(type(owner), function.__name__), [owner, *arguments], keywords)
         if function is np.fromiter and len(arguments) < 3 and "count" not in keywords:
             arguments = [items(self, arguments[0]), *arguments[1:]]
+        if function is np.broadcast and not keywords:
+            return self.unbuildable(self.finished_call(polyfills.Broadcast, arguments))
+        if function is np.broadcast_shapes and is_plain(shapes := [for_rule(self, x) for x in arguments]):
+            return compute(self, function, shapes, keywords)  # steps ask it whether shapes fit, and catch its error
         if (rule := rule_for_call(function)) is None:
             if package_of(function) == "scipy":
                 leave_to_numpy(self, function, arguments, keywords)

@@ -33,6 +33,7 @@ from opruntime.tracing.tensor import Tensor
 SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*SEQUENCES, dict, OrderedDict, defaultdict, set, frozenset)
 _LONGEST_UNROLLED = 2048  # items of a container from outside; the host goes through a longer one
+_LONGEST_REWRITTEN = 256
 _LENGTH, _KEYS, _ITEMS = object(), object(), object()
 ELEMENTS = object()  # as a key: all that a vector of objects holds
 
@@ -72,13 +73,22 @@ def as_key(t: Tracer, key: Any, *, run_time: bool = False) -> Any:
     key = constant(t, key)
     if is_plain(key) or is_stateless(key) or kind is Closure:
         return key
-    if lookup(kind, "__eq__") is not object.__eq__ or lookup(kind, "__hash__") not in (object.__hash__, Enum.__hash__):
+    if not _is_itself_alone(kind):
         raise Stop(f"a {kind.__name__} as a key")
     if type(key) is Place and not run_time:
         t.heap.tell_apart(key)
     elif type(key) is not Place and run_time:
         raise Stop("a new object as a key")
     return key
+
+
+def _is_itself_alone(kind: type) -> bool:
+    return lookup(kind, "__eq__") is object.__eq__ and lookup(kind, "__hash__") in (object.__hash__, Enum.__hash__)
+
+
+def is_key(t: Tracer, item: Any) -> bool:
+    """Whether it compares without running any of the step's code or array work."""
+    return is_plain(item := t.value(item)) or _is_itself_alone(real_type(item))
 
 
 def place_of(t: Tracer, key: Any) -> Place:
@@ -94,7 +104,7 @@ def place_of(t: Tracer, key: Any) -> Place:
 
 def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:
     """What a dict or a sequence holds at `key`, or ABSENT. `name` is for an item that the user sees as a variable."""
-    if type(container) is not Place:
+    if type(container := t.heap.current(container)) is not Place:
         return item_of(container, key if name else _index(t, container, as_key(t, key)))
     if name is None:
         key = _index(t, container, as_key(t, key, run_time=True))
@@ -143,7 +153,7 @@ def _index(t: Tracer, container: Any, key: Any, *, is_store: bool = False) -> An
 
 def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[..., Any] = dict.__setitem__) -> None:
     t.changing(container)
-    if type(container) is not Place:
+    if type(container := _with_appended(t, container)) is not Place:
         function(container, as_key(t, key), new)
         return
     key = _index(t, container, as_key(t, key, run_time=True), is_store=True)
@@ -153,7 +163,7 @@ def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[...,
 
 
 def length(t: Tracer, container: Any) -> Any:
-    if type(container) is not Place:
+    if type(container := t.heap.current(container)) is not Place:
         return _base(container).__len__(container)
     is_changed = t.heap.stores(container, is_resize_known=True) or t.heap.deleted(container)
     if is_changed and issubclass(type(container.value), dict):
@@ -174,6 +184,20 @@ def _base(container: Any) -> Any:
 def has_changing_length(t: Tracer, container: Place) -> bool:
     size = _base(container.value).__len__(container.value)
     return t.trace.symbols.varies(((container.key, _LENGTH), int), size)
+
+
+def rewritten(t: Tracer, container: Any) -> Any:
+    """As `Heap.current`, once a short list that the block has changed is taken over, as a tape or a stack is."""
+    is_list = type(t.heap.current(container)) is Place and issubclass(type(container.value), list)
+    is_short = is_list and list.__len__(container.value) <= _LONGEST_REWRITTEN and not t.heap.is_blurred(container)
+    if is_short and t.heap.is_changed(container) and not has_changing_length(t, container):
+        t.heap.rewrite(container, _unpacked(t, container))
+    return t.heap.current(container)
+
+
+def _with_appended(t: Tracer, container: Any) -> Any:
+    is_list = type(container) is Place and issubclass(type(container.value), list)
+    return rewritten(t, container) if is_list and t.heap.appended(container) else t.heap.current(container)
 
 
 def _check_unrolling(t: Tracer, container: Place) -> None:
@@ -218,6 +242,8 @@ def items(t: Tracer, iterable: Any) -> list[Any]:
 
 
 def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
+    if (current := t.heap.current(sequence)) is not sequence:
+        return list(current)
     stores = t.heap.stores(sequence, is_resize_known=True)
 
     def find() -> list[Place]:
@@ -402,7 +428,7 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
     key = t.value(key)
     is_mapping = issubclass(real_type(container), dict)
     if type(key) is slice and not is_mapping:
-        if type(container) is not Place:
+        if type(container := _with_appended(t, container)) is not Place:
             return t.made(_base(container).__getitem__(container, constant(t, key)))
         if t.heap.stores(container) or (type(container.value) is tuple and not has_changing_length(t, container)):
             return subscript(t, shallow_copy(t, container), key)

@@ -20,6 +20,7 @@ class _Contents:
         self.appended: list[Any] = []
         self.deleted: list[Any] = []  # keys, which may have been stored again since
         self.is_blurred = False  # a store may have changed any item but those in `stored`
+        self.rewritten: list[Any] | None = None
 
 
 def is_run_time(key: Any) -> bool:
@@ -131,6 +132,17 @@ class Heap:
         contents = self._note_writer(owner, WHOLE)
         contents.stored, contents.appended, contents.is_blurred = {}, [], True
         self.effects.append((function, [owner, *operands]))
+
+    def rewrite(self, owner: Place, items: list[Any]) -> None:
+        """From now on `items` stands for this list, which the finish fills with what that holds by then."""
+        self.effects[:] = [effect for effect in self.effects if effect[1][0] is not owner]
+        self.change(owner, list.__setitem__, slice(None), items)
+        self._contents[owner].rewritten = items
+
+    def current(self, container: Any) -> Any:
+        """What to read or change for this container. The step itself must never get a rewritten list's stand-in."""
+        contents = self._contents.get(container) if type(container) is Place else None
+        return container if contents is None or contents.rewritten is None else contents.rewritten
 
     def _note_writer(self, owner: Place, key: Hashable) -> _Contents:
         contents = self._access(owner, key)

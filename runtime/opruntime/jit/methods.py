@@ -15,12 +15,14 @@ from opruntime.jit.containers import (
     contains,
     cursor,
     entries,
+    is_key,
     is_lazy,
     item,
     items,
     iterator,
     length,
     real_type,
+    rewritten,
     shallow_copy,
     store,
     subscript,
@@ -34,12 +36,13 @@ _TAKE_A_KEY = ("__delitem__", "pop", "insert", "rotate", "add", "discard", "remo
 _TAKE_ITERABLES = ("extend", "extendleft", "__iadd__", "update", "__ior__", "__init__")
 _SET_ALGEBRA = ("union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint")
 _ONE_AT_A_TIME = {"extend": "append", "__iadd__": "append", "extendleft": "appendleft", "update": "add"}
+_TAKE_KEYWORDS = ("sort", "update", "__init__", "popitem", "move_to_end")
 _CANNOT_FAIL = ("append", "appendleft", "clear", "reverse", "extend", "extendleft", "__iadd__", "add", "discard")
 
 
 def call_method(t: Tracer, method: Any, owner: Any, *arguments: Any, **keywords: Any) -> Any:
     name, base, owner = method.__name__, method.__objclass__, t.value(owner)
-    if not issubclass(real_type(owner), base):
+    if not issubclass(real_type(owner), base) or (keywords and name not in _TAKE_KEYWORDS):
         raise Stop
     match name, arguments:
         case "__getitem__", [key]:
@@ -68,14 +71,15 @@ def call_method(t: Tracer, method: Any, owner: Any, *arguments: Any, **keywords:
             if (found := item(t, owner, key)) is ABSENT:
                 store(t, owner, key, found := default[0] if default else None, base.__setitem__)
             return found
-        case "index" | "count", [member]:
-            return [as_key(t, part) for part in items(t, shallow_copy(t, owner))].__getattribute__(name)(
-                as_key(t, member)
-            )
-        case "remove", [member] if base in SEQUENCES:
-            return call_method(t, base.__delitem__, owner, call_method(t, base.index, owner, member))
-        case "sort", [] if type(owner) is not Place:
-            return call_method(t, list.__setitem__, owner, slice(None), in_order(t, owner, **keywords))
+        case "index" | "count" | "remove", [member] if base in SEQUENCES:
+            return _search(t, method, owner, member)
+        case "sort", [] if type(target := rewritten(t, owner)) is not Place:
+            t.changing(target)
+            found, target[:] = target[:], []  # as the key function finds it
+            found = in_order(t, found, **keywords)
+            if target:
+                raise Stop
+            return target.extend(found)
         case "update" | "__ior__" | "__init__", _ if issubclass(base, dict):
             return _update(t, method, owner, list(arguments), keywords)
         case _, [source] if name in _ONE_AT_A_TIME and is_lazy(t, source) and not keywords:
@@ -89,6 +93,18 @@ def call_method(t: Tracer, method: Any, owner: Any, *arguments: Any, **keywords:
     return _change(t, method, owner, list(arguments), {key: constant(t, part) for key, part in keywords.items()})
 
 
+def _search(t: Tracer, method: Any, owner: Any, member: Any) -> Any:
+    name, base = method.__name__, method.__objclass__
+    if name == "remove" and type(rewritten(t, owner)) is Place:
+        raise Stop
+    found = items(t, shallow_copy(t, owner))
+    if name != "count" and not is_key(t, member):
+        return t.call(polyfills.search, [method, owner, found, member])
+    keys = [as_key(t, part) for part in found]
+    answer = (keys.count if name == "count" else keys.index)(as_key(t, member))
+    return call_method(t, base.__delitem__, owner, answer) if name == "remove" else answer
+
+
 def _converted(t: Tracer, base: type, iterable: Any) -> list[Any]:
     found = items(t, iterable)
     return [as_key(t, member) for member in found] if issubclass(base, set | frozenset) else found
@@ -96,24 +112,32 @@ def _converted(t: Tracer, base: type, iterable: Any) -> list[Any]:
 
 def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     name, base = method.__name__, method.__objclass__
-    is_outside = type(owner) is Place
     if name == "__setitem__":
         arguments = [constant(t, arguments[0]), items(t, arguments[1])]
-    elif name in _TAKE_A_KEY and arguments:
+    if base is list and type(t.heap.current(owner)) is Place:
+        if (name == "clear" and not arguments) or (name == "__setitem__" and arguments[0] == slice(None)):
+            t.changing(owner)
+            t.heap.rewrite(owner, [])
+        elif name not in ("append", "extend", "__iadd__"):
+            rewritten(t, owner)
+    target = t.heap.current(owner)
+    is_outside = type(target) is Place
+    if name in _TAKE_A_KEY and arguments:
         key = t.value(arguments[0])
         arguments[0] = constant(t, key) if type(key) is slice else as_key(t, key, run_time=is_outside)
     elif name in _TAKE_ITERABLES and arguments:
         if is_outside and name not in _CANNOT_FAIL:
             raise Stop
         arguments = [_converted(t, base, arguments[0]), *[constant(t, part) for part in arguments[1:]]]
-    elif name not in (*_TAKE_ITEMS_AS_THEY_ARE, *_TAKE_A_KEY, *_TAKE_ITERABLES):
+    elif name not in ("__setitem__", *_TAKE_ITEMS_AS_THEY_ARE, *_TAKE_A_KEY, *_TAKE_ITERABLES):
         raise Stop
     if name in ("add", "discard"):
         hash(arguments[0] if is_plain(arguments[0]) else None)  # the finish must not fail
     t.changing(owner)
     if not is_outside:
         try:
-            return method(owner, *arguments, **keywords)
+            result = method(target, *arguments, **keywords)
+            return owner if name == "__iadd__" else result
         except (LookupError, ValueError) as error:
             raise t.raising(error) from None
     if name in ("pop", "__delitem__") and base is dict and arguments:
@@ -127,7 +151,11 @@ def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
         raise Stop
     if method is list.append:
         return t.heap.append(owner, *arguments)
-    t.heap.change(owner, method, *arguments)
+    if method in (list.extend, list.__iadd__):
+        for part in arguments[0]:
+            t.heap.append(owner, part)
+    else:
+        t.heap.change(owner, method, *arguments)
     return owner if name == "__iadd__" else None
 
 
@@ -157,7 +185,7 @@ def pairs_of(t: Tracer, source: Any) -> Iterable[Any]:
     return (items(t, pair) for pair in iterator(t, source))
 
 
-def in_order(t: Tracer, iterable: Any, *, key: Any = None, reverse: Any = False) -> list[Any]:
+def in_order(t: Tracer, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
     found = items(t, iterable)
     ranks = ranks_of(t, found, key)
     return t.made([found[i] for i in sorted(range(len(found)), key=ranks.__getitem__, reverse=constant(t, reverse))])

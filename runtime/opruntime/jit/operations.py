@@ -70,6 +70,10 @@ def make_dict_with_keys(*values_then_keys: Any) -> dict[Any, Any]:
     return dict(zip(values_then_keys[-1], values_then_keys, strict=False))
 
 
+def merge_mapping(mapping: dict[Any, Any], more: Any) -> None:
+    mapping.update({**more})
+
+
 def merge_keywords(keywords: dict[str, Any], more: Any) -> None:
     for name, item in {**more}.items():
         if name in keywords:

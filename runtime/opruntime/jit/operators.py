@@ -125,6 +125,8 @@ def _on_numbers(t: Tracer, function: Function, name: str, a: Any, b: Any) -> Any
         is_safe = name in _NEVER_RAISING or (name in ("truediv", "floordiv", "mod") and type(b) is not Symbolic)
         if t.may_stop and not is_safe:
             raise Stop
+        if name not in _MIRRORS and {t.type_of(a), t.type_of(b)} == {int, float}:  # this can overflow, so it goes first
+            a, b = (x if _is_late(x) or name == "pow" else _conversion(float, "__float__", t, x) for x in (a, b))
     elif name in _MIRRORS and t.splits:
         expressions = [x.expr for x in (a, b) if type(x) is Symbolic]
         if not all(symbol.is_dimension for symbol in symbolic.symbols_of(expressions)):
@@ -319,6 +321,8 @@ for _function in (operator.getitem, operator.setitem, operator.delitem, operator
 
 def _unary(function: Function, name: str, t: Tracer, item: Any, *rest: Any, **keywords: Any) -> Any:
     item = t.value(item)
+    if function is not round and (rest or keywords):
+        raise Stop
     if method := python_method(t, real_type(item), name):
         return t.call(method, [item, *rest], keywords)
     if function is operator.neg and is_object_vector(item):

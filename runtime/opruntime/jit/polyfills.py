@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
+from math import prod
 from operator import attrgetter, eq, itemgetter
 from typing import Any
 
-from numpy import errstate
+from numpy import broadcast_shapes, errstate, shape
 
 from opruntime.jit.operations import EXHAUSTED, as_returned
 
@@ -90,6 +91,19 @@ def contains(items: Iterable[Any], member: Any) -> bool:
     return False
 
 
+def search(method: Any, owner: Any, items: list[Any], member: Any) -> Any:
+    """`index` or `remove`."""
+    for index, item in enumerate(items):
+        if item is member or item == member:
+            return index if method.__name__ == "index" else method.__objclass__.__delitem__(owner, index)
+    return on_host(method, method.__objclass__(), member)
+
+
+def spread_call(function: Function, arguments: Iterable[Any], keywords: dict[str, Any]) -> Any:
+    """So that the host can make the call without taking over the generator of its arguments."""
+    return function(*tuple(arguments), **keywords)
+
+
 def missing(mapping: Any, key: Any) -> Any:
     """For a defaultdict."""
     if mapping.default_factory is None:
@@ -165,6 +179,18 @@ class StepsDevice:
 
     def __eq__(self, other: object) -> Any:
         return self.id == other.id if type(other) is StepsDevice else on_host(eq, self, other)
+
+    def __getattr__(self, name: str) -> Any:
+        return on_host(getattr, self, name)
+
+
+class Broadcast:
+    """An `np.broadcast` that is asked only for its shape."""
+
+    def __init__(self, *operands: Any) -> None:
+        self.shape = broadcast_shapes(*[shape(operand) for operand in operands])
+        self.nd = self.ndim = len(self.shape)
+        self.size = prod(self.shape)
 
     def __getattr__(self, name: str) -> Any:
         return on_host(getattr, self, name)

@@ -10,6 +10,7 @@ from opruntime.jit._steps import Equals, Extent, HasType, IsDeviceArray, IsHostA
 from opruntime.jit.places import Place, ScriptWriter
 
 _MOST_ROUTES = 100_000
+_DATA_LENGTHS = range(5, 4096)  # a shorter list may be a shape, or settings
 
 
 class History:
@@ -42,6 +43,7 @@ class Symbols:
         self._history = history
         self._static = static
         self._sizes: dict[int, Symbol] = {}
+        self._lists: dict[Place, bool] = {}
 
     def __bool__(self) -> bool:
         return bool(self._keys)
@@ -61,12 +63,21 @@ class Symbols:
     def number(self, place: Place, *, size: bool = False) -> Any:
         """The int or float at `place`, or a symbol for it."""
         key: tuple[Any, Any] = (place.key, type(place.value))
-        is_unsteady = place.is_unsteady and key not in self._static
+        is_unsteady = (place.is_unsteady or self._is_data(place.parent)) and key not in self._static
         if not (is_unsteady or self.varies(key, place.value, is_argument=place.is_argument)):
             self._script.guard(Equals(place.register, place.value), place)
             return place.value
         self._script.guard(HasType(place.register, type(place.value)), place)
         return self._new(key, place.name, place.value, place.register, size=size)
+
+    def _is_data(self, owner: Place | None) -> bool:
+        """Whether it is a list of numbers of which any has changed, as token ids do. The others soon will."""
+        if owner is None or type(owner.value) is not list or len(owner.value) not in _DATA_LENGTHS:
+            return False
+        if owner not in self._lists:
+            is_numbers = set(map(type, owner.value)) in ({int}, {float})
+            self._lists[owner] = is_numbers and self.varies((owner.key, list), tuple(owner.value))
+        return self._lists[owner]
 
     def layout(self, place: Place) -> tuple[Layout, Extent]:
         """The layout of the array at `place`, and the step that guards it."""

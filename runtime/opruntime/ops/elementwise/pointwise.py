@@ -65,7 +65,20 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     return wrap(value)
 
 
-@implements(np.clip, method="clip")
+@implements(np.clip)
+def _clip_function(a: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    """Only the method takes one of the first two bounds without the other."""
+    if bool(arguments or "a_min" in keywords) != (len(arguments) > 1 or "a_max" in keywords):
+        missing = "a_max" if arguments or "a_min" in keywords else "a_min"
+        raise TypeError(f"clip() missing 1 required positional argument: {missing!r}")
+    return clip(a, *arguments, **keywords)
+
+
+@implements(method="clip")
+def _clip_method(a: Tensor, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    return np.clip(a, min, max, out, **options)
+
+
 def clip(
     a: Any,
     a_min: Any = None,
