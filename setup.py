@@ -115,15 +115,17 @@ class ParallelBuild(build_ext):
         )
 
 
-setup(
-    cmdclass={"build_ext": ParallelBuild},
-    ext_modules=[
-        *map(kernel_library, chosen_instruction_sets()),
-        *cythonize(
-            [cython_module(source) for source in sorted(SOURCES.rglob("*.pyx"))],
-            build_dir=f"build/cython-{numpy.__version__}",  # the C depends on NumPy's declarations
-            include_path=[str(SOURCES)],
-            compiler_directives={"language_level": 3},
-        ),
-    ],
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(
+        cmdclass={"build_ext": ParallelBuild},
+        ext_modules=[
+            *map(kernel_library, chosen_instruction_sets()),
+            *cythonize(
+                [cython_module(source) for source in sorted(SOURCES.rglob("*.pyx"))],
+                build_dir=f"build/cython-{numpy.__version__}",  # the C depends on NumPy's declarations
+                include_path=[str(SOURCES)],
+                compiler_directives={"language_level": 3},
+                nthreads=os.cpu_count(),
+            ),
+        ],
+    )
