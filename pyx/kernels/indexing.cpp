@@ -1,4 +1,4 @@
-// scatter and zero_fill. A gather is a step of a loop: see loop_copies.cpp.
+// scatter, true_positions, and filling and copying bytes. A gather is a step of a loop: see loop_copies.cpp.
 #include "elements.h"
 #include "threads.h"
 
@@ -141,7 +141,58 @@ int scatter_by_columns(const Selection& selection, const Scatter& scatter) {
     return kDone;
 }
 
+// A bit for each of 64 bytes that is not 0, the first byte's lowest.
+OPRUNTIME_INLINE uint64_t true_bits(const uint8_t* bytes) {
+#if defined(OPRUNTIME_AVX512)
+    const __m512i block = _mm512_loadu_si512(bytes);
+    return _mm512_test_epi8_mask(block, block);
+#elif defined(OPRUNTIME_AVX2)
+    const auto half = [&](int at) { return uint32_t(_mm256_movemask_epi8(__m256i(simd::load(bytes + at) != 0))); };
+    return half(0) | uint64_t{half(32)} << 32;
+#else
+    constexpr uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f, kGatherTopBits = 0x0002040810204081;
+    uint64_t bits = 0;
+    OPRUNTIME_UNROLL for (int at = 0; at < 64; at += 8) {
+        uint64_t word;
+        std::memcpy(&word, bytes + at, sizeof word);
+        bits |= (((word | ((word & kLowBits) + kLowBits)) & ~kLowBits) * kGatherTopBits) >> 56 << at;
+    }
+    return bits;
+#endif
+}
+
+// Writes `first + bit` for each bit that is set, and returns where it stopped. There must be room for 64.
+OPRUNTIME_INLINE int64_t* write_positions(uint64_t bits, int64_t first, int64_t* out) {
+#if defined(OPRUNTIME_AVX512)
+    if (__builtin_popcountll(bits) > 4) {
+        simd::Vec<int64_t> positions = simd::Vec<int64_t>{0, 1, 2, 3, 4, 5, 6, 7} + first;
+        OPRUNTIME_UNROLL for (int part = 0; part < 8; ++part, bits >>= 8, positions += 8) {
+            _mm512_storeu_si512(out, _mm512_maskz_compress_epi64(__mmask8(bits), __m512i(positions)));
+            out += __builtin_popcount(uint8_t(bits));
+        }
+        return out;
+    }
+#endif
+    for (; bits != 0; bits &= bits - 1) *out++ = first + __builtin_ctzll(bits);
+    return out;
+}
+
 }  // namespace
+
+// The words are the mask, its size, room for as many positions, and the address of their count.
+OPRUNTIME_KERNEL(true_positions) {
+    const uint8_t* mask = pointer<const uint8_t>(words[0]);
+    const int64_t size = words[1];
+    int64_t *const first = pointer<int64_t>(words[2]), *out = first, at = 0;
+    for (; at + 64 <= size; at += 64) out = write_positions(true_bits(mask + at), at, out);
+    for (; at < size; ++at) {
+        *out = at;
+        out += mask[at] != 0;
+    }
+    *pointer<int64_t>(words[3]) = out - first;
+    simd::leave_wide_code();
+    return kDone;
+}
 
 OPRUNTIME_KERNEL(scatter) {
     const Selection& selection = *reinterpret_cast<const Selection*>(words);
@@ -164,6 +215,16 @@ OPRUNTIME_KERNEL(zero_fill) {
     threads::parallel_for(tasks, [&](int64_t task) {
         const Range part = threads::share(bytes, task, tasks, 64);
         std::memset(pointer<char>(words[0]) + part.begin, 0, part.end - part.begin);
+    });
+    return kDone;
+}
+
+// The words are the source, the target and the number of bytes.
+OPRUNTIME_KERNEL(copy_bytes) {
+    const int64_t bytes = words[2], tasks = threads::worthwhile(bytes * kNanosecondsPerByte / 2);
+    threads::parallel_for(tasks, [&](int64_t task) {
+        const Range part = threads::share(bytes, task, tasks, 64);
+        std::memcpy(pointer<char>(words[1]) + part.begin, pointer<char>(words[0]) + part.begin, part.end - part.begin);
     });
     return kDone;
 }

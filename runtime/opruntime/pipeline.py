@@ -30,7 +30,7 @@ def build(
     gc.disable()  # the passes make many objects and free few, so each collection would only scan them again
     try:
         graph = simplified(graph) if simplify else drop_idle_results(graph, keep_sizes=True)
-        kernels = KernelGraph(graph, arena or Arena(device))
+        kernels = KernelGraph(graph, arena or Arena(device), reports_sizes=not simplify)
         return Executor(kernels, replay=replay, defer_faults=defer_faults)
     finally:
         if was_collecting:

@@ -10,7 +10,7 @@ from ops.rows import COMPLEX, EMPTY_SIZES, OTHER_SIZES, SIZES, UNIT_SIZES, Array
 from ops.table import all_rows
 
 SPECIAL = [0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-20, -1e-9, 30.0, -700.0, 1e30, np.inf, -np.inf, np.nan]
-NO_ONNX_OP = ("nextafter", "spacing", "gcd", "lcm", "bitwise_count")
+NO_ONNX_OP = ("nextafter", "spacing", "gcd", "lcm", "bitwise_count", "reinterpret")
 
 
 def is_about_values(row):

@@ -1,5 +1,8 @@
 """Results that must be NumPy's to the bit, or that a shortcut would turn into NaN or infinity."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -89,6 +92,49 @@ def test_a_long_product_does_not_overflow_in_its_lanes(xp):
 )
 def test_the_gradient_of_a_product_overflows_only_where_it_must(wrapped, last, x, want):
     np.testing.assert_allclose(wrapped(rt.grad(last))(np.float32(x)), want, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [1e-200, 1e-200, 1e-200, 1e300],
+        [1e300, 1e300, 1e-300, 1e-300, 1e-305],
+        [5e-324, 5e-324, 3.0],
+        [1e-200, 1e-200, 0, 1e200, 1e150],
+    ],
+)
+def test_the_gradient_of_a_running_product_that_leaves_the_range_of_float64(x, xp):
+    gradient = rt.jit(lambda x, weights: rt.grad(lambda x: (np.cumprod(x) * weights).sum())(x))
+    for last, weights in enumerate(np.eye(len(x))):
+        others = [math.prod(map(Fraction, x[:at] + x[at + 1 : last + 1])) * (at <= last) for at in range(len(x))]
+        want = [float(product) if product < 2**1024 else np.inf for product in others]
+        np.testing.assert_allclose(to_host(gradient(xp.asarray(x), xp.asarray(weights))), want, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sum_of_one_sign_overflows_only_where_numpys_does(dtype, xp):
+    """With both signs, whether a partial sum overflows is a matter of order, in NumPy too."""
+    sums = rt.jit(lambda x: [x.sum(), x.sum(0).sum(), x.mean() * x.size])
+    for share in (0.99, 1.01):
+        x = np.full((300, 70), np.finfo(dtype).max / 21000 * share, dtype)
+        np.testing.assert_allclose(to_host(sums(xp.asarray(x))), [x.sum()] * 3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wrapped", [rt.grad, lambda f: rt.jit(rt.grad(f)), lambda f: rt.grad(rt.jit(f))])
+@pytest.mark.parametrize(
+    "through_bits",
+    [
+        lambda x: np.frombuffer(x.tobytes()),
+        lambda x: x.view(np.int64).view(np.float64),
+        lambda x: x.view(np.uint8).view(np.float64),
+        lambda x: x[0].view(np.int64).view(np.float64),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*plain Python")
+def test_a_gradient_through_bits_is_refused(wrapped, through_bits):
+    with pytest.raises(rt.TraceError, match="would lose the gradient"):
+        wrapped(lambda x: (x * through_bits(x)).sum())(np.ones(2))
+    assert wrapped(lambda x: (x * through_bits(rt.stop_gradient(x))).sum())(np.full(2, 3.0)).tolist() == [3, 3]
 
 
 def test_the_gradient_of_a_product_on_each_device(xp):

@@ -201,6 +201,26 @@ def test_a_long_sort_has_numpys_values_and_a_gradient_in_a_branch():
     assert_same([rt.jit(np.sort)(x, 0), np.asarray(np.sort(rt.asarray(x)))], [np.sort(x, 0), np.sort(x)])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float16", "float32", "float64"])
+def test_numpys_own_routines_decide_ties_with_no_host(dtype):
+    def step(x):
+        return np.sort(x), x.argsort(), x.argsort(0, stable=True), x.argmax(), x.argmin(1), np.sort(x, 0, stable=True)
+
+    x = np.random.default_rng(0).integers(9, size=(40, 300)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[3, 200:203] = np.nan, -0.0, np.nan
+    assert_same(rt.jit(step)(x), step(x))
+    assert not needs_host(step, x)
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 1000])
+def test_the_positions_of_a_mask_of_any_density_and_any_true_byte(size):
+    for density in (0, 0.03, 0.5, 1):
+        rng = np.random.default_rng(size)
+        mask = (rng.choice(np.uint8([1, 2, 128, 255]), size) * (rng.random(size) < density)).view(bool)
+        assert_same(rt.jit(np.flatnonzero)(mask), np.flatnonzero(mask))
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -1,7 +1,7 @@
 """What every back end provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from opruntime.backends._arguments import PackedArguments
 from opruntime.backends._slots import DeviceAddress
+from opruntime.ir.graph import Node
 from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
-from opruntime.ir.symbolic import Size
+from opruntime.ir.symbolic import Expr, Size, Symbol
 
 Array = Any  # numpy.ndarray or cupy.ndarray
 
@@ -94,6 +95,7 @@ class Device(ABC):
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     captures_jumps = False  # whether a branch or a loop can be part of a replay
     undoes_writes = False  # whether it has the kernels of Note [Journals] in passes/journals.py, and `undoer`
+    reads_sizes = False  # whether a launch can take late sizes from memory: see kernels/device_sizes.py
     shortest_blocked_attention = 64  # with fewer queries or keys, attention stores its scores
     max_loop_operands = 48  # loads and stores in one loop
     max_kernel_loops = 16
@@ -101,6 +103,18 @@ class Device(ABC):
     @abstractmethod
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         """A kernel for each spec of one graph, compiled and loaded."""
+
+    def has_kernel(self, node: Node) -> bool:
+        """For the node of a `Composite`."""
+        return False
+
+    def can_evaluate(self, expression: Expr) -> bool:
+        """If it `reads_sizes`: whether a launch can compute this from its parts."""
+        raise NotImplementedError
+
+    def read_sizes_at_launch(self, module: KernelMod, cells: Mapping[Symbol, Ref], fault_code: int) -> None:
+        """If it `reads_sizes`: free the module's words and work of these symbols. An overflow gives the fault."""
+        raise NotImplementedError
 
     @abstractmethod
     def zero_fill(self, buffer: Buffer) -> Launch: ...

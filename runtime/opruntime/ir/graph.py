@@ -86,6 +86,13 @@ class Primitive:
         return self.name
 
 
+class Composite(Primitive):
+    """A `formula` of other primitives stands in for it on a device that has no kernel for it, and in an export."""
+
+    def formula(self, node: Node) -> Sequence[Value]:
+        raise NotImplementedError
+
+
 def with_primitive(node: Node, primitive: Primitive, attributes: tuple[Any, ...]) -> Node:
     """A node that makes the same values from the same operands."""
     twin = Node(primitive, node.operands, attributes, node.line)

@@ -83,9 +83,9 @@ class Expr:
 
 
 class Symbol(Expr):
-    """An unknown. A late symbol may have no example yet."""
+    """An unknown. A late symbol may have no example yet, and may have an `upper_bound`."""
 
-    __slots__ = ("is_dimension", "is_late", "name")
+    __slots__ = ("is_dimension", "is_late", "name", "upper_bound")
 
     def __init__(self, name: str, example: Any, *, dimension: bool = True, late: bool = False) -> None:
         super().__init__(int if example is None else type(example), frozenset([self]), nonnegative=dimension)
@@ -93,6 +93,7 @@ class Symbol(Expr):
         self.example = example
         self.is_dimension = dimension
         self.is_late = late
+        self.upper_bound: Size | None = None
 
 
 class Call(Expr):
@@ -237,6 +238,10 @@ def minimum(a: Size, b: Size) -> Size:
         return b if is_nonnegative(a - b) else a
     result: Size = call(min, a, b, kind=int, nonnegative=is_nonnegative(a) and is_nonnegative(b))
     return result
+
+
+def from_end(position: int, size: int) -> int:
+    return position + size if position < 0 else position
 
 
 def compare(relation: Callable[[Any, Any], bool], a: Any, b: Any) -> bool | Expr:

@@ -94,7 +94,7 @@ def _find(t: Tracer, owner: Any, name: str) -> Any:
     kind = real_type(owner)
     if name == "__class__" and (kind in (Tensor, Symbolic) or kind in STAND_INS):
         return t.type_of(owner)
-    if kind is Symbolic and name in ("real", "numerator"):
+    if kind is Symbolic and name in ("real", "numerator") and owner.__class__ is not bool:
         return owner
     if issubclass(kind, Overrides) or kind.__name__ == "Flags":
         return _of_array(t, owner, name)

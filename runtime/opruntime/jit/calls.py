@@ -265,7 +265,9 @@ class CallTracer(Tracer):
             return self.natively(rule, [first, *[for_rule(self, x) for x in arguments[1:]]], rest)
         as_array = type(function) in (np.ufunc, type(np.sum))
         result = self._on_arrays(rule, arguments, keywords, first_as_array=as_array and function is not np.concatenate)
-        return self.call(bool, [result]) if function in _GIVE_A_PYTHON_BOOL and self.may_stop else result
+        if function in _GIVE_A_PYTHON_BOOL and self.may_stop and type(result) is Tensor:
+            return self.call(bool, [result]) if is_constant(result) else number_in(self, result, bool)
+        return result
 
     def _on_arrays(self, rule: Any, arguments: Arguments, keywords: Keywords, *, first_as_array: bool = False) -> Any:
         given = [for_rule(self, x, as_array=first_as_array and not index) for index, x in enumerate(arguments)]

@@ -362,15 +362,15 @@ def _conversion(function: Function, name: str, t: Tracer, *operands: Any, **keyw
 
 def number_in(t: Tracer, tensor: Tensor, kind: Any) -> Any:
     """The Python number in an array of one element. It stays in the graph for as long as only arithmetic needs it."""
-    if tensor.dtype.kind == "c" or (kind is not float and (t.may_stop or tensor.dtype == np.uint64)):
+    if tensor.dtype.kind == "c" or (kind not in (float, bool) and (t.may_stop or tensor.dtype == np.uint64)):
         raise Stop
 
     def number() -> Any:
         for tape in filter(tensor._is_tracked_by, state.tapes):
             tape.was_read = True
         value = reshape(apply(STOP_GRADIENT, (read(tensor),)), ())
-        if kind is float:
-            return wrapped(t.trace.number_from(cast(value, np.dtype(float))))
+        if kind in (float, bool):
+            return wrapped(t.trace.number_from(cast(value, np.dtype(kind))))
         return wrapped(t.trace.size_from(value, nonnegative=False))
 
     return t.natively(number, [])

@@ -10,7 +10,7 @@ import numpy as np
 
 from opruntime.backends.base import Device
 from opruntime.errors import AssumptionFailed
-from opruntime.ir.graph import Graph, Input, Value
+from opruntime.ir.graph import Composite, Graph, Input, Value
 from opruntime.ir.kernel import Home, Instruction, Jump, KernelSpec, Level, Loop, Ref
 from opruntime.passes._fusion import fuse
 from opruntime.passes._loops import kernel_specs
@@ -19,6 +19,7 @@ from opruntime.passes._walks import primitives_of
 from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
 from opruntime.passes.early_checks import check_before_writing
 from opruntime.passes.epilogues import fuse_epilogues
+from opruntime.passes.formulas import spell_out
 from opruntime.passes.journals import with_journals
 from opruntime.passes.launches import gather_loops, loop_small_products
 from opruntime.passes.products import improve_products
@@ -67,6 +68,8 @@ class _Converter:
     def _run_passes(self, graph: Graph, places: Sequence[Ref] | None) -> tuple[LoweredGraph, list[KernelSpec]]:
         device, may_share = self.device, self.may_share
         primitives = primitives_of(graph)
+        if any(isinstance(primitive, Composite) for primitive in primitives):
+            graph = spell_out(graph, device.has_kernel)
         if any(isinstance(primitive, Control) for primitive in primitives):
             from opruntime.passes.loop_rows import carry_rows  # most steps never load it
 

@@ -27,8 +27,9 @@ class KernelGraph:
     examples: tuple[Any, ...]  # the parameters' values in the traced call
     _may_share: Policy | None = None
 
-    def __init__(self, source: Graph, arena: Arena) -> None:
+    def __init__(self, source: Graph, arena: Arena, *, reports_sizes: bool = True) -> None:
         self.arena, self.device = arena, arena.device
+        self._reports_sizes = reports_sizes  # whether `late_sizes` must have them all
         self.outputs: list[NodeOutput] = []
         self._source: Graph | None = source
         self._inputs = [KernelNode("input", name) for _, _, name in source.inputs]
@@ -105,6 +106,10 @@ class KernelGraph:
                 kernel.launches[:0] = map(device.zero_fill, kernel.zeroed)
                 node.spec, node.kernel = spec, kernel
                 self._nodes.append(node)
+        if device.reads_sizes and not self._reports_sizes and any(spec.names == ["read_size"] for spec in specs):
+            from opruntime.kernels.device_sizes import keep_sizes_on_device  # most steps never load it
+
+            keep_sizes_on_device(self._nodes, [*lowered.inputs, *self._results], self.checks, device)
         writers = {ref.buffer: NodeOutput(n, i) for n in self._nodes for i, ref in enumerate(n.spec.outputs)}
         self.outputs = [writers[ref.buffer] for ref in self._results if ref.buffer in writers]
         return self._inputs + self._nodes

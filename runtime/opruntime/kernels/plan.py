@@ -67,7 +67,7 @@ class Plan:
             if not self.late_symbols.keys() >= set(primitive.defines):  # a branch's gradient repeats its nodes
                 self.late_symbols.update(dict.fromkeys(primitive.defines, len(self.stages)))
                 self.stages.append(Stage(len(self.stages)))
-        self._sort_buffers(_lifetimes(nodes, [*inputs, *results]))
+        self._sort_buffers(lifetimes_in(nodes, [*inputs, *results]))
         for index, ref in enumerate(results):
             self.stage_of(*ref.shape).results.append((index, ref))
         for position, expression in enumerate(sizes.expressions):
@@ -150,7 +150,7 @@ def _buffers(node: KernelNode) -> list[Buffer]:
     return [ref.buffer for ref in node.spec.inputs + node.spec.outputs] + node.kernel.workspaces
 
 
-def _lifetimes(nodes: Sequence[KernelNode], ends: Sequence[Ref]) -> dict[Buffer, list[int]]:
+def lifetimes_in(nodes: Sequence[KernelNode], ends: Sequence[Ref]) -> dict[Buffer, list[int]]:
     """The first and the last node that need each buffer, in the order of the first."""
     lifetimes = {ref.buffer: [0, len(nodes)] for ref in ends}
     jumps: dict[Any, int] = {}

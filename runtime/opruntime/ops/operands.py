@@ -11,12 +11,12 @@ from numpy.lib.array_utils import normalize_axis_index
 from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
-from opruntime.ir.symbolic import Shape, Size, product
+from opruntime.ir.symbolic import Expr, Shape, Size, product
 from opruntime.ops.shape_arguments import check_cast, distinct_axes, is_column_major, is_late, known_contents
 from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown
-from opruntime.primitives.elementwise import cast, check_index, logical_not
+from opruntime.primitives.elementwise import cast, check_index, equal, logical_not
 from opruntime.primitives.views import INDEX, size_value
-from opruntime.tracing.scalars import Symbolic, scalar_value
+from opruntime.tracing.scalars import Symbolic, is_size_polynomial, scalar_value, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write
 
 DType = np.dtype[Any]
@@ -96,14 +96,20 @@ def size_along(shape: Shape, axes: Iterable[int]) -> Size:
     return product([shape[axis] for axis in axes])
 
 
+def _size_in_graph(size: Size) -> Value:
+    if isinstance(size, Expr) and is_size_polynomial(size):
+        return scalar_value(wrapped(size), INDEX)  # which needs no host for the count of a mask
+    return size_value(size)
+
+
 def size_as(size: Size, dtype: DType) -> Value:
-    return literal(size, dtype) if type(size) is int else cast(size_value(size), dtype)
+    return literal(size, dtype) if type(size) is int else cast(_size_in_graph(size), dtype)
 
 
 def require_elements(size: Size, message: str) -> None:
     """Raise ValueError if `size` is 0. A late size is checked in the run, which saves asking the host."""
     if is_late(size):
-        check_index(literal(0, INDEX), size, message, ValueError)
+        refuse(equal(_size_in_graph(size), 0), message)
     elif holds(size, operator.eq, 0):
         raise shape_error(message)
 

@@ -81,23 +81,21 @@ class LibraryCall(HostPrimitive):
         return _on_stacks(self, operands, node, size) if self.takes_stacks else None
 
 
-def _on_stacks(call: "LibraryCall | HostSort", operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+def _on_stacks(
+    call: "LibraryCall | HostPartition", operands: Sequence[Value], node: Node, size: Size
+) -> Sequence[Value]:
     stacked = replace(call, types=[((size, *shape), dtype) for shape, dtype in call.types])
     return stacked(all_mapped(operands, node.operands, size), *node.attributes)
 
 
 @dataclass(eq=False, repr=False)
-class HostSort(HostPrimitive):
-    """NumPy's own sort along the last axis. Given positions as its sizes, it only partitions there."""
+class HostPartition(HostPrimitive):
+    """NumPy's own selection along the last axis, at the positions that are its sizes."""
 
-    name: str  # sort, partition or argpartition
+    name: str  # partition or argpartition
     types: Sequence[ArrayType]
-    kind: Any = None
-    stable: bool | None = None
 
     def run(self, rows: Any, *positions: int) -> Sequence[Any]:
-        if self.name == "sort":
-            return [np.sort(rows, kind=self.kind, stable=self.stable)]
         return [getattr(np, self.name)(rows, np.array(positions, np.intp))]
 
     def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:

@@ -5,6 +5,7 @@ lanes of `[4, 0.25, 4, 0.25, ...]` hold infinity and zero. So floats are multipl
 a kernel of their own. A gradient leaves factors out, so it carries the powers of two apart, as integers.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from opruntime.primitives.views import (
 
 _NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _FLOAT64, _EXPONENT = np.dtype(np.float64), np.dtype(np.intc)
+_BAND_EDGE, _BAND_SHIFT = 900, 1200
 _WIDEST_EXPONENT = 2**20  # far beyond any float's
 
 
@@ -138,7 +140,7 @@ class _Scan(Primitive):
         if combine == "add":
             return _suffix_sums(cotangent)
         if combine == "multiply":
-            return ew.cast(_running_product_gradient(ew.cast(cotangent, _FLOAT64), ew.cast(x, _FLOAT64)), x.dtype)
+            return ew.cast(_running_product_gradient(ew.cast(cotangent, _FLOAT64), x), x.dtype)
         holder = scan("maximum", ew.where(ew.equal(x, out), iota(x.shape[-1]), 0))
         rows = [reshape(iota(n), (n,) + (1,) * (x.ndim - 1 - axis)) for axis, n in enumerate(x.shape[:-1])]
         indices = [broadcast_to(index, x.shape) for index in (*rows, holder)]
@@ -159,15 +161,29 @@ def _suffix_sums(x: Value) -> Value:
 
 
 def _running_product_gradient(cotangent: Value, x: Value) -> Value:
+    """For each element, the sum of the later products over it. Those may lie beyond the range of float64 where that
+    quotient does not, so the tiny and the huge ones are summed apart, each moved into range.
+    """
+    may_leave_range, x = x.dtype == _FLOAT64, ew.cast(x, _FLOAT64)
     zero = ew.equal(x, 0)
     first_zero = ew.logical_and(zero, ew.equal(scan("add", ew.cast(zero, x.dtype)), 1))
-    scaled, _, exponents = _balanced(x)
+    scaled, own, exponents = _balanced(x)
 
     def later_terms(factors: Value) -> Value:
-        return _suffix_sums(_times_two_to(ew.multiply(cotangent, scan("multiply", factors)), exponents))
+        terms = ew.multiply(cotangent, scan("multiply", factors))
+        bands = {0: terms}
+        if may_leave_range:
+            size = ew.absolute(_times_two_to(apply(STOP_GRADIENT, (terms,)), exponents))
+            tiny, huge = ew.less(size, 2.0**-_BAND_EDGE), ew.greater(size, 2.0**_BAND_EDGE)
+            bands = {0: ew.where(ew.logical_or(tiny, huge), 0, terms)}
+            bands |= {-_BAND_SHIFT: ew.where(tiny, terms, 0), _BAND_SHIFT: ew.where(huge, terms, 0)}
+        parts = []
+        for shift, band in bands.items():
+            sums = _suffix_sums(_times_two_to(band, ew.subtract(exponents, shift)))
+            parts.append(_times_two_to(ew.divide(sums, ew.where(zero, 1, scaled)), ew.subtract(shift, own)))
+        return functools.reduce(ew.add, parts)
 
-    elsewhere = ew.divide(later_terms(scaled), ew.where(zero, 1, x))
-    return ew.where(first_zero, later_terms(ew.where(first_zero, 1, scaled)), elsewhere)
+    return ew.where(first_zero, later_terms(ew.where(first_zero, 1, scaled)), later_terms(scaled))
 
 
 REDUCTIONS = {combine: Reduce(combine) for combine in _NAMES}

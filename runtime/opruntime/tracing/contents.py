@@ -87,9 +87,6 @@ class Contents(Handle):
     def tolist(self) -> Any:
         return self._as_python("tolist()", "Return the array and call tolist() outside the step.").tolist()
 
-    def tobytes(self, order: Any = "C") -> bytes:
-        return self._on_host("tobytes()", "Return the array and call tobytes() outside the step.").tobytes(order)
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         rewrite = "Make the array that receives it inside the step, or pass that array as an argument."
         self._require_untracked("Conversion to a NumPy array")

@@ -59,8 +59,12 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False, rel
     return method
 
 
+def _sum_kind(expr: Expr) -> type:
+    return float if expr.kind is float else int
+
+
 def _unary(function: Callable[[Any], Any], kind: type | None = None) -> Any:
-    return lambda self: wrapped(attempted(function, self.expr, kind=kind or self.expr.kind))
+    return lambda self: wrapped(attempted(function, self.expr, kind=kind or _sum_kind(self.expr)))
 
 
 def _on_real_value(function: Any) -> Any:
@@ -107,10 +111,10 @@ class Symbolic(Overrides):
         return operator.index(self if self.expr.kind is int else math.trunc(self))
 
     def __neg__(self) -> Any:
-        return wrapped(-self.expr if self.expr.kind is int else symbolic.call(operator.neg, self.expr, kind=float))
+        return wrapped(symbolic.call(operator.neg, self.expr, kind=float)) if self.expr.kind is float else self * -1
 
     def __pos__(self) -> Any:
-        return self
+        return self * 1 if self.expr.kind is bool else self
 
     def __bool__(self) -> bool:
         return holds(self.expr, operator.ne, 0)
@@ -122,7 +126,7 @@ class Symbolic(Overrides):
         return other // self, other % self
 
     def __round__(self, digits: Any = None) -> Any:
-        kind = int if digits is None else self.expr.kind
+        kind = int if digits is None else _sum_kind(self.expr)
         return wrapped(attempted(round, self.expr, unwrapped(digits), kind=kind))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -162,17 +166,25 @@ def as_shape(items: Iterable[Any]) -> Shape:
     return tuple([as_size(item) for item in items])
 
 
+def _is_size(expr: Expr) -> bool:
+    return expr.kind is int and all(symbol.is_dimension or symbol.is_late for symbol in expr.symbols)
+
+
+def is_size_polynomial(expr: Expr) -> bool:
+    """Whether kernels may as well take it as an argument, since it changes only along with the sizes."""
+    return _is_size(expr) and isinstance(expr, symbolic.Symbol | symbolic.Polynomial)
+
+
 def scalar_value(number: Any, dtype: np.dtype[Any]) -> Value:
     """A Python scalar, symbolic or not, as a 0-d value. An int that does not fit raises OverflowError."""
     if type(number) is not Symbolic:
         return literal(number, dtype)
     expr = number.expr
-    is_size = expr.kind is int and all(symbol.is_dimension or symbol.is_late for symbol in expr.symbols)
-    if expr.kind is int and dtype.kind in "iu" and not (is_size and dtype == np.int64):
+    if expr.kind is int and dtype.kind in "iu" and not (_is_size(expr) and dtype == np.int64):
         limits = np.iinfo(dtype)
         if holds(expr, operator.lt, int(limits.min)) or holds(expr, operator.gt, int(limits.max)):
             raise OverflowError(f"Python integer {number} out of bounds for {dtype}")
-    if is_size and isinstance(expr, symbolic.Symbol | symbolic.Polynomial):
-        return cast(state.context.holder_of(expr) or size_value(expr), dtype)
+    if is_size_polynomial(expr) and not expr.late:
+        return cast(size_value(expr), dtype)
     value: Value = state.context.scalar(expr, dtype)
     return value

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,16 +14,16 @@ from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Input, Node, Value, concrete, with_primitive
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Call, Expr, Size, Symbol
+from opruntime.ir.symbolic import Call, Expr, Polynomial, Size, Symbol, parts
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
 from opruntime.primitives.control import with_subgraphs
 from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
-from opruntime.primitives.elementwise import cast, primitive_for
+from opruntime.primitives.elementwise import add, cast, multiply, primitive_for
 from opruntime.primitives.host import HostPrimitive, ReadNumber, Scalar, SizeGuard
-from opruntime.primitives.views import IDENTITY
+from opruntime.primitives.views import IDENTITY, INDEX, size_value
 from opruntime.tracing.context import TensorContext
-from opruntime.tracing.scalars import scalar_value, wrapped
+from opruntime.tracing.scalars import is_size_polynomial, scalar_value, wrapped
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
 
 _FLOAT_ARITHMETIC: dict[Any, np.ufunc] = {
@@ -32,11 +33,16 @@ _FLOAT_ARITHMETIC: dict[Any, np.ufunc] = {
     operator.truediv: np.divide,
     operator.neg: np.negative,
 }
+_LARGEST_FACTOR = 2**20
 _MOST_OPERATORS = 8  # one inside another
 
 
 def layout_of(array: Array) -> Layout:
     return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
+
+
+def _is_a_length(size: Expr) -> bool:
+    return isinstance(size, Symbol) and size.is_dimension and (not size.late or size.upper_bound is not None)
 
 
 class SizeMustBeStatic(Exception):  # noqa: N818 - a signal to trace again, which users never see
@@ -117,8 +123,10 @@ class Trace(Recorder, TensorContext):
 
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a Python scalar of the call."""
-        if expression.late and expression.kind is float and self._is_on_device(expression):
+        if expression.late and self._is_on_device(expression):
             return cast(self._on_device(expression), dtype)
+        if is_size_polynomial(expression):
+            return cast(size_value(expression), dtype)
         if expression.late:
             return Scalar(dtype)([], [expression])[0]
         if (expression, dtype) not in self.scalars:
@@ -128,9 +136,8 @@ class Trace(Recorder, TensorContext):
         return self.scalars[expression, dtype]
 
     def number_from(self, value: Value) -> Symbol:
-        """The Python number in a 0-d int64 or float64 value. The host reads it only where the graph cannot use it."""
-        example = 0.0 if value.dtype.kind == "f" else 0
-        symbol = Symbol(f"number{len(self._held_numbers)}", example, dimension=False, late=True)
+        """The Python number in a 0-d value. The host reads it only where the graph cannot use it."""
+        symbol = Symbol(f"number{len(self._held_numbers)}", value.dtype.type().item(), dimension=False, late=True)
         symbol.example = None
         self._held_numbers[symbol] = value
         ReadNumber(symbol)([value])
@@ -140,19 +147,30 @@ class Trace(Recorder, TensorContext):
         return self._held_numbers.get(expression)
 
     def _is_on_device(self, item: Any, depth: int = 0) -> bool:
-        if not (isinstance(item, Expr) and item.late) or item in self._held_numbers:
+        if not (isinstance(item, Expr) and item.late):
             return True
+        if isinstance(item, Symbol):
+            return item in self._held_numbers
+        if isinstance(item, Polynomial):  # which must not overflow
+            is_modest = all(abs(factor) < _LARGEST_FACTOR and len(atoms) < 3 for atoms, factor in item.terms.items())
+            return is_modest and all(map(_is_a_length, parts(item))) and all(map(self._is_on_device, parts(item)))
         if not isinstance(item, Call) or item.function not in _FLOAT_ARITHMETIC or depth > _MOST_OPERATORS:
             return False
         may_raise = item.function is operator.truediv and getattr(item.arguments[1], "late", False)
-        return not may_raise and all(self._is_on_device(part, depth + 1) for part in item.arguments)
+        return item.kind is float and not may_raise and all(self._is_on_device(x, depth + 1) for x in item.arguments)
 
-    def _on_device(self, item: Any) -> Value:
-        if not (isinstance(item, Expr) and item.late):
-            return scalar_value(wrapped(item), np.dtype(float))
+    def _on_device(self, item: Expr) -> Value:
+        def held(part: Any, dtype: np.dtype[Any]) -> Value:
+            is_late = isinstance(part, Expr) and part.late
+            return cast(self._on_device(part), dtype) if is_late else scalar_value(wrapped(part), dtype)
+
         if isinstance(item, Call):
-            return apply(primitive_for(_FLOAT_ARITHMETIC[item.function]), tuple(map(self._on_device, item.arguments)))
-        return cast(self._held_numbers[item], np.dtype(float))
+            operands = tuple([held(part, np.dtype(float)) for part in item.arguments])
+            return apply(primitive_for(_FLOAT_ARITHMETIC[item.function]), operands)
+        if isinstance(item, Polynomial):
+            terms = [[held(part, INDEX) for part in (*atoms, factor)] for atoms, factor in item.terms.items()]
+            return reduce(add, [reduce(multiply, factors) for factors in terms])
+        return self._held_numbers[item]
 
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds. It is read on each run, once its kernel has finished."""
@@ -160,7 +178,7 @@ class Trace(Recorder, TensorContext):
             return int(self.evaluate([value])[0])
         if value not in self._late_sizes:
             symbol = Symbol(f"size{len(self._late_sizes)}", None, dimension=nonnegative, late=True)
-            self._late_sizes[value] = symbol
+            self._late_sizes[value], self._held_numbers[symbol] = symbol, value
             ReadNumber(symbol)([value])
         return self._late_sizes[value]
 

@@ -1,4 +1,4 @@
-"""The addresses of NumPy's own inner loops, for the CPU's fused loops to call."""
+"""The addresses of NumPy's own inner loops and routines, for the CPU's kernels to call."""
 
 cimport numpy as cnp
 
@@ -11,6 +11,28 @@ cdef extern from "numpy/ufuncobject.h":
         const char* types
         cnp.PyUFuncGenericFunction* functions
         void** data
+
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyArray_ArrFuncs:
+        void* argmax
+        void* argmin
+        void* sort[3]
+        void* argsort[3]
+
+    PyArray_ArrFuncs* PyDataType_GetArrFuncs(cnp.PyArray_Descr*)
+
+
+def row_routines(cnp.dtype dtype not None):
+    """What NumPy calls on each contiguous row of this dtype."""
+    cdef PyArray_ArrFuncs* table = PyDataType_GetArrFuncs(<cnp.PyArray_Descr*>dtype)
+    return {
+        "argmax": <size_t>table.argmax,
+        "argmin": <size_t>table.argmin,
+        "sort": <size_t>table.sort[<int>cnp.NPY_QUICKSORT],
+        "stable_sort": <size_t>table.sort[<int>cnp.NPY_MERGESORT],
+        "unstable_argsort": <size_t>table.argsort[<int>cnp.NPY_QUICKSORT],
+    }
 
 
 def inner_loop(cnp.ufunc ufunc not None, tuple dtypes not None):

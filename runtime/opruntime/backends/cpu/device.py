@@ -8,11 +8,12 @@ import numpy as np
 
 from opruntime.backends._slots import DeviceAddress
 from opruntime.backends.base import Array, Device, KernelMod, Launch
-from opruntime.backends.cpu import indexing, journals, library, memory
+from opruntime.backends.cpu import indexing, journals, library, memory, numpy_routines, sizes
 from opruntime.backends.cpu._binding import CpuBinding, address, view
 from opruntime.backends.cpu._tape import JUMP
 from opruntime.backends.cpu.loops import fused_kernels
 from opruntime.backends.cpu.matmul import matmul_kernel
+from opruntime.ir.graph import Node
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 
 
@@ -33,6 +34,9 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "ordered_product": indexing.ordered_product_kernel,
     "argsort": indexing.argsort_kernel,
     "searchsorted": indexing.searchsorted_kernel,
+    "true_positions": indexing.true_positions_kernel,
+    "reinterpret": indexing.reinterpret_kernel,
+    **numpy_routines.BUILDERS,
 }
 
 
@@ -52,13 +56,19 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
 class CpuDevice(Device):
     name = "cpu"
     xp = np
-    sums_columns = gathers_in_loops = captures_jumps = undoes_writes = True
+    sums_columns = gathers_in_loops = captures_jumps = undoes_writes = reads_sizes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         fused = iter(fused_kernels([spec for spec in specs if spec.op == "fused"]))
         return [next(fused) if spec.op == "fused" else _builder(spec.op)(spec) for spec in specs]
+
+    def has_kernel(self, node: Node) -> bool:
+        return not numpy_routines.lacks_routine(node.primitive.name, node.operands[0].dtype)
+
+    can_evaluate = staticmethod(sizes.can_evaluate)
+    read_sizes_at_launch = staticmethod(sizes.read_sizes_at_launch)
 
     def zero_fill(self, buffer: Buffer) -> Launch:
         whole = Ref(buffer, (buffer.count,), (1,))

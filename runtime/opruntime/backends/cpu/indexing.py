@@ -43,6 +43,16 @@ def scatter_kernel(spec: KernelSpec) -> KernelMod:
     return single_launch("scatter_combine", [_element(spec.op, x.dtype), _COMBINERS.index(combine), *words], work)
 
 
+def true_positions_kernel(spec: KernelSpec) -> KernelMod:
+    (mask,), (positions, count) = spec.inputs, spec.outputs
+    return single_launch("true_positions", [mask, positions.shape[0], positions, count], 1)
+
+
+def reinterpret_kernel(spec: KernelSpec) -> KernelMod:
+    (x,), (out,) = spec.inputs, spec.outputs
+    return single_launch("copy_bytes", [x, out, product(x.shape) * x.dtype.itemsize], product(x.shape))
+
+
 def _rows(spec: KernelSpec) -> list[Size | Ref]:
     (x,), (out,) = spec.inputs, spec.outputs
     return [_element(spec.op, x.dtype), x, out, product(x.shape[:-1]), x.shape[-1]]

@@ -10,7 +10,7 @@ from opruntime.onnx.exporting.terms import INT32, INT64, Term, carrier
 from opruntime.onnx.exporting.translation import Translator, joined, writes
 from opruntime.onnx.exporting.views import broadcast, reshaped
 from opruntime.primitives.elementwise import CHECK_INDEX
-from opruntime.primitives.host import HostSort
+from opruntime.primitives.host import HostPartition
 from opruntime.primitives.indexing import ARGSORT, ASSUME_INDEX, GATHER, SCATTER, SEARCHSORTED
 from opruntime.primitives.views import SIZE
 
@@ -93,8 +93,8 @@ def _argsort(out: Translator, node: Node, x: Term) -> Term:
     return order.op("GatherElements", order_of(missing.cast(INT32).op("GatherElements", order, axis=-1)), axis=-1)
 
 
-@writes(HostSort)
-def _sort(out: Translator, node: Node, x: Term) -> Term:
+@writes(HostPartition)
+def _partition(out: Translator, node: Node, x: Term) -> Term:
     order = _argsort(out, node, x)
     return order if node.primitive.name == "argpartition" else x.op("GatherElements", order, axis=-1)
 

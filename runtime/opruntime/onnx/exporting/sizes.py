@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.symbolic import Call, Expr, Polynomial, parts
+from opruntime.ir.symbolic import Call, Expr, Polynomial, from_end, parts
 from opruntime.onnx.exporting.formulas import FORMULAS, log
 from opruntime.onnx.exporting.terms import FLOAT64, INT64, Term
 from opruntime.onnx.sizes import OnScalars
-from opruntime.ops.selection.keys import from_end
 
 _UFUNC_NAMES: dict[Callable[..., Any], str] = {
     operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide",

@@ -20,6 +20,7 @@ from opruntime.ir.symbolic import Expr, Shape, Size, Symbol
 from opruntime.onnx.exporting.sizes import computed
 from opruntime.onnx.exporting.terms import BOOL, INT64, Body, Builder, Term, ValueInfo
 from opruntime.onnx.exporting.tracing import Traced
+from opruntime.passes.formulas import spell_out
 from opruntime.pipeline import simplified
 from opruntime.primitives.host import HostPrimitive
 
@@ -90,7 +91,7 @@ class Translator(Builder):
 
     def translate(self, graph: Graph) -> list[Term]:
         """Add the nodes of a graph whose inputs have terms, and return its outputs' terms."""
-        graph = simplified(graph)
+        graph = spell_out(simplified(graph), lambda node: False)
         for node in graph.nodes:
             try:
                 terms = self._write(node)

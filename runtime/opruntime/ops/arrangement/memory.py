@@ -50,7 +50,7 @@ for _function in (np.shares_memory, np.may_share_memory):
 
 def _on_contents(name: str) -> Callable[..., Any]:
     def method(tensor: Tensor, *arguments: Any, **options: Any) -> Any:
-        if name in ("dump", "dumps", "as_integer_ratio"):  # `Fraction` and `statistics` call the last unasked
+        if name != "is_integer":  # the others give the number itself, and `Fraction` asks for its ratio unbidden
             tensor._require_untracked(f"{name}()")
         contents = tensor._on_host(f"{name}()", f"Return the array and call {name}() outside the step.")
         return getattr(contents[()] if tensor._is_scalar else contents, name)(*arguments, **options)

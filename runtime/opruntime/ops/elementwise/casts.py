@@ -14,7 +14,8 @@ from opruntime.ops.operands import real_dtype, result_order, value_of
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.shape_arguments import check_cast, memory_order
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import holds, shape_error, shown, state
+from opruntime.primitives.composites import REINTERPRET
+from opruntime.primitives.dispatch import apply, holds, shape_error, shown, state
 from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.views import broadcast_to, full
 from opruntime.tracing.eager import array_of, eager
@@ -67,8 +68,12 @@ def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
         if not shape or holds(shape[-1] * x.itemsize % dtype.itemsize, operator.ne, 0):
             raise shape_error(f"view: the last axis of {x._dtype}{list(shown(shape))} does not divide into {dtype}")
         shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
-    copying = LibraryCall("view", lambda array: [array.copy().view(dtype)], [(shape, dtype)])
-    return _part(x, lambda value: copying([value])[0], lambda array: array.view(dtype))
+
+    def reinterpret(value: Value) -> Value:
+        x._require_untracked(f"A view as {dtype}")
+        return apply(REINTERPRET, (value,), shape, dtype)
+
+    return _part(x, reinterpret, lambda array: array.view(dtype))
 
 
 @implements(np.real)

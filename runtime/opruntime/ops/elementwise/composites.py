@@ -15,12 +15,12 @@ from opruntime.ir.graph import Value
 from opruntime.ops.elementwise.special import SCIPY_SPECIAL
 from opruntime.ops.operands import BOOL, refuse
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.composites import divmod_of, frexp, modf
 from opruntime.primitives.views import full
 
 Formula = Callable[..., Any]  # gives a value, or a tuple of them
 
 _MAX_UNROLLED_POWER = 8  # beyond it, repeated products round worse than pow does
-_EXPONENT = np.dtype(np.intc)
 _RELATIONS: dict[np.ufunc, Callable[[int, int], bool]] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
@@ -74,26 +74,11 @@ def _logical(ufunc: np.ufunc, *values: Value) -> Value:
     return ew.primitive_for(ufunc)(*[ew.cast(value, BOOL) for value in values])
 
 
-def _modf(x: Value) -> tuple[Value, Value]:
-    whole = ew.trunc(x)
-    fraction = ew.where(ew.equal(x, whole), ew.copysign(0, x), ew.subtract(x, whole))
-    return fraction, whole
-
-
-def _frexp(x: Value) -> tuple[Value, Value]:
-    ordinary = ew.logical_and(ew.isfinite(x), ew.not_equal(x, 0))
-    magnitude = ew.where(ordinary, ew.absolute(x), 0.5)
-    guess = ew.cast(ew.rint(ew.log2(magnitude)), _EXPONENT)  # the exponent, or one less
-    too_small = ew.greater_equal(ew.ldexp(magnitude, ew.negative(guess)), 1)
-    exponent = ew.add(guess, ew.cast(too_small, _EXPONENT))
-    return ew.ldexp(x, ew.negative(exponent)), exponent
-
-
 _NUMPY: dict[Any, Formula] = {
     np.power: power,
-    np.divmod: lambda x, y: (ew.floor_divide(x, y), ew.remainder(x, y)),
-    np.modf: _modf,
-    np.frexp: _frexp,
+    np.divmod: divmod_of,
+    np.modf: modf,
+    np.frexp: frexp,
     np.positive: lambda x: x,
     np.conjugate: lambda x: ew.conjugate(x) if x.dtype.kind == "c" else x,
     **{ufunc: partial(_compare, ufunc) for ufunc in COMPARISONS},

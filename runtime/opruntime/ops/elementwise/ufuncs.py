@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.ir.graph import Value
+from opruntime.ir.layout import inverse_permutation
 from opruntime.ops.elementwise.composites import COMPARISONS, Formula, formula_for
 from opruntime.ops.operands import (
     BOOL,
@@ -26,6 +27,7 @@ from opruntime.ops.operands import (
 from opruntime.ops.registry import NoNativeRule
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import state
+from opruntime.primitives.views import broadcast_to, transpose
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, read, wrap, write
 
@@ -98,10 +100,20 @@ def call(ufunc: np.ufunc, *inputs: Any) -> Any:
     """`ufunc(*inputs)`, with no keywords: the path of every operator."""
     operands = _operands(ufunc, inputs)
     formula, dtypes, _ = plan_for(ufunc, *map(kind_of, operands))
-    result = formula(*map(value_as, operands, dtypes))
-    if type(result) is tuple:
-        return tuple([wrap(value, scalar=True, order=result_order(value.shape, operands)) for value in result])
+    values = list(map(value_as, operands, dtypes))
+    if ufunc.nout > 1:
+        return _call_pair(formula, values, operands)
+    result = formula(*values)
     return wrap(result, scalar=True, order=result_order(result.shape, operands))
+
+
+def _call_pair(formula: Formula, values: list[Value], operands: list[Operand]) -> tuple[Tensor, ...]:
+    """Its kernel takes row-major operands, so they are turned to lie as they do in memory."""
+    aligned = ew.aligned("ufunc", values)
+    ((shape, _),) = ew.where.infer(aligned)
+    order = result_order(shape, operands) or range(len(shape))
+    results = formula(*[transpose(broadcast_to(x, shape), order) if x.shape else x for x in aligned])
+    return tuple([wrap(transpose(x, inverse_permutation(order)), scalar=True, order=order) for x in results])
 
 
 def call_in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Tensor:

@@ -13,6 +13,7 @@ from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, is_nonnegative, product
 from opruntime.ops.shape_arguments import is_late, known_contents
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.composites import UNSTABLE_ARGSORT
 from opruntime.primitives.dispatch import holds, is_tracing, state
 from opruntime.primitives.indexing import ARGSORT
 from opruntime.primitives.views import (
@@ -79,14 +80,10 @@ def range_length(start: Size, stop: Size, step: Size) -> Size:
     return (larger(stop - start, 0) + step - 1) // step
 
 
-def from_end(position: int, size: int) -> int:
-    return position + size if position < 0 else position
-
-
 def _bound(item: Any, size: Size) -> Size:
     position = as_size(item)
     if is_late(position) and not is_nonnegative(position):
-        return symbolic.call(from_end, position, size, kind=int)
+        return symbolic.call(symbolic.from_end, position, size, kind=int)
     return position + size if holds(position, operator.lt, 0) else position
 
 
@@ -122,7 +119,7 @@ def _position(index: Size, size: Size, axis: int) -> Size:
 def _limit(index: Value) -> Size | None:
     """A size such that the way `index` was made keeps it in [0, size)."""
     while (node := index.node) is not None:
-        if node.primitive is IOTA or node.primitive is ARGSORT:
+        if node.primitive in (IOTA, ARGSORT, UNSTABLE_ARGSORT):
             return index.shape[-1]
         if node.primitive not in (RESHAPE, BROADCAST, TRANSPOSE):
             break
@@ -169,7 +166,7 @@ def index_tensor(item: Any) -> Tensor:
 def _classified(item: Any) -> Any:
     """A size for whatever acts as one known integer, else a tensor of integers or a mask."""
     kind = type(item)
-    if kind is Symbolic:
+    if kind is Symbolic and item.expr.kind is not bool:
         if item.expr.kind is not int:
             raise index_error(_VALID_KEYS)
         holder = state.context.holder_of(item.expr)

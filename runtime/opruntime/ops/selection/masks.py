@@ -1,30 +1,33 @@
 """Selecting by a boolean mask, whose count is known only after launch, and avoiding that count where possible."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Expr, Shape, Size, product, symbols_of
+from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, hint, product, symbols_of
 from opruntime.ops.registry import implements
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.dispatch import apply, state
+from opruntime.primitives.composites import TRUE_POSITIONS
+from opruntime.primitives.dispatch import apply, apply_many, state
 from opruntime.primitives.indexing import GATHER, gather, scatter
-from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import (
     BROADCAST,
     INDEX,
     RESHAPE,
+    SLICE,
     STOP_GRADIENT,
     broadcast_to,
     concatenate,
     full,
-    iota,
     reshape,
     size_value,
     take_slice,
 )
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+
+_WIDE_ROW = 32  # from here on, it pays to pass over the rows that a mask leaves out
 
 
 def flat(x: Value) -> Value:
@@ -37,13 +40,11 @@ def truth(item: Any) -> Value:
 
 def true_positions(mask: Value) -> Value:
     """The row-major positions of a mask's true elements. Only the last step, a view, depends on their count."""
-    mask = flat(mask)
-    ones = ew.cast(mask, INDEX)
-    (size,) = mask.shape
-    count = state.context.size_from(reshape(reduce("add", ones, [0]), ()))
-    # True elements go to slots 1, 2, ..., and all the others to slot 0.
-    slots = scatter(full((size + 1,), 0, INDEX), [ew.multiply(scan("add", ones), ones)], iota(size))
-    return take_slice(slots, (1,), (1,), (count,))
+    slots, total = apply_many(TRUE_POSITIONS, (mask,))
+    count = state.context.size_from(total)
+    if isinstance(count, Symbol):
+        count.upper_bound = slots.shape[0]
+    return take_slice(slots, (0,), (1,), (count,))
 
 
 def unravelled(positions: Value, shape: Shape) -> list[Value]:
@@ -69,14 +70,42 @@ def overwritten(x: Value, mask: Value, values: Value) -> Value:
     """`x` after `x[mask] = values`, where `values` has no more axes than `x[mask]`."""
     rest = x.shape[mask.ndim :]
     chosen = reshape(mask, mask.shape + (1,) * len(rest))
-    if values.ndim <= len(rest) or values.shape[0] == 1:
+    visits_all = hint(product(rest)) < _WIDE_ROW or not _is_count_cheap(x, mask)
+    if visits_all and (values.ndim <= len(rest) or values.shape[0] == 1):
         return ew.where(chosen, broadcast_to(_without_rows(values, 1 + len(rest)), rest), x)
     positions = true_positions(mask)
     values = broadcast_to(values, positions.shape + rest)
-    everywhere = _Widening(mask, positions).widened(values) if isinstance(values.shape[0], Expr) else None
-    if everywhere is not None:
-        return ew.where(chosen, everywhere, x)
+    if visits_all and isinstance(values.shape[0], Expr) and (whole := _Widening(positions).widened(values)):
+        return ew.where(chosen, whole, x)
     return reshape(scatter(reshape(x, (product(mask.shape), *rest)), [positions], values), x.shape)
+
+
+def _is_count_cheap(*values: Value) -> bool:
+    return state.context.device_for("mask", *values).reads_sizes
+
+
+def before_selection(rows: Value, axes: Sequence[int]) -> tuple[Value, Value | None]:
+    """What to reduce along `axes` in place of `rows`, and where, on a device whose host would wait for a mask's count.
+
+    That is elementwise work on `a[mask]`, `b[mask]`, ..., redone on the whole of a, b, ...
+    """
+    if 0 not in axes or not isinstance(count := rows.shape[0], Symbol) or not count.late or _is_count_cheap(rows):
+        return rows, None
+    positions = _positions_behind(rows)
+    if positions is None or (whole := (widening := _Widening(positions)).widened(rows)) is None:
+        return rows, None
+    shape = (product(widening.mask.shape), *rows.shape[1:])
+    return reshape(whole, shape), broadcast_to(reshape(widening.mask, shape[:1] + (1,) * (rows.ndim - 1)), shape)
+
+
+def _positions_behind(rows: Value) -> Value | None:
+    count = rows.shape[0]
+    behind: Value | None = rows
+    while behind is not None and (node := behind.node) is not None:
+        if node.primitive is SLICE and (source := node.operands[0].node) and source.primitive is TRUE_POSITIONS:
+            return behind
+        behind = next((operand for operand in node.operands if count in operand.shape), None)
+    return None
 
 
 def _without_rows(x: Value, ndim: int) -> Value:
@@ -89,8 +118,9 @@ class _Widening:
     So `x[mask] *= 2` becomes one `where`, and nothing needs the mask's count on the host.
     """
 
-    def __init__(self, mask: Value, positions: Value) -> None:
-        self.mask = mask
+    def __init__(self, positions: Value) -> None:
+        source: Any = positions.node
+        self.mask: Value = source.operands[0].node.operands[0]
         self.positions = positions
         self.count: Size = positions.shape[0]
         self.done: dict[Value, Value | None] = {}

@@ -1,4 +1,4 @@
-"""Sorting, and searching in sorted arrays. Every `argsort` is stable."""
+"""Sorting, and searching in sorted arrays."""
 
 import operator
 from typing import Any
@@ -12,32 +12,27 @@ from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
 from opruntime.ops.operands import require
 from opruntime.ops.registry import NoNativeRule, implements
-from opruntime.ops.selection.keys import checked, open_grid
+from opruntime.ops.selection.keys import checked
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.selection.taking import integers, with_axis
 from opruntime.ops.shape_arguments import is_late, listed, memory_order, one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import indexing
-from opruntime.primitives.dispatch import holds, same_shape, shape_error, state
-from opruntime.primitives.host import HostSort
+from opruntime.primitives.composites import SORT, STABLE_SORT, UNSTABLE_ARGSORT, reordered
+from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, state
+from opruntime.primitives.host import HostPartition
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import INDEX, broadcast_to, iota, reshape, size_value, transpose
+from opruntime.primitives.views import INDEX, iota, reshape, size_value, transpose
 from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
 
 _LONG_ROW = 256
-_LEAST_FOR_NUMPYS_SORT, _LEAST_IN_ITS_ROWS = 512, 12
 
 
 def orderable(x: Value) -> Value:
     if x.dtype.kind not in "biuf":
         raise NoNativeRule
     return x
-
-
-def reordered(x: Value, order: Value) -> Value:
-    """Each row of `x` in the order that the same row of `order` gives."""
-    return indexing.gather(x, [*[broadcast_to(line, x.shape) for line in open_grid(x.shape)[:-1]], order])
 
 
 def predecessors(line: Value) -> Value:
@@ -49,37 +44,26 @@ def _last(axis: int, ndim: int) -> tuple[int, ...]:
     return (*range(axis), *range(axis + 1, ndim), axis)
 
 
-def _check_options(kind: Any, order: Any, stable: Any) -> None:
+def _is_stable(kind: Any, order: Any, stable: Any) -> bool:
     np.empty(0).sort(kind=kind, order=order, stable=stable)
+    return bool(stable) or (str(kind)[0].lower() != "q" and kind is not None)
 
 
 @implements(np.argsort, method="argsort")
 def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
-    _check_options(kind, order, stable)
+    primitive = indexing.ARGSORT if _is_stable(kind, order, stable) else UNSTABLE_ARGSORT
     x, axis = with_axis(a, axis)
     axes = _last(axis, x.ndim)
-    return wrap(transpose(indexing.argsort(transpose(orderable(x), axes)), inverse_permutation(axes)))
-
-
-def _is_worth_numpys_sort(rows: Value) -> bool:
-    """On the CPU it is several times faster than finding the order, which only a gradient needs."""
-    if rows.constant or any(map(is_late, rows.shape)) or state.context.device_for("sort", rows).name != "cpu":
-        return False
-    return hint(rows.shape[-1]) >= _LEAST_IN_ITS_ROWS and hint(product(rows.shape)) >= _LEAST_FOR_NUMPYS_SORT
+    return wrap(transpose(apply(primitive, (transpose(orderable(x), axes),)), inverse_permutation(axes)))
 
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
-    _check_options(kind, order, stable)
+    primitive = STABLE_SORT if _is_stable(kind, order, stable) else SORT
     tensor = as_tensor(a)
     x = orderable(flat(read(tensor)) if axis is None else read(tensor))
     axes = _last(one_axis(-1 if axis is None else axis, x.ndim), x.ndim)
-    rows = transpose(x, axes)
-    if tensor._is_tracked() or not _is_worth_numpys_sort(rows):
-        rows = reordered(rows, indexing.argsort(rows))
-    else:
-        (rows,) = HostSort("sort", [(rows.shape, rows.dtype)], kind, stable)([rows])
-    result = transpose(rows, inverse_permutation(axes))
+    result = transpose(apply(primitive, (transpose(x, axes),)), inverse_permutation(axes))
     return wrap(result, order=None if axis is None else memory_order("K", x.ndim, tensor._layout))
 
 
@@ -108,7 +92,7 @@ def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
     x, axis = with_axis(a, axis)
     axes = _last(axis, x.ndim)
     rows, gives_indices = transpose(x, axes), function is np.argpartition
-    call = HostSort(function.__name__, [(rows.shape, INDEX if gives_indices else x.dtype)])
+    call = HostPartition(function.__name__, [(rows.shape, INDEX if gives_indices else x.dtype)])
     return transpose(call([rows], as_shape(listed(kth)))[0], inverse_permutation(axes))
 
 

@@ -26,6 +26,7 @@ from opruntime.ops.operands import (
     widened,
 )
 from opruntime.ops.registry import NoNativeRule, implements
+from opruntime.ops.selection.masks import before_selection
 from opruntime.ops.statistics.reductions import Axes, reduced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import same_shape, shape_error, shown
@@ -37,12 +38,14 @@ from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 class _Sample:
     """The elements that count towards a statistic along some axes."""
 
-    def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skip_nan: bool) -> None:
+    def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skip_nan: bool, *, may_widen: bool = True) -> None:
         self.source = as_tensor(a)
         self.axes: Axes = axes_of(axis, self.source.ndim)
         self.dtype: DType = inexact(self.source._dtype) if dtype is None else np.dtype(dtype)
         self.value = value_as(self.source, widened(self.dtype))
         self.mask = None if where is True else broadcast_to(as_mask(where), self.value.shape)
+        if self.mask is None and may_widen:
+            self.value, self.mask = before_selection(self.value, self.axes)
         if skip_nan and self.source._dtype.kind in "fc":
             if self.dtype.kind not in "fc":
                 raise TypeError("If a is inexact, then dtype must be inexact")
@@ -111,7 +114,7 @@ def _spread(
         if common.kind in "biu":
             raise NoNativeRule  # NumPy subtracts and squares in integers, which wrap around
         a = as_tensor(a).astype(common, copy=False) if as_tensor(a)._dtype.kind in "fc" else a
-    sample = _Sample(a, axis, dtype, where, skip_nan)
+    sample = _Sample(a, axis, dtype, where, skip_nan, may_widen=mean is None)
     sample.require_room_in(out)
     drops_imaginary = sample.source._dtype.kind == "c" and sample.dtype.kind != "c"
     if sample.dtype.kind in "biu" or drops_imaginary:

@@ -9,6 +9,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
+from opruntime.ir.symbolic import hint
 from opruntime.ops.operands import (
     BOOL,
     DType,
@@ -25,9 +26,10 @@ from opruntime.ops.operands import (
     widened,
 )
 from opruntime.ops.registry import NoNativeRule, implements, ufunc_method
-from opruntime.ops.selection.masks import flat
-from opruntime.ops.shape_arguments import one_axis, replaced
+from opruntime.ops.selection.masks import before_selection, flat
+from opruntime.ops.shape_arguments import is_late, one_axis, replaced
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.composites import FIND_EXTREME, first_extreme
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import (
@@ -37,14 +39,14 @@ from opruntime.primitives.views import (
     broadcast_to,
     concatenate,
     full,
-    iota,
     reshape,
-    size_value,
     transpose,
 )
 from opruntime.tracing.tensor import Tensor, as_tensor, read
 
 Axes = tuple[int, ...]
+
+_LONG_ROW = 128  # in shorter ones, a fused loop finds an extreme sooner than a call for each row
 
 _COMBINES: dict[np.ufunc, str] = {np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.minimum: "minimum"}
 _BOOL_COMBINES: dict[np.ufunc, str] = {
@@ -162,8 +164,9 @@ def reduce_by(
             raise ValueError(f"reduction operation '{name}' has no identity, so a where mask needs 'initial'")
         message = f"zero-size array to reduction operation {name} which has no identity"
         require_elements(size_along(value.shape, axes), message)
-    if where is not True:
-        value = ew.where(broadcast_to(as_mask(where), value.shape), value, ignored)
+    value, mask = before_selection(value, axes) if where is True else (value, broadcast_to(as_mask(where), value.shape))
+    if mask is not None:
+        value = ew.where(mask, value, ignored)
     start = None if initial is None else ew.cast(value_as(as_operand(initial), dtype), value.dtype)
     if ufunc is np.multiply and value.dtype.kind in "fc":
         total = _product(value, [axis for axis in x._layout.axis_order() if axis in axes], start)
@@ -206,11 +209,10 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
     x = as_tensor(a).astype(BOOL, copy=False)
     axes = reduction_axes(x, axis)
-    return reduced(x, reduce("add", value_as(x, INDEX), axes), axes, keepdims)
+    return reduce_by(np.add, x, axes, INDEX, None, keepdims)
 
 
 def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Tensor:
-    """The first place that holds the extreme or a NaN. Made of two reductions, so that it fuses."""
     x = as_tensor(a)
     if x._dtype.kind == "c":
         raise NoNativeRule
@@ -218,12 +220,14 @@ def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None,
     value = value_as(x, widened(x._dtype))
     count = size_along(value.shape, axes)
     require_elements(count, f"attempt to get arg{combine[:3]} of an empty sequence")
-    found = ew.equal(value, reduce(combine, value, axes))
-    if value.dtype.kind == "f":
-        found = ew.logical_or(found, ew.isnan(value))
-    places = reshape(iota(count), tuple([size if axis in axes else 1 for axis, size in enumerate(value.shape)]))
-    first = reduce("minimum", ew.where(found, places, size_value(count)), axes)
-    shape = first.shape if keepdims else tuple([size for axis, size in enumerate(first.shape) if axis not in axes])
+    is_along_rows = axes[-1:] == (x.ndim - 1,) and x._layout.is_row_major()
+    if is_along_rows and not is_late(count) and hint(count) >= _LONG_ROW:
+        first = apply(FIND_EXTREME[combine], (reshape(value, (*value.shape[: axes[0]], count)),))
+    else:
+        first = first_extreme(combine, value, axes)
+    shape = tuple(
+        [1 if axis in axes else size for axis, size in enumerate(value.shape) if keepdims or axis not in axes]
+    )
     return deliver(reshape(first, shape), out)
 
 
