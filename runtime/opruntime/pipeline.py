@@ -1,6 +1,5 @@
 """The stages from a traced graph to its executor, in order."""
 
-import gc
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,11 @@ from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value, concrete
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
+from opruntime.passes._walks import primitives_of
 from opruntime.passes.idle_results import drop_idle_results
 from opruntime.passes.simplify import drop_dead_work, fold_constants, merge_common_work, producers_of
 from opruntime.primitives.control import with_subgraphs
+from opruntime.primitives.dispatch import without_collection
 
 
 def build(
@@ -26,21 +27,17 @@ def build(
     defer_faults: bool = False,
 ) -> Executor:
     """`arena` is shared with other graphs, whose runs must then not overlap with this one's."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # the passes make many objects and free few, so each collection would only scan them again
-    try:
+    with without_collection():
         graph = simplified(graph) if simplify else drop_idle_results(graph, keep_sizes=True)
         kernels = KernelGraph(graph, arena or Arena(device), reports_sizes=not simplify)
         return Executor(kernels, replay=replay, defer_faults=defer_faults)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def simplified(graph: Graph) -> Graph:
     graph = drop_dead_work(drop_idle_results(graph))
     graph = drop_dead_work(merge_common_work(graph, fold_constants(graph, run_constants)))
-    graph.nodes = [with_subgraphs(node, simplified) if node.primitive.subgraphs else node for node in graph.nodes]
+    if any(primitive.subgraphs for primitive in primitives_of(graph)):
+        graph.nodes = [with_subgraphs(node, simplified) if node.primitive.subgraphs else node for node in graph.nodes]
     return graph
 
 

@@ -135,12 +135,12 @@ cdef list _terms(Node node, list cotangents, tuple positions, ThreadState thread
         return gradient_terms(node, cotangents, positions)
     _describe(&key, node, positions, registers, None)
     found = recipes.get(&key) if recipes.accepts(&key) else False
-    if found is None:
+    if found is None or found is True:  # which stands for a rule that has run once
         named = []
         _describe(&key, node, positions, registers, named)
-        found = gradient_recipe(node, cotangents[0], positions) or False
+        found = found is None or gradient_recipe(node, cotangents[0], positions) or False
         recipes.put(&key, named, found)
-    if found is False:
+    if type(found) is bool:
         return gradient_terms(node, cotangents, positions)
     (<Recipe?>found[0]).run(registers, thread)
     return [None if place is None else registers[place] for place in found[1]]

@@ -67,3 +67,13 @@ def nodes_using(list nodes not None, values):
 def primitives_of(graph):
     cdef Node node
     return {node.primitive for node in <list?>graph.nodes}
+
+
+def unlink(list nodes not None):
+    """Make values forget their nodes, so that all go with the last reference and need no collection."""
+    cdef Node node
+    cdef Value value
+    for node in nodes:
+        for value in node.outputs:
+            if value.node is node:
+                value.node = None

@@ -1,5 +1,6 @@
 """The hot part of `primitives.dispatch`: the thread's state, and the path that every primitive takes."""
 
+import gc
 import threading
 
 import numpy as np
@@ -103,7 +104,7 @@ cdef class State:
 state = State()
 
 
-# These two are here because Ctrl-C can keep an `__exit__` that is written in Python from running at all.
+# These three are here because Ctrl-C can keep an `__exit__` that is written in Python from running at all.
 
 cdef class using:
     """In the block, this thread's primitives go to `context`, and are noted on `tapes` alone."""
@@ -120,6 +121,20 @@ cdef class using:
 
     def __exit__(self, *error):
         using.__enter__(self)
+
+
+cdef class without_collection:
+    """Tracing and building make many objects that live to their end, which each collection would only scan again."""
+
+    cdef bint was_collecting
+
+    def __enter__(self):
+        self.was_collecting = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *error):
+        if self.was_collecting:
+            gc.enable()
 
 
 cdef class AutocastBlock:
@@ -210,6 +225,24 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
     if primitive.mergeable:
         recorded[key] = node.outputs
     return node.outputs
+
+
+def elementwise_types(primitive, tuple operands, *attributes):
+    """`Elementwise.infer`."""
+    cdef Value operand
+    cdef tuple shape = ()
+    for operand in operands:
+        if not shape:
+            shape = operand.shape
+        elif operand.shape and operand.shape is not shape and operand.shape != shape:
+            shape = stretched_shape(shape, operand.shape)
+    return [(shape, primitive.result_dtype(tuple([operand.dtype for operand in operands]), *attributes))]
+
+
+cpdef tuple stretched_shape(tuple a, tuple b):
+    """The broadcast of two shapes that `aligned` has passed."""
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    return tuple([b[i] if a[i] == 1 or (type(b[i]) is int and b[i] != 1) else a[i] for i in range(len(a))])
 
 
 cdef dict _literals = {}

@@ -158,7 +158,7 @@ cdef class CachedRule:
         if recipe is None or recipe is SEEN_ONCE:
             named, slots = [self], []
             self.describe_call(arguments, &key, named, slots, thread)
-            if recipe is None and isinstance(thread.context, HostDispatch):
+            if recipe is None:
                 recipe = SEEN_ONCE  # a loop over `x[i]` would never earn back its rehearsals
             else:
                 recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False

@@ -58,6 +58,8 @@ def is_traceable(array: Array) -> bool:
         check_array(array)
     except TraceError:
         return False
+    if type(array) is np.ndarray and (flags := array.flags).c_contiguous:
+        return flags.aligned
     address = array.data.ptr if is_cuda_array(array) else 0
     strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
     return getattr(array.flags, "aligned", True) and not any(step % array.itemsize for step in [address, *strides])

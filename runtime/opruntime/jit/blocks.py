@@ -12,7 +12,6 @@ starts from those values as the first did from the arguments. Three things follo
   in it needs a few.
 """
 
-import gc
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -42,8 +41,9 @@ from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.host.library import name_of
+from opruntime.passes._walks import primitives_of, unlink
 from opruntime.passes.simplify import drop_dead_work
-from opruntime.primitives.dispatch import state
+from opruntime.primitives.dispatch import state, without_collection
 from opruntime.primitives.views import repeats_elements
 from opruntime.tracing.random_state import is_state
 from opruntime.tracing.trace import SizeMustBeStatic
@@ -87,6 +87,11 @@ class _Plan:
 
 
 def trace_block(job: Job) -> Block:
+    with without_collection():
+        return _traced(job)
+
+
+def _traced(job: Job) -> Block:
     plan = _Plan()
     kind = DifferentiatedTrace if state.tapes else BlockTrace
     splits = job.history.changed_decisions >= _DECISIONS_BEFORE_SPLITTING
@@ -118,19 +123,18 @@ def trace_block(job: Job) -> Block:
             plan.stop_at = stop.at
         finally:
             t.close()
+            if kind is BlockTrace:  # the other kind keeps nodes for a backward pass
+                unlink(trace.graph.nodes)
 
 
 @contextmanager
 def tracing(t: Tracer) -> Iterator[None]:
-    was_collecting, outer = gc.isenabled(), (state.context, state.tapes, state.line, state.autocast)
+    outer = state.context, state.tapes, state.line, state.autocast
     try:
-        gc.disable()  # a trace makes many objects and frees few, so each collection would only scan them again
         t.trace.__enter__()
         yield
     finally:
         state.context, state.tapes, state.line, state.autocast = outer
-        if was_collecting:
-            gc.enable()
 
 
 def start(t: Tracer, point: Point, values: list[Any]) -> None:
@@ -300,7 +304,7 @@ def _keep_writes_apart(trace: BlockTrace, graph: Graph) -> None:
 
 def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
     trace, script = t.trace, t.script
-    block.has_effects = any(node.primitive.effect or node.primitive.exchanges for node in graph.nodes)
+    block.has_effects = any(primitive.effect or primitive.exchanges for primitive in primitives_of(graph))
     block.draws_from_state = any(is_state(source.place.value) for source in trace.sources.values())
     block.locks = tuple(trace.generator_locks.values())
     executor, block.inputs = None, ()

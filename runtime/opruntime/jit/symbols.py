@@ -1,6 +1,6 @@
 """Which sizes, strides and Python scalars of a block are run-time values, and the guards for the rest."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from opruntime.backends import is_cuda_array
@@ -33,6 +33,17 @@ class History:
             self._varying.add(key)
         return key in self._varying or (is_argument and self.dynamic is True)
 
+    def varying_axes(self, key: Hashable, shape: tuple[int, ...], *, is_argument: bool) -> Sequence[int]:
+        """`varies` for each size of an array."""
+        if not self.varies((key, len(shape)), shape, is_argument=is_argument):
+            return ()
+        first = self._first[key, len(shape)]
+        self._varying.update(
+            [(key, "size", len(shape), axis) for axis, size in enumerate(shape) if size != first[axis]]
+        )
+        is_forced = is_argument and self.dynamic
+        return [axis for axis in range(len(shape)) if is_forced or (key, "size", len(shape), axis) in self._varying]
+
 
 class Symbols:
     """`static` holds the keys of the numbers that this trace keeps static, whatever the history."""
@@ -44,6 +55,7 @@ class Symbols:
         self._static = static
         self._sizes: dict[int, Symbol] = {}
         self._lists: dict[Place, bool] = {}
+        self._fixed_layouts: dict[Hashable, tuple[Layout, list[Any]]] = {}  # of contiguous arrays
 
     def __bool__(self) -> bool:
         return bool(self._keys)
@@ -82,7 +94,21 @@ class Symbols:
     def layout(self, place: Place) -> tuple[Layout, Extent]:
         """The layout of the array at `place`, and the step that guards it."""
         array = place.value
-        sizes = [self._size(place, axis) for axis in range(array.ndim)]
+        varying = self._history.varying_axes(place.key, array.shape, is_argument=place.is_argument)
+        if varying or not array.flags.c_contiguous:
+            layout, axes = self._layout(place, varying)
+        elif (key := (array.shape, array.itemsize)) in self._fixed_layouts:
+            layout, axes = self._fixed_layouts[key]
+        else:
+            layout, axes = self._fixed_layouts[key] = self._layout(place, ())
+        step = (IsDeviceArray if is_cuda_array(array) else IsHostArray)(place.register, array, axes)
+        self._script.guard(step, place)
+        return layout, step
+
+    def _layout(self, place: Place, varying: Sequence[int]) -> tuple[Layout, list[Any]]:
+        """With a rule and an operand for the size and the stride of each axis."""
+        array = place.value
+        sizes = [self._size(place, axis, axis in varying) for axis in range(array.ndim)]
         shape = tuple([size for size, _, _ in sizes])
         strides: list[Size] = [0] * array.ndim
         rules = [(Rule.ANY, 0)] * array.ndim  # a stride means nothing along an axis of one element
@@ -107,13 +133,11 @@ class Symbols:
             if stride:
                 packed, inner = strides[axis] * shape[axis] * (1 if stride > 0 else -1), axis
         axes = [(rule, operand, *stride_rule) for (_, rule, operand), stride_rule in zip(sizes, rules, strict=True)]
-        step = (IsDeviceArray if is_cuda_array(array) else IsHostArray)(place.register, array, axes)
-        self._script.guard(step, place)
-        return Layout(shape, tuple(strides)), step
+        return Layout(shape, tuple(strides)), axes
 
-    def _size(self, place: Place, axis: int) -> tuple[Size, Rule, int]:
+    def _size(self, place: Place, axis: int, varies: bool) -> tuple[Size, Rule, int]:
         size, key = place.value.shape[axis], (place.key, "size", place.value.ndim, axis)
-        if not self.varies(key, size, is_argument=place.is_argument) or size < 2:  # 0 and 1 broadcast differently
+        if not varies or key in self._static or size < 2:  # 0 and 1 broadcast differently
             return size, Rule.FIXED, size
         # Changing sizes that are equal are taken to stay so, which lets more loops fuse. The guard checks it.
         if size in self._sizes:

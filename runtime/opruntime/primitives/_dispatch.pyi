@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opruntime.errors import Line
-from opruntime.ir.graph import Primitive, Value
+from opruntime.ir.graph import ArrayType, Primitive, Value
+from opruntime.ir.symbolic import Shape
 
 class State:
     context: Any
@@ -38,3 +40,9 @@ def record_node(
     recorder: Any, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...]
 ) -> tuple[Value, ...]: ...
 def literal(number: Any, dtype: np.dtype[Any]) -> Value: ...
+def elementwise_types(primitive: Any, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]: ...
+def stretched_shape(a: Shape, b: Shape) -> Shape: ...
+
+class without_collection:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *error: object) -> None: ...

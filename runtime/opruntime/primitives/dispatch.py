@@ -17,6 +17,7 @@ from opruntime.primitives._dispatch import record_node, tapes_abroad
 from opruntime.primitives._dispatch import set_default_context as set_default_context
 from opruntime.primitives._dispatch import state as state
 from opruntime.primitives._dispatch import using as using
+from opruntime.primitives._dispatch import without_collection as without_collection
 
 
 class Context:

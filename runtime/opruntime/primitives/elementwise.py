@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.graph import ArrayType, Node, Primitive, Value, concrete
+from opruntime.ir.graph import Node, Primitive, Value, concrete
 from opruntime.ir.symbolic import Shape, Size
+from opruntime.primitives._dispatch import elementwise_types, stretched_shape
 from opruntime.primitives.dispatch import apply, holds, literal, shape_error, shown
 from opruntime.primitives.views import INDEX, RESHAPE, Fold, broadcast_to, reshape, size_value
 
@@ -54,12 +55,7 @@ class Elementwise(Primitive):
     def result_dtype(self, dtypes: tuple[np.dtype[Any], ...], *attributes: Any) -> np.dtype[Any]:
         return dtypes[-1]
 
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        shape = operands[0].shape
-        for operand in operands:
-            if operand.shape and operand.shape != shape:
-                shape = _stretched(shape, operand.shape)
-        return [(shape, self.result_dtype(tuple([operand.dtype for operand in operands]), *attributes))]
+    infer = elementwise_types
 
     def differentiates_complex(self, *attributes: Any) -> bool:
         return self.op in _RIGHT_FOR_COMPLEX
@@ -96,13 +92,6 @@ class Elementwise(Primitive):
             for x, own in zip(operands, node.operands, strict=True)
         ]
         return [apply(self, tuple(padded), *node.attributes)]
-
-
-@lru_cache(maxsize=1024)
-def _stretched(a: Shape, b: Shape) -> Shape:
-    """The broadcast of two shapes that `aligned` has passed."""
-    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
-    return tuple([y if x == 1 or (type(y) is int and y != 1) else x for x, y in zip(a, b, strict=True)])
 
 
 def _settled(name: str, given: Sequence[Shape], named: Sequence[Shape]) -> list[Shape]:
@@ -146,7 +135,7 @@ def aligned(name: str, operands: Sequence[Value]) -> tuple[Value, ...]:
 
 def common_shape(name: str, shapes: Sequence[Shape], named: Sequence[Shape] = ()) -> Shape:
     """The broadcast of `shapes`. An error lists `named`, if they are only parts of those."""
-    return reduce(_stretched, _settled(name, shapes, named or shapes))
+    return reduce(stretched_shape, _settled(name, shapes, named or shapes))
 
 
 class Ufunc(Elementwise):
