@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends import get_device
-from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array
-from opruntime.errors import user_line
-from opruntime.hand_built.declarations import Declarations, DeclaredInput, DeclaredNode
+from opruntime.hand_built.nodes import DeclaredInput, DeclaredNode, in_order
 from opruntime.hand_built.tracing import trace_declarations
 from opruntime.ir.graph import Graph
-from opruntime.ir.kernel import KernelSpec
 from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.graph import KernelGraph
@@ -29,10 +26,12 @@ class HandBuiltGraph(KernelGraph, metaclass=_PublicType):
     """Built with `add_input`, `add_node` and `set_outputs`."""
 
     _may_share = staticmethod(lambda statement, other: statement.line is other.line)
+    _has_real_examples = False
 
     def __init__(self, device: str = "cpu") -> None:
         super().__init__(Graph(), Arena(get_device(device)))
-        self._declared, self._source = Declarations(), None
+        self._wanted: list[KernelNode | NodeOutput] = []
+        self._examples: Sequence[Array] | None = None  # while it is traced for a run
 
     def add_input(
         self,
@@ -46,8 +45,8 @@ class HandBuiltGraph(KernelGraph, metaclass=_PublicType):
 
         Kernels see the input as `device_dtype`, which by default is `dtype`.
         """
-        node = KernelNode("input", f"input{len(self._inputs)}" if name is None else str(name), user_line())
-        self._edit().inputs[node] = DeclaredInput.checked(shape, dtype, device_dtype)
+        node = DeclaredInput(f"input{len(self._inputs)}" if name is None else str(name), shape, dtype, device_dtype)
+        self._edit()
         self._inputs.append(node)
         return node
 
@@ -55,53 +54,44 @@ class HandBuiltGraph(KernelGraph, metaclass=_PublicType):
         self, op: str | Callable[..., Any], inputs: Sequence[Any], *, name: str | None = None, **attributes: Any
     ) -> KernelNode:
         """`op(*inputs, **attributes)`, where `op` is a NumPy function, its name, or an op from `define_op`."""
-        declared = self._edit()
-        function = getattr(np, op, None) if isinstance(op, str) else op
-        if not callable(function):
-            raise ValueError(f"add_node: {op!r} is not a NumPy function or the name of one")
-        label = op if isinstance(op, str) else getattr(op, "__name__", type(op).__name__)
-        node = KernelNode(label, f"node{len(declared.nodes)}" if name is None else str(name), user_line())
         listed = [inputs] if isinstance(inputs, KernelNode | NodeOutput) else list(inputs)
-        declared.add(node, DeclaredNode(function, listed, attributes))
+        node = DeclaredNode(op, f"node{len(self._declared)}" if name is None else str(name), listed, attributes)
+        self._edit(*node.producers)
+        self._declared[node] = None
         return node
 
     def add_dependency(self, before: KernelNode, after: KernelNode) -> None:
         """Make `after` run later than `before`, though it reads nothing from it."""
-        self._edit().order(before, after)
+        earlier, later = self._edit(before, after)
+        later.node.awaited += (earlier.node,)
 
     def set_outputs(self, *outputs: Any) -> None:
         """`node.output(i)`, or nodes, each of which means all its outputs. As arguments or as one list."""
         listed = outputs[0] if len(outputs) == 1 and type(outputs[0]) in (list, tuple) else outputs
-        self.outputs = [self._edit().output_of(item) for item in listed]
-        self._edit().outputs = list(listed)
+        self.outputs, self._wanted = self._edit(*listed), list(listed)
 
-    def _edit(self) -> Declarations:
+    def _edit(self, *items: Any) -> list[NodeOutput]:
+        """Drop the kernels, for a change that concerns these nodes or outputs."""
+        outputs = [item if isinstance(item, NodeOutput) else NodeOutput(item, 0) for item in items]
+        for node, _ in outputs:
+            if not isinstance(node, KernelNode) or not (node in self._declared or node in self._inputs):
+                raise ValueError(f"{node!r} is not a node of this graph")
         with self.arena.lock:
             self.plan = None  # type: ignore[assignment]
-        return self._declared
+        return outputs
 
     def select_kernels(self) -> list[KernelNode] | None:
-        self._source = self._source or trace_declarations(self._declared, self.device, None)
-        if self._source is None:
+        order = [node for node in in_order([*self._inputs, *self._declared]) if node in self._declared]
+        if (traced := trace_declarations(self._inputs, order, self._wanted, self.device, self._examples)) is None:
             return None
-        nodes = super().select_kernels()
-        self.outputs = self._declared.results
+        self._source, outputs = traced
+        nodes, self.outputs = super().select_kernels(), outputs
         return nodes
 
-    def place_buffers(self, sizes: SizeTable, *, is_example_real: bool = False) -> None:
-        super().place_buffers(sizes, is_example_real=is_example_real)
-
-    def input_dtypes(self, node: KernelNode) -> tuple[np.dtype[Any], np.dtype[Any]]:
-        return self._declared.inputs[node][1:]
-
     def retrace(self, arrays: Sequence[Array]) -> bool:
-        self.plan = None  # type: ignore[assignment]
-        self._source = trace_declarations(self._declared, self.device, arrays)
-        cache_graph_op_runtime_info(self)
+        self.plan, self._examples = None, arrays  # type: ignore[assignment]
+        try:
+            cache_graph_op_runtime_info(self)
+        finally:
+            self._examples = None
         return True
-
-    def _nodes_for(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, KernelNode]:
-        return self._declared.nodes_of(specs)
-
-    def _declared_edges(self) -> tuple[dict[KernelNode, list[KernelNode]], list[tuple[KernelNode, KernelNode]]]:
-        return self._declared.producers, self._declared.dependencies

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import device_of
 from opruntime.backends.base import Array, Device
-from opruntime.hand_built.declarations import Declarations
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Shape, Size, Symbol
@@ -18,7 +16,7 @@ from opruntime.primitives.dispatch import state
 from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.views import INDEX, concatenate, empty, reshape, size_value
 from opruntime.tracing.scalars import Symbolic, as_size
-from opruntime.tracing.tensor import as_tensor, check_dtype, read, wrap
+from opruntime.tracing.tensor import as_tensor, check_dtype, on_host, read, wrap
 from opruntime.tracing.trace import Trace
 
 _STAND_IN_SIZE = 64  # for an unknown size before the first run; the guards catch what depends on it
@@ -32,22 +30,23 @@ class _DeclaredTrace(Trace):
         return super().evaluate(values)
 
 
-def trace_declarations(declared: Declarations, device: Device, arrays: Sequence[Array] | None) -> Graph | None:
-    """The graph for these inputs. Without them, None if it cannot be made before they are known."""
-    order, trace = declared.in_order(), _DeclaredTrace(device)
-    if not declared.outputs:
+def trace_declarations(
+    inputs: Sequence[Any], order: Sequence[Any], wanted: Sequence[Any], device: Device, arrays: Sequence[Array] | None
+) -> tuple[Graph, list[NodeOutput]] | None:
+    """The graph for these arrays, and its outputs. Without them, None if it cannot be made before they are known."""
+    if not wanted:
         raise ValueError("the graph has no outputs; call set_outputs first")
+    trace, shapes = _DeclaredTrace(device), [node.shape for node in inputs]
     if arrays is not None:
-        return _trace(declared, order, trace, [np.array(device_of(x).download(x), order="C") for x in arrays])
-    wanted = [given.shape for given in declared.inputs.values()]
-    if any(shape is None for shape in wanted):
+        return _trace(inputs, order, wanted, trace, [np.array(on_host(x), order="C") for x in arrays])
+    if None in shapes:
         return None
-    guessed = [tuple(n if isinstance(n, int) else _STAND_IN_SIZE for n in shape or ()) for shape in wanted]
-    ones = [np.ones((), given.device_dtype) for given in declared.inputs.values()]
+    guessed = [tuple(n if isinstance(n, int) else _STAND_IN_SIZE for n in shape) for shape in shapes]
+    ones = [np.ones((), node.device_dtype) for node in inputs]
     try:
-        return _trace(declared, order, trace, list(map(np.broadcast_to, ones, guessed)))
+        return _trace(inputs, order, wanted, trace, list(map(np.broadcast_to, ones, guessed)))
     except (ValueError, IndexError):
-        if guessed == wanted and not trace.has_read_inputs:
+        if guessed == shapes and not trace.has_read_inputs:
             raise
         return None
 
@@ -86,7 +85,9 @@ def _drawing(function: Any) -> Any:
     return draw
 
 
-def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, examples: Sequence[Array]) -> Graph:
+def _trace(
+    inputs: Sequence[Any], order: Sequence[Any], wanted: Sequence[Any], trace: Trace, examples: Sequence[Array]
+) -> tuple[Graph, list[NodeOutput]]:
     results: dict[KernelNode, Sequence[Any]] = {}
     named: dict[str, Symbol] = {}
 
@@ -102,24 +103,23 @@ def _trace(declared: Declarations, order: list[KernelNode], trace: Trace, exampl
         return results[item.node][item.position]
 
     with trace:
-        for (node, given), example in zip(declared.inputs.items(), examples, strict=True):
-            check_dtype(given.device_dtype)
-            layout = row_major(_symbolic_shape(node.name, given.shape, example.shape, named))
+        for node, example in zip(inputs, examples, strict=True):
+            check_dtype(node.device_dtype)
+            layout = row_major(_symbolic_shape(node.name, node.shape, example.shape, named))
             results[node] = [trace.add_input(example, node.name, layout)]
         trace.has_symbols = bool(named)
         try:
             for node in order:
-                function, inputs, attributes = declared.nodes[node]
                 trace.recorded.clear()  # every declared node runs, even one that repeats another
                 state.line = node.line
-                function = rule_for_call(function) or _drawing(function)  # NumPy itself would not dispatch `zeros`
-                result = function(*resolved(inputs), **{key: resolved(item) for key, item in attributes.items()})
-                results[node] = _outputs_of(result)
+                function = rule_for_call(node.function) or _drawing(node.function)  # NumPy would not dispatch `zeros`
+                attributes = {key: resolved(item) for key, item in node.attributes.items()}
+                results[node] = _outputs_of(function(*resolved(node.inputs), **attributes))
         finally:
             state.line = None
-        declared.results = [
+        outputs = [
             output
-            for item in declared.outputs
+            for item in wanted
             for output in ([item] if isinstance(item, NodeOutput) else map(item.output, range(len(results[item]))))
         ]
-        return trace.finish([read(as_tensor(resolved(output))) for output in declared.results])
+        return trace.finish([read(as_tensor(resolved(output))) for output in outputs]), outputs

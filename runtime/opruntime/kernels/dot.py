@@ -1,6 +1,6 @@
 """Drawings of kernel graphs, in Graphviz's language."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from opruntime.ir.kernel import Buffer, Ref
@@ -27,10 +27,9 @@ def draw(
     inputs: Sequence[KernelNode],
     kernels: Sequence[KernelNode],
     results: Sequence[Ref],
-    declared: dict[KernelNode, list[KernelNode]],
-    dependencies: list[tuple[KernelNode, KernelNode]],
+    declared: Collection[KernelNode],
 ) -> str:
-    """`declared` has the producers of each node of a hand-built graph."""
+    """The `declared` nodes are those of a hand-built graph."""
     no_ops = [node for node in declared if node.runtime_info is None]
     names = {node: f"n{index}" for index, node in enumerate([*inputs, *kernels, *no_ops])}
     lines = ["digraph KernelGraph {", "  node [shape=box];"]
@@ -50,6 +49,6 @@ def draw(
     for index, ref in enumerate(results):
         lines.append(f'  r{index} [label="output {index}", shape=ellipse];')
         edges.update({f"  {names[source]} -> r{index};": None for source in writers.get(ref.buffer, ())})
-    edges.update({f"  {names[p]} -> {names[n]};": None for n, found in declared.items() for p in found})
-    edges.update({f"  {names[a]} -> {names[b]} [style=dotted];": None for a, b in dependencies})
+    edges.update({f"  {names[p]} -> {names[n]};": None for n in declared for p in n.producers})
+    edges.update({f"  {names[a]} -> {names[b]} [style=dotted];": None for b in [*inputs, *declared] for a in b.awaited})
     return "\n".join([*lines, *edges, "}"]) + "\n"

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array, Fault, KernelMod
 from opruntime.errors import AssumptionFailed, TraceError, at_line
@@ -20,12 +18,13 @@ from opruntime.passes.statements import Policy
 
 
 class KernelGraph:
-    """What `cache_graph_op_runtime_info` makes of a traced graph. `hand_built.py` extends it with editing."""
+    """What `cache_graph_op_runtime_info` makes of a traced graph. `hand_built/` extends it with editing."""
 
     plan: Plan = None  # type: ignore[assignment]  # until the runtime info is cached
     written: list[bool]  # for each input
     examples: tuple[Any, ...]  # the parameters' values in the traced call
     _may_share: Policy | None = None
+    _has_real_examples = True  # or else its symbolic sizes wait for a run
 
     def __init__(self, source: Graph, arena: Arena, *, reports_sizes: bool = True) -> None:
         self.arena, self.device = arena, arena.device
@@ -34,6 +33,7 @@ class KernelGraph:
         self._source: Graph | None = source
         self._inputs = [KernelNode("input", name) for _, _, name in source.inputs]
         self._nodes: list[KernelNode] = []
+        self._declared: dict[KernelNode, None] = {}  # the nodes that were added by hand
 
     @property
     def inputs(self) -> list[KernelNode]:
@@ -83,7 +83,7 @@ class KernelGraph:
         cache_graph_op_runtime_info(self)
         if self.plan is None:
             raise ValueError("to_dot: the graph's kernels depend on its inputs; run it once first")
-        return draw(self._inputs, self._nodes, self._results, *self._declared_edges())
+        return draw(self._inputs, self._nodes, self._results, self._declared)
 
     def select_kernels(self) -> list[KernelNode] | None:
         """The inputs and the execution order, each with its spec and kernel. None if that must wait for a run."""
@@ -97,8 +97,11 @@ class KernelGraph:
         for node, ref in zip(self._inputs, lowered.inputs, strict=True):
             node.spec, node.kernel = KernelSpec("input", [], [ref]), KernelMod()
         kernels = iter(device.kernels([spec for spec in specs if not spec.is_host]))
-        own_nodes = self._nodes_for(specs)
-        self._nodes = []
+        # A declared node is the last kernel that came from it. Its `line` object tells which those are.
+        last = {id(spec.line): spec for spec in specs} if self._declared else {}
+        own_nodes, self._nodes = {last.get(id(node.line)): node for node in self._declared}, []
+        for node in self._declared:
+            node.runtime_info = None  # type: ignore[assignment]
         for spec in specs:
             kernel = KernelMod() if spec.is_host else next(kernels)
             if kernel.work != 0:
@@ -114,27 +117,17 @@ class KernelGraph:
         self.outputs = [writers[ref.buffer] for ref in self._results if ref.buffer in writers]
         return self._inputs + self._nodes
 
-    def place_buffers(self, sizes: SizeTable, *, is_example_real: bool = True) -> None:
+    def place_buffers(self, sizes: SizeTable) -> None:
         plan = Plan([node.spec.outputs[0] for node in self._inputs], self._nodes, self._results, sizes, self.arena)
         self.examples = traced_value(tuple(plan.parameters))
-        if is_example_real or not plan.parameters:
+        if self._has_real_examples or not plan.parameters:
             sizes.known.update(zip(plan.parameters, self.examples, strict=True))
             plan.stages[0].select(plan)
         self.plan = plan
 
-    def input_dtypes(self, node: KernelNode) -> tuple[np.dtype[Any], np.dtype[Any]]:
-        """The dtype that an input must have, and the one that kernels see."""
-        return node.spec.outputs[0].dtype, node.spec.outputs[0].dtype
-
     def retrace(self, arrays: Sequence[Array]) -> bool:
         """Select the kernels anew, for inputs that the present ones do not fit. False if that cannot be done."""
         return False
-
-    def _nodes_for(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, KernelNode]:
-        return {}
-
-    def _declared_edges(self) -> tuple[dict[KernelNode, list[KernelNode]], list[tuple[KernelNode, KernelNode]]]:
-        return {}, []
 
     def _refuse_change(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError("a traced KernelGraph cannot be changed; start a new one with KernelGraph()")

@@ -1,6 +1,6 @@
 """The nodes of a kernel graph."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opruntime.backends.base import KernelMod
 from opruntime.errors import Line
@@ -14,6 +14,11 @@ class KernelNode:
 
     spec: KernelSpec  # what it computes, once its kernel is selected
     kernel: KernelMod  # and how
+    # In a hand-built graph: the nodes that it reads, those that it only runs after, and the dtype that an input takes.
+    producers: tuple["KernelNode", ...] = ()
+    awaited: tuple["KernelNode", ...] = ()
+    dtype: Any = None
+    device_dtype: Any = None
 
     def __init__(self, op: str, name: str, line: Line | None = None) -> None:
         self.op = op

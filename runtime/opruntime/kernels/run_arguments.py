@@ -44,7 +44,9 @@ def _checked(graph: KernelGraph, node: KernelNode, item: Any) -> Array:
         raise TypeError(f"{node.name} must be a NumPy or CuPy array, not {type(item).__name__}")
     if is_cuda_array(array) and device_of(array) is not graph.device:
         raise ValueError(f"{node.name} is on {device_of(array).name}, but the graph runs on {graph.device.name}")
-    dtype, device_dtype = graph.input_dtypes(node)
+    dtype, device_dtype = (
+        (node.dtype, node.device_dtype) if node.dtype is not None else [node.spec.outputs[0].dtype] * 2
+    )
     if array.dtype != dtype:
         raise TypeError(f"{node.name} must have dtype {dtype}, not {array.dtype}")
     return array if dtype == device_dtype else array.astype(device_dtype)
