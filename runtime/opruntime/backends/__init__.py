@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -52,3 +53,26 @@ def bounds(array: Any) -> tuple[int, int]:
     for size, stride in zip(array.shape, array.strides, strict=True):
         low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
     return low, high + array.itemsize
+
+
+def copy_with_strides(array: Any, strides: tuple[int, ...] | None = None) -> Any:
+    """By default with the array's own. They count bytes, and may be negative or make elements overlap."""
+    device, strides = device_of(array), array.strides if strides is None else strides
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True) if array.size]
+    memory = device.allocate(sum(map(abs, reaches)) + array.itemsize)
+    start = device.address(memory) - sum(reach for reach in reaches if reach < 0)
+    copy = device.view(memory, start, array.dtype, array.shape, strides)
+    copy[...] = array
+    return copy
+
+
+def clusters(arrays: Sequence[Any]) -> list[list[int]]:
+    """The positions of the arrays, in groups that chains of overlaps join."""
+    groups: list[list[int]] = []
+    end = 0
+    for (low, high), position in sorted((bounds(array), position) for position, array in enumerate(arrays)):
+        if low >= end:
+            groups.append([])
+        groups[-1].append(position)
+        end = max(end, high)
+    return groups

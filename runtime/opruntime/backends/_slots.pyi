@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, Final, final
 
 import numpy as np
 
@@ -7,18 +7,12 @@ from opruntime.ir.symbolic import Expr
 
 @final
 class DeviceAddress:
-    @property
-    def arena_offset(self) -> int: ...
-    @property
-    def ptr(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def format(self) -> str: ...
-    @property
-    def owner(self) -> object: ...
+    arena_offset: Final[int]
+    ptr: Final[int]
+    size: Final[int]
+    dtype: Final[np.dtype[Any]]
+    format: Final[str]
+    owner: Final[object]
 
 @final
 class SizeTable:

@@ -22,10 +22,11 @@ from opruntime.primitives.control import Branch
 from opruntime.primitives.dispatch import apply_many, is_tracing, is_tracked, state, using
 from opruntime.primitives.views import CARRIED, concatenate, full, reshape
 from opruntime.tracing import random_state
+from opruntime.tracing._eager import layout_of
 from opruntime.tracing.eager import eager, plain
 from opruntime.tracing.eager_values import array_in, example_of, held
 from opruntime.tracing.tensor import Storage, Tensor, as_tensor, handle, is_tensor, read, wrap, write
-from opruntime.tracing.trace import Trace, layout_of
+from opruntime.tracing.trace import Trace
 
 
 def staged(function: Callable[[], Any]) -> Any:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from opruntime.backends import clusters
 from opruntime.backends.base import Device
 from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line, is_from_signal
 from opruntime.executor import Executor
@@ -32,7 +33,6 @@ from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
-from opruntime.jit.overlaps import clusters
 from opruntime.jit.packages import is_users
 from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after

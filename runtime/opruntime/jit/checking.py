@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from opruntime import models
-from opruntime.backends import device_of
+from opruntime.backends import copy_with_strides, device_of
 from opruntime.errors import at_line, is_from_signal, user_line
 from opruntime.jit._dispatcher import Block, Point
-from opruntime.jit.overlaps import copy_with_strides
 from opruntime.jit.plain_blocks import Lost, run_plainly
 from opruntime.jit.stepping import checked, put_outputs, with_fitting_block, without_stores
 from opruntime.tracing.eager import array_of

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from opruntime.backends import copy_with_strides
 from opruntime.errors import Line
 from opruntime.jit._dispatcher import Block
 from opruntime.jit.blocks import Job, trace_block
-from opruntime.jit.overlaps import copy_with_strides
 from opruntime.jit.places import Obstacle
 from opruntime.jit.stepping import Registers, checked, put_outputs, with_fitting_block, without_stores
 from opruntime.profiling import KernelTime, Profile, profile

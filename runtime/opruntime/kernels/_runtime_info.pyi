@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, Final, final
 
 import numpy as np
 
@@ -8,16 +8,11 @@ from opruntime.kernels.graph import KernelGraph
 
 @final
 class OpRuntimeInfo:
-    @property
-    def launches(self) -> tuple[tuple[Any, PackedArguments], ...]: ...
-    @property
-    def work_size(self) -> int: ...
-    @property
-    def input_count(self) -> int: ...
-    @property
-    def output_count(self) -> int: ...
-    @property
-    def workspace_count(self) -> int: ...
+    launches: Final[tuple[tuple[Any, PackedArguments], ...]]
+    work_size: Final[int]
+    input_count: Final[int]
+    output_count: Final[int]
+    workspace_count: Final[int]
     def output_format(self, index: int) -> str: ...
     def output_type(self, index: int) -> np.dtype[Any]: ...
     def output_shape(self, index: int) -> tuple[int, ...]: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.backends import device_of, is_cuda_array, may_share_memory
+from opruntime.backends import copy_with_strides, device_of, is_cuda_array, may_share_memory
 from opruntime.backends.base import Array
 from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Expr, Symbol, evaluate
@@ -83,11 +83,7 @@ def _laid_out(array: Array, strides: tuple[int, ...]) -> Array:
         return array
     if any(n > 1 and stride == 0 and own != 0 for n, own, stride in axes):
         raise ValueError(f"the graph was made for a broadcast input of shape {array.shape}; trace it with this array")
-    device = device_of(array)
-    low, high = (sum(side((n - 1) * stride, 0) for n, _, stride in axes) for side in (min, max))
-    block = device.allocate(high - low + array.itemsize)
-    copy = device.view(block, device.address(block) - low, array.dtype, array.shape, wanted)
-    copy[...] = array
+    copy = copy_with_strides(array, wanted)
     if not (copy == array).all() and not (array != array).any():
         raise ValueError(f"the graph was made for an input of shape {array.shape} whose elements overlap")
     return copy

@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.errors import AssumptionFailed
 from opruntime.ir.graph import ArrayType, Node, Primitive, Value
 from opruntime.ir.symbolic import Expr, Size, Symbol
-from opruntime.primitives.dispatch import apply_many, state
+from opruntime.primitives.dispatch import apply_many, is_tracing, state
 from opruntime.primitives.views import all_mapped
 
 
@@ -23,7 +23,7 @@ class Opaque(Primitive):
     mergeable = foldable = False
 
     def __call__(self, operands: Sequence[Value], sizes: Sequence[Size] = ()) -> tuple[Value, ...]:
-        if self.defines:
+        if self.defines and is_tracing():  # eager values have plain shapes
             state.context.has_symbols = True
         return apply_many(self, tuple(operands), tuple(sizes))
 
@@ -45,10 +45,6 @@ class HostPrimitive(Opaque):
         """
         raise NotImplementedError
 
-    def rehearsed(self) -> "HostPrimitive | None":
-        """For one with an effect: what stands in for it while tracing evaluates a value, and changes nothing."""
-        return None
-
 
 @dataclass(eq=False, repr=False)
 class LibraryCall(HostPrimitive):
@@ -60,7 +56,7 @@ class LibraryCall(HostPrimitive):
     defines: Sequence[Symbol] = ()
     effect: bool = False
     assumes: bool = False
-    rehearsal: Callable[..., Sequence[Any]] | None = None
+    rehearsal: Callable[..., Sequence[Any]] | None = None  # stands in for one with an effect while tracing evaluates
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
     takes_stacks: bool = False  # it treats a further leading axis of all its operands as a batch
     routine: str = ""  # on the CPU, the function of `numpy.linalg` that it calls on just its operands, if a kernel can
@@ -70,9 +66,6 @@ class LibraryCall(HostPrimitive):
 
     def differentiates_complex(self, *attributes: Any) -> bool:
         return True
-
-    def rehearsed(self) -> "LibraryCall | None":
-        return None if self.rehearsal is None else replace(self, function=self.rehearsal)
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return (self.vjp or super().backward)(cotangents, positions, node)

@@ -45,14 +45,7 @@ from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is
 class Eager(HostDispatch, TensorContext):
     apply_general = staticmethod(execute)
     is_for_one_call = True
-
-    @property
-    def has_symbols(self) -> bool:
-        return False
-
-    @has_symbols.setter
-    def has_symbols(self, wanted: bool) -> None:
-        """Eager values have plain shapes, whatever a host call defines."""
+    has_symbols = False
 
     def adopt(self, storage: Storage) -> Storage:
         return tensor_over(storage.owner.escaped(storage))._storage

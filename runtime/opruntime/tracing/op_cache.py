@@ -134,9 +134,13 @@ class OpCache(Launcher):
 
     def __init__(self) -> None:
         super().__init__()
+        self.clear()
+
+    def clear(self) -> None:
+        self.forget_launches()
         self._families: OrderedDict[Any, dict[tuple[int, ...] | None, _Entry]] = OrderedDict()
         self._arenas: dict[Device, Arena] = {}
-        self._traces = self._resizes = self._size = 0
+        self.hits = self.traces = self.resizes = self.size = 0
 
     def prepare(
         self,
@@ -158,7 +162,7 @@ class OpCache(Launcher):
         family = self._families.get(name, {})
         launch = family[None].launch_for(numbers) if None in family else None
         if launch is not None:
-            self._resizes += 1
+            self.resizes += 1
         elif numbers in family:
             self.hits += 1
             launch = Launch(family[numbers].executor, ())
@@ -166,7 +170,7 @@ class OpCache(Launcher):
             launch = self._add(family, op, dtypes, pattern, numbers)
         self._families[name] = family
         self._families.move_to_end(name)
-        while self._size > MAX_GRAPHS:
+        while self.size > MAX_GRAPHS:
             self._drop(self._families.popitem(last=False)[1])
         return launch
 
@@ -180,27 +184,15 @@ class OpCache(Launcher):
             entry.bind(symbols)
             self._drop(family)
         family[None if resizable else numbers] = entry
-        self._traces += 1
-        self._size += 1
+        self.traces += 1
+        self.size += 1
         return (entry.launch_for(numbers) if resizable else None) or Launch(entry.executor, ())
 
     def _drop(self, family: dict[Any, _Entry]) -> None:
         """Ops that are still in use come back through `prepare`, which marks their families as recent."""
-        self._size -= len(family)
+        self.size -= len(family)
         family.clear()
         self.forget_launches()
-
-    def info(self) -> OpCacheInfo:
-        with self:
-            return OpCacheInfo(self.hits, self._traces, self._resizes, self._size)
-
-    def clear(self) -> None:
-        with self:
-            self.forget_launches()
-            RECIPES.clear()
-            self._families.clear()
-            self._arenas.clear()
-            self.hits = self._traces = self._resizes = self._size = 0
 
 
 cache = OpCache()
@@ -208,9 +200,12 @@ cache = OpCache()
 
 def op_cache_info() -> OpCacheInfo:
     """How often eager mode found, built and resized a one-op graph, and how many graphs it holds."""
-    return cache.info()
+    with cache:
+        return OpCacheInfo(cache.hits, cache.traces, cache.resizes, cache.size)
 
 
 def op_cache_clear() -> None:
     """Empty eager mode's cache, free its scratch memory and reset its counts."""
-    cache.clear()
+    with cache:
+        RECIPES.clear()
+        cache.clear()

@@ -20,8 +20,9 @@ from opruntime.pipeline import build, run_constants
 from opruntime.primitives.control import with_subgraphs
 from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
 from opruntime.primitives.elementwise import add, cast, multiply, primitive_for
-from opruntime.primitives.host import HostPrimitive, ReadNumber, Scalar, SizeGuard
+from opruntime.primitives.host import LibraryCall, ReadNumber, Scalar, SizeGuard
 from opruntime.primitives.views import IDENTITY, INDEX, size_value
+from opruntime.tracing._eager import layout_of
 from opruntime.tracing.context import TensorContext
 from opruntime.tracing.scalars import is_size_polynomial, scalar_value, wrapped
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
@@ -35,10 +36,6 @@ _FLOAT_ARITHMETIC: dict[Any, np.ufunc] = {
 }
 _LARGEST_FACTOR = 2**20
 _MOST_OPERATORS = 8  # one inside another
-
-
-def layout_of(array: Array) -> Layout:
-    return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
 
 
 def _is_a_length(size: Expr) -> bool:
@@ -230,9 +227,6 @@ def rehearsed(node: Node) -> Node:
     call = node.primitive
     if call.exchanges:
         return with_primitive(node, IDENTITY, ())
-    if not (isinstance(call, HostPrimitive) and call.effect):
-        return with_subgraphs(node, lambda graph: replace(graph, nodes=list(map(rehearsed, graph.nodes))))
-    if (stand_in := call.rehearsed()) is None:
-        problem = f"Tracing needs a value that depends on {call.name}, which may run only once for each call"
-        raise trace_error(problem, f"Split the step in two after {call.name}.")
-    return with_primitive(node, stand_in, node.attributes)
+    if isinstance(call, LibraryCall) and call.rehearsal:
+        return with_primitive(node, replace(call, function=call.rehearsal), node.attributes)
+    return with_subgraphs(node, lambda graph: replace(graph, nodes=list(map(rehearsed, graph.nodes))))

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from opruntime import distributed, models, trees
-from opruntime.backends import device_of, get_device, is_cuda_array
+from opruntime.backends import clusters, device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.distributed.job import Job
 from opruntime.errors import DeviceError
 from opruntime.jit.function import Jitted, jit
-from opruntime.jit.overlaps import clusters
 from opruntime.kernels.graph import KernelGraph
 from opruntime.tracing.random_state import state_on
 from opruntime.tracing.tensor import is_array, is_tensor

@@ -6,7 +6,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from opruntime.backends._arguments cimport AddressWord, PackedArguments
+from opruntime.backends._arguments cimport LateWord, PackedArguments
 from opruntime.backends._slots cimport DeviceAddress
 
 from opruntime.backends.base import Fault
@@ -106,19 +106,21 @@ cdef class LaunchTape:
     def launch(self, size_t function, PackedArguments arguments not None):
         cdef int64_t* words = arguments.bind()
         cdef Py_ssize_t first = self.word_count
-        cdef AddressWord address
+        cdef LateWord address
         cdef DeviceAddress slot
         self.calls = <Call*>reserve(self.calls, &self.call_capacity, self.call_count + 1, sizeof(Call))
         self.words = <int64_t*>reserve(self.words, &self.word_capacity, first + arguments.count, sizeof(int64_t))
         self.relocations = <Relocation*>reserve(
             self.relocations,
             &self.relocation_capacity,
-            self.relocation_count + arguments.address_count,
+            self.relocation_count + arguments.late_count,
             sizeof(Relocation),
         )
         memcpy(self.words + first, words, arguments.count * sizeof(int64_t))
         self.word_count += arguments.count
-        for address in arguments.address_words[:arguments.address_count]:
+        for address in arguments.late_words[:arguments.late_count]:
+            if address.slot == NULL:
+                continue
             slot = <DeviceAddress>address.slot
             if slot.rebound_each_call:
                 self.kept[<size_t>address.slot] = slot

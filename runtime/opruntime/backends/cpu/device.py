@@ -59,6 +59,7 @@ class CpuDevice(Device):
     sums_columns = gathers_in_loops = captures_jumps = undoes_writes = reads_sizes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
+    allocate, address, view = staticmethod(memory.allocate), staticmethod(address), staticmethod(view)
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         fused = iter(fused_kernels([spec for spec in specs if spec.op == "fused"]))
@@ -81,17 +82,6 @@ class CpuDevice(Device):
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
     ) -> CpuBinding:
         return CpuBinding(inputs, results, library.kernel("work_alone"))
-
-    def allocate(self, size: int) -> Array:
-        return memory.allocate(size)
-
-    def address(self, array: Array) -> int:
-        return address(array)
-
-    def view(
-        self, owner: Any, address: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Array:
-        return view(owner, address, dtype, shape, strides)
 
     def upload(self, array: Array) -> Array:
         return array if isinstance(array, np.ndarray) else array.get()

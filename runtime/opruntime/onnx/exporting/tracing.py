@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import trees
-from opruntime.backends import device_of
+from opruntime.backends import clusters, device_of
 from opruntime.errors import at_line, trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
@@ -19,7 +19,6 @@ from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
 from opruntime.jit.blocks import parameter_names, tracing
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.function import Jitted
-from opruntime.jit.overlaps import clusters
 from opruntime.jit.packages import package_of
 from opruntime.jit.places import Obstacle, Place
 from opruntime.jit.points import first_point
