@@ -1,6 +1,7 @@
 """Where a step's time goes, kernel by kernel and on the host between them."""
 
 import json
+import linecache
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from math import prod
 from typing import Any
 
 from opruntime.backends.base import Array, Stream
+from opruntime.errors import Line
 from opruntime.executor import Executor
 from opruntime.ir.kernel import Level
 from opruntime.kernels._replay import Segment
@@ -18,6 +20,10 @@ from opruntime.kernels.nodes import KernelNode
 _MOVES = ("load", "gather", "store", "literal", "size", "iota")
 # Where the forward pass's result and weight are, among the two factors and the output.
 _CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
+_PROMOTION_ADVICE = (
+    "All that is computed from there is float64, which is slower. If that is not meant, look for a float64 scalar\n"
+    "such as np.sqrt(d), and use a Python float, or for an array such as np.zeros(n), and give it the model's dtype."
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,10 @@ class KernelTime:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """`parts` are in execution order; printing shows the slowest first."""
+    """`parts` are in execution order; printing shows the slowest first, and then the `promotions`."""
 
     parts: list[KernelTime]
+    promotions: list[Line]  # the lines that turn narrower floats into float64
 
     @property
     def kernels(self) -> list[KernelTime]:
@@ -52,7 +59,11 @@ class Profile:
             rows.append(f"{figures}  {os.path.basename(k.source):24} {k.op}")
         moved = sum(kernel.bytes for kernel in self.kernels)
         count = f"{len(self.kernels)} kernels"
-        return "\n".join([*rows, f"{total * 1e6:10.1f} {'':6} {moved:12,} {'':8}  in all, with {count}"])
+        rows.append(f"{total * 1e6:10.1f} {'':6} {moved:12,} {'':8}  in all, with {count}")
+        for path, number in self.promotions:
+            source = linecache.getline(path, number).strip()
+            rows.append(f"{os.path.basename(path)}:{number} promotes to float64" + (source and f": {source}"))
+        return "\n".join([*rows, _PROMOTION_ADVICE] if self.promotions else rows)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the parts, end to end, in the Trace Event format that Perfetto opens."""

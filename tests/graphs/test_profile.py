@@ -1,6 +1,7 @@
 """`f.profile`: its table, its trace file, and that it changes nothing."""
 
 import json
+import linecache
 import time
 from types import SimpleNamespace
 
@@ -24,9 +25,9 @@ def test_each_kernel_has_its_work_and_its_line(xp, tmp_path):
 
     product = next(kernel for kernel in profile.kernels if kernel.op == "matmul")
     assert (product.flops, product.bytes) == (2 * 10 * 20 * 30, 4 * (200 + 600 + 300))
-    assert product.source == f"{__file__}:15"
+    assert product.source == f"{__file__}:16"
     assert product.gflops == pytest.approx(product.flops / product.seconds / 1e9)
-    assert "test_profile.py:15" in str(profile)
+    assert "test_profile.py:16" in str(profile)
 
     profile.save_trace(tmp_path / "step.json")
     events = json.loads((tmp_path / "step.json").read_bytes())["traceEvents"]
@@ -86,3 +87,50 @@ def test_what_runs_as_plain_python_is_accounted_for():
             time.sleep(0.01)
 
     assert max(rt.jit(step).profile(np.full(2, 9.0)).parts, key=lambda part: part.seconds).op == "plain Python"
+
+
+def scaled(x, w, scale):
+    hidden = x @ w
+    scores = hidden / scale
+    return np.tanh(scores) @ w.T.copy()
+
+
+def promoting_sources(function, *arguments):
+    profile = rt.jit(function).profile(*arguments)
+    return [linecache.getline(*line).strip() for line in profile.promotions], str(profile)
+
+
+X32, W32 = np.ones((4, 3), np.float32), np.ones((3, 3), np.float32)
+
+
+def gradient_of_scaled(x, w, scale):
+    return rt.grad(lambda w: scaled(x, w, scale).sum())(w)
+
+
+def scaled_in_a_scan(x, w, scale):
+    return rt.scan(lambda carry, row: (carry, scaled(row, w, scale)), x, x)[1]
+
+
+def scaled_between_prints(x, w, scale):
+    print(x.sum())
+    y = scaled(x, w, scale)
+    print(y.sum())
+    return y @ w
+
+
+@pytest.mark.parametrize("function", [scaled, gradient_of_scaled, scaled_in_a_scan, scaled_between_prints])
+def test_it_points_at_the_one_line_that_promotes_to_float64(function):
+    sources, text = promoting_sources(function, X32, W32, np.sqrt(3))
+    assert sources == ["scores = hidden / scale"]
+    assert "promotes to float64: scores = hidden / scale" in text
+    sources, text = promoting_sources(function, X32, W32, 3**0.5)
+    assert sources == [] and "float64" not in text
+
+
+def test_float64_that_ends_within_its_line_is_no_promotion():
+    def update(w, x, rate):
+        w -= rate * (x.T @ x)
+        return rt.nn.layer_norm(x @ w, (3,)).mean()
+
+    assert promoting_sources(update, W32.copy(), X32, np.float64(0.1))[0] == []
+    assert promoting_sources(scaled, X32.astype(float), W32.astype(float), np.sqrt(3))[0] == []

@@ -18,7 +18,7 @@ STAGES = [
     {"passes"},
     {"kernels"},
     {"executor"},
-    {"pipeline", "profiling"},
+    {"pipeline", "profiling", "promotions"},
     {"tracing"},
     {"autodiff"},
     {"ops"},

@@ -7,20 +7,35 @@ from functools import partial
 from typing import Any
 
 from opruntime.backends import copy_with_strides
+from opruntime.backends.base import Device
 from opruntime.errors import Line
+from opruntime.executor import Executor
+from opruntime.ir.graph import Graph
 from opruntime.jit._dispatcher import Block
 from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.places import Obstacle
 from opruntime.jit.stepping import Registers, checked, put_outputs, with_fitting_block, without_stores
 from opruntime.profiling import KernelTime, Profile, profile
+from opruntime.promotions import promoting_lines
 
 _RUNS = 7
 
 
 def profile_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Profile:
-    """On copies if the call can be one graph. Otherwise the host needs the real state, so the call really runs."""
     twin = type(jitted)(jitted._function, jitted._device, jitted._replay, jitted._dynamic, strict=False)
-    twin._has_warned, values = True, [jitted._function, arguments, keywords]
+    promotions: list[Line] = []
+
+    def build(graph: Graph, device: Device) -> Executor:
+        if not promotions:  # a later graph is given float64 by the one that promoted
+            promotions.extend(promoting_lines(graph))
+        return type(twin)._build(twin, graph, device)
+
+    twin._has_warned, twin._build = True, build
+    return Profile(_timed_parts(twin, [jitted._function, arguments, keywords]), promotions)
+
+
+def _timed_parts(twin: Any, values: list[Any]) -> list[KernelTime]:
+    """On copies if the call can be one graph. Otherwise the host needs the real state, so the call really runs."""
     job = Job(twin._start, values, twin._history, twin._package, twin._device, twin._build, is_single=True)
     try:
         block = trace_block(job)
@@ -33,7 +48,7 @@ def profile_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, An
     put_outputs(block, registers, outputs)
     building = without_stores(block)
     results = _best_time(lambda: building.run(registers[:]))
-    return Profile([_host_time("guards", guards), *kernels, _host_time("results", results)])
+    return [_host_time("guards", guards), *kernels, _host_time("results", results)]
 
 
 def _runs_for(block: Block) -> int:
@@ -61,13 +76,13 @@ class _RealCall:
         self._kernels: dict[Block, list[KernelTime]] = {}
         self._rows: dict[tuple[Any, Any], KernelTime] = {}
 
-    def profile(self, values: list[Any]) -> Profile:
+    def profile(self, values: list[Any]) -> list[KernelTime]:
         point, error = self._jitted._start, None
         while error is None and (found := with_fitting_block(self._jitted, point, values, partial(self._run, values))):
             block, registers = found
             self._add(_host_time("results", _best_time(partial(block.finish.run, registers), 1)))
             if block.successor is None:
-                return Profile(list(self._rows.values()))
+                return list(self._rows.values())
             *operation, kept = registers[block.result]
             point, values, start = block.successor, [*kept, None], time.perf_counter()
             try:
@@ -79,7 +94,7 @@ class _RealCall:
             self._add(_host_time(what, time.perf_counter() - start, line))
         rest = partial(self._jitted._finish_plainly, point, values, error, True)
         self._add(_host_time("plain Python", _best_time(rest, 1)))
-        return Profile(list(self._rows.values()))
+        return list(self._rows.values())
 
     def _run(self, values: list[Any], block: Block) -> Registers:
         guards = _best_time(partial(checked, block, values), 2)
