@@ -1,9 +1,11 @@
 """`Trainer.run`: its batches, its losses, and the ways in which it stops."""
 
 import collections
+import copy
 import functools
 import io
 import itertools
+import pickle
 import queue
 import signal
 import sys
@@ -361,3 +363,37 @@ def test_misuse():
         rt.Trainer({}, add)
     with pytest.raises(ValueError, match="at least 0"):
         adder().run([], -1)
+
+
+def descend(state, x):
+    loss, gradient = rt.value_and_grad(lambda w: ((x @ w - 1) ** 2).mean())(state["w"])
+    state["optimizer"].update(state["w"], gradient)
+    return loss
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda trainer: pickle.loads(pickle.dumps(trainer))])
+def test_a_copy_goes_on_by_itself_from_the_same_place(copier):
+    w, batches, copies = np.zeros(3), list(np.random.default_rng(0).normal(size=(10, 4, 3))), []
+    trainer = rt.Trainer(descend, {"w": w, "optimizer": rt.optim.Adam(w, rt.optim.cosine_schedule(0.1, 10))})
+    losses = trainer.run(batches, callback=lambda running: copies.append(copier(running)), every=6)
+    (twin,), final = copies, w.copy()
+    assert (twin.step_count, twin.losses) == (6, losses[:6])
+    assert twin.run(batches) == losses[6:]
+    assert (twin.state["w"] == final).all() and (w == final).all() and twin.graphs.compute.execution_order
+
+
+def test_a_model_that_holds_its_trainer_is_copied_with_it(device):
+    class Model:
+        def __init__(self):
+            self.total = to_device(np.zeros(1), device)
+            self.trainer = rt.Trainer(self.step, {"total": self.total})
+
+        def step(self, state, x):
+            self.total += x
+            return state["total"].sum()
+
+    model = Model()
+    model.trainer.run(numbers(2))
+    twin = copy.deepcopy(model)
+    assert twin.trainer.run(numbers(2)) == [4, 6]
+    assert (to_host(model.total), to_host(twin.total)) == (3, 6)

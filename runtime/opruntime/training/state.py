@@ -11,7 +11,7 @@ import numpy as np
 from opruntime import distributed, models, trees
 from opruntime.backends import clusters, device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
-from opruntime.distributed.job import Job
+from opruntime.distributed.job import Job, current_job
 from opruntime.errors import DeviceError
 from opruntime.jit.function import Jitted, jit
 from opruntime.kernels.graph import KernelGraph
@@ -55,7 +55,7 @@ class JobState:
     """
 
     def __init__(self, step: Callable[..., Any], state: Any, device: str | None, ranks: Job | None) -> None:
-        self.step_count, self.ranks, self.rank = 0, ranks, 0 if ranks is None else ranks.rank
+        self.step_count, self.ranks = 0, ranks
         self.lock = threading.RLock()
         maker = jit(state, device=device) if _is_maker(state) else None
         tree = state if maker is None else maker()
@@ -74,6 +74,24 @@ class JobState:
         self.broadcast()
         self.share()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What a copy or a pickle keeps. It finds its place in the data as a restored job does."""
+        kept = {name: getattr(self, name) for name in ("tree", "step_count", "fixed_attributes", "outside")}
+        kept |= {"bookmark": self._place(), "_other_ranks": self._other_ranks}
+        return kept | {"device": self.device.name, "ranks": self.ranks is not None}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        """It must not look into the tree, which is still incomplete if one of its objects holds the Trainer."""
+        vars(self).update(kept)
+        self.device, self.ranks = get_device(kept["device"]), current_job() if kept["ranks"] else None
+        self.lock, self.random, self.feed = threading.RLock(), state_on(self.device), None
+        self._broadcast = self._rarely_run(_broadcast)
+        self.init_graph = latest_graph(self._broadcast, self.device)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.ranks is None else self.ranks.rank
+
     def _rarely_run(self, function: Callable[..., Any]) -> Jitted:
         """A capture would keep a second copy of the state on a GPU."""
         return jit(function, device=self.device.name, replay=False)
@@ -88,9 +106,11 @@ class JobState:
     def survey(self) -> Survey:
         return self.outside.survey(self.tree, self.feed and self.feed.source)
 
+    def _place(self) -> Bookmark | None:
+        return self.bookmark if self.feed is None else self.feed.bookmark()
+
     def _own_part(self, survey: Survey) -> dict[str, Any]:
-        bookmark = self.bookmark if self.feed is None else self.feed.bookmark()
-        return {"generators": generators.states_of(generators_in(survey)), "data": bookmark}
+        return {"generators": generators.states_of(generators_in(survey)), "data": self._place()}
 
     def share(self) -> None:
         """Tell rank 0, which may save without the others, what they have of their own."""

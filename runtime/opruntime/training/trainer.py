@@ -35,7 +35,15 @@ class Trainer:
         self._step = Step(step, job, must_exchange=distributed is None)
         self._running: Feed | None = None
         self.losses: list[Any] = []  # of the latest run, even if it raised
-        self.graphs = Graphs(
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that a callback makes is not running."""
+        return vars(self) | {"_running": None}
+
+    @property
+    def graphs(self) -> "Graphs":
+        job = self._job
+        return Graphs(
             init=lambda: job.init_graph,
             compute=partial(latest_graph, self._step.jitted, job.device),
             save=job.save_graph,
@@ -76,8 +84,8 @@ class Trainer:
         they must not depend on those.
         """
         for name, number, least in [("steps", steps, 0), ("epochs", epochs, 0), ("every", every, 1)]:
-            if number is not None and operator.index(number) < least:
-                raise ValueError(f"{name} must be at least {least}, not {number}")
+            if number is not None:
+                _check_count(name, number, least)
         if not callable(callback) and (callback is not None or every is not None):
             raise TypeError(f"callback must be a function that takes the trainer, not {callback!r}")
         if self._running is not None:
@@ -105,6 +113,16 @@ class Trainer:
         checkpoints.restore(self._job, path)
         if self._running is not None:  # a run that is under way goes on with its next batch
             self._job.feed, self._job.bookmark = self._running, None
+
+
+def _check_count(name: str, number: Any, least: int) -> None:
+    try:
+        count = operator.index(number)
+    except TypeError:
+        advice = "; give inputs and targets together, as batches of (x, y)" if isinstance(number, Iterable) else ""
+        raise TypeError(f"{name} must be an integer, not {type(number).__name__}{advice}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
 
 
 def _expected_steps(feed: Feed, steps: int | None, epochs: int | None) -> int | None:
