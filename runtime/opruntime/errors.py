@@ -46,7 +46,7 @@ def user_line() -> Line | None:
 
 
 def at_line(message: str, line: Line | None) -> str:
-    return message if line is None else f"{message} (at {line[0]}, line {line[1]})"
+    return f"{message} (at {line[0]}, line {line[1]})" if line and line[0] else message
 
 
 def is_library_frame(frame: FrameType) -> bool:
@@ -80,6 +80,10 @@ def is_from_signal(error: BaseException | None) -> bool:
 
 def trace_error(problem: str, rewrite: str) -> TraceError:
     return TraceError(f"{at_line(problem, outside_line())}. {rewrite}")
+
+
+def too_big(what: str) -> ValueError:
+    return ValueError(at_line(f"{what} is too big: it would take 2**63 bytes or more", outside_line()))
 
 
 def type_name(item: object) -> str:

@@ -194,7 +194,7 @@ def test_a_gradient_lies_where_its_argument_does(cuda):
 REFUSALS = {
     "array loss": (lambda x: rt.grad(np.sin)(x), TypeError, r"scalar.*sin returned shape \(3,\)"),
     "tuple loss": (lambda x: rt.grad(lambda x: (x.sum(), x))(x), TypeError, "tuple.*has_aux"),
-    "no loss": (lambda x: rt.grad(lambda x: None)(x), TypeError, "NoneType"),
+    "no loss": (lambda x: rt.grad(lambda x: None)(x), TypeError, "returned None"),
     "integer loss": (lambda x: rt.grad(np.argmax)(x), TypeError, "argmax returned dtype int64"),
     "integer": (lambda x: rt.grad(lambda p: 0.0)({"n": x.astype(int)}), TypeError, r"argument 0 \(p\['n'\]\).*int64"),
     "python int": (lambda x: rt.grad(lambda x, n: 0.0, 1)(x, 2), TypeError, r"argument 1 \(n\).*int"),

@@ -10,7 +10,7 @@ from libc.math cimport isnan, signbit
 
 from opruntime.ir._values cimport Node, Value, new_node, new_value
 
-from opruntime.errors import trace_error, user_line
+from opruntime.errors import too_big, trace_error, user_line
 from opruntime.ir.symbolic import expressions_in
 
 cdef enum:
@@ -198,6 +198,16 @@ def note(primitive, tuple operands, tuple attributes, tuple outputs):
     note_on(current().tapes, primitive, operands, attributes, outputs)
 
 
+cdef int _check_size(tuple shape, object dtype) except -1:
+    """Refuse what NumPy refuses, also where fusion would never store it. The plan checks the symbolic sizes."""
+    cdef double count = 1
+    for size in shape:
+        if type(size) is int:
+            count *= <double>size
+    if count >= 2.0 ** 58 and count * dtype.itemsize >= 2.0 ** 63:
+        raise too_big(f"an array of shape {shape} and dtype {dtype}")
+
+
 def record_node(recorder, primitive, tuple operands, tuple attributes):
     """`Recorder.apply`."""
     cdef dict recorded = recorder.recorded
@@ -214,6 +224,7 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
         constant = False
     cdef list outputs = []
     for shape, dtype in primitive.infer(operands, *attributes):
+        _check_size(shape, dtype)
         output = new_value(shape, dtype, None, constant)
         output.node = node
         outputs.append(output)

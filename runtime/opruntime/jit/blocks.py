@@ -119,7 +119,9 @@ def _traced(job: Job) -> Block:
                 plan.cause = stop.args[0] or plan.cause
             else:
                 end = f", which ends at {plan.cause or _spelled(t.operation[0])}" if t.number == plan.stop_at else ""
-                plan.cause, plan.fallback = stop.problem + end, _fallback_for(t, stop) or plan.fallback
+                is_error = plan.fallback and plan.fallback[2]  # then the block that meets it will report it
+                plan.cause = stop.problem + end
+                plan.fallback = _fallback_for(t, stop) or (None if is_error else plan.fallback)
             plan.stop_at = stop.at
         finally:
             t.close()

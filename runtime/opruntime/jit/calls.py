@@ -215,7 +215,7 @@ class CallTracer(Tracer):
             raise stop
         slots = program.bind(arguments, keywords, partial(self._default, function))
         if slots is None:
-            raise Stop
+            raise Stop(f"a call whose arguments do not fit the parameters of {code.co_name}")
         if code.co_argcount and type(slots[0]) is Place and slots[0].name.endswith(".__self__"):
             slots[0].name = code.co_varnames[0]
         if count := len(code.co_freevars):

@@ -87,6 +87,10 @@ def _for_scipy(function: Any, operands: Sequence[Any], keywords: dict[str, Any])
     return method and partial(call_under_gradient, method, [owner, *others], keywords)
 
 
+def _is_tracked(item: Any) -> bool:
+    return state.context is eager and is_tensor(item) and item._is_tracked()
+
+
 def _is_gpu_tensor(item: Any) -> bool:
     if type(item) is not Tensor:
         return False
@@ -147,6 +151,9 @@ class Intercepting(Interpreter):
             return libraries.indexed(*operands)
         if function is operator.getitem and is_array(first) and is_tracing() and holds_traced([last]):
             return as_tensor(first)[last]
+        if function is operator.setitem and is_array(first) and first.dtype.kind in "fc" and _is_tracked(last):
+            # A tensor refuses this write by its name. NumPy would ask for a conversion that the user never wrote.
+            super().apply(function, [as_tensor(first), *operands[1:]], {})
         is_binary = name[2:-2].removeprefix("i") in _BINARY
         if type(first) in (int, float) and is_binary and type(last) not in _COMMON:
             method, is_reflected = lookup(type(last), f"__r{name[2:].removeprefix('i')}"), True

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opruntime.backends._slots import SizeTable, point_at, set_size, slot_of
+from opruntime.errors import too_big
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.symbolic import Expr, Polynomial, Size, Symbol, compile_expressions, expressions_in, parts
 from opruntime.kernels._planner import MemoryPlanner
@@ -39,11 +40,14 @@ class Stage(Placements):
     def lay_out(self, plan: "Plan") -> Placement:
         """What `select` does for sizes that it has not seen lately."""
         sizes = plan.sizes
-        if self.evaluate is not None:
-            sizes.assign(self.positions, self.evaluate(*[sizes.known[atom] for atom in self.atoms]))
-        for buffer in self.outside_arena:
-            set_size(buffer.slot, sizes.at(sizes.position(buffer.count)) * buffer.dtype.itemsize)
-        needed = self.planner.lay_out()
+        try:
+            if self.evaluate is not None:
+                sizes.assign(self.positions, self.evaluate(*[sizes.known[atom] for atom in self.atoms]))
+            for buffer in self.outside_arena:
+                set_size(buffer.slot, sizes.at(sizes.position(buffer.count)) * buffer.dtype.itemsize)
+            needed = self.planner.lay_out()
+        except OverflowError as error:
+            raise too_big("an array of these sizes") from error
         if self.lifetimes:
             block = plan.arena.reserve(self.index, needed)
             self.planner.place(plan.arena.device.address(block), block)

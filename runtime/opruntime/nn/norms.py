@@ -26,6 +26,12 @@ def _inverse_deviation(variance: Value, eps: Any) -> Value:
     return ew.divide(1, ew.sqrt(ew.add(variance, working(eps, variance.dtype))))
 
 
+def _normalized_shape(name: str, given: Any) -> Shape:
+    if (is_array(given) or is_tensor(given)) and given.dtype.kind not in "iu":
+        raise dtype_error(name, "the second argument is normalized_shape, such as x.shape[-1:], and the weight follows")
+    return sizes_of(given)
+
+
 def _last_axes(name: str, x: Value, shape: Shape) -> range:
     if not shape or not same_shape(x.shape[-len(shape) :], shape):
         raise shape_error(f"{name}: the input's shape {shown(x.shape)} does not end in normalized_shape {shown(shape)}")
@@ -49,7 +55,8 @@ def layer_norm(
     input: Array, normalized_shape: Any, weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> Array:
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
-    name, dtype, shape = "layer_norm", float_dtype("layer_norm", input, weight, bias), sizes_of(normalized_shape)
+    name, dtype = "layer_norm", float_dtype("layer_norm", input, weight, bias)
+    shape = _normalized_shape(name, normalized_shape)
     x = working(input, dtype)
     result = _standardised(x, _last_axes(name, x, shape), eps)
     return ew.cast(_affine(name, result, weight, bias, shape, shape), dtype)
@@ -58,7 +65,8 @@ def layer_norm(
 @layer
 def rms_norm(input: Array, normalized_shape: Any, weight: Array = None, eps: float | None = None) -> Array:
     """Divides by the root mean square over the last axes. `eps` is by default that of the dtype it is computed in."""
-    name, dtype, shape = "rms_norm", float_dtype("rms_norm", input, weight), sizes_of(normalized_shape)
+    name, dtype = "rms_norm", float_dtype("rms_norm", input, weight)
+    shape = _normalized_shape(name, normalized_shape)
     x, eps = working(input, dtype), float(np.finfo(widened(dtype)).eps) if eps is None else eps
     result = ew.multiply(x, _inverse_deviation(_mean(ew.square(x), _last_axes(name, x, shape)), eps))
     return ew.cast(_affine(name, result, weight, None, shape, shape), dtype)

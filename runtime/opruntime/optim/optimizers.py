@@ -34,6 +34,9 @@ class Optimizer(ABC):
     master: Any  # float32 copies of the half-precision parameters, or None if there are none
 
     def __init__(self, params: Any, lr: float | Schedule, weight_decay: float) -> None:
+        for name, number in [("lr", lr), ("weight_decay", weight_decay)]:
+            if isinstance(number, str):  # as YAML reads 1e-3
+                raise TypeError(f"{name} must be a number, not the string {number!r}")
         require(callable(lr) or lr >= 0, "lr", "at least 0, or a schedule", lr)
         require(weight_decay >= 0, "weight_decay", "at least 0", weight_decay)
         self.schedule = lr if callable(lr) else None

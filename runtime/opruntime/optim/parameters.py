@@ -57,8 +57,9 @@ def trainable(params: Any) -> dict[Path, Array]:
             raise ValueError(f"{first} and {name} are one array; keep it once in params, and use it twice in the loss")
         found[path] = leaf
     if not found:
-        wanted = "an array, or dicts, lists, tuples and objects that hold them"
-        raise ValueError(f"params holds no floating-point array; it is a {type_name(params)}, and must be {wanted}")
+        kinds = {f"{x.dtype} arrays" if hasattr(x, "dtype") else f"a {type_name(x)}" for x in trees.leaves(params)}
+        problem = "params holds no floating-point array" + (f", only {' and '.join(sorted(kinds))}" if kinds else "")
+        raise ValueError(f"{problem}; give an array, or dicts, lists, tuples and objects that hold them")
     return found
 
 

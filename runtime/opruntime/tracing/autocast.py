@@ -10,6 +10,7 @@ from opruntime.primitives._dispatch import AutocastBlock
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.matmul import TF32
+from opruntime.tracing.importing import bfloat16
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -31,11 +32,7 @@ class _Block(AutocastBlock, ContextDecorator):
 
 def _half_dtype(name: Any) -> np.dtype[Any]:
     if isinstance(name, str) and name == "bfloat16":
-        try:
-            import ml_dtypes
-        except ImportError:
-            raise ImportError("autocast to bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
-        name = ml_dtypes.bfloat16
+        return bfloat16("autocast's dtype")
     with suppress(TypeError):
         if (dtype := np.dtype(name)).name in ("float16", "bfloat16"):
             return dtype

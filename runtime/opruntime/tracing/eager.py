@@ -38,8 +38,9 @@ from opruntime.tracing.eager_values import (
     view_at,
 )
 from opruntime.tracing.gpu_checks import raise_failed_check
+from opruntime.tracing.importing import imported
 from opruntime.tracing.op_cache import cache
-from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is_array, is_tensor, read
+from opruntime.tracing.tensor import Storage, Tensor, as_tensor, check_array, is_tensor, read
 
 
 class Eager(HostDispatch, TensorContext):
@@ -261,25 +262,6 @@ def tensor_owning(array: Array, *, scalar: bool = False) -> Tensor:
     return tensor
 
 
-def _imported(item: Any) -> Array:
-    """A NumPy or CuPy array, over the item's own memory if it has any to share."""
-    if is_array(item):
-        return item
-    if hasattr(item, "__dlpack_device__"):
-        kind, number = item.__dlpack_device__()
-        if kind in _DLPACK_CUDA:
-            return get_device(f"cuda:{number}").xp.from_dlpack(item)
-        array = np.from_dlpack(item)
-        if array.flags.writeable or not hasattr(item, "__array__"):
-            return array
-        other = np.asarray(item)  # NumPy 2.1 takes all DLPack memory for read-only
-        return other if other.ctypes.data == array.ctypes.data else array
-    return get_device("cuda").xp.asarray(item) if hasattr(item, "__cuda_array_interface__") else np.asarray(item)
-
-
-_DLPACK_CUDA = (2, 13)  # device memory and managed memory
-
-
 def asarray(x: Any, device: str | None = None) -> Tensor:
     """`x` as a `Tensor`, on `device` or where it is. It shares x's memory unless it has to move.
 
@@ -292,7 +274,7 @@ def asarray(x: Any, device: str | None = None) -> Tensor:
         if isinstance(x, list | tuple):
             x = as_tensor(x)
         else:
-            array = _imported(x)
+            array = imported(x)
             check_array(array)
             x = tensor_over(array if _is_addressable(array) else array.copy())
     tensor: Tensor = x

@@ -9,9 +9,10 @@ from opruntime import trees
 from opruntime.backends import device_of
 from opruntime.backends.base import Array
 from opruntime.tracing.eager import array_of, asarray
+from opruntime.tracing.importing import bfloat16
 from opruntime.tracing.tensor import is_array, is_tensor
 from opruntime.training import generators
-from opruntime.training.tensor_files import Stored, bfloat16, holds_nan
+from opruntime.training.tensor_files import Stored, holds_nan
 from opruntime.trees import Path
 
 _NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float), complex: np.dtype(complex)}

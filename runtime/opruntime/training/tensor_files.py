@@ -8,13 +8,13 @@ import math
 import os
 import zlib
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from opruntime.backends import device_of
 from opruntime.backends.base import Array
+from opruntime.tracing.importing import bfloat16
 
 METADATA = "__metadata__"
 CHECKSUM_KEY = "opruntime.checksum"
@@ -32,13 +32,6 @@ HostArray = np.ndarray[Any, Any]
 
 def can_hold(dtype: np.dtype[Any]) -> bool:
     return dtype.name in _CODES or dtype.name == "complex128"
-
-
-def bfloat16(user: str) -> np.dtype[Any]:
-    try:
-        return np.dtype(import_module("ml_dtypes").bfloat16)
-    except ImportError:
-        raise ImportError(f"{user} is bfloat16, which needs ml_dtypes: pip install ml_dtypes") from None
 
 
 def _block_indices(shape: tuple[int, ...], itemsize: int) -> Iterator[Index]:

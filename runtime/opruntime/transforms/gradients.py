@@ -1,5 +1,6 @@
 """`grad`, `value_and_grad`, `vjp` and `stop_gradient`."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
@@ -197,7 +198,8 @@ def argument_positions(name: str, given: int | Sequence[int], count: int) -> lis
     if not all(isinstance(number, int | np.integer) for number in numbers):
         raise TypeError(f"{name} must be an int or a sequence of ints, not {given!r}")
     if not all(-count <= number < count for number in numbers):
-        raise TypeError(f"{name}={given} is out of range for a call with {count} positional arguments")
+        problem = f"{name}={given} is out of range for a call with {count} positional arguments"
+        raise TypeError(f"{problem}; keyword arguments do not count")
     positions = [number % count for number in numbers]
     if len(set(positions)) < len(positions):
         raise ValueError(f"{name}={given} names an argument twice")
@@ -216,6 +218,9 @@ def value_and_grad(
     if wrt is not None and argnums is not None:
         raise ValueError("give argnums or wrt, not both; wrt may list Tensors that are arguments too")
     numbers = 0 if argnums is None else argnums
+    if not all(isinstance(n, int | np.integer) for n in (numbers if isinstance(numbers, Sequence) else [numbers])):
+        problem = f"argnums must be an int or a sequence of ints, not {reprlib.repr(argnums)}"
+        raise TypeError(f"{problem}; the function's arguments go in a second call, as in rt.grad(f)(x)")
 
     @wraps(fun, updated=())
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
@@ -236,6 +241,8 @@ def _loss(forward: Forward, result: Any) -> Value:
     function, value = forward.function, forward.outputs.get(())
     if forward.tape.was_read and issubclass(type(result), float) and not _is_literal(result, function):
         found = "a Python float, which carries no gradient; leave out item()"
+    elif result is None:
+        found = "None; is its return statement missing?"
     elif value is None:
         found = f"a {result.__class__.__name__}; use has_aux=True to return more, or rt.vjp"
     elif value.shape:
