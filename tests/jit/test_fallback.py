@@ -155,7 +155,7 @@ def test_a_step_that_is_all_host_calls_gives_up():
 
 def test_a_step_with_more_ops_than_a_graph_may_have(monkeypatch):
     def step(x):
-        for _ in range(3000):
+        for _ in [None] * 3000:
             x = x + 1
         return x
 

@@ -218,7 +218,7 @@ def test_arithmetic_whose_result_is_not_used_still_raises(unused, bad):
 
 
 def test_the_line_that_needs_a_changing_number_is_named():
-    f = rt.jit(step := lambda x, t: sum(x * i for i in range(t)))
+    f = rt.jit(step := lambda x, t: sum([x] * t))
     for t in range(1, 4):
         f(X, t)
     assert f.explain().endswith(f"(at {__file__}, line {step.__code__.co_firstlineno})")

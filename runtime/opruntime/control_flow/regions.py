@@ -11,7 +11,7 @@ from opruntime.primitives.elementwise import is_differentiable
 from opruntime.primitives.views import STOP_GRADIENT
 from opruntime.tracing.tensor import Storage, Tensor
 
-_TRACE_CACHES = ("recorded", "_late_sizes", "_late_guards")  # what they learn in a region holds only there
+_TRACE_CACHES = ("recorded", "_late_sizes", "_late_guards", "numbers")  # what they learn in a region holds only there
 
 
 class _Context:

@@ -23,6 +23,7 @@ from opruntime.primitives.dispatch import literal, state
 from opruntime.primitives.views import Path, reshape
 from opruntime.tracing import random_state
 from opruntime.tracing.eager import array_of, is_eager, memory_of
+from opruntime.tracing.held_numbers import value_of
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Storage, Tensor, check_array, check_dtype, handle, is_tensor, read, wrap
 from opruntime.tracing.trace import Trace
@@ -72,7 +73,7 @@ class BlockTrace(Trace):
         super().__init__(device or get_device(wanted or "cpu"))
         self.script = ScriptWriter()
         self.symbols = Symbols(self.script, history, static)
-        self.library_shapes_vary = history.library_shapes_vary
+        self.history, self.library_shapes_vary = history, history.has_failed
         self.sources: dict[Any, Source] = {}
         self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
         self.takes_tensors = False
@@ -97,6 +98,10 @@ class BlockTrace(Trace):
     def is_cupys(self, tensor: Tensor) -> bool:
         """Whether plain Python would have a CuPy array for it."""
         return self._met_device_array and self._is_cupys.get(tensor._storage, True)
+
+    def placed(self, tensor: Tensor, is_cupys: bool) -> Tensor:
+        self._is_cupys[tensor._storage] = is_cupys
+        return tensor
 
     def operation(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], *, is_composite: bool
@@ -221,8 +226,14 @@ class BlockTrace(Trace):
             self.script.guard(Equals(place.register, value), place, line=state.line or ("", 0))
         return value
 
+    def before_guessing(self) -> None:
+        if self.is_rolling:
+            raise Stop("a loop that needs its counter, or a value that it computes, in Python")
+
     def attempt(self, expression: Expr) -> None:
         super().attempt(expression)
+        if expression.late and self.is_rolling:
+            value_of(expression)  # with a guard, if it can raise
         if not expression.late:
             self.script.number(expression)
 
@@ -249,6 +260,7 @@ class BlockTrace(Trace):
             return self.contents(value)
         if self.may_stop:
             raise Stop
+        self.before_guessing()
         if product(value.shape) != 1 or value.dtype.kind not in "biu":
             return None
         (array,) = self.evaluate([value])

@@ -29,14 +29,14 @@ from opruntime.jit import draws, polyfills
 from opruntime.jit._dispatcher import Block, Point
 from opruntime.jit._steps import Apart, Gather, Script, Step, ToArray
 from opruntime.jit.block_trace import BlockTrace, DrawEarlier, OnAnotherDevice
-from opruntime.jit.calls import CallTracer
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
 from opruntime.jit.packages import is_users
-from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
+from opruntime.jit.places import Obstacle, Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after
 from opruntime.jit.results import Results
+from opruntime.jit.rolling.tracer import RollingTracer
 from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
 from opruntime.jit.tracer import Tracer
@@ -88,7 +88,25 @@ class _Plan:
 
 def trace_block(job: Job) -> Block:
     with without_collection():
+        return _rolled_or_else_unrolled(job)
+
+
+def _rolled_or_else_unrolled(job: Job) -> Block:
+    """A rolled loop leaves some values to the run that an unrolled one knows, which must not cost the replay."""
+    history = job.history
+    history.has_rolled = False
+    try:
+        block = _traced(job)
+        if not history.has_rolled or block.fallback is None or block.fallback[2]:
+            return block
+    except Obstacle as signal:
+        if not history.has_rolled or signal.args == (None,):
+            raise
+    history.rolls = False
+    try:
         return _traced(job)
+    finally:
+        history.rolls = True
 
 
 def _traced(job: Job) -> Block:
@@ -97,7 +115,7 @@ def _traced(job: Job) -> Block:
     splits = job.history.changed_decisions >= _DECISIONS_BEFORE_SPLITTING
     while True:
         trace = kind(job.history, job.device, plan.device, plan.static)
-        t = CallTracer(trace, job.package, splits=splits, is_single=job.is_single, stop_at=plan.stop_at)
+        t = RollingTracer(trace, job.package, splits=splits, is_single=job.is_single, stop_at=plan.stop_at)
         try:
             with tracing(t):
                 block, graph = _attempt(job, t, plan)
@@ -168,7 +186,7 @@ def parameter_names(function: Callable[..., Any], count: int, indexed: str = "{}
     return names + [indexed.format(rest, index) for index in range(count - len(names))]
 
 
-def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
+def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
     block, trace = Block(), t.trace
     start(t, job.point, job.values)
     if job.keeps_unused_arguments:
@@ -209,6 +227,7 @@ def _attempt(job: Job, t: CallTracer, plan: _Plan) -> tuple[Block, Graph]:
             at_line(f"host node: {_spelled(t.operation[0])}", t.line()) + (plan.cause and f", for {plan.cause}")
         ]
         block.fallback = plan.fallback
+    t.check_merged_arrays([tensor for tensor, _ in results.arrays.tensors()])
     if isinstance(trace, DifferentiatedTrace):
         trace.add_backward(t, results.arrays)
     uses, t.script.steps = t.script.steps, []

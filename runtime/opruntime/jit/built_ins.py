@@ -31,6 +31,7 @@ from opruntime.jit.containers import (
     is_lazy,
     items,
     iterator,
+    over_compiled,
     real_type,
     store,
 )
@@ -171,9 +172,10 @@ def _range(t: Tracer, *given: Any) -> Any:
     for index, bound in enumerate(bounds):
         if type(bound) not in (int, Symbolic):
             bounds[index] = t.value(t.finished_call(operator.index, [bound]) if not t.may_stop else _index(t, bound))
-    if is_plain(bounds) or len(bounds) > 2 or any(t.type_of(bound) is not int for bound in bounds):
+    bounds[2:] = [constant(t, step) for step in bounds[2:]]
+    if is_plain(bounds) or bounds[2:] == [0] or len(bounds) > 3 or any(t.type_of(x) is not int for x in bounds):
         return compute(t, range, [constant(t, bound) for bound in bounds])
-    return Range((*[0] * (2 - len(bounds)), *bounds, 1))
+    return Range((*[0] * (len(bounds) == 1), *bounds, 1)[:3])
 
 
 def _index(t: Tracer, bound: Any) -> Any:
@@ -227,21 +229,34 @@ def _over_iterables(kind: Function, count: int | None, t: Tracer, *arguments: An
     iterables, rest = arguments[:count], arguments[len(arguments) if count is None else count :]
     options = {name: option if name == "fillvalue" else constant(t, option) for name, option in options.items()}
     made = kind(*[iterator(t, iterable) for iterable in iterables], *[constant(t, part) for part in rest], **options)
-    return made if kind in (zip, enumerate) else t.unbuildable(made)
+    return made if kind is zip else over_compiled(t, made)
+
+
+@handles(enumerate)
+def _enumerate(t: Tracer, iterable: Any, start: Any = 0) -> Cursor:
+    def numbered(position: symbolic.Size) -> tuple[Any, Any]:
+        t.changing(made)
+        return wrapped(position), next(source)
+
+    source, first = iterator(t, iterable), t.value(start)
+    first = first.expr if type(first) is Symbolic and first.expr.kind is int else operator.index(constant(t, first))
+    made: Cursor = t.made(Cursor(source, numbered, first))
+    made.apparent_type, made.is_positional = enumerate, True
+    return made
 
 
 _kind: Any
 for _kind in (zip, itertools.product, itertools.chain, itertools.zip_longest):
     handles(_kind)(partial(_over_iterables, _kind, None))
-for _kind in (enumerate, itertools.islice, itertools.pairwise, itertools.combinations, itertools.permutations):
+for _kind in (itertools.islice, itertools.pairwise, itertools.combinations, itertools.permutations):
     handles(_kind)(partial(_over_iterables, _kind, 1))
 for _kind in (itertools.count, np.ndindex):
-    handles(_kind)(lambda t, *numbers, _kind=_kind: t.unbuildable(_kind(*[as_key(t, part) for part in numbers])))
+    handles(_kind)(lambda t, *numbers, _kind=_kind: over_compiled(t, _kind(*[as_key(t, part) for part in numbers])))
 
 
 @handles(itertools.repeat)
 def _repeat(t: Tracer, item: Any, *times: Any) -> Any:
-    return t.unbuildable(itertools.repeat(item, *[constant(t, count) for count in times]))
+    return over_compiled(t, itertools.repeat(item, *[constant(t, count) for count in times]))
 
 
 @handles(map)
@@ -331,6 +346,8 @@ def _extreme(function: Function, t: Tracer, *arguments: Any, key: Any = None, **
         and kinds <= {Symbolic, int, float}
     ) and not (t.may_stop and any(type(item) is Symbolic and item.expr.late for item in found)):
         return wrapped(symbolic.call(function, *map(unwrapped, found), kind=t.type_of(found[0])))
+    if t.is_rolling and kinds & {Tensor, Symbolic}:
+        return t.call(polyfills.extreme, [operator.lt if function is min else operator.gt, found])
     if not t.may_stop and Tensor in kinds:
         return t.natively(function, [[for_rule(t, item) for item in found]])
     if kinds & {Tensor, Symbolic} and all(type(item) is not Tensor or item._is_scalar for item in found):

@@ -125,8 +125,11 @@ class Code:
         found = list(bytecode)
         kept = [item for item in found if item.opname not in _IGNORED]
         starts, index, line = {}, 0, (code.co_filename, code.co_firstlineno)
+        heads = {item.argval for item in kept if "JUMP_BACKWARD" in item.opname and "INTERRUPT" not in item.opname}
         for item in found:
             starts[item.offset] = len(self.instructions)
+            if item.offset in heads:
+                self.instructions += [(do.enter_loop, None), (do.begin_iteration, kept[index].opname == "FOR_ITER")]
             if item.opname not in _IGNORED:
                 if item.positions and item.positions.lineno not in (None, line[1]):
                     line = self.problem_line = code.co_filename, item.positions.lineno
@@ -135,7 +138,9 @@ class Code:
                 index += 1
         for at, (instruction, argument) in enumerate(self.instructions):
             if instruction in _JUMPS:
-                self.instructions[at] = instruction, (starts[argument[0]], *argument[1:])
+                target = starts[argument[0]]
+                is_repeat = target < at and argument[0] in heads
+                self.instructions[at] = instruction, (target + is_repeat, *argument[1:])
         for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
             covered = range(starts[entry.start], starts.get(entry.end, len(self.instructions)))
             self.handlers.update(dict.fromkeys(covered, (starts[entry.target], entry.depth, entry.lasti)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.symbolic import traced_value
+from opruntime.ir.symbolic import Size, traced_value
 from opruntime.jit import polyfills
 from opruntime.jit._steps import (
     ABSENT,
@@ -27,7 +27,8 @@ from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import Closure, Cursor, ObjectVector, Range, View
 from opruntime.jit.tracer import Tracer, is_plain, is_stateless
 from opruntime.primitives.dispatch import decide
-from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.ranges import is_late
+from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor
 
 SEQUENCES = (list, tuple, deque)
@@ -293,8 +294,19 @@ def _element_of(vector: Any, index: int) -> Any:
 
 def is_iterator(item: Any) -> bool:
     """Whether it is one that the block made, and that `next` can advance as it is."""
-    kind = type(item)
-    return kind in (Cursor, Generator, zip, enumerate, map, filter, np.ndindex) or kind.__module__ == "itertools"
+    return type(item) in (Cursor, Generator, zip, map, filter)
+
+
+def over_compiled(t: Tracer, compiled: Iterator[Any]) -> Cursor:
+    """For an iterator whose state is its own secret."""
+
+    def fetch(_: Size) -> Any:
+        t.changing(made)
+        return next(compiled)
+
+    made: Cursor = t.unbuildable(Cursor(compiled, fetch))
+    made.apparent_type = type(compiled)
+    return made
 
 
 def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
@@ -322,16 +334,14 @@ def _next(t: Tracer, source: Any) -> Any:
 
 def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
     """What the built-in type's own `__iter__` gives, or with a step of -1 its `__reversed__`."""
-    source = constant(t, source) if type(t.value(source)) is not Tensor else t.value(source)
+    source = t.value(source)
+    if type(source) in (range, Range, Tensor):
+        return (_over_rows if type(source) is Tensor else _over_range)(t, source, step)
+    source = constant(t, source)
     kind = real_type(source)
     size: Callable[[], Any] = partial(len, source)
     fetch: Callable[[int], Any] = partial(lambda index: source[index])
-    if kind is range:
-        source, step = source[::step], 1
-    elif kind is Tensor:
-        rows = t.natively(lambda: source.shape[0] if source.ndim else len(source), [])
-        size, fetch = partial(int, constant(t, rows)), lambda index: t.natively(source.__getitem__, [index])
-    elif is_object_vector(source):
+    if is_object_vector(source):
         size, fetch = partial(len, elements(t, source)), lambda index: elements(t, source)[index]
     elif issubclass(kind, SEQUENCES):
         if type(source) is Place:
@@ -346,7 +356,7 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
     def is_intact() -> bool:
         return not t.heap.is_blurred(source) if type(source) is Place else made.position + (step < 0) <= size()
 
-    witness = iter(source) if kind is not Tensor and isinstance(source, deque) else iter(())
+    witness = iter(source) if isinstance(source, deque) else iter(())
 
     def checked(index: int) -> Any:
         t.changing(made)
@@ -356,9 +366,47 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
         return fetch(index)
 
     made = t.made(Cursor(source, checked, 0 if step > 0 else size() - 1, step))
+    made.is_positional = not issubclass(kind, deque)
     if issubclass(kind, SEQUENCES):
         made.is_intact, made.number = is_intact, t.number
     return t.unbuildable(made) if issubclass(kind, deque) and (step < 0 or type(source) is not Place) else made
+
+
+def counting_cursor(t: Tracer, source: Any, size: Size, fetch: Callable[[Size], Any]) -> Cursor:
+    """One whose size and position may be run-time values, so that a loop over it can roll."""
+    if is_late(size) and t.may_stop:
+        raise Stop
+
+    def checked(position: Size) -> Any:
+        t.changing(made)
+        if not t.has_item(made):
+            raise StopIteration
+        return fetch(position)
+
+    made: Cursor = t.made(Cursor(source, checked))
+    made.size, made.is_positional = size, True
+    return made
+
+
+def _over_range(t: Tracer, source: Any, direction: int) -> Cursor:
+    if type(source) is range:
+        source = source[::direction]
+        start, stop, step = source.start, source.stop, source.step
+    else:
+        start, stop, step = unwrapped(source.bounds[0]), unwrapped(source.bounds[1]), constant(t, source.bounds[2])
+    if step == 0:
+        raise Stop
+    size = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
+    if direction < 0 and type(source) is Range:
+        start, stop, step = start + (size - 1) * step, start - step, -step
+        source = Range((wrapped(start), wrapped(stop), step))
+    return counting_cursor(t, source, size, lambda position: wrapped(start + position * step))
+
+
+def _over_rows(t: Tracer, source: Tensor, direction: int) -> Cursor:
+    size = unwrapped(t.natively(lambda: source.shape[0] if source.ndim else len(source), []))
+    rows = source if direction > 0 else t.natively(source.__getitem__, [slice(None, None, -1)])
+    return counting_cursor(t, rows, size, lambda position: t.natively(rows.__getitem__, [wrapped(position)]))
 
 
 def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:

@@ -172,7 +172,7 @@ class Jitted(Dispatcher):
         point.traces += 1
         reason, is_decision = (failure, False) if failure else reason_for_miss(point, values)
         self._history.changed_decisions += is_decision
-        self._history.library_shapes_vary |= failure is not None
+        self._history.has_failed |= failure is not None
         job = Job(point, values, self._history, self._package, self._device, self._build, self._points)
         job.is_single = bool(state.tapes)
         try:

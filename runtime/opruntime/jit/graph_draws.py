@@ -15,6 +15,7 @@ from opruntime.jit.operands import for_rule
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.tracer import Tracer
 from opruntime.ops import draws as rules
+from opruntime.tracing.held_numbers import held
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Tensor, read
 from opruntime.tracing.trace import Trace
@@ -56,7 +57,7 @@ def draw_in_graph(
     if bits not in trace.generator_locks:
         trace.generator_locks[bits] = t.field(bits, "lock").register
     trace.note_draw(tensor)
-    return wrapped(trace.number_from(read(tensor))) if number else tensor
+    return wrapped(held(read(tensor))) if number else tensor
 
 
 def _memory(t: Tracer, owner: Place, twin: Any, words: range) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from copy import copy
 from typing import Any
 
 from opruntime.jit._steps import ABSENT, Apart, Extent, LookUp, lookup
@@ -10,6 +11,7 @@ from opruntime.tracing.scalars import Symbolic
 
 IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`: the built-in types, and most others that are written in C
 WHOLE = object()  # as a key: the container's length, keys or order
+_UNDONE = ("stored", "appended", "deleted", "is_blurred")
 
 
 class _Contents:
@@ -19,6 +21,7 @@ class _Contents:
         self.stored: dict[Hashable, list[Any]] = {}  # the operands of each store, whose last is the item
         self.appended: list[Any] = []
         self.deleted: list[Any] = []  # keys, which may have been stored again since
+        self.setters: dict[Hashable, tuple[Any, ...]] = {}  # the function of each store, and its operands but the item
         self.is_blurred = False  # a store may have changed any item but those in `stored`
         self.rewritten: list[Any] | None = None
 
@@ -112,8 +115,33 @@ class Heap:
         if is_vague or contents.is_blurred:
             contents.stored, contents.is_blurred = {}, True
         contents.stored.pop(identity, None)  # a key that was deleted goes last
-        contents.stored[identity] = [owner, *operands]
+        contents.stored[identity], contents.setters[identity] = [owner, *operands], (function, *operands[:-1])
         self.effects.append((function, contents.stored[identity]))
+
+    def store_again(self, owner: Place, key: Hashable, item: Any) -> None:
+        """As an earlier store at `key` did, though that may have been undone."""
+        self.store(owner, key, *self._contents[owner].setters[key], item)
+
+    def known(self, owner: Place, key: Hashable, default: Any) -> Any:
+        """What is at `key`, if that needs no further step."""
+        contents = self._contents[owner]
+        found = contents.stored[key][-1] if key in contents.stored else contents.found.get(key, ABSENT)
+        return default if found is ABSENT else found
+
+    def snapshot(self, owner: Place) -> tuple[Any, Callable[[], None]]:
+        """What stays as it is while items are only stored and appended, and a function that undoes all from now on."""
+        contents = self._access(owner, WHOLE)
+        fields = {name: copy(field) for name, field in vars(contents).items() if name in _UNDONE}
+        items = [(operands, operands[-1]) for operands in contents.stored.values()]
+
+        def restore() -> None:
+            vars(contents).update(fields)
+            for operands, item in items:
+                operands[-1] = item
+
+        # Once it is blurred, a change shows only in the effects.
+        changes = [f for f, operands in self.effects if operands[0] is owner] if contents.is_blurred else []
+        return (len(contents.deleted), len(changes) - changes.count(list.append)), restore
 
     def delete(self, owner: Place, key: Any) -> None:
         if _is_vague(key):

@@ -47,9 +47,10 @@ class Generator:
         return self
 
     def __next__(self) -> Any:
-        frame, self.frame = self.frame, None
-        if frame is None:
+        if (frame := self.frame) is None:
             raise StopIteration
+        self._interpreter.changing(self)
+        self.frame = None
         frame.stack.append(None)
         try:
             item = self._interpreter.run(frame)
@@ -86,6 +87,19 @@ class Interpreter:
     def made(self, item: Any) -> Any:
         """Told of each new list and cell."""
         return item
+
+    def changing(self, item: Any) -> None:
+        """Told before a generator goes on."""
+
+    def enter_loop(self, frame: Frame) -> None:
+        """Told before a loop's first `begin_iteration`."""
+
+    def begin_iteration(self, frame: Frame, is_for: bool) -> None:
+        """Told at the head of a loop. A `for` has yet to ask its iterator, which is on top of the stack."""
+
+    def fork(self, frame: Frame, truth: Any, target: int, is_jump: bool) -> Frame | None:
+        """A conditional jump on something that `value` has not made a bool."""
+        raise NotImplementedError
 
     def value(self, item: Any) -> Any:
         """An operation's result as something to branch on."""
@@ -253,9 +267,21 @@ def jump(interpreter: Interpreter, frame: Frame, argument: tuple[int]) -> None:
     frame.pc = argument[0]
 
 
-def jump_if(interpreter: Interpreter, frame: Frame, argument: tuple[int, bool]) -> None:
-    if interpreter.value(frame.stack.pop()) is argument[1]:
+def jump_if(interpreter: Interpreter, frame: Frame, argument: tuple[int, bool]) -> Frame | None:
+    truth = interpreter.value(frame.stack.pop())
+    if type(truth) is not bool:
+        return interpreter.fork(frame, truth, *argument)
+    if truth is argument[1]:
         frame.pc = argument[0]
+    return None
+
+
+def enter_loop(interpreter: Interpreter, frame: Frame, _: None) -> None:
+    interpreter.enter_loop(frame)
+
+
+def begin_iteration(interpreter: Interpreter, frame: Frame, is_for: bool) -> None:
+    interpreter.begin_iteration(frame, is_for)
 
 
 def jump_if_exhausted(interpreter: Interpreter, frame: Frame, argument: tuple[int, int]) -> None:

@@ -34,7 +34,9 @@ from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, handles, is_plain
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import STOP_GRADIENT, reshape
+from opruntime.tracing.held_numbers import held
 from opruntime.tracing.protocols import Overrides
+from opruntime.tracing.ranges import settled
 from opruntime.tracing.scalars import Symbolic, attempted, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, read
 
@@ -122,6 +124,8 @@ def _on_numbers(t: Tracer, function: Function, name: str, a: Any, b: Any) -> Any
     if Symbolic not in (type(a), type(b)):
         return compute(t, function, [a, b])
     if _is_late(a) or _is_late(b):
+        if t.is_rolling and name in _MIRRORS and complex not in (type(a), type(b)):
+            return _compared(t, symbolic.compare(function, unwrapped(a), unwrapped(b)))
         is_safe = name in _NEVER_RAISING or (name in ("truediv", "floordiv", "mod") and type(b) is not Symbolic)
         if t.may_stop and not is_safe:
             raise Stop
@@ -137,6 +141,12 @@ def _on_numbers(t: Tracer, function: Function, name: str, a: Any, b: Any) -> Any
         if name in ("truediv", "floordiv", "mod") and type(error) is ZeroDivisionError:  # a guard has found it so
             raise t.raising(error) from None
         raise
+
+
+def _compared(t: Tracer, comparison: Any) -> Any:
+    """In a loop that rolls, a bool may be a run-time value."""
+    verdict = comparison if type(comparison) is bool else t.natively(partial(settled, shortens=True), [comparison])
+    return wrapped(comparison) if verdict is None else verdict
 
 
 def _python_methods(t: Tracer, name: str, is_in_place: bool, a: Any, b: Any) -> list[tuple[Any, bool]]:
@@ -239,6 +249,8 @@ def _is(t: Tracer, a: Any, b: Any) -> bool:
 @handles(operator.not_)
 def _not(t: Tracer, item: Any) -> Any:
     item = t.value(item)
+    if type(item) is Symbolic and t.is_rolling:
+        return _on_numbers(t, operator.eq, "eq", item, False)
     return not item if type(item) is bool else t.call(polyfills.falsity, [item])
 
 
@@ -249,9 +261,11 @@ def _truth(t: Tracer, item: Any = False) -> Any:
     if kind in NUMBERS or item is None:
         return bool(item)
     if kind is Symbolic:
-        return _on_numbers(t, operator.ne, "ne", item, 0)
+        return item if t.is_rolling and item.expr.kind is bool else _on_numbers(t, operator.ne, "ne", item, 0)
     if kind is Tensor:
         place = t.trace.early(item)
+        if t.is_rolling and not place and item._layout.shape in ((), (1,)) and not is_constant(item):
+            return t.natively(lambda: wrapped(held(cast(reshape(read(item), ()), np.dtype(bool)))), [])
         return t.derived(bool, [place]) if place and type(place.value) is not Tensor else t.natively(bool, [item])
     if kind in (Range, View):
         return _truth(t, _length(t, item))
@@ -331,6 +345,8 @@ def _unary(function: Function, name: str, t: Tracer, item: Any, *rest: Any, **ke
         return t.natively(function, [item])
     if type(item) is Tensor and item._is_scalar and item.dtype.kind in "iuf" and rest and t.type_of(rest[0]) is int:
         return t.natively(round, [item, constant(t, rest[0])])
+    if type(item) is Symbolic and item.expr.kind is bool:
+        raise Stop
     if type(item) is Symbolic and not (_is_late(item) and t.may_stop and function is not operator.neg):
         return t.natively(function, [item, *[for_rule(t, part) for part in rest]], keywords)
     return compute(t, function, [item, *rest], keywords)
@@ -370,7 +386,7 @@ def number_in(t: Tracer, tensor: Tensor, kind: Any) -> Any:
             tape.was_read = True
         value = reshape(apply(STOP_GRADIENT, (read(tensor),)), ())
         if kind in (float, bool):
-            return wrapped(t.trace.number_from(cast(value, np.dtype(kind))))
+            return wrapped(held(cast(value, np.dtype(kind))))
         return wrapped(t.trace.size_from(value, nonnegative=False))
 
     return t.natively(number, [])

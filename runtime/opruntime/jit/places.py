@@ -43,6 +43,10 @@ class Stop(Obstacle):
         self.at = at
 
 
+class Unlike(Stop):
+    """A loop's next iteration is not like the rest, or the arms of a branch leave different things."""
+
+
 class Unbuildable(Stop):
     """It names the operation that made the object, which the host has to do."""
 

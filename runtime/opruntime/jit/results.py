@@ -18,13 +18,14 @@ from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operands import slots_of
 from opruntime.jit.places import Place, RunPlainly, Unbuildable
-from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, ObjectVector, Range, Super, View
+from opruntime.jit.rolling.lists import Rows
+from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, Either, ObjectVector, Range, Super, View
 from opruntime.jit.tracer import DESCRIPTORS, Tracer, is_plain, is_stateless
 from opruntime.tracing.eager import is_eager
-from opruntime.tracing.scalars import Symbolic
+from opruntime.tracing.scalars import Symbolic, wrapped
 from opruntime.tracing.tensor import Tensor
 
-_LIKES = {list: [], tuple: (), np.ndarray: np.empty(0)}  # for the types of their iterators
+_LIKES = {range: range(0), list: [], tuple: (), np.ndarray: np.empty(0)}  # for the types of their iterators
 _MUTABLE_BASES = (object, list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
 
 
@@ -106,16 +107,20 @@ class Results:
     def _iterator(self, cursor: Cursor) -> int:
         if cursor.source is not None and not cursor.is_intact():
             raise Unbuildable(cursor, cursor.number)
+        if cursor.source is not None and cursor.apparent_type is enumerate:
+            return self._call(enumerate, cursor.source, wrapped(cursor.position))
         source = () if cursor.source is None else cursor.source
         kind = self._t.type_of(source)
         base: Any = next((base for base in kind.__mro__ if base in CONTAINERS), kind)
         self._of(source)
         self._fill()  # a dict may not grow once it has an iterator
         register = self._call(base.__iter__ if cursor.step > 0 else reversed, source)
-        operands = [register, self._of(cursor.position)]
+        operands = [register, self._of(wrapped(cursor.position))]
         if base in (list, tuple, range, str, np.ndarray):
             make: Any = iter if cursor.step > 0 else reversed
-            self._script.call(type(make(_LIKES.get(base, source))).__setstate__, operands)
+            self._script.call(
+                type(make(source if type(source) is range else _LIKES.get(base, source))).__setstate__, operands
+            )
         elif cursor.position:
             self._script.call(_skip, operands)
         return register
@@ -131,6 +136,11 @@ class Results:
             return item.method, item.mapping
         if kind is ObjectVector:
             return _object_vector, *item.elements
+        if kind is Either:
+            return _either, item.is_number, item.number, item.tensor
+        if kind is Rows:
+            taken = tuple([((place, wrapped(index)), row) for (place, index), row in item.taken.items()])
+            return item.builder(), wrapped(item.count), taken, *item.columns
         if kind is Super:
             return super, item.kind, item.owner
         if kind in (Range, slice):
@@ -139,7 +149,7 @@ class Results:
             return _partial, item.func, item.args, item.keywords, vars(item)
         if kind is weakref.ref:
             return (_dead_reference,) if item() is None else (weakref.ref, item())
-        if kind in (zip, enumerate, *polyfills.GETTERS):
+        if kind in (zip, *polyfills.GETTERS):
             make, parts, *strict = item.__reduce__()
             return (partial(zip, strict=True) if strict else make, *parts)
         return None
@@ -162,6 +172,9 @@ class Results:
         if dict in base.__mro__:
             for key, part in list(base.items(item)):
                 self._call(base.__setitem__, item, key, part)
+        elif base is list and Rows in map(type, list.__iter__(item)):
+            for entry in item:
+                self._call(list.extend if type(entry) is Rows else list.append, item, entry)
         elif base in (list, set, deque) and (base.__len__(item) or base is deque):
             self._call(base.__init__, item, tuple(base.__iter__(item)), *[item.maxlen] if base is deque else ())
         if kind is Closure or kind.__dictoffset__:
@@ -183,6 +196,10 @@ def _is_immutable(item: Any) -> bool:
     if type(item) in (tuple, frozenset):
         return all(map(_is_immutable, item))
     return type(item) not in (list, dict, set) and is_plain(item)
+
+
+def _either(is_number: bool, number: Any, scalar: Any) -> Any:
+    return number if is_number else scalar
 
 
 def _slot(slot: Any, item: Any) -> Any:

@@ -7,6 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from opruntime.ir.symbolic import Size
+from opruntime.jit.places import Stop, Unlike
+
 
 @dataclass(eq=False)
 class Closure:
@@ -66,10 +69,12 @@ class Super:
 class Cursor:
     """An iterator over `source`, which `zip` and its kin can take. `fetch` gives an item, or raises StopIteration."""
 
-    apparent_type: ClassVar[type] = type(iter([0]))
+    apparent_type: type = type(iter([0]))
 
-    def __init__(self, source: Any, fetch: Callable[[int], Any], position: int = 0, step: int = 1) -> None:
+    def __init__(self, source: Any, fetch: Callable[[Any], Any], position: Size = 0, step: int = 1) -> None:
         self.source, self.position, self.step = source, position, step
+        self.size: Size | None = None  # where it ends, if any position will do for `fetch`
+        self.is_positional = False  # whether `position` is all that advancing changes in it
         self._fetch = fetch
         self.is_intact: Callable[[], bool] = lambda: True  # whether a new iterator over `source` could take its place
         self.number = 0  # of the operation that made it
@@ -87,6 +92,27 @@ class Cursor:
             raise
         self.position += self.step
         return item
+
+
+@dataclass(eq=False)
+class Either:
+    """A Python number on the runs where `is_number`, and else a NumPy scalar. `tensor` holds it on all runs."""
+
+    tensor: Any
+    number: Any
+    is_number: Any
+
+    @property
+    def apparent_type(self) -> type:
+        raise Stop("the type of a number that a loop or a branch decides")
+
+
+class Unknown:
+    """What an earlier iteration of a rolled loop has left, and that the loop does not carry."""
+
+    @property
+    def apparent_type(self) -> type:
+        raise Unlike
 
 
 class Callback:
@@ -126,4 +152,4 @@ class Setting:
 
 
 WRAPPERS = (Callback, Setting)
-STAND_INS = (Closure, Bound, Range, View, ObjectVector, Super, Cursor)
+STAND_INS = (Closure, Bound, Range, View, ObjectVector, Super, Cursor, Either, Unknown)

@@ -18,7 +18,9 @@ class History:
 
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic = dynamic
-        self.library_shapes_vary = False
+        self.has_failed = False  # whether an assumption has failed in a graph, such as a library call's shape
+        self.rolls = True  # whether loops may roll
+        self.has_rolled = False  # in the latest block
         self.changed_decisions = 0  # how often a block missed because Python needed a run-time number itself
         self._first: dict[Hashable, Any] = {}
         self._varying: set[Hashable] = set()

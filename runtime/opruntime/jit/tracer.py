@@ -40,9 +40,9 @@ from opruntime.jit.interpreter import NO_KEYWORDS, Frame, Generator, Interpreter
 from opruntime.jit.libraries import INDEXERS, is_array_function
 from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
 from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
-from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Range
+from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Cursor, Either, Range, Unknown
 from opruntime.passes.early_checks import movable_with
-from opruntime.primitives.dispatch import is_tracing, state
+from opruntime.primitives.dispatch import decide, holds, is_tracing, state
 from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import Opaque
 from opruntime.tracing.following import Follower
@@ -133,6 +133,11 @@ class Tracer(Interpreter):
         self.nodes_before = 0  # the current operation
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys
         self.autocasts: list[tuple[int, Any]] = []  # for each open `rt.autocast`, its operation and the dtype outside
+        self.trial: Any = None  # the innermost `rolling.trials.Trial`
+        self.iterations: list[Any] = []  # each `rolling.loops.Iteration` that is on trial
+        self.watched: dict[int, Any] = {}  # by id, what only `call_watching` can use as it is
+        self.growths: dict[int, Any] = {}  # a `rolling.lists.Growth` by the id of each list that has one
+        self.merged_arrays: dict[Any, int] = {}  # the storages that a branch has merged, with their operations
         self._splits = splits
         self.operations = self.array_calls = 0
         self._firsts: dict[int, Place] = {}  # by the id of the object
@@ -160,6 +165,11 @@ class Tracer(Interpreter):
         return not (self.depth or self.is_single)
 
     @property
+    def is_rolling(self) -> bool:
+        """Whether a loop is being rolled, so that a branch on a value has both its arms traced."""
+        return self.trace.is_rolling
+
+    @property
     def splits(self) -> bool:
         """Whether to end the block rather than keep it for a run-time number, since those have kept changing."""
         return self._splits and self.may_stop
@@ -175,7 +185,7 @@ class Tracer(Interpreter):
             self.nodes_before = len(self.trace.graph.nodes)
             if self.number == self.stop_at:
                 raise Stop
-        result = self.call(function, operands, keywords)
+        result = (self.call_watching if self.watched else self.call)(function, operands, keywords)
         self.is_undone = False
         if type(result) is Frame:
             result.entered = self.number, len(self.trace.graph.nodes)
@@ -185,6 +195,25 @@ class Tracer(Interpreter):
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any] = NO_KEYWORDS) -> Any:
         raise NotImplementedError
+
+    def call_watching(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def before_use(self, item: Any) -> None:
+        """Of something that is watched, by a handler that knows nothing of that."""
+
+    def watching(self, item: Any) -> Any:
+        self.watched[id(item)] = item
+        return item
+
+    def has_item(self, cursor: Cursor) -> bool:
+        """For one with a size. Unless a loop has rolled over it, the block is kept for that size."""
+        if type(cursor.position) is int and type(cursor.size) is not int and not self.is_rolling:
+            if self.splits:
+                raise Stop
+            cursor.size = self.natively(decide, [cursor.size])
+        gap = cursor.size - cursor.position  # type: ignore[operator]
+        return gap > 0 if type(gap) is int else self.natively(holds, [gap, operator.gt, 0])
 
     def run(self, frame: Frame) -> Any:
         self.is_undone = False
@@ -251,20 +280,26 @@ class Tracer(Interpreter):
     def unbuildable(self, item: Any) -> Any:
         """Note an object that no step can make again. If it has to be, the host will do the current operation."""
         self.opaque.setdefault(id(item), (item, self.number))
-        return item
+        return self.made(item)
 
     def made(self, item: Any) -> Any:
         if state.context is not self.trace:
             self._regions[id(item)] = state.context, item
         return item
 
+    def context_of(self, item: Any) -> Any:
+        """The branch, body or trial that made it, if any did."""
+        return self._regions.get(id(item), [None])[0]
+
     def may_change(self, item: Any) -> bool:
         """A branch or a loop's body is traced once, whatever its condition, so it may change only what it made."""
-        return state.context is self.trace or self._regions.get(id(item), [None])[0] is state.context
+        return state.context is self.trace or self.context_of(item) is state.context
 
     def changing(self, item: Any) -> None:
         if not self.may_change(item):
-            raise Stop("a branch or a loop's body that changes an object from outside it")
+            if self.trial is None or self.trial.context is not state.context:
+                raise Stop("a branch or a loop's body that changes an object from outside it")
+            self.trial.note(item)
         self.is_undone = False
 
     def globals_of(self, frame: Frame) -> Place:
@@ -272,10 +307,14 @@ class Tracer(Interpreter):
 
     def value(self, item: Any) -> Any:
         if type(item) is not Place:
+            if self.watched and id(item) in self.watched:
+                self.before_use(item)
             return self.value(item.target) if type(item) in WRAPPERS else item
         if item.shown is ABSENT:
             item.shown = self._shown(item)
             self.script.shown.append(item)
+        if self.watched and id(item.shown) in self.watched:
+            self.before_use(item.shown)
         self.state_reads += type(item.shown) in (Tensor, Symbolic, int, float)
         return item.shown
 
@@ -343,6 +382,8 @@ class Tracer(Interpreter):
         return item.__class__ if kind is Symbolic else item.apparent_type if kind in STAND_INS else kind
 
     def is_same(self, a: Any, b: Any) -> bool:
+        if self.watched and a is not b:
+            self._check_identities(a, b)
         a, b = self._outside(a), self._outside(b)
         if a is b:
             return True
@@ -361,6 +402,18 @@ class Tracer(Interpreter):
         if b is None or b is operations.EXHAUSTED or is_stateless(b) or is_plain(b):
             self.script.guard((Is if a.value is b else IsNot)(a.register, b), a)
         return a.value is b
+
+    def _check_identities(self, a: Any, b: Any) -> None:
+        """What a rolled loop carries or a branch merges is a copy."""
+        for own, other in ((a, b), (b, a)):
+            if type(own) is Unknown or (
+                type(own) is Either and other is not None and other is not operations.EXHAUSTED
+            ):
+                self.before_use(own)
+            real = type(other.value if type(other) is Place else other)
+            is_copy = type(own) is Tensor and (self.is_rolling or own._storage in self.merged_arrays)
+            if (is_copy and real in (Tensor, np.ndarray)) or (self.is_rolling and type(own) is real in (list, dict)):
+                raise Stop("`is` on what a loop or a branch has changed")
 
     def _outside(self, item: Any) -> Any:
         item = item.target if type(item) in WRAPPERS else item

@@ -48,7 +48,7 @@ class TensorContext(Context):
         """A 0-d value that holds a symbolic Python scalar."""
         raise NotImplementedError
 
-    def holder_of(self, expression: Expr) -> Value | None:
+    def holder_of(self, expression: Expr, dtype: np.dtype[Any]) -> Value | None:
         """The 0-d value that a Python number was taken from, if it was."""
         return None
 

@@ -30,7 +30,12 @@ def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if divides and not (isinstance(b, Expr) and b.late) and holds(b, operator.eq, 0):
         raise ZeroDivisionError("division by zero")
     if function in _POLYNOMIAL and kinds == (int, int) and atom_count(a) * atom_count(b) <= _LONGEST_POLYNOMIAL:
-        return function(a, b)
+        result = function(a, b)
+        if divides and isinstance(b, Expr) and b.late and isinstance(result, Expr):
+            state.context.attempt(result)
+        return result
+    if kinds == (bool, bool) and function in (operator.and_, operator.or_, operator.xor):
+        return attempted(function, a, b, kind=bool)
     kind = float if float in kinds or function is operator.truediv else int
     if function is operator.pow:
         if kind is int and holds(b, operator.lt, 0):
@@ -180,11 +185,13 @@ def scalar_value(number: Any, dtype: np.dtype[Any]) -> Value:
     if type(number) is not Symbolic:
         return literal(number, dtype)
     expr = number.expr
+    if expr.late and (holder := state.context.holder_of(expr, dtype)):
+        return holder  # type: ignore[no-any-return]
     if expr.kind is int and dtype.kind in "iu" and not (_is_size(expr) and dtype == np.int64):
         limits = np.iinfo(dtype)
         if holds(expr, operator.lt, int(limits.min)) or holds(expr, operator.gt, int(limits.max)):
             raise OverflowError(f"Python integer {number} out of bounds for {dtype}")
-    if is_size_polynomial(expr) and not expr.late:
+    if is_size_polynomial(expr):
         return cast(size_value(expr), dtype)
     value: Value = state.context.scalar(expr, dtype)
     return value

@@ -1,9 +1,7 @@
 """The context in which a step's tensors record a graph."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,32 +12,18 @@ from opruntime.backends.base import Array, Device
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Graph, Input, Node, Value, concrete, with_primitive
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Call, Expr, Polynomial, Size, Symbol, parts
+from opruntime.ir.symbolic import Expr, Size, Symbol
 from opruntime.passes.simplify import needed_nodes
 from opruntime.pipeline import build, run_constants
 from opruntime.primitives.control import with_subgraphs
-from opruntime.primitives.dispatch import Context, Recorder, apply, shown, state
-from opruntime.primitives.elementwise import add, cast, multiply, primitive_for
-from opruntime.primitives.host import LibraryCall, ReadNumber, Scalar, SizeGuard
-from opruntime.primitives.views import IDENTITY, INDEX, size_value
+from opruntime.primitives.dispatch import Context, Recorder, shown, state
+from opruntime.primitives.host import LibraryCall, Scalar, SizeGuard
+from opruntime.primitives.views import IDENTITY
 from opruntime.tracing._eager import layout_of
 from opruntime.tracing.context import TensorContext
-from opruntime.tracing.scalars import is_size_polynomial, scalar_value, wrapped
+from opruntime.tracing.held_numbers import NotHeld, held, is_held, value_of
+from opruntime.tracing.ranges import settled
 from opruntime.tracing.tensor import Storage, Tensor, handle, wrap
-
-_FLOAT_ARITHMETIC: dict[Any, np.ufunc] = {
-    operator.add: np.add,
-    operator.sub: np.subtract,
-    operator.mul: np.multiply,
-    operator.truediv: np.divide,
-    operator.neg: np.negative,
-}
-_LARGEST_FACTOR = 2**20
-_MOST_OPERATORS = 8  # one inside another
-
-
-def _is_a_length(size: Expr) -> bool:
-    return isinstance(size, Symbol) and size.is_dimension and (not size.late or size.upper_bound is not None)
 
 
 class SizeMustBeStatic(Exception):  # noqa: N818 - a signal to trace again, which users never see
@@ -60,7 +44,9 @@ class Trace(Recorder, TensorContext):
         self.arrays: dict[Value, Array] = {}
         self.scalars: dict[tuple[Expr, np.dtype[Any]], Value] = {}
         self._input_storages: list[Storage] = []
-        self._held_numbers: dict[Expr, Value] = {}
+        self.held: dict[Symbol, Value] = {}  # see `held_numbers.py`
+        self.numbers: dict[Any, Value] = {}  # what has been computed from those, by expression
+        self.is_rolling = self.guards_numbers = False
         self._late_sizes: dict[Value, Symbol] = {}
         self._late_guards: dict[Expr, Any] = {}
 
@@ -120,10 +106,6 @@ class Trace(Recorder, TensorContext):
 
     def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
         """A 0-d value that holds a Python scalar of the call."""
-        if expression.late and self._is_on_device(expression):
-            return cast(self._on_device(expression), dtype)
-        if is_size_polynomial(expression):
-            return cast(size_value(expression), dtype)
         if expression.late:
             return Scalar(dtype)([], [expression])[0]
         if (expression, dtype) not in self.scalars:
@@ -132,61 +114,36 @@ class Trace(Recorder, TensorContext):
             self.scalars[expression, dtype] = self._input(array, str(expression), Layout((), ()))
         return self.scalars[expression, dtype]
 
-    def number_from(self, value: Value) -> Symbol:
-        """The Python number in a 0-d value. The host reads it only where the graph cannot use it."""
-        symbol = Symbol(f"number{len(self._held_numbers)}", value.dtype.type().item(), dimension=False, late=True)
-        symbol.example = None
-        self._held_numbers[symbol] = value
-        ReadNumber(symbol)([value])
-        return symbol
-
-    def holder_of(self, expression: Expr) -> Value | None:
-        return self._held_numbers.get(expression)
-
-    def _is_on_device(self, item: Any, depth: int = 0) -> bool:
-        if not (isinstance(item, Expr) and item.late):
-            return True
-        if isinstance(item, Symbol):
-            return item in self._held_numbers
-        if isinstance(item, Polynomial):  # which must not overflow
-            is_modest = all(abs(factor) < _LARGEST_FACTOR and len(atoms) < 3 for atoms, factor in item.terms.items())
-            return is_modest and all(map(_is_a_length, parts(item))) and all(map(self._is_on_device, parts(item)))
-        if not isinstance(item, Call) or item.function not in _FLOAT_ARITHMETIC or depth > _MOST_OPERATORS:
-            return False
-        may_raise = item.function is operator.truediv and getattr(item.arguments[1], "late", False)
-        return item.kind is float and not may_raise and all(self._is_on_device(x, depth + 1) for x in item.arguments)
-
-    def _on_device(self, item: Expr) -> Value:
-        def held(part: Any, dtype: np.dtype[Any]) -> Value:
-            is_late = isinstance(part, Expr) and part.late
-            return cast(self._on_device(part), dtype) if is_late else scalar_value(wrapped(part), dtype)
-
-        if isinstance(item, Call):
-            operands = tuple([held(part, np.dtype(float)) for part in item.arguments])
-            return apply(primitive_for(_FLOAT_ARITHMETIC[item.function]), operands)
-        if isinstance(item, Polynomial):
-            terms = [[held(part, INDEX) for part in (*atoms, factor)] for atoms, factor in item.terms.items()]
-            return reduce(add, [reduce(multiply, factors) for factors in terms])
-        return self._held_numbers[item]
+    def holder_of(self, expression: Expr, dtype: np.dtype[Any]) -> Value | None:
+        try:
+            return value_of(expression, dtype) if is_held(expression) else None
+        except NotHeld:
+            return None
 
     def size_from(self, value: Value, *, nonnegative: bool = True) -> Size:
         """The size that a 0-d integer value holds. It is read on each run, once its kernel has finished."""
         if value.constant:
             return int(self.evaluate([value])[0])
         if value not in self._late_sizes:
-            symbol = Symbol(f"size{len(self._late_sizes)}", None, dimension=nonnegative, late=True)
-            self._late_sizes[value], self._held_numbers[symbol] = symbol, value
-            ReadNumber(symbol)([value])
+            symbol = self._late_sizes[value] = held(value)
+            symbol.is_dimension = symbol.nonnegative = nonnegative
+            symbol.name = f"size{len(self._late_sizes) - 1}"
         return self._late_sizes[value]
 
     def decide(self, expression: Expr) -> Any:
         if not expression.late:
             return super().decide(expression)
+        if is_held(expression) and (verdict := settled(expression, shortens=self.is_rolling)) is not None:
+            return verdict
         if expression not in self._late_guards:
+            self.before_guessing()
             self.evaluate([])
             expected = self._late_guards[expression] = Context().decide(expression)
             SizeGuard(expression, expected)([], [expression])
         return self._late_guards[expression]
+
+    def before_guessing(self) -> None:
+        """A value of the traced call is about to be taken for that of every run."""
 
     def contents(self, value: Value) -> np.ndarray[Any, Any] | None:
         """A constant's elements, read-only. None if the value is not constant."""

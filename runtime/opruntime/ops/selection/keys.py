@@ -10,7 +10,7 @@ from opruntime.errors import at_line, user_line
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Expr, Shape, Size, hint, is_nonnegative, product
+from opruntime.ir.symbolic import Expr, Shape, Size, hint, product
 from opruntime.ops.shape_arguments import is_late, known_contents
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import UNSTABLE_ARGSORT
@@ -27,7 +27,8 @@ from opruntime.primitives.views import (
     reshape,
     size_value,
 )
-from opruntime.tracing.scalars import Symbolic, as_size, scalar_value
+from opruntime.tracing.ranges import is_provable
+from opruntime.tracing.scalars import Symbolic, as_size, scalar_value, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_array, is_tensor, read, view, wrap
 
 _VALID_KEYS = (
@@ -67,11 +68,15 @@ def open_grid(shape: Shape) -> list[Value]:
 
 # A guard settles each comparison of early sizes, which keeps the results plain. Late ones are compared on each run.
 def smaller(a: Size, b: Size) -> Size:
-    return symbolic.minimum(a, b) if is_late(a - b) else a if holds(a, operator.le, b) else b
+    if not is_late(a - b):
+        return a if holds(a, operator.le, b) else b
+    return a if is_provable(b - a) else b if is_provable(a - b) else symbolic.minimum(a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
-    return symbolic.maximum(a, b) if is_late(a - b) else a if holds(a, operator.ge, b) else b
+    if not is_late(a - b):
+        return a if holds(a, operator.ge, b) else b
+    return a if is_provable(a - b) else b if is_provable(b - a) else symbolic.maximum(a, b)
 
 
 def range_length(start: Size, stop: Size, step: Size) -> Size:
@@ -82,7 +87,7 @@ def range_length(start: Size, stop: Size, step: Size) -> Size:
 
 def _bound(item: Any, size: Size) -> Size:
     position = as_size(item)
-    if is_late(position) and not is_nonnegative(position):
+    if is_late(position) and not (is_provable(position) or is_provable(-1 - position)):
         return symbolic.call(symbolic.from_end, position, size, kind=int)
     return position + size if holds(position, operator.lt, 0) else position
 
@@ -114,6 +119,14 @@ def _position(index: Size, size: Size, axis: int) -> Size:
     if holds(-index - 1 if is_negative else index, operator.ge, size):
         raise index_error(_out_of_bounds(axis).format(index=hint(index), size=hint(size)))
     return index + size if is_negative else index
+
+
+def _proven_position(index: Expr, size: Size) -> Value | None:
+    """For an index that needs no check on each run, such as a loop's counter."""
+    for position in (index, index + size):
+        if is_provable(position) and is_provable(size - 1 - position):
+            return scalar_value(wrapped(position), INDEX)
+    return None
 
 
 def _limit(index: Value) -> Size | None:
@@ -169,7 +182,7 @@ def _classified(item: Any) -> Any:
     if kind is Symbolic and item.expr.kind is not bool:
         if item.expr.kind is not int:
             raise index_error(_VALID_KEYS)
-        holder = state.context.holder_of(item.expr)
+        holder = state.context.holder_of(item.expr, INDEX) if item.expr.late else None
         return item.expr if holder is None else wrap(holder, scalar=True)
     if not (is_tensor(item) or is_array(item) or isinstance(item, list | tuple | range | bool | np.bool_)):
         if not hasattr(kind, "__index__"):
@@ -198,6 +211,7 @@ def select(tensor: Tensor, key: Any) -> Selection:
     items = list(key) if isinstance(key, tuple) else [key]
     sizes = tensor._layout.shape
     used = ellipses = 0
+    numbers: dict[int, Expr | None] = {}  # the Python ints that the graph holds
     for number, item in enumerate(items):
         if type(item) is int or type(item) is slice:
             used += 1
@@ -205,6 +219,7 @@ def select(tensor: Tensor, key: Any) -> Selection:
             ellipses += 1
         elif item is not None:
             items[number] = _classified(item)
+            numbers[number] = unwrapped(item) if type(item) is Symbolic else None
             used += _axes_used(items[number])
     if ellipses > 1:
         raise index_error("an index can only have a single ellipsis ('...')")
@@ -236,6 +251,8 @@ def select(tensor: Tensor, key: Any) -> Selection:
                 is_mask = item._dtype.kind == "b"
                 if is_mask:
                     picks.append(_mask(item, covered, axis))
+                elif (held := numbers.get(number)) and (position := _proven_position(held, sizes[axis])):
+                    picks.append(position)
                 elif item.ndim and _has_other_empty_index(items, item):  # NumPy checks only the indices that it uses
                     picks.append(ew.cast(read(item), INDEX))
                 else:

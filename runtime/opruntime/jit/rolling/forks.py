@@ -1,0 +1,137 @@
+"""A branch on a run-time value inside a loop that rolls. Both arms are traced, and what they leave is merged."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from opruntime.control_flow.aliases import sharing_with
+from opruntime.control_flow.branch_rules import branch
+from opruntime.ir.graph import Value
+from opruntime.jit import containers
+from opruntime.jit._steps import ABSENT
+from opruntime.jit.interpreter import NULL, Frame
+from opruntime.jit.operands import cell_contents
+from opruntime.jit.places import Place, Stop, Unlike
+from opruntime.jit.rolling import flow
+from opruntime.jit.rolling.samples import Form, Sample, assembled, forms_of, is_made_in, memories_of
+from opruntime.jit.rolling.trials import Spot, Trial, run_until
+from opruntime.jit.tracer import Tracer
+from opruntime.primitives import elementwise as ew
+from opruntime.tracing.following import Follower
+from opruntime.tracing.held_numbers import expect
+from opruntime.tracing.tensor import Tensor, handle, write
+
+
+def fork(t: Tracer, frame: Frame, jumps: Value, target: int) -> Frame | None:
+    """The jump that the frame has just passed, which goes to `target` on the runs where `jumps` is true."""
+    code, at = frame.code, frame.pc - 1
+    if flow.always_raises(code, target, at):
+        return expect(ew.logical_not(jumps), "it raises no exception")
+    if flow.always_raises(code, at + 1, at):
+        frame.pc = target
+        return expect(jumps, "it raises no exception")
+    loop = flow.loop_around(code, at)
+    ends = flow.meeting_point(code, at, target), loop.start if loop else -1
+
+    def arm(start: int) -> None:
+        frame.pc = start
+        run_until(t, frame, ends, loop)
+
+    merge(t, frame, jumps, [partial(arm, target), partial(arm, at + 1)])
+    return frame if frame.pc == len(code.instructions) else None
+
+
+class _Arm:
+    def __init__(self, t: Tracer, frame: Frame, run: Callable[[], None]) -> None:
+        self.trial = Trial(t, frame)
+
+        def traced() -> None:
+            run()
+            spots, growths = self.trial.changes()
+            if growths:
+                raise Stop("a list that grows on some runs alone")
+            self.samples = {spot: Sample(t, spot.get(t)) for spot in spots}
+            self.pc, self.stack = frame.pc, frame.stack[:]
+
+        self.trial.run(traced)
+        self._own = [container for sample in self.samples.values() for container in sample.containers]
+        self.has_own_containers = all(is_made_in(t, part, self.trial.context) for part in self._own)
+        self.has_own_containers &= len(set(map(id, self._own))) == len(self._own)
+
+    def outer(self, tensor: Tensor) -> list[Tensor]:
+        """The arrays from before the branch that the tensor may share memory with."""
+        return [x for x in memories_of(tensor, self.trial.context) if x._storage.owner is not self.trial.context]
+
+
+def merge(t: Tracer, frame: Frame, condition: Value, runs: Sequence[Callable[[], None]]) -> None:
+    """Do the first of `runs` if `condition`, and else the second."""
+    arms = [_Arm(t, frame, run) for run in runs]
+    if arms[0].pc != arms[1].pc or len(arms[0].stack) != len(arms[1].stack):
+        raise Stop("a branch whose arms do not meet")
+    spots = list(dict.fromkeys([*arms[0].samples, *arms[1].samples]))
+    if not all(arm.has_own_containers for arm in arms):
+        raise Unlike
+    samples = {spot: [arm.samples.get(spot) or _unchanged(t, spot, arm) for arm in arms] for spot in spots}
+    forms = {spot: forms_of(t, pair) for spot, pair in samples.items()}
+    chosen: dict[Any, tuple[Form, list[tuple[Any, Value | None]]]] = {}
+    for spot, pair in samples.items():
+        for place, form in enumerate(forms[spot]):
+            if form is not None:
+                chosen[_key(pair, place)] = form, [(sample.leaves[place], sample.values[place]) for sample in pair]
+    written = list(dict.fromkeys([storage for arm in arms for storage in arm.trial.region.writes]))
+    outputs = [_outputs(arm, side, chosen, written) for side, arm in enumerate(arms)]
+    nodes = [arm.trial.nodes() for arm in arms]
+    if any(nodes):
+        found = iter(branch(condition, nodes, outputs))
+    else:
+        found = iter([ew.where(condition, *pair) for pair in zip(*outputs, strict=True)])
+    leaves = {key: form.leaf(t, found) for key, (form, _) in chosen.items()}
+    for storage in written:
+        write(handle(storage), next(found))
+    for key, (form, sides) in chosen.items():
+        if form.is_mutable:
+            outer = [array for arm, (leaf, _) in zip(arms, sides, strict=True) for array in arm.outer(leaf)]
+            leaves[key] = maybe_shared(t, leaves[key], outer)
+    frame.pc, frame.stack[:] = arms[0].pc, arms[0].stack
+    for spot, pair in samples.items():
+        merged = [
+            leaves[_key(pair, place)] if form else pair[0].leaves[place] for place, form in enumerate(forms[spot])
+        ]
+        spot.put(t, assembled(pair[0].outline, iter(merged), t.made))
+
+
+def _key(pair: Sequence[Sample], place: int) -> tuple[int, ...]:
+    return tuple([id(sample.leaves[place]) for sample in pair])
+
+
+def _unchanged(t: Tracer, spot: Spot, arm: _Arm) -> Sample:
+    item = spot.get(t)
+    if item is NULL and type(spot.owner) is Place:
+        is_cell = not isinstance(spot.owner.value, dict | list)
+        item = cell_contents(t, spot.owner) if is_cell else containers.item(t, spot.owner, spot.key)
+    sample = Sample(t, NULL if item is ABSENT else item)
+    arrays = [x for leaf in sample.leaves if type(leaf) is Tensor for x in memories_of(leaf, None)]
+    if sample.containers or any(x._storage in arm.trial.region.writes for x in arrays):
+        raise Unlike  # the merged one would be a copy
+    return sample
+
+
+def _outputs(arm: _Arm, side: int, chosen: dict[Any, Any], written: list[Any]) -> list[Value]:
+    leaves = [(form, *sides[side]) for form, sides in chosen.values()]
+    arrays = [x for form, leaf, _ in leaves if form.is_mutable for x in memories_of(leaf, arm.trial.context)]
+    own = Counter(x._storage for x in arrays if x._storage.owner is arm.trial.context)
+    if any(count > 1 for count in own.values()):
+        raise Stop("a branch that leaves two arrays in one memory")
+    writes = dict(arm.trial.region.writes)
+    values = arm.trial.region.run(lambda: [x for form, leaf, value in leaves for x in form.values(leaf, value)])
+    return [*values, *[writes.get(storage, storage.value) for storage in written]]
+
+
+def maybe_shared(t: Tracer, result: Tensor, arrays: Sequence[Tensor]) -> Tensor:
+    """`result`, which on some runs is one of `arrays` in plain Python. Neither may be written, nor both be kept."""
+    shared = sharing_with(result, arrays, "a loop or a branch")
+    if type(shared._storage) is Follower:
+        t.merged_arrays[shared._storage] = t.number
+        t.trace.placed(shared, t.trace.is_cupys(result))
+    return shared
