@@ -1,6 +1,8 @@
 # cython: auto_pickle=False
 """Statements: work on buffers, in order, before it is fused into kernels."""
 
+from collections import defaultdict
+
 cimport cython
 
 from opruntime.ir._refs cimport new_ref
@@ -41,6 +43,24 @@ cdef Statement new_statement(str op, name, list inputs, list outputs, detail, li
     cdef Statement statement = Statement.__new__(Statement)
     fill(statement, op, name, inputs, outputs, detail, line)
     return statement
+
+
+@cython.final
+cdef class Uses:
+    """The positions of the statements that read and that write each buffer, in order."""
+
+    cdef readonly object reads, writes
+
+    def __init__(self, list statements not None):
+        cdef Statement statement
+        cdef Ref ref
+        cdef dict reads = {}, writes = {}
+        for position, statement in enumerate(statements):
+            for ref in statement.inputs:
+                (<list>reads.setdefault(ref.buffer, [])).append(position)
+            for ref in statement.outputs:
+                (<list>writes.setdefault(ref.buffer, [])).append(position)
+        self.reads, self.writes = defaultdict(list, reads), defaultdict(list, writes)
 
 
 cdef Ref _along(Ref ref, tuple shape, list axes):

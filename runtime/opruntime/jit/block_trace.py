@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.backends import device_of, get_device, is_cuda_array
 from opruntime.backends.base import Array, Device
 from opruntime.errors import DeviceError, Line, TraceError
-from opruntime.ir.graph import Value
+from opruntime.ir.graph import Graph, Value
 from opruntime.ir.symbolic import Expr, Size, hint, product
 from opruntime.jit._steps import Equals, Extent, HasType, Is, ReadTensor
 from opruntime.jit.cupy_rules import call_following, operands_of, without_scalars
@@ -122,9 +122,10 @@ class BlockTrace(Trace):
         return result
 
     def close(self) -> None:
-        """Let go of the call's objects at once. Its values and nodes refer to each other."""
+        """Let go of the call's objects and the graph at once, though storages refer back to the trace."""
         for name in ("arrays", "sources", "places", "script", "symbols", "tracer", "_adopted", "_whole_tensors"):
             vars(self).pop(name, None)
+        self.graph, self.recorded, self._input_storages, self._is_cupys = Graph(), {}, [], {}
 
     def number(self, place: Place, *, size: bool = False) -> Any:
         number = self.symbols.number(place, size=size)

@@ -142,9 +142,9 @@ def _traced(job: Job) -> Block:
                 plan.fallback = _fallback_for(t, stop) or (None if is_error else plan.fallback)
             plan.stop_at = stop.at
         finally:
-            t.close()
             if kind is BlockTrace:  # the other kind keeps nodes for a backward pass
                 unlink(trace.graph.nodes)
+            t.close()
 
 
 @contextmanager

@@ -164,8 +164,8 @@ def lifetimes_in(nodes: Sequence[KernelNode], ends: Sequence[Ref]) -> dict[Buffe
         if node.spec.op == "jump":
             label, target, *_ = node.spec.attributes
             if target in jumps:  # what enters a loop is needed again by its next iteration
-                for span in lifetimes.values():
-                    if span[0] <= jumps[target] <= span[1]:
+                for span in [lifetimes[x] for inner in nodes[jumps[target] : index] for x in _buffers(inner)]:
+                    if span[0] <= jumps[target]:
                         span[1] = max(span[1], index)
             jumps[label] = index
     return lifetimes

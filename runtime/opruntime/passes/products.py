@@ -1,35 +1,26 @@
 """Passes over statements that spare matrix products their copies and their short inner dimensions."""
 
-from collections import defaultdict
+from bisect import bisect_left, insort
+from functools import cache
+from itertools import pairwise
 
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import hint, product, symbols_of
+from opruntime.ir.symbolic import hint, is_nonnegative, product, symbols_of
+from opruntime.passes._statements import Uses
 from opruntime.passes.statements import Statement, are_disjoint, memory_order
 
 _WRITE_ANYWHERE = ("matmul", "attention", "attention_gradient")  # their outputs may be strided
+_MOST_COMPARED = 256  # writes to one buffer that a product may pass, if they are interleaved
 _FEWEST_STACKED = 4
 _LONGEST_STACKED_INNER = 64  # a longer inner dimension runs at full speed as it is
 _LARGEST_STACK = 1 << 22  # elements
 
 
-class _Uses:
-    """The positions of the statements that read and that write each buffer."""
-
-    def __init__(self, statements: list[Statement]) -> None:
-        self.reads: dict[Buffer, list[int]] = defaultdict(list)
-        self.writes: dict[Buffer, list[int]] = defaultdict(list)
-        for position, statement in enumerate(statements):
-            for ref in statement.inputs:
-                self.reads[ref.buffer].append(position)
-            for ref in statement.outputs:
-                self.writes[ref.buffer].append(position)
-
-
 def improve_products(statements: list[Statement]) -> list[Statement]:
     if not any(statement.op in _WRITE_ANYWHERE for statement in statements):
         return statements
-    uses = _Uses(statements)
+    uses = Uses(statements)
     replaced: dict[int, list[Statement]] = {}
     _write_in_final_place(statements, uses, replaced)
     _Stacker(statements, uses, replaced).run()
@@ -44,8 +35,19 @@ def _has_late_sizes(ref: Ref) -> bool:
     return any(symbol.is_late for symbol in symbols_of((ref.buffer.count, *ref.shape, *ref.strides, ref.offset)))
 
 
-def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: dict[int, list[Statement]]) -> None:
+def _write_in_final_place(statements: list[Statement], uses: Uses, replaced: dict[int, list[Statement]]) -> None:
     """A product that is only copied elsewhere, as when attention heads are joined, is written there at once."""
+
+    def parts_written(buffer: Buffer, positions: list[int]) -> list[Ref]:
+        writers = map(statements.__getitem__, positions)
+        return [ref for s in writers for ref in (s.outputs if s.shape is None else [s.write]) if ref.buffer is buffer]
+
+    @cache
+    def is_written_in_slabs(buffer: Buffer) -> bool:
+        slabs = [ref.layout.reach() for ref in parts_written(buffer, uses.writes[buffer])]
+        ends = [end for slab in sorted(slabs, key=lambda slab: hint(slab[0])) for end in slab]
+        return all(is_nonnegative(b - a) for a, b in pairwise(ends))
+
     for position, copy in enumerate(statements):
         if copy.op != "copy" or copy.write.buffer.home is Home.INPUT:
             continue
@@ -62,19 +64,24 @@ def _write_in_final_place(statements: list[Statement], uses: _Uses, replaced: di
             continue
         if any(ref.buffer is target.buffer and not are_disjoint(ref, target) for ref in producer.outputs):
             continue
-        if any(writers[0] <= read < position for read in uses.reads[target.buffer]):
+        reads, writes = uses.reads[target.buffer], uses.writes[target.buffer]
+        if bisect_left(reads, writers[0]) < bisect_left(reads, position):
             continue
-        between = [statements[write] for write in uses.writes[target.buffer] if writers[0] < write < position]
-        written = [ref for s in between for ref in (s.outputs if s.shape is None else [s.write])]
-        if not all(ref.buffer is not target.buffer or are_disjoint(ref, target) for ref in written):
-            continue
+        if not is_written_in_slabs(target.buffer):
+            first, last = bisect_left(writes, writers[0] + 1), bisect_left(writes, position)
+            if last - first > _MOST_COMPARED:
+                continue
+            if not all(are_disjoint(ref, target) for ref in parts_written(target.buffer, writes[first:last])):
+                continue
         if _has_late_sizes(target) and any(s.op == "host" for s in statements[writers[0] : position]):
             continue  # where the target lies may not be known yet
         order = memory_order(result) + [axis for axis, size in enumerate(result.shape) if size == 1]
         layout = target.layout.transposed(memory_order(source)).reshaped(tuple([result.shape[a] for a in order]))
         if layout is not None and 1 in (layout := layout.transposed(inverse_permutation(order))).strides[-2:]:
             producer.outputs[place] = Ref(target.buffer, *layout)
-            uses.writes[target.buffer] = sorted({*uses.writes[target.buffer], writers[0]} - {position})
+            del writes[bisect_left(writes, position)]
+            if bisect_left(writes, writers[0]) == bisect_left(writes, writers[0] + 1):
+                insort(writes, writers[0])
             replaced[position] = []
 
 
@@ -84,7 +91,7 @@ class _Stacker:
     The operands are laid end to end along the inner dimension, where possible by their own producers.
     """
 
-    def __init__(self, statements: list[Statement], uses: _Uses, replaced: dict[int, list[Statement]]) -> None:
+    def __init__(self, statements: list[Statement], uses: Uses, replaced: dict[int, list[Statement]]) -> None:
         self.statements, self.uses, self.replaced = statements, uses, replaced
         self.moves: dict[Buffer, Ref] = {}  # a buffer that has become a part of a stack
 
@@ -136,7 +143,7 @@ class _Stacker:
         return chain[::-1]
 
     def _is_written_after(self, ref: Ref, position: int) -> bool:
-        return max(self.uses.writes[ref.buffer], default=-1) >= position
+        return self.uses.writes[ref.buffer][-1:] >= [position]
 
     def _stack(self, chain: list[int]) -> None:
         for position in chain:

@@ -9,7 +9,7 @@ from opruntime.ir.graph import Graph, Node, Primitive, Value
 
 
 def use_counts(graph: Graph) -> Counter[Value]:
-    return Counter([*(x for node in graph.nodes for x in node.operands), *graph.outputs, *graph.writes.values()])
+    return Counter([*[x for node in graph.nodes for x in node.operands], *graph.outputs, *graph.writes.values()])
 
 
 def node_for(
