@@ -31,7 +31,7 @@ inline Operand memory(int base, int64_t offset, int index = kNone, int scale = 1
     return operand;
 }
 
-enum Prefix : uint8_t { kNoPrefix, k66, kF3 };
+enum Prefix : uint8_t { kNoPrefix, k66, kF3, kF2 };
 enum Map : uint8_t { k0F = 1, k0F38, k0F3A };
 
 // A vector instruction, in the notation of Intel's manual.
@@ -171,7 +171,7 @@ public:
         std::memcpy(&code[jump - 4], &distance, 4);
     }
 
-private:
+protected:
     // The fourth bits of the index and of the base.
     static int extension(Operand operand) {
         if (operand.is_register()) return operand.number >> 3;

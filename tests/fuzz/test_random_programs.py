@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import opruntime as rt
+from support import random_loops
 from support.arrays import assert_same_bits
 from support.random_checks import MODES, ROUNDING_MODES, check, check_training
 from support.random_networks import Network
@@ -87,3 +88,18 @@ def test_machine_code_and_the_interpreter_give_the_same_bits(monkeypatch, progra
 def test_training_on_the_gpu(cuda, program):
     note(program.source)
     check_training(program, "cuda")
+
+
+def seeds(count):
+    return range(int(os.environ.get("RANDOM_PROGRAMS", count)))
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_nests_of_loops_on_the_cpu(monkeypatch, seed):
+    monkeypatch.setenv("OPRUNTIME_MACHINE_CODE", str(seed % 4))
+    random_loops.check(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_nests_of_loops_on_the_gpu(cuda, seed):
+    random_loops.check(seed, "cuda")

@@ -36,9 +36,8 @@ def rnn_loss(w, h, xs, scan=rt.scan):
 
 
 def loops_in(function, *arguments):
-    return sum(
-        node.spec.names == ["repeat"] for node in function.graph(*arguments).execution_order if node.spec.op == "jump"
-    )
+    nodes = function.graph(*arguments).execution_order
+    return sum(part.spec.names == ["repeat"] for node in nodes for part in node.parts or [node])
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -156,10 +156,7 @@ def test_a_loop_updates_what_it_carries_in_place():
         rt.while_loop(lambda index: index < count, body, 0)
 
     check(fill, *[(np.zeros(1000), np.array(count)) for count in (3, 0, 700)])
-    order = rt.jit(fill).graph(np.zeros(1000), np.array(1)).execution_order
-    ops = [node.op for node in order]
-    body = order[ops.index("rt.while_loop") + 1 : ops.index("repeat")]
-    assert all(node.runtime_info.work_size < 100 for node in body)
+    assert rt.jit(fill).graph(np.zeros(1000), np.array(1)).arena_size < 8 * 1000
 
 
 def test_a_signal_ends_a_loop_that_would_not():

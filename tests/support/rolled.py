@@ -41,9 +41,9 @@ class Rolled:
         return rt.cond(condition, yes, no)
 
 
-def rolled(program, device="cpu", **options):
+def rolled(program, device="cpu", strict=True):
     """`program` takes `Plain` or `Rolled` first."""
-    return rt.jit(lambda *arrays: program(Rolled, *arrays), strict=True, device=device, **options)
+    return rt.jit(lambda *arrays: program(Rolled, *arrays), strict=strict, device=device)
 
 
 def both_ways(program, step, arrays, device="cpu"):

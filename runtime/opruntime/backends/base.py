@@ -94,6 +94,7 @@ class Device(ABC):
     has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     captures_jumps = False  # whether a branch or a loop can be part of a replay
+    joins_small_loops = False  # whether it has `program_kernel`
     undoes_writes = False  # whether it has the kernels of Note [Journals] in passes/journals.py, and `undoer`
     reads_sizes = False  # whether a launch can take late sizes from memory: see kernels/device_sizes.py
     shortest_blocked_attention = 64  # with fewer queries or keys, attention stores its scores
@@ -118,6 +119,12 @@ class Device(ABC):
 
     @abstractmethod
     def zero_fill(self, buffer: Buffer) -> Launch: ...
+
+    def program_kernel(
+        self, parts: Sequence[tuple[KernelSpec, KernelMod]], cells: Mapping[Symbol, Ref], overflow: int
+    ) -> KernelMod:
+        """One kernel for the nodes of a loop, from its first jump to its last."""
+        raise NotImplementedError
 
     def undoer(self, journal: Ref) -> Callable[[], object]:
         """What puts back all that the journal has saved, and empties it."""

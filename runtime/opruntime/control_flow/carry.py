@@ -57,9 +57,6 @@ class Carry:
         region = Region()
         region.run(lambda: self._compare(body_fn(models.map_leaves(lambda leaf: leaf, init))))
         self.written = list(region.writes)
-        for path, storages in self._storages.items():
-            if any(storage in region.writes for storage in storages):
-                raise self._write_error(path)
 
     def _write_error(self, path: Path) -> Exception:
         problem = (
@@ -93,7 +90,23 @@ class Carry:
         self._storages[path] = [storage_of(tensor) for tensor in tensors]
         self._passed_on[path] = [] if type(after) in PYTHON_NUMBERS else outer_arrays(tensors[-1])
 
-    def check(self, region: Region, starts: Sequence[Value], ends: Sequence[Value]) -> None:
+    def trace(self, iteration: Callable[[list[Value]], list[Value]]) -> tuple[Region, list[Value], list[Value]]:
+        """The body for any iteration, what it starts from, and what `iteration` gives: `next_values`, and maybe more.
+
+        On `init` itself a constant may have hidden a write, as in a branch that the first iteration does not take.
+        """
+        while True:
+            starts, known = self._starts(), len(self.written)
+            region = Region(starts)
+            ends = region.run(partial(iteration, starts))
+            if len(self.written) == known:
+                self._check(region, starts, ends)
+                return region, starts, ends
+
+    def _check(self, region: Region, starts: Sequence[Value], ends: Sequence[Value]) -> None:
+        for path, storages in self._storages.items():
+            if any(storage in self.written for storage in storages):
+                raise self._write_error(path)
         if not region.writes.keys() <= set(self.written):
             problem = f"{self._name}: an array is written outside {self._body_name}"
             raise trace_error(problem, f"Do that in {self._body_name}.")
@@ -115,7 +128,7 @@ class Carry:
             return sharing_with(result, [*moved, *([arrays[path]] if path in arrays else [])], f"rt.{self._name}")
         return standing_for(result, [(is_skipped, arrays[path])] if is_skipped and path in arrays else [])
 
-    def starts(self) -> list[Value]:
+    def _starts(self) -> list[Value]:
         carried = [converted(self.leaves[path], dtype) for path, (dtype, _) in self.carried.items()]
         return [apply(CARRIED, (value,)) for value in carried + [storage.value for storage in self.written]]
 
@@ -131,6 +144,8 @@ class Carry:
             storage_of(handle(storage)).value = value
         result = models.leaves_by_path(body_fn(self.tree_of(values)))
         carried = [self._next_value(path, result[path]) for path in self.carried]
+        touched = state.context.touched.items()
+        self.written += [each for each, before in touched if each.value is not before and each not in self.written]
         return carried + [storage.value for storage in self.written]
 
     def _next_value(self, path: Path, leaf: Any) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 from opruntime.control_flow.carry import Carry
 from opruntime.control_flow.leaves import mismatch, truth_value
 from opruntime.control_flow.loop_rules import loop
-from opruntime.control_flow.regions import Region, in_control_flow
+from opruntime.control_flow.regions import in_control_flow
 from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.dispatch import is_tracing
@@ -34,15 +34,12 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
             return call_under_gradient(body_fn, [current], {})
 
     carry = Carry("while_loop", "body_fn", init, step)
-    starts = carry.starts()
-    first_test = test(carry.tree_of(starts))
-    region = Region(starts)
 
-    def iteration() -> list[Value]:
+    def iteration(starts: list[Value]) -> list[Value]:
         values = carry.next_values(step, starts)
         return [*values, test(carry.tree_of(values))]
 
-    *ends, next_test = region.run(iteration)
-    carry.check(region, starts, ends)
+    region, starts, (*ends, next_test) = carry.trace(iteration)
+    first_test = test(carry.tree_of(starts))
     results = loop("rt.while_loop", region.nodes, first_test, starts, next_test, ends)
     return carry.finish(results, logical_not(first_test))

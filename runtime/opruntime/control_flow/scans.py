@@ -119,11 +119,11 @@ def _rolled(f: Body, init: Any, xs: Any, count: Size, reverse: bool) -> tuple[An
         ys = trees.map_leaves(_value_of, y)
         return current
 
+    def iteration(starts: list[Value]) -> list[Value]:
+        return [*carry.next_values(step, starts), ew.add(index, -1 if reverse else 1)]
+
     carry = Carry("scan", "f", init, step)
-    starts = carry.starts()
-    region = Region(starts)
-    *ends, following = region.run(lambda: [*carry.next_values(step, starts), ew.add(index, -1 if reverse else 1)])
-    carry.check(region, starts, ends)
+    region, starts, (*ends, following) = carry.trace(iteration)
     rows = list(filter(None, trees.leaves(ys)))
     if not symbols_of(expressions_in(tuple([row.shape for row in rows]))).isdisjoint(defined_symbols(region.nodes)):
         raise trace_error("scan: the size of y depends on values", "Keep it fixed, with np.where in place of a mask.")

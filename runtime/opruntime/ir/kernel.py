@@ -77,6 +77,7 @@ class KernelSpec:
     line: Line | None = None
     after_check: bool = False  # an earlier kernel may have faulted
     names: list[str] = field(default_factory=list)  # of the ops that it computes
+    was_opaque: bool = False  # it is a host node or does the work of one, so it may end the run
 
     @property
     def is_host(self) -> bool:

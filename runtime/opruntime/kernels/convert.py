@@ -100,10 +100,11 @@ class _Converter:
     def _parts(self, spec: KernelSpec) -> list[KernelSpec]:
         primitive = spec.attributes[0]
         if isinstance(primitive, Guard):
-            return [self._guard(spec, primitive)]
-        if isinstance(primitive, LibraryCall) and primitive.routine:
-            return [self._linalg(spec, primitive.routine)]
+            spec = self._guard(spec, primitive)
+        elif isinstance(primitive, LibraryCall) and primitive.routine:
+            spec = self._linalg(spec, primitive.routine)
         if not isinstance(primitive, Control):
+            spec.was_opaque = True
             return [spec]
         condition, *operands = spec.inputs
         is_branch = isinstance(primitive, Branch)

@@ -30,11 +30,13 @@ _MOST_BOUNDED_MEMORY = 8  # times the largest other buffer
 _GROWTH = 1024  # sizes that change from call to call are judged as if they had grown so much
 
 
-def keep_sizes_on_device(nodes: list[KernelNode], ends: Sequence[Ref], checks: list[Check], device: Device) -> None:
-    """Turns host nodes among `nodes` into launches. `ends` are the graph's inputs and results."""
+def keep_sizes_on_device(
+    nodes: list[KernelNode], ends: Sequence[Ref], checks: list[Check], device: Device
+) -> dict[Symbol, Ref]:
+    """Turns host nodes among `nodes` into launches, and gives the cells. `ends` are the graph's inputs and results."""
     symbols = _not_needed_by_host(nodes, ends, device)
     if not symbols:
-        return
+        return {}
     cells = {symbol: Ref(Buffer(Home.ARENA, INDEX, 1), (), ()) for symbol in symbols}
     moved = {node: spec for node in nodes if (spec := _as_launch(node.spec, cells, checks))}
     for node, spec in moved.items():
@@ -44,14 +46,19 @@ def keep_sizes_on_device(nodes: list[KernelNode], ends: Sequence[Ref], checks: l
         node.kernel = kernel
     for buffer in lifetimes_in(nodes, ()):
         buffer.count = upper_bound(buffer.count, symbols) or 0
+    return cells
+
+
+def read_sizes_at_launch(nodes: list[KernelNode], device: Device, cells: dict[Symbol, Ref], overflow: int) -> None:
+    """`overflow` is the fault code for a size that is too large."""
+    symbols = set(cells)
 
     def bounded(ref: Ref) -> Ref:
         return ref if symbols.isdisjoint(_symbols_in([ref])) else Ref(ref.buffer, (ref.buffer.count,), (1,))
 
-    checks.append(Check(OverflowError, "a size does not fit in 64 bits", None))
     for node in nodes:
         if used := sorted(symbols & symbols_of(node.sizes()), key=operator.attrgetter("serial")):
-            device.read_sizes_at_launch(node.kernel, cells, len(checks))
+            device.read_sizes_at_launch(node.kernel, cells, overflow)
             node.spec.inputs = [*map(bounded, node.spec.inputs), *[cells[symbol] for symbol in used]]
             node.spec.outputs = list(map(bounded, node.spec.outputs))
 

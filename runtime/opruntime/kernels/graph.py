@@ -7,13 +7,14 @@ from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array, Fault, KernelMod
 from opruntime.errors import AssumptionFailed, TraceError, at_line
 from opruntime.ir.graph import Graph
-from opruntime.ir.kernel import KernelSpec
+from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.symbolic import Expr, Symbol, traced_value
 from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.convert import convert
 from opruntime.kernels.nodes import KernelNode, NodeOutput, op_name
 from opruntime.kernels.plan import Plan
+from opruntime.passes.buffers import Check
 from opruntime.passes.statements import Policy
 
 
@@ -109,13 +110,24 @@ class KernelGraph:
                 kernel.launches[:0] = map(device.zero_fill, kernel.zeroed)
                 node.spec, node.kernel = spec, kernel
                 self._nodes.append(node)
-        if device.reads_sizes and not self._reports_sizes and any(spec.names == ["read_size"] for spec in specs):
-            from opruntime.kernels.device_sizes import keep_sizes_on_device  # most steps never load it
-
-            keep_sizes_on_device(self._nodes, [*lowered.inputs, *self._results], self.checks, device)
+        if any(spec.op == "jump" or spec.names == ["read_size"] for spec in specs):
+            self._leave_less_to_host([*lowered.inputs, *self._results])
         writers = {ref.buffer: NodeOutput(n, i) for n in self._nodes for i, ref in enumerate(n.spec.outputs)}
         self.outputs = [writers[ref.buffer] for ref in self._results if ref.buffer in writers]
         return self._inputs + self._nodes
+
+    def _leave_less_to_host(self, ends: list[Ref]) -> None:
+        from opruntime.kernels import device_sizes, small_loops  # most steps never load them
+
+        device, cells = self.device, {}
+        if device.reads_sizes and not self._reports_sizes:
+            cells = device_sizes.keep_sizes_on_device(self._nodes, ends, self.checks, device)
+        if cells:
+            self.checks.append(Check(OverflowError, "a size does not fit in 64 bits", None))
+        if device.joins_small_loops:
+            self._nodes = small_loops.join_small_loops(self._nodes, device, cells, len(self.checks))
+        if cells:
+            device_sizes.read_sizes_at_launch(self._nodes, device, cells, len(self.checks))
 
     def place_buffers(self, sizes: SizeTable) -> None:
         plan = Plan([node.spec.outputs[0] for node in self._inputs], self._nodes, self._results, sizes, self.arena)

@@ -1,5 +1,6 @@
 """The nodes of a kernel graph."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opruntime.backends.base import KernelMod
@@ -19,6 +20,7 @@ class KernelNode:
     awaited: tuple["KernelNode", ...] = ()
     dtype: Any = None
     device_dtype: Any = None
+    parts: Sequence["KernelNode"] = ()  # the nodes of a small loop, which its one kernel runs
 
     def __init__(self, op: str, name: str, line: Line | None = None) -> None:
         self.op = op

@@ -71,7 +71,7 @@ class Plan:
             if not self.late_symbols.keys() >= set(primitive.defines):  # a branch's gradient repeats its nodes
                 self.late_symbols.update(dict.fromkeys(primitive.defines, len(self.stages)))
                 self.stages.append(Stage(len(self.stages)))
-        self._sort_buffers(lifetimes_in(nodes, [*inputs, *results]))
+        self._sort_buffers(lifetimes_in(_steps(nodes), [*inputs, *results]))
         for index, ref in enumerate(results):
             self.stage_of(*ref.shape).results.append((index, ref))
         for position, expression in enumerate(sizes.expressions):
@@ -129,7 +129,7 @@ class Plan:
         """Those that decide the sizes and the arena addresses of these nodes."""
         if not (self.parameters or self.late_symbols):
             return []
-        buffers = [buffer for node in nodes for buffer in _buffers(node) if buffer.home is Home.ARENA]
+        buffers = [buffer for node in _steps(nodes) for buffer in _buffers(node) if buffer.home is Home.ARENA]
         stages = {self.stage_of(buffer.count) for buffer in buffers}
         layouts = [atom for stage in stages for atom in stage.layout_atoms]
         return self.atoms([size for node in nodes for size in node.sizes()] + layouts)
@@ -152,6 +152,11 @@ class Plan:
 
 def _buffers(node: KernelNode) -> list[Buffer]:
     return [ref.buffer for ref in node.spec.inputs + node.spec.outputs] + node.kernel.workspaces
+
+
+def _steps(nodes: Sequence[KernelNode]) -> list[KernelNode]:
+    """With the parts of each small loop, between two mentions of its own node."""
+    return [step for node in nodes for step in ((node, *node.parts, node) if node.parts else (node,))]
 
 
 def lifetimes_in(nodes: Sequence[KernelNode], ends: Sequence[Ref]) -> dict[Buffer, list[int]]:

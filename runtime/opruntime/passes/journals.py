@@ -19,7 +19,7 @@ _JOURNAL_WORDS = 3
 
 def _may_fail(spec: KernelSpec) -> bool:
     """A signal may end a loop."""
-    return spec.op in ("host", "linalg") or not {"check_index", "guard", "assume", "repeat"}.isdisjoint(spec.names)
+    return spec.was_opaque or "check_index" in spec.names or spec.names == ["repeat"]
 
 
 def _writes(spec: KernelSpec) -> list[list[Ref]]:

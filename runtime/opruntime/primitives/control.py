@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from opruntime.errors import trace_error
 from opruntime.ir.graph import ArrayType, Graph, Node, Value, with_primitive
 from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
+from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import Opaque
 
 
@@ -41,6 +42,7 @@ class Control(Opaque):
         inner = [node.primitive for graph in self.subgraphs for node in graph.nodes]
         self.effect = any(primitive.effect for primitive in inner)
         self.assumes = any(primitive.assumes for primitive in inner)
+        self.checks: bool = any(each is CHECK_INDEX or (isinstance(each, Control) and each.checks) for each in inner)
 
     def __call__(self, operands: Sequence[Value], sizes: Sequence[Size] = ()) -> tuple[Value, ...]:
         symbols = symbols_of(sizes).union(*map(_outer_symbols, self.subgraphs))
@@ -50,7 +52,7 @@ class Control(Opaque):
         return True
 
     def has_effect(self, *attributes: Any) -> bool:
-        return self.assumes or super().has_effect()
+        return self.assumes or self.checks or super().has_effect()
 
 
 class Branch(Control):

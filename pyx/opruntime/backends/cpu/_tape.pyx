@@ -50,15 +50,24 @@ cdef int attend_to_signals(Watch* watch) except -1 nogil:
     if watch.interval and now - watch.since >= SIGNAL_NANOSECONDS:
         with gil:
             PyErr_CheckSignals()
+            with nogil:  # a tape whose first runs were brief has kept the GIL, and other threads may be waiting
+                pass
         watch.interval = 0
     if not watch.interval:
         watch.since = now
     watch.left = watch.interval = min(2 * watch.interval + 1, MOST_UNWATCHED)
 
 
+cdef int attend_in_program(Watch* watch, Status* status) except -1 nogil:
+    return attend_to_signals(watch)
+
+
+ATTEND_TO_SIGNALS = <size_t>attend_in_program  # a kernel for a scalar program's loops, whose words it changes
+
+
 cdef int check(int outcome, Status* status) except -1:
-    if outcome == kDone:
-        return 0
+    if outcome == kDone or outcome == -1:  # which stands for a signal handler's exception
+        return outcome
     if outcome == kFault:
         raise Fault(status.code, status.index, status.size)
     raise MemoryError("a CPU kernel could not allocate its scratch memory")

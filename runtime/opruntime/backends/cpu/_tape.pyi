@@ -1,6 +1,7 @@
 from opruntime.backends._arguments import PackedArguments
 
 JUMP: int
+ATTEND_TO_SIGNALS: int
 
 class DirectStream:
     def launch(self, function: int, arguments: PackedArguments) -> None: ...

@@ -1,6 +1,6 @@
 """The CPU as a `Device`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +15,7 @@ from opruntime.backends.cpu.loops import fused_kernels
 from opruntime.backends.cpu.matmul import matmul_kernel
 from opruntime.ir.graph import Node
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
+from opruntime.ir.symbolic import Symbol
 
 
 def _jump_kernel(spec: KernelSpec) -> KernelMod:
@@ -56,7 +57,7 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
 class CpuDevice(Device):
     name = "cpu"
     xp = np
-    sums_columns = gathers_in_loops = captures_jumps = undoes_writes = reads_sizes = True
+    sums_columns = gathers_in_loops = captures_jumps = joins_small_loops = undoes_writes = reads_sizes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
     allocate, address, view = staticmethod(memory.allocate), staticmethod(address), staticmethod(view)
@@ -74,6 +75,13 @@ class CpuDevice(Device):
     def zero_fill(self, buffer: Buffer) -> Launch:
         whole = Ref(buffer, (buffer.count,), (1,))
         return Launch(library.kernel("zero_fill"), [whole, buffer.count * buffer.dtype.itemsize])
+
+    def program_kernel(
+        self, parts: Sequence[tuple[KernelSpec, KernelMod]], cells: Mapping[Symbol, Ref], overflow: int
+    ) -> KernelMod:
+        from opruntime.backends.cpu.scalar import program_kernel  # most steps have no loop
+
+        return program_kernel(parts, cells, overflow)
 
     def undoer(self, journal: Ref) -> Callable[[], object]:
         return journals.undoer(journal)

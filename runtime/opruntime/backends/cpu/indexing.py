@@ -12,7 +12,7 @@ _ELEMENTS = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "
 _COMBINERS = ("add", "multiply", "maximum", "minimum")
 
 
-def _element(op: str, dtype: np.dtype) -> int:
+def element_type(op: str, dtype: np.dtype) -> int:
     name = f"{dtype.kind}{dtype.itemsize}"
     if name not in _ELEMENTS:
         raise TypeError(f"{op}: the CPU has no kernel for {dtype}")
@@ -40,7 +40,7 @@ def scatter_kernel(spec: KernelSpec) -> KernelMod:
     words, work = _selection(x, indices, values), product(values.shape)
     if combine is None:
         return single_launch("scatter", words, work)
-    return single_launch("scatter_combine", [_element(spec.op, x.dtype), _COMBINERS.index(combine), *words], work)
+    return single_launch("scatter_combine", [element_type(spec.op, x.dtype), _COMBINERS.index(combine), *words], work)
 
 
 def true_positions_kernel(spec: KernelSpec) -> KernelMod:
@@ -55,7 +55,7 @@ def reinterpret_kernel(spec: KernelSpec) -> KernelMod:
 
 def _rows(spec: KernelSpec) -> list[Size | Ref]:
     (x,), (out,) = spec.inputs, spec.outputs
-    return [_element(spec.op, x.dtype), x, out, product(x.shape[:-1]), x.shape[-1]]
+    return [element_type(spec.op, x.dtype), x, out, product(x.shape[:-1]), x.shape[-1]]
 
 
 def scan_kernel(spec: KernelSpec) -> KernelMod:
@@ -64,7 +64,7 @@ def scan_kernel(spec: KernelSpec) -> KernelMod:
 
 def ordered_product_kernel(spec: KernelSpec) -> KernelMod:
     (x,), (out,) = spec.inputs, spec.outputs
-    return single_launch("ordered_product", [_element(spec.op, x.dtype), x, out, *x.shape], product(out.shape))
+    return single_launch("ordered_product", [element_type(spec.op, x.dtype), x, out, *x.shape], product(out.shape))
 
 
 def argsort_kernel(spec: KernelSpec) -> KernelMod:
@@ -74,5 +74,5 @@ def argsort_kernel(spec: KernelSpec) -> KernelMod:
 def searchsorted_kernel(spec: KernelSpec) -> KernelMod:
     (table, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
     count = product(x.shape)
-    words: list[Size | Ref] = [_element(spec.op, x.dtype), table, table.shape[0], x, out, count, int(right)]
+    words: list[Size | Ref] = [element_type(spec.op, x.dtype), table, table.shape[0], x, out, count, int(right)]
     return single_launch("searchsorted", words, count)

@@ -85,8 +85,20 @@ def range_length(start: Size, stop: Size, step: Size) -> Size:
     return (larger(stop - start, 0) + step - 1) // step
 
 
-def _bound(item: Any, size: Size) -> Size:
-    position = as_size(item)
+def _as_position(item: Any) -> Size | None:
+    """A computed `i + 5` is read as `i`, so that `x[i : i + 5]` is seen to have at most 5 elements."""
+    node = read(item).node if is_tensor(item) and not item.ndim and item._dtype == INDEX and is_tracing() else None
+    if (
+        node is None
+        or node.primitive not in (ew.add, ew.subtract)
+        or not isinstance(node.operands[1].array, np.generic)
+    ):
+        return None if item is None else as_size(item)
+    x, shift = node.operands
+    return as_size(wrap(x, scalar=True)) + (1 if node.primitive is ew.add else -1) * int(shift.array)
+
+
+def _bound(position: Size, size: Size) -> Size:
     if is_late(position) and not (is_provable(position) or is_provable(-1 - position)):
         return symbolic.call(symbolic.from_end, position, size, kind=int)
     return position + size if holds(position, operator.lt, 0) else position
@@ -101,7 +113,7 @@ def _sliced(key: slice, size: Size) -> tuple[Size, Size, Size]:
         if type(size) is int and (start is None or type(start) is int) and (stop is None or type(stop) is int):
             start, stop, _ = key.indices(size)
             return (start, 1, stop - start) if stop > start else (0, 1, 0)
-    step = 1 if step is None else as_size(step)
+    start, stop, step = _as_position(start), _as_position(stop), 1 if step is None else as_size(step)
     if holds(step, operator.gt, 0):
         first = 0 if start is None else larger(_bound(start, size), 0)
         end = size if stop is None else smaller(_bound(stop, size), size)
@@ -111,6 +123,9 @@ def _sliced(key: slice, size: Size) -> tuple[Size, Size, Size]:
     else:
         raise ValueError("slice step cannot be zero")
     count = range_length(first, end, step)
+    if step == 1 and is_late(count) and start is not None and stop is not None:
+        gap = stop - start
+        count = symbolic.minimum(count, gap) if not is_late(gap) and holds(gap, operator.ge, 0) else count
     return (0, 1, 0) if count == 0 else (first, 1 if count == 1 else step, count)  # a vast step would overflow
 
 

@@ -1,0 +1,166 @@
+"""Random nests of loops and branches over elements, rows and slices. Every op in them has NumPy's bits."""
+
+import random
+
+import numpy as np
+
+from support.arrays import assert_same_bits, to_device, to_host
+from support.rolled import Plain, rolled
+
+SHAPES = {"a": (6, 7), "b": (40,), "c": (9,), "d": (5, 3), "e": (3,), "m": (8,)}
+DTYPES = {"a": "float64", "b": "float32", "c": "int64", "d": "int32", "e": "float64", "m": "bool"}
+NUMBERS = ("float64", "float32", "int64", "int32")
+
+
+class _Writer:
+    def __init__(self, seed, may_fail):
+        self.random, self.may_fail = random.Random(seed), may_fail
+        self.lines, self.count = [], 0
+
+    def name(self):
+        self.count += 1
+        return f"v{self.count}"
+
+    def index(self, names, size):
+        pick = self.random.random()
+        if pick < 0.15:
+            return str(self.random.randrange(-size, size))
+        if pick < 0.17 and self.may_fail:
+            return self.number(names, "int64", 0)
+        return f"{self.number(names, 'int64', pick < 0.4)} % {2 * size} - {size}"
+
+    def element(self, names, array):
+        return f"{array}[{', '.join(self.index(names, size) for size in SHAPES[array])}]"
+
+    def test(self, names, depth=1):
+        pick, dtype = self.random.random(), self.random.choice(NUMBERS)
+        if pick < 0.15:
+            return self.element(names, "m")
+        if pick < 0.3 and depth:
+            return f"({self.test(names, 0)} {self.random.choice('&|^')} ~{self.test(names, 0)})"
+        relation = self.random.choice(["<", "<=", ">", ">=", "==", "!="])
+        return f"({self.number(names, dtype, depth)} {relation} {self.number(names, dtype, 0)})"
+
+    def number(self, names, dtype, depth=2):
+        choose, pick = self.random.choice, self.random.random()
+        known = [name for name, kind in names.items() if kind == dtype]
+        if not depth:
+            return choose(known[-3:] if pick < 0.5 else known)
+        x, y = (self.number(names, dtype, self.random.randrange(depth)) for _ in range(2))
+        if pick < 0.25:
+            return self.element(names, choose([array for array in DTYPES if DTYPES[array] == dtype]))
+        if pick < 0.35:
+            source = choose(NUMBERS if "float" in dtype else NUMBERS[2:])
+            return f"{self.number(names, source, depth - 1)}.astype(np.{dtype})"
+        if pick < 0.45:
+            return f"np.where({self.test(names, depth - 1)}, {x}, {y})[()]"
+        forms = ["({x} + {y})", "({x} - {y})", "({x} * {y})", "(-{x})", "abs({x})", "({x} + 3)", "(2 - {x})"]
+        if "float" in dtype:
+            forms += ["({x} / {y})", "np.sqrt(abs({x}))", "np.floor({x})", "({x} * 0.3)", "np.fmod({x}, {y})"]
+        else:
+            forms += ["({x} // {y})", "({x} % {y})", "({x} >> 2)", "({x} ^ {y})", "np.maximum({x}, {y})", "({x} // 4)"]
+        return choose(forms).format(x=x, y=y)
+
+    def block(self, names, indent, depth):
+        for _ in range(self.random.randint(1, 5)):
+            kinds = [self.assignment] * 2 + [self.store, self.store, self.row, self.window]
+            self.random.choice(kinds + [self.loop, self.branch] * (depth < 3))(names, indent, depth)
+
+    def assignment(self, names, indent, depth):
+        for _ in range(self.random.choice([1, 1, 8])):  # more than there are registers
+            name, dtype = self.name(), self.random.choice(NUMBERS)
+            self.lines.append(f"{indent}{name} = {self.number(names, dtype)}")
+            names[name] = dtype
+
+    def store(self, names, indent, depth):
+        array = self.random.choice(list(SHAPES))
+        value = self.test(names) if array == "m" else self.number(names, DTYPES[array])
+        self.lines.append(f"{indent}{self.element(names, array)} {self.random.choice(['=', '+='])} {value}")
+
+    def row(self, names, indent, depth):
+        i, j, k, x = self.index(names, 5), self.index(names, 5), self.index(names, 3), self.number(names, "float64", 0)
+        forms = [
+            f"a[{i}] = a[{j}] * {x}",
+            f"a[:, {i}] -= a[::-1, {j}]",
+            f"d[{i}], d[{j}] = d[{j}].copy(), d[{i}].copy()",
+            f"e[...] = e[::-1] + a[{i}, 1:4]",
+            f"e[1] = e[2] - {x}",
+            f"c[:3] += d[{i}] + d.sum(0)",
+            f"c[{i}] = (d[:, {k}] * d[{j}].max()).sum()",
+            f"np.add.at(c, d[{i}] % 9, 1)",
+            f"b[...] = b * b[{i}] + 1",
+        ]
+        self.lines.append(indent + self.random.choice(forms))
+
+    def window(self, names, indent, depth):
+        start, stop = self.name(), self.name()
+        self.lines.append(f"{indent}{start}, {stop} = {self.index(names, 11)}, {self.index(names, 11)}")
+        forms = [
+            f"c[0] = c[{start}:{stop}].sum()",
+            f"b[{start}:{stop}] *= {self.number(names, 'float32', 0)}",
+            f"a[{self.index(names, 6)}, :{stop}] += a[1, :{stop}]",
+            f"d[{start}:] = {self.number(names, 'int32', 0)}",
+        ]
+        self.lines.append(indent + self.random.choice(forms))
+
+    def function(self, names, parameters, dtypes, indent, depth):
+        name, inner = self.name(), names | parameters
+        self.lines.append(f"{indent}def {name}({', '.join(parameters)}):")
+        self.block(inner, indent + "    ", depth + 1)
+        results = "".join(f"{self.number(inner, dtype, self.random.randrange(2))}, " for dtype in dtypes)
+        self.lines.append(f"{indent}    return ({results})")
+        return name
+
+    def results(self, names, dtypes, indent, call):
+        found = {self.name(): dtype for dtype in dtypes}
+        self.lines.append(f"{indent}({''.join(f'{name}, ' for name in found)}) = {call}")
+        names.update(found)
+
+    def loop(self, names, indent, depth):
+        dtypes = self.random.choices(NUMBERS, k=self.random.randrange(4))
+        body = self.function(names, {self.name(): dtype for dtype in ["int64", *dtypes]}, dtypes, indent, depth)
+        firsts = "".join(f", {self.number(names, dtype, 0)}" for dtype in dtypes)
+        bounds = self.random.choice(["count(1, 5", f"repeat(-1, {self.number(names, 'int64', 0)} % 5 - 1"])
+        self.results(names, dtypes, indent, f"run.{bounds}, {body}{firsts})")
+
+    def branch(self, names, indent, depth):
+        dtypes = self.random.choices(NUMBERS, k=self.random.randrange(3))
+        yes, no = (self.function(names, {}, dtypes, indent, depth) for _ in range(2))
+        self.results(names, dtypes, indent, f"run.branch({self.test(names)}, {yes}, {no})")
+
+    def program(self):
+        names = dict(zip(("x", "y", "i", "j"), NUMBERS, strict=True))
+        self.lines += ["def program(run, a, b, c, d, e, m):", "    x, y, i, j = a[0, 0], b[1], c[2], d[0, 1]"]
+        self.loop(names, "    ", 0)
+        self.lines.append(f"    return {', '.join(names)}")
+        return "\n".join(self.lines)
+
+
+def _arguments(rng):
+    arrays = [(rng.normal(size=shape) * 4).astype(DTYPES[name]) for name, shape in SHAPES.items()]
+    return [*arrays[:-1], rng.random(SHAPES["m"]) < 0.5]
+
+
+def _outcome(function, arrays):
+    try:
+        return [*to_host(function(*arrays)), *to_host(arrays)]
+    except IndexError:
+        return to_host(arrays)
+
+
+def check(seed, device="cpu"):
+    """On a GPU an index error comes too late for the state to be plain Python's, so there are none.
+
+    It gets NumPy's arrays too, since CuPy's elements are views.
+    """
+    source, scope = _Writer(seed, may_fail=device == "cpu").program(), {"np": np}
+    exec(compile(source, "<loops>", "exec"), scope)
+    step, lenient = rolled(scope["program"], device), rolled(scope["program"], device, strict=False)
+    for call in range(3):
+        arrays = _arguments(np.random.default_rng([seed, call]))
+        with np.errstate(all="ignore"):
+            want = _outcome(lambda *given: scope["program"](Plain, *given), to_device(arrays, "cpu"))
+            got = _outcome(step if len(want) > len(arrays) else lenient, arrays)
+        assert len(got) == len(want), f"seed {seed}\n{source}"
+        for ours, theirs in zip(got, want, strict=True):
+            assert_same_bits(ours, theirs, f"seed {seed}\n{source}")
