@@ -2,9 +2,10 @@ from opruntime.ir._values cimport Value
 
 
 cdef class ThreadState:
-    cdef object context, line, autocast
-    cdef tuple tapes
-    cdef bint follows_cupy
+    cdef public object context, autocast
+    cdef public object line  # in a backward pass, the forward op's
+    cdef public tuple tapes
+    cdef public bint follows_cupy  # the user's current operation is on CuPy's arrays, and so indexes as CuPy does
     cdef list outer_autocasts
 
 

@@ -53,52 +53,13 @@ def set_default_context(context):
 
 @cython.final
 cdef class State:
-    """This thread's context, gradient tapes and autocast dtype. In a backward pass `line` is the forward op's."""
+    """Stands for the `ThreadState` of whichever thread uses it."""
 
-    @property
-    def context(self):
-        return current().context
+    def __getattribute__(self, name):
+        return getattr(current(), name)
 
-    @context.setter
-    def context(self, context):
-        current().context = context
-
-    @property
-    def tapes(self):
-        return current().tapes
-
-    @tapes.setter
-    def tapes(self, tuple tapes not None):
-        current().tapes = tapes
-
-    @property
-    def is_differentiating(self):
-        return len(current().tapes) > 0
-
-    @property
-    def line(self):
-        return current().line
-
-    @line.setter
-    def line(self, line):
-        current().line = line
-
-    @property
-    def autocast(self):
-        return current().autocast
-
-    @autocast.setter
-    def autocast(self, dtype):
-        current().autocast = dtype
-
-    @property
-    def follows_cupy(self):
-        """Whether the user's current operation is on CuPy's arrays, and so indexes as CuPy does."""
-        return current().follows_cupy
-
-    @follows_cupy.setter
-    def follows_cupy(self, bint follows):
-        current().follows_cupy = follows
+    def __setattr__(self, name, value):
+        setattr(current(), name, value)
 
 
 state = State()

@@ -7,7 +7,6 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport intptr_t
@@ -30,25 +29,6 @@ cdef frozenset NUMPY_REALS = frozenset([np.float32, np.float64])
 
 
 @cython.final
-cdef class Step:
-    cdef object primitive
-    cdef tuple attributes
-    cdef Py_ssize_t count
-    cdef Py_ssize_t* places  # the register of each operand
-
-    def __cinit__(self, primitive, tuple places, tuple attributes):
-        self.primitive, self.attributes, self.count = primitive, attributes, len(places)
-        self.places = <Py_ssize_t*>PyMem_Malloc(self.count * sizeof(Py_ssize_t))
-        if self.places == NULL:
-            raise MemoryError()
-        for index in range(self.count):
-            self.places[index] = places[index]
-
-    def __dealloc__(self):
-        PyMem_Free(self.places)
-
-
-@cython.final
 cdef class Recipe:
     """Registers hold the given values, then `constants`, then the outputs of each step in turn.
 
@@ -56,26 +36,25 @@ cdef class Recipe:
     """
 
     def __init__(self, list constants, list steps):
-        self.constants = constants
-        self.steps = [Step(*step) for step in steps]
+        self.constants, self.steps = constants, steps
 
     cdef int run(self, list registers, ThreadState thread) except -1:
-        cdef Step step
-        cdef tuple operands, outputs
+        cdef tuple step, places, attributes, operands, outputs
         cdef Py_ssize_t index
         for constant in self.constants:
             registers.append(constant)
         for step in self.steps:
-            operands = PyTuple_New(step.count)
-            for index in range(step.count):
-                operand = registers[step.places[index]]
+            primitive, places, attributes = step
+            operands = PyTuple_New(len(places))
+            for index in range(len(places)):
+                operand = registers[<Py_ssize_t>places[index]]
                 Py_INCREF(operand)
                 PyTuple_SET_ITEM(operands, index, operand)
             if isinstance(thread.context, HostDispatch):
-                outputs = (<HostDispatch>thread.context).execute(step.primitive, operands, step.attributes)
-                note_on(thread.tapes, step.primitive, operands, step.attributes, outputs)
+                outputs = (<HostDispatch>thread.context).execute(primitive, operands, attributes)
+                note_on(thread.tapes, primitive, operands, attributes, outputs)
             else:
-                outputs = applied(thread, step.primitive, operands, step.attributes)
+                outputs = applied(thread, primitive, operands, attributes)
             for output in outputs:
                 registers.append(output)
 

@@ -13,8 +13,6 @@ class State:
     line: Line | None
     autocast: np.dtype[Any] | str | None
     follows_cupy: bool
-    @property
-    def is_differentiating(self) -> bool: ...
 
 class using:
     def __init__(self, context: Any, tapes: tuple[Any, ...] = ()) -> None: ...
