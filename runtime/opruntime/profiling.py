@@ -21,8 +21,8 @@ _MOVES = ("load", "gather", "store", "literal", "size", "iota")
 # Where the forward pass's result and weight are, among the two factors and the output.
 _CONVOLUTIONS = {"conv": (2, 1), "conv_transpose": (0, 1), "conv_weight_gradient": (1, 2)}
 _PROMOTION_ADVICE = (
-    "All that is computed from there is float64, which is slower. If that is not meant, look for a float64 scalar\n"
-    "such as np.sqrt(d), and use a Python float, or for an array such as np.zeros(n), and give it the model's dtype."
+    "All that is computed from there on is float64, which is slower. If that is not meant, replace a NumPy scalar\n"
+    "such as np.sqrt(d) by a Python float, or give an array such as np.zeros(n) the model's dtype."
 )
 
 
