@@ -84,8 +84,8 @@ def check(program, mode, device="cpu"):
                 continue
             with pytest.raises(ERRORS):
                 function(*ours)
-            for got, *earlier in zip(ours, *program.states_before_the_error(call), strict=False):
-                assert np.any([got == state for state in earlier], axis=0).all(), "a write after the error happened"
+            for got, expected in zip(ours, theirs, strict=True):
+                compare(got, expected, "after the error")
             continue
         results = to_host(function(*ours))
         for got, expected in zip([*results, *to_host(ours)], [*wanted, *theirs], strict=True):

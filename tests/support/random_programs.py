@@ -252,17 +252,6 @@ class RandomProgram:
             arrays[2] = eval(self.alias, {"v0": arrays[0].copy("K") if is_last else arrays[0]})
         return [*arrays, rng.integers(-2, 2, 2), call // 2]
 
-    def states_before_the_error(self, call):
-        """The three array arguments as they are before each line, up to the one that raises."""
-        scope, states = self._scope(call), []
-        for line in self.lines:
-            states.append([scope[name].copy() for name in _PARAMETERS[:3]])
-            try:
-                exec(line, scope)
-            except ERRORS:
-                break
-        return states
-
     def _values(self, rng, shape):
         return rng.integers(-4, 5, shape)
 
