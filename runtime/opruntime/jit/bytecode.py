@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from opruntime.errors import Line
-from opruntime.jit import interpreter as do
+from opruntime.jit import _instructions as do
 from opruntime.jit import operations as ops
 from opruntime.jit.interpreter import NULL
 

@@ -15,7 +15,7 @@ from opruntime.jit._steps import ABSENT, is_generic_access, lookup
 from opruntime.jit.bytecode import decoded
 from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
 from opruntime.jit.heap import IMMUTABLE_TYPE
-from opruntime.jit.interpreter import NO_KEYWORDS, NULL, Frame, Generator
+from opruntime.jit.interpreter import NULL, Frame, Generator
 from opruntime.jit.libraries import rule_for_call
 from opruntime.jit.methods import call_method
 from opruntime.jit.operands import (
@@ -82,10 +82,9 @@ class CallTracer(Tracer):
     def items(self, result: Any) -> Sequence[Any]:
         return items(self, result)
 
-    def call(self, function: Any, arguments: Arguments, keywords: Keywords = NO_KEYWORDS) -> Any:
-        function = self.value(function)
-        if handler := HANDLERS.get(id(function)):
-            return handler(self, *arguments, **keywords)
+    def call_unhandled(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if type(function) is np.ufunc:
+            return self._call_library(function, arguments, keywords)
         kind = real_type(function)
         if self.skips_reports and (function is print or (kind is FunctionType and _is_logging(function))):
             return None

@@ -20,6 +20,7 @@ from opruntime.jit._steps import (
     item_of,
     lookup,
 )
+from opruntime.jit._tracer import real_type as real_type
 from opruntime.jit.heap import is_run_time
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operations import EXHAUSTED
@@ -39,15 +40,12 @@ _LENGTH, _KEYS, _ITEMS = object(), object(), object()
 ELEMENTS = object()  # as a key: all that a vector of objects holds
 
 
-def real_type(item: Any) -> type:
-    """For what `Tracer.value` has given."""
-    return type(item.value if type(item) is Place else item)
-
-
 def constant(t: Tracer, item: Any) -> Any:
     """A number, a string or a slice as its value in this call, for which the block is then kept."""
-    item = t.value(item)
     kind = type(item)
+    if kind is str or kind is int:
+        return item
+    kind = type(item := t.value(item))
     if kind is Symbolic or kind is Range:
         if t.splits or (kind is Symbolic and item.expr.late and t.may_stop):
             raise Stop
@@ -63,6 +61,8 @@ def constant(t: Tracer, item: Any) -> Any:
 
 def as_key(t: Tracer, key: Any, *, run_time: bool = False) -> Any:
     """Something that hashes and compares as `key` does. With `run_time`, its parts may change from call to call."""
+    if type(key) is int or type(key) is str:
+        return key
     key = t.value(key)
     kind = real_type(key)
     if kind is tuple:
@@ -139,14 +139,14 @@ def _index(t: Tracer, container: Any, key: Any, *, is_store: bool = False) -> An
     """Once a sequence is stored to, each of its items goes by one index."""
     if issubclass(real_type(container), dict):
         return key
-    if not issubclass(t.type_of(key), int | np.integer):
+    if type(key) is not int and not issubclass(t.type_of(key), int | np.integer):
         raise Stop("an index that is no integer")
     if type(container) is not Place:
         return key
     appended = t.heap.appended(container)
     if appended and (is_store or (is_run_time(key) and (type(key) is Place or key < 0))):
         raise Stop(f"reading {container.name} after changing it")
-    is_counted_back = not is_run_time(key) and key < 0 and (is_store or appended or t.heap.stores(container))
+    is_counted_back = not is_run_time(key) and key < 0 and (is_store or appended or t.heap.stored_keys(container))
     if is_counted_back and (key := length(t, container) + key) < 0:
         raise Stop
     return key
@@ -166,7 +166,7 @@ def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[...,
 def length(t: Tracer, container: Any) -> Any:
     if type(container := t.heap.current(container)) is not Place:
         return _base(container).__len__(container)
-    is_changed = t.heap.stores(container, is_resize_known=True) or t.heap.deleted(container)
+    is_changed = t.heap.stored_keys(container, is_resize_known=True) or t.heap.deleted(container)
     if is_changed and issubclass(type(container.value), dict):
         return len(entries(t, container))
 
@@ -259,6 +259,13 @@ def _unpacked(t: Tracer, sequence: Place) -> list[Any]:
     return [stores.get(index, place) for index, place in enumerate(before)] + t.heap.appended(sequence)
 
 
+def _unpacked_length(t: Tracer, sequence: Place) -> int:
+    if (current := t.heap.current(sequence)) is not sequence:
+        return len(current)
+    t.heap.stored_keys(sequence, is_resize_known=True)
+    return _base(sequence.value).__len__(sequence.value) + len(t.heap.appended(sequence))
+
+
 def is_object_vector(item: Any) -> bool:
     """Whether it is an array of objects that the block made, or one from outside that is no view."""
     return type(item) is ObjectVector or (type(item) is Place and _owns_objects(item.value))
@@ -346,7 +353,7 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
     elif issubclass(kind, SEQUENCES):
         if type(source) is Place:
             _unpacked(t, source)
-            size = lambda: len(_unpacked(t, source)) if t.heap.is_changed(source) else len(source.value)  # noqa: E731
+            size = partial(_unpacked_length, t, source)
         else:
             size = partial(length, t, source)
         fetch = partial(item, t, source)
@@ -420,8 +427,8 @@ def _cursor_by_key(t: Tracer, source: Any, step: int) -> Cursor:
         witness = getattr(_base(mapping), "__iter__" if step > 0 else "__reversed__")(mapping)
 
     def changes() -> tuple[int, int]:
-        stores = t.heap.stores(mapping, is_resize_known=not is_set)
-        return len(stores.keys() - known), len(t.heap.deleted(mapping))
+        stored = t.heap.stored_keys(mapping, is_resize_known=not is_set)
+        return 0 if known.issuperset(stored) else len(set(stored) - known), len(t.heap.deleted(mapping))
 
     before = changes() if type(mapping) is Place else None
 
@@ -478,7 +485,7 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
     if type(key) is slice and not is_mapping:
         if type(container := _with_appended(t, container)) is not Place:
             return t.made(_base(container).__getitem__(container, constant(t, key)))
-        if t.heap.stores(container) or (type(container.value) is tuple and not has_changing_length(t, container)):
+        if t.heap.stored_keys(container) or (type(container.value) is tuple and not has_changing_length(t, container)):
             return subscript(t, shallow_copy(t, container), key)
         bounds = [place_of(t, as_key(t, part, run_time=True)) for part in (key.start, key.stop, key.step)]
         return t.derived(_base(container.value).__getitem__, [container, t.derived(slice, bounds)])

@@ -1,7 +1,7 @@
 """What a block reads from the containers outside it, and what it stores there. No store happens until its finish."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from copy import copy
 from typing import Any
 
@@ -11,6 +11,7 @@ from opruntime.tracing.scalars import Symbolic
 
 IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`: the built-in types, and most others that are written in C
 WHOLE = object()  # as a key: the container's length, keys or order
+_FIXED_KEYS = frozenset({str, int, type, object})
 _UNDONE = ("stored", "appended", "deleted", "is_blurred")
 
 
@@ -59,16 +60,15 @@ class Heap:
     def _access(self, owner: Place, key: Hashable) -> _Contents:
         if type(key) is Place:
             self._keys[key] = None
-        if self._written:
-            rivals = [self._written] if key is WHOLE else [self._writers.get(key, ()), self._writers.get(WHOLE, ())]
-            if any(len(writers) > (owner in writers) for writers in rivals):
-                self._suspects[owner] = None
+        if self._written and owner not in self._suspects:
+            for writers in [self._written] if key is WHOLE else [self._writers.get(key), self._writers.get(WHOLE)]:
+                if writers and len(writers) > (owner in writers):
+                    self._suspects[owner] = None
         return self._contents.get(owner) or self._contents.setdefault(owner, _Contents(owner))
 
     def read(self, owner: Place, key: Any, find: Callable[[], Any]) -> Any:
         """What is at `key` by now. `find` adds the step that reads what was there when the block began."""
-        is_vague = _is_vague(key)
-        identity = _identity(key)
+        is_vague, identity = (False, key) if type(key) in _FIXED_KEYS else (_is_vague(key), _identity(key))
         contents = self._access(owner, WHOLE if is_vague else key)
         if identity in contents.stored:
             return contents.stored[identity][-1]
@@ -96,12 +96,17 @@ class Heap:
         """Whether the block can no longer tell which items it has."""
         return self._access(owner, WHOLE).is_blurred
 
-    def stores(self, owner: Place, *, is_resize_known: bool = False) -> dict[Any, Any]:
-        """The items that the block has stored, by key. A resize stops it, unless the caller allows for that."""
+    def stored_keys(self, owner: Place, *, is_resize_known: bool = False) -> Collection[Any]:
+        """Where the block has stored or deleted. A resize stops it, unless the caller allows for that."""
         contents = self._access(owner, WHOLE)
         if contents.is_blurred or ((contents.appended or contents.deleted) and not is_resize_known):
             raise Stop(f"reading {owner.name} after changing it")
-        return {key: operands[-1] for key, operands in contents.stored.items() if operands[-1] is not ABSENT}
+        return contents.stored.keys()
+
+    def stores(self, owner: Place, *, is_resize_known: bool = False) -> dict[Any, Any]:
+        """The items at `stored_keys`."""
+        keys, stored = self.stored_keys(owner, is_resize_known=is_resize_known), self._contents[owner].stored
+        return {key: stored[key][-1] for key in keys if stored[key][-1] is not ABSENT}
 
     def store(self, owner: Place, key: Any, function: Callable[..., Any], *operands: Any) -> None:
         """`function(owner, *operands)` puts the last operand at `key`. Only the last store at a key is done."""

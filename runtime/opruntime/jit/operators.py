@@ -13,6 +13,7 @@ from opruntime.ir import symbolic
 from opruntime.jit import libraries, object_arrays, polyfills
 from opruntime.jit import operations as ops
 from opruntime.jit._steps import ABSENT, lookup
+from opruntime.jit._tracer import BinaryOperator
 from opruntime.jit.containers import (
     CONTAINERS,
     SEQUENCES,
@@ -25,6 +26,7 @@ from opruntime.jit.containers import (
     length,
     real_type,
     shallow_copy,
+    subscript,
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.operands import compute, for_rule, is_constant, taking_self
@@ -76,8 +78,7 @@ def _is_late(item: Any) -> bool:
 
 
 def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any, b: Any) -> Any:
-    a, b = t.value(a), t.value(b)
-    if type(a) is Tensor and (type(b) is Tensor or type(b) in _SCALARS):
+    if type(a) is Tensor and type(b) in _SCALARS:
         return t.natively(function, [a, b])
     if type(a) in _SCALARS and type(b) in _SCALARS:
         return _on_numbers(t, function, name, a, b)
@@ -106,6 +107,10 @@ def _binary(function: Function, name: str, is_in_place: bool, t: Tracer, a: Any,
     if name in ("eq", "ne", "or") and is_stateless(a) and is_stateless(b):
         return t.unbuildable(function(a, b)) if name == "or" else function(a, b)
     return compute(t, function, [a, b])
+
+
+def _binary_handler(function: Function, name: str, is_in_place: bool) -> Function:
+    return BinaryOperator(function, partial(_binary, function, name, is_in_place))
 
 
 def _after_declining(function: Function, name: str, tried: tuple[Any, ...], a: Any, b: Any) -> Any:
@@ -228,12 +233,12 @@ def _comparable(t: Tracer, item: Any) -> Any:
 
 for _name in (*_ARITHMETIC, *_MIRRORS):
     _function = ops.modulo if _name == "mod" else getattr(operator, f"__{_name}__")
-    handles(_function)(partial(_binary, _function, _name, False))
+    handles(_function)(_binary_handler(_function, _name, False))
     if _name in _ARITHMETIC:
         _function = ops.modulo_in_place if _name == "mod" else getattr(operator, f"i{_name}")
-        handles(_function)(partial(_binary, _function, _name, True))
-handles(operator.mod)(partial(_binary, ops.modulo, "mod", False))
-handles(divmod)(partial(_binary, divmod, "divmod", False))
+        handles(_function)(_binary_handler(_function, _name, True))
+handles(operator.mod)(_binary_handler(ops.modulo, "mod", False))
+handles(divmod)(_binary_handler(divmod, "divmod", False))
 
 
 @handles(pow)
@@ -303,6 +308,8 @@ def _length(t: Tracer, item: Any) -> Any:
 def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: Any) -> Any:
     owner = t.value(owner)
     kind, name = real_type(owner), f"__{function.__name__}__"
+    if kind in (list, tuple, dict) and function is operator.getitem:
+        return subscript(t, owner, key)
     if issubclass(kind, Overrides) and function is not operator.contains:
         key = t.value(key)
         is_tuple = real_type(key) is tuple

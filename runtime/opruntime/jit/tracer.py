@@ -11,7 +11,6 @@ An operation that no handler understands raises `Stop`. So a missing handler cos
 """
 
 import operator
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import (
@@ -30,21 +29,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import models
-from opruntime.errors import DeviceError, LimitError, Line, is_from_signal
-from opruntime.ir.graph import Node
-from opruntime.jit import operations, polyfills
+from opruntime.errors import DeviceError, LimitError, is_from_signal
+from opruntime.jit import operations
 from opruntime.jit._steps import ABSENT, Equals, HasCode, HasType, Is, IsNot, ReadAttribute, SameAs
+from opruntime.jit._tracer import HANDLERS as HANDLERS
+from opruntime.jit._tracer import PLAIN, Operations
+from opruntime.jit._tracer import is_plain as is_plain
 from opruntime.jit.block_trace import BlockTrace, is_traceable
 from opruntime.jit.heap import Heap
 from opruntime.jit.interpreter import NO_KEYWORDS, Frame, Generator, Interpreter, Raised
 from opruntime.jit.libraries import INDEXERS, is_array_function
-from opruntime.jit.packages import ARRAY_LIBRARIES, is_users, package_of
-from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable
+from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
+from opruntime.jit.places import Place, Stop, Unbuildable
 from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Cursor, Either, Range, Unknown
-from opruntime.passes.early_checks import movable_with
 from opruntime.primitives.dispatch import decide, holds, is_tracing, state
-from opruntime.primitives.elementwise import CHECK_INDEX
-from opruntime.primitives.host import Opaque
 from opruntime.tracing.following import Follower
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, is_array
@@ -56,12 +54,7 @@ Handler = TypeVar("Handler", bound=Function)
 NUMBERS = frozenset({bool, int, float, complex})
 DESCRIPTORS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 _BY_VALUE = frozenset({bool, complex, bytes, type(None), type(...), type(NotImplemented)})
-_PLAIN = _BY_VALUE | {int, float, str, range, np.finfo, np.iinfo}
 _STATELESS = frozenset({*DESCRIPTORS, GetSetDescriptorType, MemberDescriptorType, CodeType})
-_MOST_IDLE_OPERATIONS = 200_000  # beyond those that come with array work; a longer loop is faster as plain Python
-_OPERATIONS_FOR_EACH_NODE = 100
-
-HANDLERS: dict[int, Function] = {}  # by the id of a function; each takes the tracer, then the function's arguments
 
 
 def handles(*functions: Any) -> Callable[[Handler], Handler]:
@@ -70,18 +63,6 @@ def handles(*functions: Any) -> Callable[[Handler], Handler]:
         return handler
 
     return register
-
-
-def is_plain(item: Any) -> bool:
-    """Whether it is immutable, or a container that the block made, and holds no stand-in."""
-    kind = type(item)
-    if kind in _PLAIN or kind is type or issubclass(kind, np.number | np.bool_ | np.dtype):
-        return True
-    if kind is slice:
-        return is_plain((item.start, item.stop, item.step))
-    if kind is dict:
-        return all(map(is_plain, item.items()))
-    return kind in (tuple, list, set, frozenset) and all(map(is_plain, item))
 
 
 def is_stateless(item: Any) -> bool:
@@ -96,31 +77,18 @@ def is_stateless(item: Any) -> bool:
     return is_array_function(item) or kind.__name__ == "_tuplegetter"
 
 
-def _delays_writes(node: Node) -> bool:
-    if node.primitive is CHECK_INDEX:
-        return not movable_with(node, operator.attrgetter("node"))
-    return isinstance(node.primitive, Opaque)
-
-
-class Tracer(Interpreter):
+class Tracer(Operations, Interpreter):
     """Operations are numbered, but for those that run inside another: in `rt.grad`, say, or in a generator.
 
     A block can end only at a numbered one. `stop_at` is where this one will.
     """
 
     def __init__(self, trace: BlockTrace, package: str, *, splits: bool, is_single: bool, stop_at: int | None) -> None:
-        super().__init__()
-        self.trace, self.script, self.heap = trace, trace.script, Heap(trace.script)
+        Interpreter.__init__(self)
+        Operations.__init__(self, trace, package, is_single, stop_at)
+        self.heap = Heap(trace.script)
         trace.tracer = self
-        self.package = package  # of the step
-        self.is_single = is_single  # the block has to be the whole call
         self.skips_reports = False  # only the graph is wanted, and not what the step prints or logs
-        self.stop_at = stop_at
-        self.number = 0
-        self.depth = 0  # of the operations that are running inside the current one
-        self.operation: tuple[Any, Sequence[Any], dict[str, Any]] = None, (), NO_KEYWORDS
-        self.is_undone = True  # the current operation has changed nothing yet, so the host can still do it
-        self.runs_users_code = False  # the current operation does
         self.opaque: dict[int, tuple[Any, int]] = {}  # what no step can build, with the operation that made it
         self.followers: dict[Follower, int] = {}  # with the operation that made each
         self.originals: dict[int, tuple[Any, Any]] = {}  # by the id of each copy that opruntime's own code has got
@@ -129,17 +97,13 @@ class Tracer(Interpreter):
         self.generators: dict[Place, Any] = {}  # a copy of each, to draw from
         self.copies: dict[int, Any] = {}  # the memo of those copies
         self.saved_states: dict[Place, int] = {}  # the register for each generator that a check draws from
-        self.state_reads = 0
-        self.nodes_before = 0  # the current operation
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys
         self.autocasts: list[tuple[int, Any]] = []  # for each open `rt.autocast`, its operation and the dtype outside
         self.trial: Any = None  # the innermost `rolling.trials.Trial`
         self.iterations: list[Any] = []  # each `rolling.loops.Iteration` that is on trial
-        self.watched: dict[int, Any] = {}  # by id, what only `call_watching` can use as it is
         self.growths: dict[int, Any] = {}  # a `rolling.lists.Growth` by the id of each list that has one
         self.merged_arrays: dict[Any, int] = {}  # the storages that a branch has merged, with their operations
         self._splits = splits
-        self.operations = self.array_calls = 0
         self._firsts: dict[int, Place] = {}  # by the id of the object
         self._regions: dict[int, Any] = {}  # by id, the branch or body in which each object was made
         self._sites: Counter[Any] = Counter()
@@ -150,6 +114,7 @@ class Tracer(Interpreter):
             callback.tracer = callback.target = None
         self.script.forget_values()
         self.trace.close()
+        super().close()
         vars(self).clear()
 
     def check_balanced(self) -> None:
@@ -158,11 +123,6 @@ class Tracer(Interpreter):
                 raise Unbuildable(item, at)  # only a real one is finalised
         if self.autocasts:
             raise Stop("an rt.autocast around a call for the host", self.autocasts[0][0])
-
-    @property
-    def may_stop(self) -> bool:
-        """Whether leaving the current operation to the host costs only a block, and none of the step's replay."""
-        return not (self.depth or self.is_single)
 
     @property
     def is_rolling(self) -> bool:
@@ -174,26 +134,8 @@ class Tracer(Interpreter):
         """Whether to end the block rather than keep it for a run-time number, since those have kept changing."""
         return self._splits and self.may_stop
 
-    def apply(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self.operations += 1
-        if self.operations > _MOST_IDLE_OPERATIONS + _OPERATIONS_FOR_EACH_NODE * len(self.trace.graph.nodes):
-            raise RunPlainly("a long loop with little array work")
-        if not self.depth:
-            self.number += 1
-            self.frames[-1].operations += 1
-            self.operation, self.is_undone, self.runs_users_code = (function, operands, keywords), True, False
-            self.nodes_before = len(self.trace.graph.nodes)
-            if self.number == self.stop_at:
-                raise Stop
-        result = (self.call_watching if self.watched else self.call)(function, operands, keywords)
-        self.is_undone = False
-        if type(result) is Frame:
-            result.entered = self.number, len(self.trace.graph.nodes)
-            if len(self.frames) > sys.getrecursionlimit():
-                raise RunPlainly("a recursion past Python's limit")
-        return result
-
-    def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any] = NO_KEYWORDS) -> Any:
+    def call_unhandled(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """For `call`, where the function has no entry in `HANDLERS`."""
         raise NotImplementedError
 
     def call_watching(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -252,14 +194,6 @@ class Tracer(Interpreter):
     def is_current(self) -> bool:
         return is_tracing() and getattr(state.context, "script", None) is self.script
 
-    def is_users(self, frame: Frame) -> bool:
-        return is_users(frame.code.code.co_filename, frame.scope, self.package)
-
-    def line(self) -> Line:
-        frames = (frame for frame in reversed(self.frames) if self.is_users(frame))
-        frame = next(frames, None) or next((f for f in reversed(self.frames) if f.scope is not vars(polyfills)), None)
-        return frame.code.lines[frame.pc - 1] if frame else ("", 0)
-
     def caught(self, error: BaseException) -> BaseException:
         if type(error) is Raised and not is_from_signal(error.args[0]):
             return error.args[0]
@@ -302,27 +236,15 @@ class Tracer(Interpreter):
             self.trial.note(item)
         self.is_undone = False
 
-    def globals_of(self, frame: Frame) -> Place:
-        return self.script.constant(frame.scope, "globals()")
-
-    def value(self, item: Any) -> Any:
-        if type(item) is not Place:
-            if self.watched and id(item) in self.watched:
-                self.before_use(item)
-            return self.value(item.target) if type(item) in WRAPPERS else item
-        if item.shown is ABSENT:
-            item.shown = self._shown(item)
-            self.script.shown.append(item)
-        if self.watched and id(item.shown) in self.watched:
-            self.before_use(item.shown)
-        self.state_reads += type(item.shown) in (Tensor, Symbolic, int, float)
-        return item.shown
-
-    def _shown(self, place: Place) -> Any:
+    def show(self, place: Place) -> Any:
+        """What `value` gives for it, the first time."""
         item, script = place.value, self.script
         kind = type(item)
         if kind is int or kind is float:
             return self.trace.number(place)
+        if kind is np.ndarray and id(item) not in self._firsts and is_traceable(item):
+            self._firsts[id(item)] = place
+            return self.trace.array(place)
         if kind is str and (place.is_unsteady or self.trace.symbols.varies(place.key, item)):
             self.type_of(place)
             return place
@@ -332,7 +254,7 @@ class Tracer(Interpreter):
             self.type_of(place)
             parts = tuple([self.value(self.field(place, name)) for name in ("start", "stop", "step")])
             return kind(*parts) if kind is slice or is_plain(parts) else Range(parts)
-        if is_stateless(item) or kind in _PLAIN - {str}:
+        if is_stateless(item) or kind in PLAIN:
             script.guard(Is(place.register, item), place)
             return item
         if issubclass(kind, np.generic) and np.dtype(kind).type is kind:
@@ -449,42 +371,10 @@ class Tracer(Interpreter):
         self._sites[site] += 1
         return hash((site, self._sites[site], len(self.frames)))
 
-    def natively(
-        self,
-        function: Function,
-        arguments: Sequence[Any],
-        keywords: dict[str, Any] = NO_KEYWORDS,
-        *,
-        is_composite: bool = False,
-    ) -> Any:
-        """Call something that records array work. Unless that `is_composite`, a part of it may stop the block."""
-        trace = self.trace
-        self.array_calls += 1
-        nodes, writes, had_large_write = len(trace.graph.nodes), trace.writes, trace.has_large_partial_write
-        outer = state.line, trace.may_stop
-        state.line, trace.may_stop = self.line(), self.may_stop and not is_composite
-        try:
-            result = trace.operation(function, arguments, keywords, is_composite=is_composite)
-            # Writes wait for the graph's last check, which here would take a copy of the array.
-            if had_large_write and trace.may_stop and any(map(_delays_writes, trace.graph.nodes[nodes:])):
-                raise Stop
-        finally:
-            state.line, trace.may_stop = outer
-            self.is_undone &= writes == trace.writes
-        self._check_result(result)
-        return result
-
-    def _check_result(self, result: Any) -> None:
+    def note_unusual(self, result: Any) -> None:
+        """Of `natively`, if it is no tensor, list or tuple, and not plain."""
         kind = type(result)
-        if kind is Tensor:
-            if type(result._storage) is Follower:
-                self.followers.setdefault(result._storage, self.number)
-            if self.may_stop and any(size.late for size in result._storage.unless_written):
-                raise Stop  # NumPy decides whether this reshape is a view
-        elif kind in (tuple, list):
-            for part in self.made(result):
-                self._check_result(part)
-        elif not (kind in (Symbolic, Place, *WRAPPERS, *STAND_INS) or is_plain(result) or is_stateless(result)):
+        if not (kind in (Symbolic, Place, *WRAPPERS, *STAND_INS) or is_stateless(result)):
             is_tree = issubclass(kind, tuple | dict) or hasattr(kind, "__dataclass_fields__")
             if not (is_tree or models.is_object(result)):
                 self.unbuildable(result)

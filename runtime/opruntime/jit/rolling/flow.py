@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from opruntime.jit import interpreter as do
+from opruntime.jit import _instructions as do
 from opruntime.jit import operations
 from opruntime.jit.bytecode import Code
 
