@@ -1,6 +1,7 @@
 """What `rt.onnx.export` makes of a call: names, dimensions, weights, control flow, refusals and files."""
 
 import os
+import signal
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import opruntime as rt
 from opruntime import trees
+from opruntime.onnx.exporting import tracing
 
 
 def sample(*shape, dtype="float32"):
@@ -239,3 +241,21 @@ def test_a_python_branch_on_a_value_is_refused(tmp_path):
     pytest.importorskip("onnx.backend")
     with pytest.raises(rt.TraceError, match=r"Python reads a value.*test_export\.py"):
         rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), tmp_path / "model.onnx")
+
+
+def test_a_timeout_is_no_reason_to_trace_again(monkeypatch, tmp_path):
+    def time_out(number, frame):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise TimeoutError
+
+    def interrupted(*arguments, attempt=tracing._attempt):
+        signal.raise_signal(signal.SIGUSR1)
+        return attempt(*arguments)
+
+    monkeypatch.setattr(tracing, "_attempt", interrupted)
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            rt.onnx.export(lambda x: x * 2, (sample(2, 3),), tmp_path / "model.onnx")
+    finally:
+        signal.signal(signal.SIGUSR1, before)

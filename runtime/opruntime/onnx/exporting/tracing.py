@@ -10,7 +10,7 @@ import numpy as np
 
 from opruntime import trees
 from opruntime.backends import clusters, device_of
-from opruntime.errors import at_line, trace_error
+from opruntime.errors import at_line, is_from_signal, trace_error
 from opruntime.ir.graph import Graph, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Expr, symbols_of
@@ -73,10 +73,9 @@ def _narrowest_trace(call: "_Call", dimensions: Dimensions) -> Traced:
             if not dimensions.fix(signal.args[0].symbols):
                 raise trace_error("Whether a reshape is a view depends on a run-time size", "Copy it.") from None
         except (Exception, Obstacle) as error:  # perhaps from a symbolic size; the batch axes are the last to go
-            if not (dimensions.fix(dimensions.free(first_axis=1)) or dimensions.fix(dimensions.free())):
-                raise (
-                    error.as_error(f"{call.name} cannot be exported") if isinstance(error, Obstacle) else error
-                ) from None
+            cause = error.as_error(f"{call.name} cannot be exported") if isinstance(error, Obstacle) else error
+            if is_from_signal(cause) or not any(dimensions.fix(dimensions.free(first_axis=axis)) for axis in (1, 0)):
+                raise cause from None
         else:
             unwritable = symbols_of(filter(beyond_onnx, [*traced.graph.guards, *traced.scalars.values()]))
             if not (dimensions.narrow(traced.graph.guards) or dimensions.fix(unwritable)):
