@@ -34,7 +34,7 @@ def seed(seed: int) -> None:
     """Start every device's numbers again. Graphs stay as they are. In a step it seeds the step's device."""
     words = random_state.words_for(operator.index(seed))
     if not is_tracing():
-        random_state.reset(random_state.Snapshot(words, {}))
+        random_state.reset(words)
         return
     for array, word in zip(random_state.state_on(state.context.device), words, strict=True):
         write(as_tensor(array), converted(word, WORD))

@@ -52,12 +52,6 @@ def _map_with_paths(function: Callable[[trees.Path, Any], Any], tree: Any, is_le
     return models.map_with_paths(visit, wrapped(tree) if is_leaf else tree)
 
 
-def _by_path(tree: Any, is_leaf: IsLeaf = None) -> dict[trees.Path, Any]:
-    found: dict[trees.Path, Any] = {}
-    _map_with_paths(found.setdefault, tree, is_leaf)
-    return found
-
-
 def _outline(tree: Any, paths: list[trees.Path], path: trees.Path = ()) -> Any:
     """Hashable, and equal for equal structures. It adds the paths of the leaves to `paths`, in their order."""
     if type(tree) is _Slot:

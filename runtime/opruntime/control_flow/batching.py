@@ -15,14 +15,9 @@ from opruntime.primitives.control import defined_symbols
 from opruntime.primitives.dispatch import apply, apply_many, holds, state
 from opruntime.primitives.indexing import gather
 from opruntime.primitives.reductions import sum_to
-from opruntime.primitives.views import CARRIED, full, mapped, reshape, take_slice, transpose
+from opruntime.primitives.views import CARRIED, full, mapped, reshape, take_slice
 
 Values = Sequence[Value]
-
-
-def moved(x: Value, source: int, destination: int) -> Value:
-    axes = [axis for axis in range(x.ndim) if axis != source]
-    return transpose(x, [*axes[:destination], source, *axes[destination:]])
 
 
 def _first_of(x: Value) -> Value:

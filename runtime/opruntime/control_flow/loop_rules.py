@@ -24,7 +24,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import Loop, defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, literal, state
 from opruntime.primitives.indexing import GATHER, gather
-from opruntime.primitives.views import CARRIED, View, full, mapped, or_zeros, size_value
+from opruntime.primitives.views import CARRIED, View, full, mapped, moved, or_zeros, size_value
 
 Values = Sequence[Value]
 
@@ -139,7 +139,7 @@ class _Loop(Loop):
 
         found = iterate(self.name, going, as_carried(given), step, self.length)
         stacks = zip(found[width:], node.outputs[width:], strict=True)
-        return [*found[:width], *[batching.moved(x, 1, 0) if x.ndim > own.ndim else x for x, own in stacks]]
+        return [*found[:width], *[moved(x, 1, 0) if x.ndim > own.ndim else x for x, own in stacks]]
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
         if self.effect or self.defines or not is_tracing():  # a second run would not do, or would count anew

@@ -277,6 +277,11 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
     return x if axes == tuple(range(x.ndim)) else apply(TRANSPOSE, (x,), axes)
 
 
+def moved(x: Value, source: int, destination: int) -> Value:
+    others = [axis for axis in range(x.ndim) if axis != source]
+    return transpose(x, (*others[:destination], source, *others[destination:]))
+
+
 def take_slice(x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
     return apply(SLICE, (x,), starts, steps, shape)
 

@@ -72,24 +72,13 @@ def set_words(device: Device, words: Words) -> None:
             store(array, device.upload(np.array(word, WORD)))
 
 
-class Snapshot(NamedTuple):
-    first_words: Words
-    by_device: dict[Device, Words]
-    forks: int = 0
-
-
-def snapshot() -> Snapshot:
-    with lock:
-        return Snapshot(_first_words, {device: get_words(device) for device in _states}, _forks)
-
-
-def reset(saved: Snapshot) -> None:
-    """Every device takes its words from `saved`, or else the first ones."""
+def reset(words: Words) -> None:
+    """Every device starts from these."""
     global _first_words, _forks
     with lock:
-        _first_words, _forks = saved.first_words, saved.forks
+        _first_words, _forks = words, 0
         for device in _states:
-            set_words(device, saved.by_device.get(device, _first_words))
+            set_words(device, words)
 
 
 def next_draw(device: Device) -> tuple[Value, Value]:

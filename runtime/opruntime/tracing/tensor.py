@@ -230,6 +230,11 @@ def is_array(item: Any) -> bool:
     return issubclass(type(item), np.ndarray) or is_cuda_array(item)
 
 
+def holds_numbers(item: Any) -> bool:
+    """Whether it is a tensor, or an array of anything but objects and text."""
+    return is_tensor(item) or (is_array(item) and item.dtype.kind not in "OSUT")
+
+
 _DEFAULT_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 
 

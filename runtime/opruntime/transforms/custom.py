@@ -14,7 +14,7 @@ from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.views import IDENTITY, full
 from opruntime.tracing.eager import placed_like
-from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, holds_numbers, is_tensor, read, wrap
 from opruntime.transforms.gradients import argument_positions, as_cotangent, require_function
 
 Function = Callable[..., Any]
@@ -78,10 +78,6 @@ def _no_keywords(keywords: dict[str, Any]) -> Any:
     raise TypeError(f"a custom_vjp function takes its arguments by position, and {', '.join(keywords)} has none")
 
 
-def _is_array(item: Any) -> bool:
-    return is_tensor(item) or (is_array(item) and item.dtype.kind not in "OSUT")
-
-
 class _Slot:
     """Stands in a tree for one of a node's values."""
 
@@ -121,7 +117,7 @@ class _Rule(Primitive):
             return copy
 
         def slot(leaf: Any) -> Any:
-            if not _is_array(leaf):
+            if not holds_numbers(leaf):
                 return leaf
             operands.append(read(tensor := as_tensor(leaf)))
             return _Slot(len(operands) - 1, tensor)

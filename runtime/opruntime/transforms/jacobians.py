@@ -7,14 +7,14 @@ from typing import Any
 
 from opruntime import models, trees
 from opruntime.autodiff.tangents import TangentTape
-from opruntime.control_flow.batching import example_of, for_all, moved
+from opruntime.control_flow.batching import example_of, for_all
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply, state
-from opruntime.primitives.views import BASIS, iota, mapped, or_zeros, reshape, size_value, take_slice
+from opruntime.primitives.views import BASIS, iota, mapped, moved, or_zeros, reshape, size_value, take_slice
 from opruntime.tracing.eager import placed_like
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
 from opruntime.transforms.gradients import (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import models, trees
-from opruntime.control_flow.batching import example_of, for_all, moved
+from opruntime.control_flow.batching import example_of, for_all
 from opruntime.control_flow.leaves import is_numeric
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged
@@ -17,9 +17,19 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.dispatch import holds, shape_error, state
-from opruntime.primitives.views import mapped
+from opruntime.primitives.views import mapped, moved
 from opruntime.tracing.scalars import as_size
-from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_array, is_tensor, read, storage_of, wrap, write
+from opruntime.tracing.tensor import (
+    Tensor,
+    as_tensor,
+    handle,
+    holds_numbers,
+    is_tensor,
+    read,
+    storage_of,
+    wrap,
+    write,
+)
 from opruntime.transforms.gradients import Function, require_function
 
 
@@ -53,10 +63,6 @@ def _axis_at(name: str, axes: Any, path: trees.Path) -> int | None:
     if axes is not None and not isinstance(axes, int | np.integer):
         raise TypeError(f"vmap: {trees.spell(name, path)} must be an int or None, not {axes!r}")
     return None if axes is None else int(axes)
-
-
-def _is_mappable(leaf: Any) -> bool:
-    return is_tensor(leaf) or (is_array(leaf) and leaf.dtype.kind not in "OSUT")
 
 
 class _Mapping:
@@ -112,7 +118,7 @@ class _Mapping:
         if leaf is None or models.is_setting(path, leaf):
             return leaf
         axis = _axis_at("in_axes", self._in_axes, path[1:]) if is_positional else 0
-        tensor = (leaf if is_tensor(leaf) else state.context.argument(leaf)) if _is_mappable(leaf) else None
+        tensor = (leaf if is_tensor(leaf) else state.context.argument(leaf)) if holds_numbers(leaf) else None
         if axis is None:
             return leaf if tensor is None else tensor
         if tensor is None or not -tensor.ndim <= axis < tensor.ndim:

@@ -1,5 +1,7 @@
 """Arguments for the kernels of pyx/kernels/indexing.cpp, scan.cpp and sorting.cpp."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from opruntime.backends.base import KernelMod
@@ -19,16 +21,22 @@ def element_type(op: str, dtype: np.dtype) -> int:
     return _ELEMENTS.index(name)
 
 
+def merged_axes(ref: Ref, order: Iterable[int]) -> list[tuple[Size, Size]]:
+    """The size and the byte stride of these axes, as few as describe them, and at least one."""
+    axes: list[tuple[Size, Size]] = []
+    for axis in order:
+        size, stride = ref.shape[axis], ref.strides[axis] * ref.dtype.itemsize
+        if size != 1 and axes and axes[-1][1] == size * stride:
+            axes[-1] = (axes[-1][0] * size, stride)
+        elif size != 1:
+            axes.append((size, stride))
+    return axes or [(1, ref.dtype.itemsize)]
+
+
 def _selection(x: Ref, indices: list[Ref], dense: Ref) -> list[Size | Ref]:
     """The words of a `Selection`: the slices of `x` that `indices` pick, and the row-major array of them."""
     itemsize = x.dtype.itemsize
-    axes: list[tuple[Size, Size]] = []
-    for size, stride in zip(x.shape[len(indices) :], x.strides[len(indices) :], strict=True):
-        if axes and axes[-1][1] == size * stride * itemsize:
-            axes[-1] = (axes[-1][0] * size, stride * itemsize)
-        elif size != 1:
-            axes.append((size, stride * itemsize))
-    axes = axes or [(1, itemsize)]
+    axes = merged_axes(x, range(len(indices), len(x.shape)))
     words: list[Size | Ref] = [x, dense, itemsize, product(indices[0].shape), len(indices), len(axes)]
     for index, stride in zip(indices, x.strides, strict=False):
         words += [index, stride * itemsize]

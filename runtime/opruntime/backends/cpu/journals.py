@@ -6,23 +6,14 @@ from functools import partial
 
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu._binding import address
+from opruntime.backends.cpu.indexing import merged_axes
 from opruntime.backends.cpu.library import LIBRARY, single_launch
 from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.symbolic import Size, product
 
 
 def _region(ref: Ref, first_axis: int = 0) -> list[Size | Ref]:
-    itemsize = ref.dtype.itemsize
-    axes: list[tuple[Size, Size]] = []
-    for axis in ref.layout.axis_order():
-        size, stride = ref.shape[axis], ref.strides[axis] * itemsize
-        if axis < first_axis or size == 1:
-            continue
-        if axes and axes[-1][1] == size * stride:
-            axes[-1] = (axes[-1][0] * size, stride)
-        else:
-            axes.append((size, stride))
-    axes = axes or [(1, itemsize)]
+    axes = merged_axes(ref, [axis for axis in ref.layout.axis_order() if axis >= first_axis])
     return [ref, len(axes), *[number for axis in axes for number in axis]]
 
 

@@ -23,7 +23,7 @@ from opruntime.ops.selection.masks import flat
 from opruntime.ops.shape_arguments import fixed_int, is_sequence, one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import shape_error, shown
-from opruntime.primitives.views import broadcast_to, transpose
+from opruntime.primitives.views import broadcast_to, moved
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -92,11 +92,6 @@ def _vector_times_matrix(name: str, a: Value, b: Value) -> Value:
     check_inner_sizes(name, a, b, [-1], [-2])
     rows = multiply_broadcast_stacks(name, regrouped(a, (*a.shape[:-1], 1, a.shape[-1])), b)
     return regrouped(rows, (*rows.shape[:-2], rows.shape[-1]))
-
-
-def moved(x: Value, source: int, destination: int) -> Value:
-    others = [axis for axis in range(x.ndim) if axis != source]
-    return transpose(x, (*others[:destination], source, *others[destination:]))
 
 
 def _vecdot(a: Value, b: Value, axis: Any = -1, keepdims: bool = False) -> Value:
