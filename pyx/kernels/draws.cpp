@@ -171,6 +171,23 @@ OPRUNTIME_KERNEL(draw_polar_normal) {
     });
 }
 
+OPRUNTIME_KERNEL(draw_exponential_by_inversion) {
+    return with_bits(words, [](const Draw& draw, BitGenerator* bits) {
+        for (int64_t at = 0; at < draw.count; ++at) {
+            pointer<double>(draw.out)[at] = draw.parameters[0].at<double>(at) * -std::log(1 - next_double(bits));
+        }
+    });
+}
+
+OPRUNTIME_KERNEL(draw_poisson) {
+    return with_bits(words, [](const Draw& draw, BitGenerator* bits) {
+        const auto sample = draw.numpy<int64_t(BitGenerator*, double)>();
+        for (int64_t at = 0; at < draw.count; ++at) {
+            pointer<int64_t>(draw.out)[at] = sample(bits, draw.parameters[0].at<double>(at));
+        }
+    });
+}
+
 OPRUNTIME_KERNEL(draw_uint8) { return with_bits(words, fill_integers<uint8_t>); }
 OPRUNTIME_KERNEL(draw_uint16) { return with_bits(words, fill_integers<uint16_t>); }
 OPRUNTIME_KERNEL(draw_uint32) { return with_bits(words, fill_integers<uint32_t>); }

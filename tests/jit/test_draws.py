@@ -27,6 +27,10 @@ SHARED = [
     "r.uniform(-x, float(x.sum()))",
     "r.gumbel(size=4)",
     "r.laplace(x, 2)",
+    "r.exponential()",
+    "r.exponential(x * 2, (2, 4))",
+    "r.poisson(3)",
+    "r.poisson(x * 100)",
     "r.binomial(1, 0.8, (3, 3))",
     "r.binomial(60, x * 2.5)",
     "r.binomial(0, 0.0)",
@@ -48,6 +52,9 @@ SHARED = [
 NEW = [
     "r.random(5, np.float32)",
     "r.standard_normal(dtype='f4')",
+    "r.lognormal(x, 2)",
+    "r.gamma(x * 5, 2)",
+    "r.beta(0.2, x * 5)",
     "r.integers(10)",
     "r.integers(10, dtype=int)",
     "r.integers(-(2**63), 2**63 - 1, 3, endpoint=True)",
@@ -69,12 +76,12 @@ LEGACY = [
     "r.randint(x.argmax(), size=6, dtype='i1')",
 ]
 WITHOUT_A_KERNEL = [
-    "r.beta(1, 2, 3)",
+    "r.wald(1, 2, 3)",
     "r.normal(size=0)",
     "r.choice(['a', 'b'])",
     "r.choice(4, 2, False, x)",
-    "r.random(2), r.poisson(3.0), r.random(2)",
-    "r.normal(x * 2), r.gamma(2.0, size=2), r.normal(x * 3)",
+    "r.random(2), r.geometric(0.3), r.random(2)",
+    "r.normal(x * 2), r.chisquare(2.0, size=2), r.normal(x * 3)",
     "r.binomial(500, 0.4, 3)",
 ]
 REFUSED = [
@@ -84,6 +91,10 @@ REFUSED = [
     "r.normal(x, size=3)",
     "r.normal(x[None], size=4)",
     "r.uniform(0, x / 0)",
+    "r.exponential(-x)",
+    "r.poisson(x * 1e20)",
+    "r.gamma(x - 0.2)",
+    "r.beta(x * 0, 1)",
     "r.binomial(3, x * 3)",
     "r.binomial(3, x * np.nan)",
     "r.binomial(1.5 * x, 0.5)",
@@ -201,7 +212,7 @@ def test_a_missed_guard_or_an_error_midway_draws_once():
         "[x, x, x][r.integers(1)] + r.random(4)",
         "r.permutation(3).tolist()",
         "x[r.integers(2) :][:2] * 2",
-        "rt.grad(lambda y: (y * r.random(4) * r.beta(1, 2)).sum())(x)",
+        "rt.grad(lambda y: (y * r.random(4) * r.wald(1, 2)).sum())(x)",
     ],
 )
 def test_numbers_that_python_needs_do_not_end_the_block(expression):
@@ -221,6 +232,16 @@ def in_one_branch(r, x):
     return rt.cond(r.random(1)[0] < 0.5, lambda: x + r.normal(size=4), lambda: x * 2), r.random(1)
 
 
+def metropolis(r, x):
+    point, chain = 0.0, []
+    for _ in range(200):
+        proposal = point + r.uniform(-1, 1)
+        if r.exponential() > (proposal * proposal - point * point) / 2:
+            point = proposal
+        chain.append(point)
+    return chain
+
+
 def differentiated(r, x):
     def loss(y):
         y = rt.scan(lambda y, _: (y * r.choice(3, 4), None), y, length=3)[0]
@@ -235,7 +256,7 @@ def mapped(r, x):
 
 
 @pytest.mark.parametrize("kind", [Generator, RandomState])
-@pytest.mark.parametrize("step", [scanned, until_a_six, in_one_branch, differentiated, mapped])
+@pytest.mark.parametrize("step", [scanned, until_a_six, in_one_branch, metropolis, differentiated, mapped])
 def test_draws_in_subgraphs(kind, step):
     jitted = compare(step, kind, Philox, inputs=[X] * 6, strict=True)
     assert jitted.cache_info()[:2] == (5, 1)
@@ -303,7 +324,7 @@ def test_a_numpy_that_draws_otherwise_makes_its_own_draws(monkeypatch):
     assert not kernels_in(compare(step_of("r.normal(size=3)")))
 
 
-@pytest.mark.parametrize("draw", ["r.random(x.shape)", "r.exponential(size=x.shape)"])
+@pytest.mark.parametrize("draw", ["r.random(x.shape)", "r.rayleigh(size=x.shape)"])
 def test_draws_in_a_loop_are_not_all_kept(draw):
     def step(r, x, draw=step_of(draw)):  # noqa: B008
         for _ in range(20):
@@ -322,4 +343,4 @@ def test_draws_in_a_loop_are_not_all_kept(draw):
 
 def test_the_check_predicts_draws(monkeypatch):
     monkeypatch.setenv("OPRUNTIME_CHECK", "1")
-    assert kernels_in(compare(step_of("r.beta(1, 2, 2), r.normal(x * 2)"), RandomState))
+    assert kernels_in(compare(step_of("r.wald(1, 2, 2), r.normal(x * 2)"), RandomState))

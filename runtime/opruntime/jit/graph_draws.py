@@ -29,7 +29,8 @@ _BIT_GENERATORS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.r
 # Arguments that reach each of a method's kernels, and the branches in those.
 _EXAMPLES: dict[str, list[tuple[Any, ...]]] = {
     **{name: [(33,)] for name in ("random", "random_sample", "rand", "standard_normal", "randn", "permutation")},
-    **{name: [(0.3, 1.7, 33)] for name in ("normal", "uniform", "gumbel", "laplace")},
+    **{name: [(0.3, 1.7, 33)] for name in ("normal", "uniform", "gumbel", "laplace", "lognormal", "gamma", "beta")},
+    **{name: [(np.linspace(0, 40, 33),)] for name in ("exponential", "poisson")},
     **{name: [(-3, 90, 9, np.int8), (1, np.array([1 << 40, 5, 99]))] for name in ("integers", "randint")},
     "binomial": [(50, np.linspace(0, 1, 17))],
     "choice": [(9, 5), (9, 7, False), (10_001, 201, False), (3, 9, True, [0.2, 0.7, 0.1])],

@@ -27,6 +27,7 @@ from opruntime.tracing.tensor import Tensor, is_tensor, read, wrap, write
 _BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 _FILL_SUFFIXES = {_FLOAT64: "", np.dtype(np.float32): "_f"}
 _MOST_TRIALS_BY_INVERSION = 60  # whatever the chance
+_LARGEST_POISSON_MEAN = 2.0**63 - 10 * 2.0**31.5
 
 Drawn = tuple[Tensor, bool]  # with whether NumPy gives a Python number in its place
 
@@ -131,6 +132,12 @@ class _Shared:
     def laplace(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Drawn:
         return self._scaled("laplace", loc, scale, size)
 
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Drawn:
+        lam = _parameter(lam, _FLOAT64)
+        shape = _shape(size, lam)
+        mean = _checked("poisson", _operand(lam, _FLOAT64, shape), (lam >= 0) & (lam <= _LARGEST_POISSON_MEAN))
+        return self._result(self._draw("poisson", "poisson", shape, INDEX, mean), size)
+
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Drawn:
         low = _parameter(low, _FLOAT64)
         width = _parameter(high, _FLOAT64) - low
@@ -200,6 +207,20 @@ class Generator(_Shared):
     random = partialmethod(_Shared._standard, "uniform")
     standard_normal = partialmethod(_Shared._standard, "normal")
 
+    def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Drawn:
+        return self._scaled("lognormal", mean, sigma, size)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Drawn:
+        shape = _parameter(shape, _FLOAT64)
+        return self._scaled("gamma", shape, scale, size, _is_nonnegative(shape))
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Drawn:
+        return self.gamma(1.0, scale, size)
+
+    def beta(self, a: Any, b: Any, size: Any = None) -> Drawn:
+        a, b = _parameter(a, _FLOAT64), _parameter(b, _FLOAT64)
+        return self._scaled("beta", a, b, size, a > 0, b > 0)
+
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: Any = False
     ) -> Drawn:
@@ -238,6 +259,12 @@ class RandomState(_Shared):
 
     def randn(self, *sizes: Any) -> Drawn:
         return self.standard_normal(sizes or None)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Drawn:
+        scale = _parameter(scale, _FLOAT64)
+        shape = _shape(size, scale)
+        mean = _checked("exponential", _operand(scale, _FLOAT64, shape), _is_nonnegative(scale))
+        return self._result(self._draw("exponential_by_inversion", "", shape, _FLOAT64, mean), size)
 
     def randint(self, low: Any, high: Any = None, size: Any = None, dtype: Any = int) -> Drawn:
         return self._integers(low, high, size, dtype, False)
