@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "gemm_serial.h"
-#include "gemm_tiny.h"
+#include "gemm_small.h"
 
 namespace gemm {
 namespace {
@@ -52,11 +52,11 @@ OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
         return rows * (round_up(problem.columns, kDotColumns) * (depth / lanes * (rows == 1 ? 1 : 0.6) + 4) +
                        depth * per_copy);
     }
-    const double per_multiply = vectors == 1 ? 0.7 : 0.5;  // a narrow tile waits for its own sums
+    const double per_multiply = vectors == 1 ? 0.6 : 0.5;  // a narrow tile waits for its loads
     const bool b_has_rows = problem.packed.data || problem.b.column_stride == 1;
     const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes;
     const double per_read = b_has_rows ? 1.5 : b_transposes ? 3 : lanes;
-    const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 4 : 1;
+    const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 2 : 1;
     // Each line of a large transposed a comes from far away, and no prefetcher foresees it.
     const bool a_is_scattered = problem.a.column_stride != 1 && rows * depth * sizeof(T) > kLevel2Bytes;
     const double scattered_reads =
@@ -73,8 +73,7 @@ public:
         : first(first_problem<T>(arguments)), axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
-        is_transposed_ = !first.packed.data && !is_tiny(first) && !is_one_panel(first) &&
-                         cycles(first.transposed()) < 0.9 * cycles(first);
+        is_transposed_ = !first.packed.data && !is_small(first) && cycles(first.transposed()) < 0.9 * cycles(first);
         if (is_transposed_) first = first.transposed();
     }
 
@@ -90,6 +89,17 @@ public:
             problem.out.addend.data += place * along.addend;
         }
         return problem;
+    }
+
+    // Calls visit(a problem, a count, the steps) for each run of evenly spaced problems among these.
+    template <class Visit>
+    void for_each_run(Range some, const Visit& visit) const {
+        const Arguments::BatchAxis last = rank_ == 0 ? Arguments::BatchAxis{1} : axes_[rank_ - 1];
+        const Steps steps{is_transposed_ ? last.b : last.a, is_transposed_ ? last.a : last.b, last.c, last.addend};
+        for (int64_t index = some.begin, length; index < some.end; index += length) {
+            length = std::min(some.end - index, last.size - index % last.size);
+            visit((*this)[index], length, steps);
+        }
     }
 
     Problem<T> first;
@@ -268,21 +278,16 @@ __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
     if (batch.count == 0 || first.rows == 0 || first.columns == 0) return kDone;
     const double nanoseconds = batch.count * cycles(first) / kCyclesPerNanosecond;
     const int64_t threads = threads::worthwhile(nanoseconds);
+    const threads::Expected duration(nanoseconds);
     if (batch.count == 1 && is_symmetric(first)) return multiply_symmetric(first, threads);
     const int64_t pieces = threads == 1 ? 1 : threads::pieces(nanoseconds / threads);
     if (batch.count % threads == 0 || batch.count >= 4 * threads) {
         const int64_t tasks = std::min(batch.count, threads * pieces);
         return run_tasks<T>(tasks, [batch, tasks](int64_t task, Scratch<T>& scratch) {
             const Range some = threads::share(batch.count, task, tasks);
-            const auto problem_at = [&](int64_t index) __attribute__((always_inline)) { return batch[index]; };
-            if (is_one_panel(batch.first)) {
-                scratch.in_panels = {};
-                multiply_panel_stack(batch.first, some, problem_at, scratch.panels);
-            } else if (is_tiny(batch.first)) {
-                multiply_tiny_stack(batch.first, some, problem_at);
-            } else {
-                for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
-            }
+            if (is_small(batch.first))
+                return batch.for_each_run(some, [](const auto&... run) { multiply_small(run...); });
+            for (int64_t index = some.begin; index < some.end; ++index) multiply_serially(batch[index], scratch);
         });
     }
     const Grid shares = choose_grid(first, threads, batch.count == 1 && !first.packed.data);
@@ -293,8 +298,8 @@ __attribute__((noinline)) int multiply_batch(const Arguments& arguments) {
 template <class T>
 int multiply(const Arguments& arguments) {
     const Problem<T> problem = first_problem<T>(arguments);
-    if (arguments.batch_rank != 0 || !is_tiny(problem)) return multiply_batch<T>(arguments);
-    multiply_tiny_stack(problem, {0, 1}, [&](int64_t) { return problem; });
+    if (arguments.batch_rank != 0 || !is_small(problem)) return multiply_batch<T>(arguments);
+    multiply_small(problem, 1, {});
     return kDone;
 }
 

@@ -74,7 +74,7 @@ constexpr int64_t strip_stride(int64_t depth) { return kTileRows * depth + 16; }
 // Copies strips of a so that the elements of each column of a strip are adjacent.
 template <class T>
 void pack_strips(Matrix<const T> a, int64_t rows, int64_t depth, T* to) {
-    for_each_strip_height(rows, [&](int64_t strips, int64_t height) {
+    for_each_strip_height<kTileRows>(rows, [&](int64_t strips, int64_t height) {
         const bool moves_whole_columns = a.row_stride == 1 && height == kTileRows;
         for (int64_t level = 0; level < depth; ++level) {
             for (int64_t row = 0; row < strips * height; row += 64 / sizeof(T))

@@ -21,6 +21,14 @@ constexpr int64_t kLevel1Bytes = 24 * 1024;
 constexpr int64_t kLevel2Bytes = (simd::kVectorBytes == 64 ? 512 : 224) * 1024;
 constexpr int64_t kLevel3Bytes = 6 << 20;
 
+// Whether `count` lines that are `stride` elements apart can stay in the level 1 cache together.
+// Strides with a large power of two in them reach only a few of its sets.
+template <class T>
+bool stays_in_level_1(int64_t count, int64_t stride) {
+    const int64_t bytes = stride * int64_t{sizeof(T)};
+    return count * std::clamp<int64_t>(bytes & -bytes, 64, 4096) <= kLevel1Bytes;
+}
+
 // The length of the fewest equal pieces of `size` that are at most `limit` long.
 inline int64_t even_piece(int64_t size, int64_t limit, int64_t grain) {
     return size <= limit ? size : round_up(ceil_div(size, ceil_div(size, limit)), grain);
@@ -51,13 +59,18 @@ struct Output {
     }
     Output transposed() const { return {c.transposed(), addend.transposed(), relu}; }
 
+    // The tiles can then store it themselves.
+    bool has_adjacent_columns() const { return c.column_stride == 1 && (!addend.data || addend.column_stride == 1); }
+
     // The output of one of several products that are summed.
     Output term(bool first, bool last) const {
         return {c, first ? addend : Matrix<const T>{c.data, c.row_stride, c.column_stride}, relu && last, diagonal};
     }
 };
 
-// A constant b that was packed ahead of time: all panels of its first block of rows, then of the next.
+constexpr int64_t kBlockDepth = 512;
+
+// A b that was packed beforehand: all panels of its first block of rows, then of the next.
 template <class T>
 struct Packed {
     const T* data;  // null if there is none

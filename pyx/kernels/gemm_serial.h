@@ -12,19 +12,10 @@ namespace gemm {
 
 constexpr int64_t kScatterBytes = 256 * 1024;
 
-constexpr int64_t kBlockDepth = 512;
 constexpr int64_t kBandRows = 8 * kTileRows;  // the rows of a that are packed, or of c that are staged, together
 constexpr int64_t kFewRows = 4 * kTileRows;   // with so few, reading b takes as long as multiplying by it
 
-// Whether `count` lines that are `stride` elements apart can stay in the level 1 cache together.
-// Strides with a large power of two in them reach only a few of its sets.
-template <class T>
-bool stays_in_level_1(int64_t count, int64_t stride) {
-    const int64_t bytes = stride * int64_t{sizeof(T)};
-    return count * std::clamp<int64_t>(bytes & -bytes, 64, 4096) <= kLevel1Bytes;
-}
-
-// Lays out a constant b as `Packed` describes.
+// Lays out b as `Packed` describes.
 template <class T>
 void pack_whole(Matrix<const T> b, int64_t depth, int64_t columns, T* to) {
     const int64_t block_depth = even_piece(depth, kBlockDepth, simd::kGroup<T>);
@@ -67,29 +58,28 @@ void finish_staged(Scratch<T>& scratch, int64_t rows, int64_t columns, const Out
     }
 }
 
-// A band of rows times a block of b. `tiles` describes the block. If that is not packed, its ragged edge is.
+// A band of rows times a block of b. `tiles` describes the block, but for a ragged edge that is packed apart.
 template <class T>
 OPRUNTIME_INLINE void multiply_band(Tiles<T>& tiles, Matrix<const T> a, int64_t rows, int64_t columns,
                                     int64_t first_column, const Output<T>& out, const T* packed_edge,
                                     Scratch<T>& scratch) {
     constexpr int64_t panel = kPanel<T>, lanes = simd::kLanes<T>;
-    const bool stores_directly = out.c.column_stride == 1 && (!out.addend.data || out.addend.column_stride == 1);
+    const bool is_staged = !out.has_adjacent_columns();
     const T* const b = tiles.b;
     const int64_t b_row_stride = tiles.b_row_stride;
     for (int64_t column = first_column, width; column < columns; column += tiles.panels * width) {
         const int64_t skipped = column % panel;
         width = std::min(panel - skipped, columns - column);
-        const bool is_ragged = width % lanes != 0, is_staged = is_ragged || !stores_directly;
         tiles.panels = is_staged || width < panel ? 1 : (columns - column) / panel;
         tiles.a = a;
-        tiles.b = b + column / panel * tiles.b_panel_stride + skipped;
-        if (is_ragged && packed_edge) tiles.b = packed_edge + skipped, tiles.b_row_stride = panel;
+        tiles.b = b + column / panel * tiles.panel_steps.b + skipped;
+        if (packed_edge && width % lanes != 0) tiles.b = packed_edge + skipped, tiles.b_row_stride = panel;
         tiles.c = is_staged ? scratch.staged : out.c.data + column;
         tiles.c_stride = is_staged ? panel : out.c.row_stride;
         tiles.addend = is_staged ? nullptr : out.addend.at(0, column);
         tiles.addend_stride = is_staged ? 0 : out.addend.row_stride;
         tiles.relu = out.relu && !is_staged;
-        multiply_rows(tiles, rows, ceil_div(width, lanes));
+        multiply_rows(tiles, rows, width);
         if (is_staged) finish_staged(scratch, rows, width, out.from(0, column));
     }
     tiles.b = b;
@@ -121,7 +111,7 @@ OPRUNTIME_INLINE Blocking choose_blocking(const Problem<T>& problem) {
     blocking.depth = even_piece(depth, is_shallow ? 32 : deepest, simd::kGroup<T>);
     const bool a_is_scattered = blocking.depth * std::abs(a.column_stride) * size > kScatterBytes;
 
-    // A block of constant b shares the cache with the next, which is fetched meanwhile.
+    // A block of packed b shares the cache with the next, which is fetched meanwhile.
     const int64_t room = !packed.data ? kLevel2Bytes : rows <= kFewRows ? kLevel1Bytes : kLevel2Bytes / 2;
     const int64_t panel_bytes = blocking.depth * panel * size;
     blocking.columns = ceil_div(columns, panel) * panel_bytes <= room
@@ -152,7 +142,7 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
         const Output<T> term = out.term(level == 0, level + levels == depth);
         tiles.a_strip_stride = packs_a ? strip_stride(levels) : 0;
         tiles.b_row_stride = reads_b_in_place ? b.row_stride : panel;
-        tiles.b_panel_stride = reads_b_in_place ? panel : levels * panel;
+        tiles.panel_steps = {0, reads_b_in_place ? panel : levels * panel, panel, panel};
         for (int64_t column = 0; column < columns; column += block_columns) {
             const int64_t width = std::min(block_columns, columns - column);
             const T* packed_edge = nullptr;
@@ -169,7 +159,7 @@ void multiply_blocked(const Problem<T>& problem, Scratch<T>& scratch) {
                 tiles.b = scratch.panels;
             } else {
                 tiles.b = b.at(level, column);
-                if (width % simd::kLanes<T> != 0) {
+                if (!simd::kMasksLoads && width % simd::kLanes<T> != 0) {
                     scratch.pack(b.from(level, column + width - width % panel), levels, width % panel);
                     packed_edge = scratch.panels;
                 }

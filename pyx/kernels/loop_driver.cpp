@@ -222,17 +222,16 @@ private:
 class Launch {
 public:
     explicit Launch(const int64_t* words) : count_(words[0]), first_(reinterpret_cast<const Loop*>(words + 1)) {
-        int64_t total = 0;
         bool has_fixed_parts = false;
         const Loop* loop = first_;
         for (int64_t index = 0; index < count_; ++index, loop = loop->next()) {
             const int64_t time = loop->picoseconds();
-            total += time;
+            total_ += time;
             if (time < kSmallLoop) small_total_ += time;
             else has_fixed_parts |= loop->program->parts != 0;
         }
-        tasks_ = total < kSmallLoop ? 1 : threads::worthwhile(1e-3 * total);
-        if (tasks_ > 1 && !has_fixed_parts) tasks_ *= threads::pieces(1e-3 * total / tasks_ / count_);
+        tasks_ = total_ < kSmallLoop ? 1 : threads::worthwhile(1e-3 * total_);
+        if (tasks_ > 1 && !has_fixed_parts) tasks_ *= threads::pieces(1e-3 * total_ / tasks_ / count_);
     }
 
     int run(Status* status) const { return tasks_ == 1 ? run_alone(status) : run_shared(status); }
@@ -248,6 +247,7 @@ private:
     }
 
     __attribute__((noinline)) int run_shared(Status* status) const {
+        const threads::Expected duration(1e-3 * total_);
         std::mutex mutex;
         int outcome = kDone;
         int64_t first_failed = tasks_;
@@ -291,7 +291,7 @@ private:
 
     int64_t count_;
     const Loop* first_;
-    int64_t small_total_ = 0;
+    int64_t total_ = 0, small_total_ = 0;  // picoseconds
     int64_t tasks_;
 };
 

@@ -66,6 +66,13 @@ OPRUNTIME_INLINE void store(T* to, Vec<T> value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// Whether `FirstLanes::load` is one instruction for floats and doubles, and not a series of copies.
+#if defined(OPRUNTIME_AVX512) || defined(OPRUNTIME_AVX2)
+constexpr bool kMasksLoads = true;
+#else
+constexpr bool kMasksLoads = false;
+#endif
+
 // The first `count` lanes of a vector, for 0 <= count <= kLanes<T>. The memory of the others is never touched.
 template <class T>
 class FirstLanes {

@@ -25,7 +25,7 @@ constexpr auto kTimeBeforeYield = std::chrono::microseconds(100);
 constexpr auto kTimeBeforeSleep = std::chrono::microseconds(500);
 
 int pool_size = 1;
-thread_local bool is_alone = false;
+thread_local Sharing sharing = kAllJobs;
 
 class Spinner {
 public:
@@ -257,7 +257,14 @@ struct Scratch {
 
 int count() { return pool_size; }
 
-bool has_company() { return pool_size > 1 && !is_alone; }
+bool has_company() { return pool_size > 1 && sharing != kNoJobs; }
+
+Expected::Expected(double nanoseconds) : before_(sharing) {
+    constexpr double kLongJob = 12000;
+    if (sharing == kLongJobs && nanoseconds < kLongJob) sharing = kNoJobs;
+}
+
+Expected::~Expected() { sharing = before_; }
 
 void run(int64_t tasks, Task task, const void* body, size_t body_bytes) {
     if (has_company() && tasks > 1 && tasks <= INT32_MAX && pool().try_run(tasks, task, body, body_bytes)) return;
@@ -287,5 +294,4 @@ OPRUNTIME_EXPORT int configure_threads(int count) {
     return size;
 }
 
-// While this is set, the calling thread runs all of its kernels' tasks itself. No result changes.
-OPRUNTIME_EXPORT void work_alone(int alone) { threads::is_alone = alone != 0; }
+OPRUNTIME_EXPORT void set_sharing(int sharing) { threads::sharing = threads::Sharing(sharing); }

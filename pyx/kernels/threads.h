@@ -20,6 +20,20 @@ int count();
 // False if this thread runs all of its kernels' tasks itself.
 bool has_company();
 
+// Which of the calling thread's jobs the pool takes part in. No result depends on it.
+enum Sharing : int { kAllJobs, kLongJobs, kNoJobs };
+
+// While it lasts, this thread's jobs are part of work that would take it about this long. Other jobs count as long.
+class Expected {
+public:
+    explicit Expected(double nanoseconds);
+    ~Expected();
+    Expected(const Expected&) = delete;
+
+private:
+    Sharing before_;
+};
+
 // How many threads pay off for work that takes one thread about this long.
 inline int worthwhile(double nanoseconds) {
     constexpr double kLeastShare = 1200, kHandOver = 150;  // the caller hands out the shares one by one

@@ -44,9 +44,11 @@ def check(rows, depth, columns, dtype, orders=(ROWS,) * 3, addend=None, relu=Fal
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("depth", [5, 130], ids=["tiny", "blocked"])
+@pytest.mark.parametrize("depth", [5, 530], ids=["small", "blocked"])
 def test_every_tile_shape_and_edge(depth, dtype):
-    for rows, columns in itertools.product([1, 2, 3, 4, 5, 6, 7, 9, 13], [1, 3, 8, 10, 16, 23, 32, 45, 50, 64, 88]):
+    for rows, columns in itertools.product(
+        [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 20], [1, 3, 8, 10, 16, 23, 32, 45, 50, 64, 88]
+    ):
         check(rows, depth, columns, dtype, addend="row")
 
 
@@ -107,11 +109,13 @@ def test_a_streamed_product_has_the_same_bits_at_any_alignment_and_counts_an_inf
     assert (results == results[0]).all()
 
 
-@pytest.mark.parametrize("sizes", [(8, 8, 8), (3, 5, 2), (4, 17, 9), (6, 0, 3), (19, 21, 16)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 8, 8), (3, 5, 2), (4, 17, 9), (6, 0, 3), (19, 21, 16), (3, 3, 3), (7, 6, 75)], ids=str
+)
 def test_stacks_of_tiny_products(sizes):
     rng, (rows, depth, columns) = np.random.default_rng(0), sizes
-    for orders in itertools.product([(0, 1, 2), (0, 2, 1)], repeat=3):
-        guards, shapes = Guards(), [(700, rows, depth), (700, depth, columns), (700, rows, columns)]
+    for orders in itertools.product([(0, 1, 2, 3), (1, 0, 3, 2)], repeat=3):
+        guards, shapes = Guards(), [(7, 101, rows, depth), (7, 101, depth, columns), (7, 101, rows, columns)]
         a, b, c = (guards.copy(whole_numbers(rng, s, np.float32), o) for s, o in zip(shapes, orders, strict=True))
         np.testing.assert_array_equal(c, multiply(guards, a, b, c, c))
 

@@ -47,14 +47,15 @@ def test_python_threads_share_the_pool_and_get_the_same_bits():
         assert list(executor.map(repeat, [threaded_product() for _ in range(4)])) == [{expected}] * 4
 
 
-def test_working_alone_gives_the_same_bits():
+@pytest.mark.parametrize("sharing", [1, 2], ids=["long jobs", "no jobs"])
+def test_sharing_fewer_jobs_gives_the_same_bits(sharing):
     multiply = threaded_product()
     expected = multiply()
-    library.LIBRARY.work_alone(True)
+    library.LIBRARY.set_sharing(sharing)
     try:
         assert multiply() == expected
     finally:
-        library.LIBRARY.work_alone(False)
+        library.LIBRARY.set_sharing(0)
 
 
 def test_the_pool_works_again_after_it_has_slept():

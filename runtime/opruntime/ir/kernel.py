@@ -47,6 +47,7 @@ class KernelSpec:
     |--------------|-----------------------|-----------|------------|
     | fused        | what the loops load   | and store | the `Loop`s, independent of each other |
     | matmul       | a, b, maybe an addend | c         | (relu,): c = a @ b + addend, then maximum(c, 0) if relu |
+    | pack         | b                     | panels    | b as the device's products read it: see ir/panels.py |
     | gather       | x, k indices          | out       | out[i..., j...] = x[index0[i...], ..., j...] |
     | scatter      | values, k indices     | x         | (combine,): x[index0[i...], ..., j...] <- values[i..., j...] |
     | scan         | x                     | out       | (ufunc name,): accumulate along the last axis |
@@ -59,7 +60,8 @@ class KernelSpec:
     | host         | the operands          | results   | (the primitive, its sizes); no back end sees it |
 
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two
-    strides is 1. The addend has c's shape and dtype, and may be c itself. Inputs are float32, float64,
+    strides is 1. The addend has c's shape and dtype, and may be c itself. b's panels may come last.
+    Inputs are float32, float64,
     or on a device with `half_matmul` float16 or bfloat16 (accumulated in float32). There it may have TF32 as a
     second attribute.
     gather, scatter: x has any strides. A device that `gathers_in_loops` sees no gather kernel.

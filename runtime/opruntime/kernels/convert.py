@@ -22,6 +22,7 @@ from opruntime.passes.epilogues import fuse_epilogues
 from opruntime.passes.formulas import spell_out
 from opruntime.passes.journals import with_journals
 from opruntime.passes.launches import gather_loops, loop_small_products
+from opruntime.passes.packing import pack_shared_operands
 from opruntime.passes.products import improve_products
 from opruntime.passes.statements import Policy
 from opruntime.primitives.control import Branch, Control, Guard
@@ -36,6 +37,8 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
     lowered, specs = _Converter(device, may_share).convert(graph)
+    if device.panel_bytes and not may_share:
+        specs = pack_shared_operands(specs, device.panel_bytes)
     if graph.writes and device.undoes_writes:
         specs = with_journals(specs, lowered.inputs)
     is_checked = False

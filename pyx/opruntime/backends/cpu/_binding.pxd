@@ -11,7 +11,7 @@ cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, int
 cdef class CpuBinding:
     cdef readonly object stream
     cdef tuple inputs, results
-    cdef size_t work_alone
+    cdef size_t set_sharing
 
     cpdef int enter(self, list arrays) except -1
     cpdef int place_result(self, Py_ssize_t index, tuple shape) except -1

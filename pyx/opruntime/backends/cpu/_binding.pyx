@@ -65,10 +65,10 @@ cdef class CpuBinding:
     The slots own their arrays only during a run.
     """
 
-    def __cinit__(self, inputs, results, size_t work_alone):
+    def __cinit__(self, inputs, results, size_t set_sharing):
         self.inputs = tuple([<DeviceAddress?>slot for slot in inputs])
         self.results = tuple([<DeviceAddress?>slot for slot in results])
-        self.work_alone, self.stream = work_alone, DirectStream()
+        self.set_sharing, self.stream = set_sharing, DirectStream()
 
     cpdef int enter(self, list arrays) except -1:
         cdef Py_ssize_t index
@@ -91,7 +91,7 @@ cdef class CpuBinding:
         return 0
 
     def capture(self, walk):
-        tape = LaunchTape(self.work_alone)
+        tape = LaunchTape(self.set_sharing)
         walk(tape)
         return tape
 

@@ -29,10 +29,10 @@ cdef struct Relocation:
 
 cdef struct Pace:
     bint keeps_gil
-    bint alone  # the pool is left idle
+    int sharing, rival  # which jobs the pool takes part in, and what the next contest tries
     int64_t runs
     int64_t contest, interval  # the run at which the next contest starts, and the wait before it
-    int64_t[2] nanoseconds  # what the contest's timed runs took, with the pool and alone
+    int64_t[2] nanoseconds  # what the contest's timed runs took, as it is and with the rival
 
 
 cdef struct Watch:
@@ -40,7 +40,7 @@ cdef struct Watch:
     int64_t interval, left  # iterations between two looks at the clock, and until the next
 
 
-ctypedef void (*WorkAlone)(int alone) noexcept nogil
+ctypedef void (*SetSharing)(int sharing) noexcept nogil
 
 
 cdef class LaunchTape:
@@ -55,7 +55,7 @@ cdef class LaunchTape:
     cdef dict awaited  # the word of each forward jump, by its target
     cdef bint has_jumps
     cdef Pace pace
-    cdef WorkAlone work_alone
+    cdef SetSharing set_sharing
 
     cdef int link(self, Py_ssize_t first_word) except -1
     cdef int run_calls(self, Status* status) except -1 nogil

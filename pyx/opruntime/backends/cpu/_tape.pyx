@@ -17,7 +17,11 @@ from opruntime.backends.base import Fault
 #
 # Whether threads speed up short kernels depends on how far apart the cores are and on what else they are
 # running, and both change under a running program. So a tape of short kernels holds a contest now and
-# then: it times a round as it is, changes over, lets the caches settle, and times another round.
+# then: it times a round as it is, changes over to another way of sharing, lets the caches settle, and times
+# another round.
+cdef enum:
+    ALL_JOBS, LONG_JOBS, NO_JOBS  # `Sharing` in threads.h
+
 cdef enum:
     ROUND = 4  # runs
     CONTEST = 4 * ROUND
@@ -37,9 +41,10 @@ cdef int64_t nanoseconds() noexcept nogil:
     return <int64_t>now.tv_sec * 1000000000 + now.tv_nsec
 
 
-cdef void end_contest(Pace* pace, bint alone) noexcept nogil:
-    pace.interval = min(4 * pace.interval, GREATEST_INTERVAL) if alone == pace.alone else LEAST_INTERVAL
-    pace.alone = alone
+cdef void end_contest(Pace* pace, bint rival_wins) noexcept nogil:
+    cdef int idle = ALL_JOBS + LONG_JOBS + NO_JOBS - pace.sharing - pace.rival
+    pace.interval = LEAST_INTERVAL if rival_wins else min(3 * pace.interval, GREATEST_INTERVAL)
+    pace.sharing, pace.rival = pace.rival if rival_wins else pace.sharing, idle
     pace.contest = pace.runs + pace.interval
     pace.nanoseconds[0] = pace.nanoseconds[1] = 0
 
@@ -102,9 +107,10 @@ cdef class LaunchTape:
     which might never end, attends to signals between iterations.
     """
 
-    def __cinit__(self, size_t work_alone):
+    def __cinit__(self, size_t set_sharing):
         self.kept, self.labels, self.awaited = {}, {}, {}
-        self.work_alone = <WorkAlone>work_alone
+        self.set_sharing = <SetSharing>set_sharing
+        self.pace.rival = LONG_JOBS
         self.pace.contest = self.pace.interval = LEAST_INTERVAL
 
     def __dealloc__(self):
@@ -176,27 +182,27 @@ cdef class LaunchTape:
     cdef int run_paced(self, Status* status) except -1 nogil:
         cdef Pace* pace = &self.pace
         cdef int64_t in_contest = pace.runs - pace.contest
-        cdef bint alone = pace.alone != (in_contest >= ROUND)
+        cdef int sharing = pace.rival if in_contest >= ROUND else pace.sharing
         cdef bint is_timed = pace.runs < ROUND or in_contest >= 0
         cdef int64_t start = nanoseconds() if is_timed else 0
         cdef int outcome
-        if alone:
-            self.work_alone(True)
+        if sharing != ALL_JOBS:
+            self.set_sharing(sharing)
         try:
             outcome = self.run_calls(status)
         finally:
-            if alone:
-                self.work_alone(False)
+            if sharing != ALL_JOBS:
+                self.set_sharing(ALL_JOBS)
         if outcome != kDone:
             return outcome
         cdef int64_t elapsed = nanoseconds() - start if is_timed else 0
         pace.runs += 1
         if pace.runs <= ROUND:
             pace.keeps_gil = elapsed < BRIEF_TAPE_NANOSECONDS and not self.has_jumps
-        elif in_contest == 0 and not alone and elapsed > SHORT_KERNEL_NANOSECONDS * self.call_count:
+        elif in_contest == 0 and sharing == ALL_JOBS and elapsed > SHORT_KERNEL_NANOSECONDS * self.call_count:
             end_contest(pace, False)
         elif 0 <= in_contest < ROUND or in_contest >= CONTEST - ROUND:
-            pace.nanoseconds[alone] += elapsed
+            pace.nanoseconds[in_contest >= ROUND] += elapsed
             if in_contest == CONTEST - 1:
                 end_contest(pace, pace.nanoseconds[True] < pace.nanoseconds[False])
         return kDone

@@ -12,7 +12,7 @@ from opruntime.backends.cpu import indexing, journals, library, memory, numpy_ro
 from opruntime.backends.cpu._binding import CpuBinding, address, view
 from opruntime.backends.cpu._tape import JUMP
 from opruntime.backends.cpu.loops import fused_kernels
-from opruntime.backends.cpu.matmul import matmul_kernel
+from opruntime.backends.cpu.matmul import PANEL_BYTES, matmul_kernel, pack_kernel
 from opruntime.ir.graph import Node
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 from opruntime.ir.symbolic import Symbol
@@ -30,6 +30,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "save": journals.save_kernel,
     "forget": journals.forget_kernel,
     "matmul": matmul_kernel,
+    "pack": pack_kernel,
     "scatter": indexing.scatter_kernel,
     "scan": indexing.scan_kernel,
     "ordered_product": indexing.ordered_product_kernel,
@@ -59,6 +60,7 @@ class CpuDevice(Device):
     xp = np
     sums_columns = gathers_in_loops = captures_jumps = joins_small_loops = undoes_writes = reads_sizes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
+    panel_bytes = PANEL_BYTES
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
     allocate, address, view = staticmethod(memory.allocate), staticmethod(address), staticmethod(view)
 
@@ -89,7 +91,7 @@ class CpuDevice(Device):
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
     ) -> CpuBinding:
-        return CpuBinding(inputs, results, library.kernel("work_alone"))
+        return CpuBinding(inputs, results, library.kernel("set_sharing"))
 
     def upload(self, array: Array) -> Array:
         return array if isinstance(array, np.ndarray) else array.get()

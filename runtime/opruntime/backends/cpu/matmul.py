@@ -9,22 +9,21 @@ from opruntime.backends.cpu import memory
 from opruntime.backends.cpu._binding import address
 from opruntime.backends.cpu.library import LIBRARY, single_launch
 from opruntime.ir.kernel import Home, KernelSpec, Ref
+from opruntime.ir.panels import PANELS, panel_count
 from opruntime.ir.symbolic import Size, product
 
-_PANEL_BYTES: int = LIBRARY.gemm_panel_bytes()
+PANEL_BYTES: int = LIBRARY.gemm_panel_bytes()
 _slabs = memory.Slabs()
 
 
 class _PackedWeights:
     """A constant right operand, laid out as the kernel reads it fastest."""
 
-    def __init__(self, b: Ref, matrix: tuple[int, ...]) -> None:
+    def __init__(self, b: Ref, count: int) -> None:
         self.source = b.buffer.contents  # its id is in the cache's key, and must not be reused
-        depth, columns, row_stride, column_stride, offset = matrix
-        itemsize = b.dtype.itemsize
-        self.panels = _slabs.allocate(depth * -(-columns * itemsize // _PANEL_BYTES) * _PANEL_BYTES)
-        start = address(self.source) + offset * itemsize
-        words = (start, row_stride, column_stride, depth, columns, address(self.panels))
+        self.panels = _slabs.allocate(count * b.dtype.itemsize)
+        start = address(self.source) + b.offset * b.dtype.itemsize
+        words: tuple[Any, ...] = (start, *b.strides[-2:], *b.shape[-2:], address(self.panels))
         LIBRARY[f"pack_{b.dtype.name}"]((ctypes.c_int64 * len(words))(*words), None)
 
 
@@ -33,16 +32,15 @@ _packed: WeakValueDictionary[tuple, _PackedWeights] = WeakValueDictionary()
 
 def _packed_weights(b: Ref, c: Ref) -> _PackedWeights | None:
     """The graphs and nodes that use one constant share one packed copy."""
-    if b.buffer.home is not Home.CONSTANT or c.strides[-1] != 1:
+    if b.buffer.home is not Home.CONSTANT or not (count := panel_count(b, c, PANEL_BYTES)):
         return None
-    matrix: tuple[Any, ...] = (*b.shape[-2:], *b.strides[-2:], b.offset)
-    is_batched = any(size != 1 and stride != 0 for size, stride in zip(b.shape[:-2], b.strides, strict=False))
-    if is_batched or not all(type(number) is int for number in matrix) or 0 in b.shape or 0 in b.strides[-2:]:
-        return None
-    if matrix[1] * b.dtype.itemsize < _PANEL_BYTES:  # its panel would be mostly padding
-        return None
-    key = (id(b.buffer.contents), *matrix)
-    return _packed.get(key) or _packed.setdefault(key, _PackedWeights(b, matrix))
+    key = (id(b.buffer.contents), *b.shape[-2:], *b.strides[-2:], b.offset)
+    return _packed.get(key) or _packed.setdefault(key, _PackedWeights(b, count))
+
+
+def pack_kernel(spec: KernelSpec) -> KernelMod:
+    (b,), (panels,) = spec.inputs, spec.outputs
+    return single_launch(f"pack_{b.dtype.name}", [b, *b.strides[-2:], *b.shape[-2:], panels], panels.buffer.count)
 
 
 def matmul_kernel(spec: KernelSpec) -> KernelMod:
@@ -50,9 +48,12 @@ def matmul_kernel(spec: KernelSpec) -> KernelMod:
     if c.dtype.name not in ("float32", "float64"):
         raise TypeError(f"matmul: the CPU has no kernel for {c.dtype}")
     packed = _packed_weights(b, c)
+    panels: Size | Ref = address(packed.panels) if packed else 0
+    if addends and addends[-1].buffer.format == PANELS:
+        panels = addends.pop()
     operands = [a, b, c, addends[0] if addends else None]
     batch_axes = [axis for axis, size in enumerate(c.shape[:-2]) if size != 1]
-    words: list[Size | Ref] = [*c.shape[-2:], a.shape[-1], int(relu), address(packed.panels) if packed else 0]
+    words: list[Size | Ref] = [*c.shape[-2:], a.shape[-1], int(relu), panels]
     for operand in operands:
         words += [operand, *operand.strides[-2:]] if operand else [0, 0, 0]
     words.append(len(batch_axes))
