@@ -29,9 +29,9 @@ from opruntime.backends.cpu.library import runnable_instruction_sets
 from support import poison, twin_runs
 from support.python_loops import LoopWriter
 from support.python_programs import CALLS, Writer, shortened
-from support.random_checks import MODES, ROUNDING_MODES, check, check_training
+from support.random_checks import LOOPING_MODES, MODES, ROUNDING_MODES, check, check_training
 from support.random_networks import Network
-from support.random_programs import RandomProgram, RoundedProgram
+from support.random_programs import LoopingProgram, RandomProgram, RoundedProgram
 
 BATCH = 500  # seeds in a row that share a process, and so an instruction set
 SECONDS_FOR_A_PROGRAM = 120
@@ -68,8 +68,8 @@ def try_python_program(writer, dynamic, seed):
     return f"{source}\n{difference(source)}"
 
 
-def array_trials(kind, modes):
-    return {mode: partial(try_array_program, kind, 32, partial(check, mode=mode)) for mode in modes}
+def array_trials(kind, modes, most_lines=32):
+    return {mode: partial(try_array_program, kind, most_lines, partial(check, mode=mode)) for mode in modes}
 
 
 def python_trials(writer):
@@ -80,6 +80,7 @@ def python_trials(writer):
 KINDS = {
     "arrays": array_trials(RandomProgram, MODES),
     "rounding": array_trials(RoundedProgram, ROUNDING_MODES),
+    "array_loops": array_trials(LoopingProgram, LOOPING_MODES, 10),
     "networks": {"training": partial(try_array_program, Network, 10, check_training)},
     "statements": python_trials(Writer),
     "loops": python_trials(LoopWriter),

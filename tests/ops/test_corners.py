@@ -17,6 +17,7 @@ ROWS = [
     Row(lambda x: np.var(x, dtype=int), Array(5, low=0, high=9)),
     Row(lambda x: np.var(x, dtype=float), Array(5, dtype="complex128")),
     Row(lambda x: (np.add.at(x, [0, 0], -1), np.multiply.at(x, [1], 300)), BYTES, raises=PAST_THE_DTYPE),
+    Row(lambda x: np.tile(np.broadcast_to(x, (0, 4)), 2).fill(1), BYTES, raises=ValueError),
     Row(lambda x: np.add.outer(300, x), BYTES, raises=PAST_THE_DTYPE),
     Row(lambda x, y: np.linspace(x, y, 3), np.array([np.inf, 1, 2]), np.array([np.inf, 1, 4])),
     Row(lambda x: (np.add.at(x, [0, 0], 1), np.subtract.at(x, [1], 2**62)), np.uint64([2**63 + 5, 2**63 + 5])),

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import opruntime as rt
 from support.arrays import assert_same_bits, to_device, to_host
-from support.random_programs import ERRORS, RoundedProgram
+from support.random_programs import ERRORS, LoopingProgram, RoundedProgram
 
 STEPS = (1e-8, -1e-8)  # so short that they all but never cross a rectifier's kink
 
@@ -54,6 +54,7 @@ MODES = {
     "eager": eagerly,
 }
 ROUNDING_MODES = ["replayed", "dynamic", "hidden", "eager"]
+LOOPING_MODES = ["replayed", "dynamic"]
 
 
 def overlaps(arrays):
@@ -79,7 +80,7 @@ def check(program, mode, device="cpu"):
         try:
             wanted = program.function(*theirs)
         except ERRORS:
-            assert call, "the first call is the one that the program was written for"
+            assert call or isinstance(program, LoopingProgram), "it was written for the first call and turn"
             if device != "cpu":  # a GPU may report a bad index only at a later call
                 continue
             with pytest.raises(ERRORS):

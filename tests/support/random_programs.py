@@ -232,7 +232,7 @@ class RandomProgram:
         for line_seed in line_seeds:
             self._add_line(Random(f"{seed} {line_seed}"), names, scope)
         returned = [names[-1], *(name for name in names[:-1] if rng.random() < 0.2)]
-        lines = [f"def step({', '.join(_PARAMETERS)}):", *self.lines, f"return [{', '.join(returned)}]"]
+        lines = [f"def step({', '.join(_PARAMETERS)}):", *self._body(rng, returned)]
         self.source = "\n    ".join(lines)
         scope = dict(_GLOBALS)
         exec(compile(self.source, "<random program>", "exec"), scope)
@@ -251,6 +251,9 @@ class RandomProgram:
         if self.alias:
             arrays[2] = eval(self.alias, {"v0": arrays[0].copy("K") if is_last else arrays[0]})
         return [*arrays, rng.integers(-2, 2, 2), call // 2]
+
+    def _body(self, rng, returned):
+        return [*self.lines, f"return [{', '.join(returned)}]"]
 
     def _values(self, rng, shape):
         return rng.integers(-4, 5, shape)
@@ -288,6 +291,19 @@ class RandomProgram:
                 exec(self.lines[-1], scope)
                 names.append(name)
                 return
+
+
+class LoopingProgram(RandomProgram):
+    """Its lines are the body of a loop that is long enough to roll. Each turn leaves the arguments small again."""
+
+    families = tuple(family for family in _FAMILIES if family not in (_WITH_THE_HOST, _IMAGES))
+
+    def _body(self, rng, returned):
+        changes = ["v0 += turn % 3", "v1 -= 1", "index = (index + turn) % 3 - 1", "t = turn % 2", "v2[...] = -v2"]
+        resets = [f"np.clip({name}, -4, 4, out={name})" for name in _PARAMETERS[:3]]
+        turn = [*self.lines, f"total = total + ({returned[0]} % 3).sum()", *rng.sample(changes, 2), *resets]
+        loop = [f"for turn in range({rng.choice(['30', '41', '30 + t'])}):", *(f"    {line}" for line in turn)]
+        return ["total = np.float64(0)", *loop, f"return [total, {', '.join(returned)}]"]
 
 
 class RoundedProgram(RandomProgram):

@@ -44,6 +44,8 @@ def tile(A: Any, reps: Any) -> Tensor:
     if all(count == 1 for count in counts):
         return tensor
     pairs = list(zip((1,) * (tensor.ndim - len(counts)) + counts, tensor._layout.shape, strict=True))
+    if is_tensor(A) and not A.flags.writeable and holds(product(tensor._layout.shape), operator.eq, 0):
+        return A.reshape(tuple(map(product, pairs)))  # NumPy does not copy an empty array, so this is read-only too
     spread = reshape(read(tensor), tuple([size for _, own in pairs for size in (1, own)]))
     copies = broadcast_to(spread, tuple([size for pair in pairs for size in pair]))
     return wrap(reshape(copies, tuple(map(product, pairs))))
