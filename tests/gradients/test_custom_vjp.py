@@ -130,3 +130,8 @@ def test_misuse_is_refused():
         rt.custom_vjp(3)
     with pytest.raises(TypeError, match="nondiff_argnums"):
         rt.grad(with_rule(np.sin, np.sin, np.sin, nondiff_argnums=(1,)))(1.0)
+
+
+def test_a_rule_for_a_ufunc_replays():
+    scaled = with_rule(np.multiply, lambda x, y: (x * y, y), lambda y, g: (2 * g * y, None))
+    assert rt.jit(rt.grad(lambda x: scaled(x, X).sum()), strict=True)(X.copy()).tolist() == (2 * X).tolist()

@@ -63,7 +63,7 @@ def _innermost_tape_of(arguments: Any) -> Any:
 def _by_position(function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """As in JAX, `fwd` gets the defaults too. Those of a ufunc, such as `out`, are not meant."""
     try:
-        signature = None if isinstance(function, np.ufunc) else inspect.signature(function)
+        signature = None if isinstance(inspect.unwrap(function), np.ufunc) else inspect.signature(function)
     except ValueError:
         signature = None
     if signature is None:
