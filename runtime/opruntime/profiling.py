@@ -119,8 +119,8 @@ def profile(
         KernelTime(
             node.op,
             seconds,
-            _bytes(node, value),
-            _flops(node, value),
+            0 if node.reads_sizes else _bytes(node, value),
+            0 if node.reads_sizes else _flops(node, value),
             "{}:{}".format(*node.line) if node.line else "",
         )
         for node, seconds in best.items()

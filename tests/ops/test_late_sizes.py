@@ -115,6 +115,28 @@ def test_the_cpu_reads_bounded_sizes_itself(function, dynamic):
     assert not needs_host(jitted, x, np.array(bounds)) and jitted.cache_info().traces == 1
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b: (x[a:b] * 2, x[x > 0], np.nonzero(x[:b] > 0), x[a:b, ::-1]),
+        lambda x, a, b: (np.arange(a % 9), np.zeros((b % 4, 2)), np.bincount(x[x > 0].astype(int))),
+        lambda x, a, b: rt.scan(lambda rows, x: (rows + x[x > 0].sum(), None), x[a:b] + 0, x)[0],
+        lambda x, a, b: rt.cond(a < b, np.exp, np.negative, x[a:b]),
+    ],
+)
+def test_a_result_of_a_new_size_is_neither_planned_nor_captured_again(function, monkeypatch):
+    def step(x, bounds):
+        return function(x, bounds[0], bounds[1])
+
+    jitted = rt.jit(step, strict=True)
+    for turn, bounds in enumerate(BOUNDS[:5]):
+        assert_same_outcome(jitted, step, (samples()[turn % 4], np.array(bounds)))
+        if turn == 1:
+            monkeypatch.setattr(rt.Executor, "prepare", None)
+    monkeypatch.undo()
+    assert "allocate" in str(jitted.profile(samples()[0], np.array(BOUNDS[0])))
+
+
 def test_a_size_that_a_gradient_assumed_is_checked_on_the_device():
     gradient = rt.jit(rt.grad(lambda x, y, bounds: (x[bounds[0] : bounds[1]] * y).sum()), strict=True)
     x, y = np.ones(6), np.array([1.0, 2.0])

@@ -111,17 +111,17 @@ class KernelGraph:
                 node.spec, node.kernel = spec, kernel
                 self._nodes.append(node)
         if any(spec.op == "jump" or spec.names == ["read_size"] for spec in specs):
-            self._leave_less_to_host([*lowered.inputs, *self._results])
+            self._leave_less_to_host(lowered.inputs)
         writers = {ref.buffer: NodeOutput(n, i) for n in self._nodes for i, ref in enumerate(n.spec.outputs)}
         self.outputs = [writers[ref.buffer] for ref in self._results if ref.buffer in writers]
         return self._inputs + self._nodes
 
-    def _leave_less_to_host(self, ends: list[Ref]) -> None:
+    def _leave_less_to_host(self, inputs: list[Ref]) -> None:
         from opruntime.kernels import device_sizes, small_loops  # most steps never load them
 
         device, cells = self.device, {}
         if device.reads_sizes and not self._reports_sizes:
-            cells = device_sizes.keep_sizes_on_device(self._nodes, ends, self.checks, device)
+            cells = device_sizes.keep_sizes_on_device(self._nodes, inputs, self._results, self.checks, device)
         if cells:
             self.checks.append(Check(OverflowError, "a size does not fit in 64 bits", None))
         if device.joins_small_loops:

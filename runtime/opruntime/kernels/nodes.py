@@ -15,6 +15,7 @@ class KernelNode:
 
     spec: KernelSpec  # what it computes, once its kernel is selected
     kernel: KernelMod  # and how
+    reads_sizes = False  # from the device, so that the host knows only bounds on its shapes
     # In a hand-built graph: the nodes that it reads, those that it only runs after, and the dtype that an input takes.
     producers: tuple["KernelNode", ...] = ()
     awaited: tuple["KernelNode", ...] = ()

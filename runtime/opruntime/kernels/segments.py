@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from opruntime.backends import device_of
@@ -14,6 +14,7 @@ from opruntime.ir.symbolic import compile_expressions
 from opruntime.kernels._replay import Segment
 from opruntime.kernels.nodes import KernelNode
 from opruntime.kernels.plan import Plan
+from opruntime.primitives.host import Allocate
 
 
 def split(order: list[KernelNode], plan: Plan, binding: Binding, *, captures: bool) -> list[Segment]:
@@ -25,7 +26,9 @@ def split(order: list[KernelNode], plan: Plan, binding: Binding, *, captures: bo
         nodes, spec = order[start:stop], order[start].spec
         atoms = plan.atoms_of(nodes)
         bind: Any = None
-        if spec.op == "host":
+        if spec.op == "host" and isinstance(spec.attributes[0], Allocate):
+            bind = partial(_bind_allocation, spec, plan, binding)
+        elif spec.op == "host":
             call = _HostCall(nodes[0], plan, binding)
             bind = call.bind
             if call.primitive.defines:  # it finds its own sizes too late for a key
@@ -67,6 +70,18 @@ def _bind_jump(spec: KernelSpec, plan: Plan, binding: Binding) -> Callable[[], b
         return bool(condition()) is when
 
     return is_taken
+
+
+def _bind_allocation(spec: KernelSpec, plan: Plan, binding: Binding) -> Callable[[], None]:
+    table, ranks = _viewer(spec.inputs[0], plan)(), spec.attributes[0].ranks
+    ends = pairwise(accumulate(ranks.values(), initial=0))
+    shapes = [(index, table[start:stop]) for index, (start, stop) in zip(ranks, ends, strict=True)]
+
+    def allocate() -> None:
+        for index, shape in shapes:
+            binding.place_result(index, tuple(shape.tolist()))
+
+    return allocate
 
 
 class _HostCall:

@@ -106,6 +106,15 @@ class ReadNumber(HostPrimitive):
         return [self.defines[0].kind(array)]
 
 
+class Allocate(HostPrimitive):
+    """Allocates the graph's results with these indices and ranks. Its operand holds their shapes, end to end."""
+
+    name = "allocate"
+
+    def __init__(self, ranks: dict[int, int]) -> None:
+        self.ranks = ranks
+
+
 class Scalar(HostPrimitive):
     """A 0-d array of its one late expression."""
 
