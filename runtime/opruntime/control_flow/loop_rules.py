@@ -5,6 +5,7 @@ costly to compute. The backward loop reads those rows and repeats only the eleme
 other, so gradients of any order flow through them, and `passes/idle_results.py` drops the ones that nobody reads.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import Loop, defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, literal, state
 from opruntime.primitives.indexing import GATHER, gather
+from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.views import CARRIED, View, full, mapped, moved, or_zeros, size_value
 
 Values = Sequence[Value]
@@ -72,6 +74,10 @@ def _residuals(body: Program, width: int) -> list[Value]:
     found = body.inputs[:width]
     varying = body.dependents([*found, *(x for node in body.nodes if node.primitive.effect for x in node.outputs)])
     late, recomputed = defined_symbols(body.nodes), 0
+    users = defaultdict(list)
+    for node in body.nodes:
+        for operand in node.operands:
+            users[operand].append(node)
     for node in body.nodes:
         primitive = node.primitive
         recomputed += (primitive is BEGIN_RECOMPUTE) - (primitive is END_RECOMPUTE)
@@ -80,8 +86,15 @@ def _residuals(body: Program, width: int) -> list[Value]:
         is_worth_keeping = (not recomputed and not varying.isdisjoint(node.outputs)) or has_effect(node)
         sizes = symbols_of(expressions_in(tuple([output.shape for output in node.outputs]))) if late else ()
         if is_worth_keeping and not primitive.defines and late.isdisjoint(sizes):
-            found += node.outputs
-    return found
+            found += [_last_sum(node.outputs[0], users)] if primitive is MATMUL else node.outputs
+    return list(dict.fromkeys(found))
+
+
+def _last_sum(term: Value, users: dict[Value, list[Node]]) -> Value:
+    """The gradient of a sum needs no term, so one row can stand for several products and their bias."""
+    while len(found := users[term]) == 1 and found[0].primitive is ew.add and found[0].outputs[0].shape == term.shape:
+        term = found[0].outputs[0]
+    return term
 
 
 def iterate(

@@ -74,9 +74,10 @@ class _Converter:
         if any(isinstance(primitive, Composite) for primitive in primitives):
             graph = spell_out(graph, device.has_kernel)
         if any(isinstance(primitive, Control) for primitive in primitives):
-            from opruntime.passes.loop_rows import carry_rows  # most steps never load it
+            from opruntime.passes.loop_motion import move_out_of_loops  # most steps never load these
+            from opruntime.passes.loop_rows import carry_rows
 
-            graph = carry_rows(graph, device.xp)
+            graph = carry_rows(graph if may_share else move_out_of_loops(graph), device.xp)
         if may_share is None:
             if any(primitive.image_operands for primitive in primitives):
                 from opruntime.passes.convolutions import fuse_into_convolutions  # nor this
