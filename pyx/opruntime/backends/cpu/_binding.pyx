@@ -45,7 +45,7 @@ cdef object array_over(owner, void* start, dtype, int rank, intptr_t* sizes, int
     return array
 
 
-def view(owner, intptr_t start, cnp.dtype dtype not None, tuple shape not None, tuple strides not None):
+def view(owner, intptr_t address, cnp.dtype dtype not None, tuple shape not None, tuple strides not None):
     """A writable array over memory that `owner` keeps alive."""
     cdef intptr_t[MAX_RANK] sizes, steps
     cdef int rank = unpack(shape, sizes)
@@ -54,7 +54,7 @@ def view(owner, intptr_t start, cnp.dtype dtype not None, tuple shape not None, 
     if 0 in shape:
         return np.empty(shape, dtype)  # an empty buffer may have no address
     base = (owner,)  # NumPy would look through an owner that is itself a view
-    return array_over(base, <void*>start, dtype, rank, sizes, steps, cnp.NPY_ARRAY_WRITEABLE)
+    return array_over(base, <void*>address, dtype, rank, sizes, steps, cnp.NPY_ARRAY_WRITEABLE)
 
 
 @cython.final
