@@ -55,7 +55,8 @@ int with_bits(const int64_t* words, Sample sample) {
     int64_t* state = pointer<int64_t>(draw.state);
     int64_t originals[2];
     for (int64_t at = 0; at < draw.link_count; ++at) {
-        originals[at] = std::exchange(state[draw.links[at].from], reinterpret_cast<intptr_t>(state + draw.links[at].to));
+        const Link link = draw.links[at];
+        originals[at] = std::exchange(state[link.from], reinterpret_cast<intptr_t>(state + link.to));
     }
     BitGenerator bits = draw.bits;
     bits.state = state + reinterpret_cast<intptr_t>(bits.state);

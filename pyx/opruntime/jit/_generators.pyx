@@ -16,7 +16,8 @@ def words_of(item, Py_ssize_t first, cnp.npy_intp count):
     """A uint64 array over the object's own memory."""
     if not 0 <= first <= first + count <= (<PyObject*>item).ob_type.tp_basicsize // 8:
         raise ValueError(f"a {type(item).__name__} does not have these words")
-    cdef cnp.ndarray words = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_UINT64, <char*><PyObject*>item + 8 * first)
+    cdef char* start = <char*><PyObject*>item + 8 * first
+    cdef cnp.ndarray words = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_UINT64, start)
     cnp.set_array_base(words, item)
     return words
 

@@ -105,7 +105,7 @@ class _Converter:
         primitive = spec.attributes[0]
         if isinstance(primitive, Guard):
             spec = self._guard(spec, primitive)
-        elif isinstance(primitive, LibraryCall) and primitive.routine:
+        elif isinstance(primitive, LibraryCall) and primitive.routine and self.device.name == "cpu":
             spec = self._linalg(spec, primitive.routine)
         if not isinstance(primitive, Control):
             spec.was_opaque = True
