@@ -4,7 +4,7 @@
 cimport numpy as cnp
 
 from opruntime.primitives._dispatch cimport ThreadState, applied, current
-from opruntime.tracing._recipes cimport Recipe, recipes
+from opruntime.tracing._recipes cimport CALLS_BEFORE_REHEARSAL, Recipe, recipes
 from opruntime.ir._values cimport Node, Value, new_node
 from opruntime.tracing._cache_key cimport CacheKey, push_static
 
@@ -135,12 +135,13 @@ cdef list _terms(Node node, list cotangents, tuple positions, ThreadState thread
         return gradient_terms(node, cotangents, positions)
     _describe(&key, node, positions, registers, None)
     found = recipes.get(&key) if recipes.accepts(&key) else False
-    if found is None or found is True:  # which stands for a rule that has run once
-        named = []
+    if found is None or type(found) is int:  # the number of calls so far
+        named, found = [], (found or 0) + 1
         _describe(&key, node, positions, registers, named)
-        found = found is None or gradient_recipe(node, cotangents[0], positions) or False
+        if found > CALLS_BEFORE_REHEARSAL:
+            found = gradient_recipe(node, cotangents[0], positions) or False
         recipes.put(&key, named, found)
-    if type(found) is bool:
+    if type(found) is not tuple:
         return gradient_terms(node, cotangents, positions)
     (<Recipe?>found[0]).run(registers, thread)
     return [None if place is None else registers[place] for place in found[1]]

@@ -1,6 +1,7 @@
 # cython: auto_pickle=False
 """The part of `jit.tracer` that every operation goes through."""
 
+import builtins
 import operator
 
 import numpy as np
@@ -38,6 +39,10 @@ PLAIN = frozenset({bool, int, float, complex, str, bytes, range, np.finfo, np.ii
 PLAIN |= {type(None), type(...), type(NotImplemented)}
 cdef tuple NUMPY_PLAIN = (np.number, np.bool_, np.dtype)
 cdef frozenset wrappers = frozenset(WRAPPERS)
+
+
+cdef inline _id(item):
+    return <size_t><void*>item
 
 
 cpdef bint is_plain(item) except -1:
@@ -113,7 +118,7 @@ cdef class Operations:
             self.is_undone, self.runs_users_code = True, False
             if self.stop_at is not None and self.number == self.stop_at:
                 raise Stop
-        if self.watched:
+        if self.watched and _may_concern_watched(self, function, operands):
             result = self.call_watching(function, operands, keywords)
         else:
             result = _call(self, function, operands, keywords)
@@ -144,9 +149,19 @@ cdef class Operations:
         return _natively(self, function, arguments, keywords, is_composite)
 
 
+cdef bint _may_concern_watched(Operations t, function, operands) except -1:
+    """A function with a handler of its own does so only through its operands. The exception is `id`."""
+    if _id(function) not in <dict>HANDLERS or function is builtins.id:
+        return True
+    for item in operands:
+        if _id(item) in t.watched or (type(item) is Place and _id((<Place>item).shown) in t.watched):
+            return True
+    return False
+
+
 cdef _call(Operations t, function, arguments, dict keywords):
     function = _value(t, function)
-    handler = (<dict>HANDLERS).get(id(function))
+    handler = (<dict>HANDLERS).get(_id(function))
     if handler is None:
         return t.call_unhandled(function, arguments, keywords)
     return handler(t, *arguments, **keywords) if keywords else handler(t, *arguments)
@@ -154,14 +169,14 @@ cdef _call(Operations t, function, arguments, dict keywords):
 
 cdef _value(Operations t, item):
     if type(item) is not Place:
-        if t.watched and id(item) in t.watched:
+        if t.watched and _id(item) in t.watched:
             t.before_use(item)
         return _value(t, item.target) if type(item) in wrappers else item
     cdef Place place = item
     if place.shown is ABSENT:
         place.shown = t.show(place)
         t.script.shown.append(place)
-    if t.watched and id(place.shown) in t.watched:
+    if t.watched and _id(place.shown) in t.watched:
         t.before_use(place.shown)
     kind = type(place.shown)
     t.state_reads += kind is int or kind is float or kind is Symbolic or isinstance(place.shown, Handle)

@@ -23,7 +23,6 @@ cnp.import_array()
 
 recipes = KeyTable()
 RECIPES = recipes  # those of every rule, gradient rules too
-cdef object SEEN_ONCE = object()
 cdef frozenset STATIC_TYPES = frozenset([int, float, bool, str, type(None), EllipsisType, type, np.ufunc, type(np.sum)])
 cdef frozenset NUMPY_REALS = frozenset([np.float32, np.float64])
 
@@ -134,12 +133,10 @@ cdef class CachedRule:
         if not self.describe_call(arguments, &key, None, slots, thread):
             return self.rule(*arguments)
         recipe = recipes.get(&key)
-        if recipe is None or recipe is SEEN_ONCE:
-            named, slots = [self], []
+        if recipe is None or type(recipe) is int:  # the number of calls so far
+            named, slots, recipe = [self], [], (recipe or 0) + 1
             self.describe_call(arguments, &key, named, slots, thread)
-            if recipe is None:
-                recipe = SEEN_ONCE  # a loop over `x[i]` would never earn back its rehearsals
-            else:
+            if recipe > CALLS_BEFORE_REHEARSAL:
                 recipe = self.rehearse(self.rule, arguments, slots, self.arithmetic) or False
             recipes.put(&key, named, recipe)
         return (<CallRecipe>recipe).run(slots, thread) if type(recipe) is CallRecipe else self.rule(*arguments)

@@ -84,6 +84,9 @@ class CallTracer(Tracer):
 
     def call_unhandled(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         if type(function) is np.ufunc:
+            values = list(map(self.value, arguments))
+            if not keywords and set(map(type, values)) == {Tensor} and rule_for_call(function):
+                return self.natively(function, values)
             return self._call_library(function, arguments, keywords)
         kind = real_type(function)
         if self.skips_reports and (function is print or (kind is FunctionType and _is_logging(function))):

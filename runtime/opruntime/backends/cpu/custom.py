@@ -10,3 +10,6 @@ def custom_kernel(spec: KernelSpec) -> KernelMod:
     mod, arrays, sizes = custom_kernel_mod(spec)
     mod.launches.append(Launch(kernel("call_custom"), [spec.attributes[0].c_address, len(arrays), *arrays, *sizes]))
     return mod
+
+
+BUILDERS = {"custom": custom_kernel}

@@ -40,18 +40,21 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "reinterpret": indexing.reinterpret_kernel,
     **numpy_routines.BUILDERS,
 }
+_LATE_MODULES = {  # most steps need none of these, so each loads at first use
+    "draw": "draws",
+    "linalg": "linalg",
+    "custom": "custom",
+    **dict.fromkeys(["attention", "attention_gradient"], "attention"),
+    **dict.fromkeys(["conv", "conv_transpose", "conv_weight_gradient"], "convolution"),
+    **dict.fromkeys(["max_pool", "max_pool_indices", "sum_pool", "max_pool_gradient", "sum_pool_gradient"], "pooling"),
+}
 
 
 def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
-    if op in ("draw", "linalg"):  # each would load a part of NumPy
-        module = import_module(f"{__package__}.{'draws' if op == 'draw' else op}")
-        BUILDERS[op] = getattr(module, f"{op}_kernel")
-    if op not in BUILDERS:  # most steps need none of these, so they load at first use
-        from opruntime.backends.cpu import attention, convolution, custom, pooling
-
-        BUILDERS.update(attention.BUILDERS, **convolution.BUILDERS, **pooling.BUILDERS, custom=custom.custom_kernel)
-    if op not in BUILDERS:
+    if op not in BUILDERS and op not in _LATE_MODULES:
         raise NotImplementedError(f"{op} has no CPU kernel")
+    if op not in BUILDERS:
+        BUILDERS.update(import_module(f"{__package__}.{_LATE_MODULES[op]}").BUILDERS)
     return BUILDERS[op]
 
 

@@ -59,3 +59,6 @@ def draw_kernel(spec: KernelSpec) -> KernelMod:
         words += [parameter, int(bool(parameter.shape))]
     module.launches.append(Launch(kernel(f"draw_{sampler.kernel}"), words))
     return module
+
+
+BUILDERS = {"draw": draw_kernel}

@@ -59,3 +59,6 @@ def linalg_kernel(spec: KernelSpec) -> KernelMod:
     words = [*loop, *counts, module.workspace(_DOUBLE, elements), *operands]
     module.launches.append(Launch(kernel("call_linalg"), words))
     return module
+
+
+BUILDERS = {"linalg": linalg_kernel}

@@ -4,6 +4,8 @@ import ctypes
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu import memory
 from opruntime.backends.cpu._binding import address
@@ -24,7 +26,7 @@ class _PackedWeights:
         self.panels = _slabs.allocate(count * b.dtype.itemsize)
         start = address(self.source) + b.offset * b.dtype.itemsize
         words: tuple[Any, ...] = (start, *b.strides[-2:], *b.shape[-2:], address(self.panels))
-        LIBRARY[f"pack_{b.dtype.name}"]((ctypes.c_int64 * len(words))(*words), None)
+        LIBRARY[f"pack_{b.dtype.type.__name__}"]((ctypes.c_int64 * len(words))(*words), None)
 
 
 _packed: WeakValueDictionary[tuple, _PackedWeights] = WeakValueDictionary()
@@ -40,12 +42,14 @@ def _packed_weights(b: Ref, c: Ref) -> _PackedWeights | None:
 
 def pack_kernel(spec: KernelSpec) -> KernelMod:
     (b,), (panels,) = spec.inputs, spec.outputs
-    return single_launch(f"pack_{b.dtype.name}", [b, *b.strides[-2:], *b.shape[-2:], panels], panels.buffer.count)
+    return single_launch(
+        f"pack_{b.dtype.type.__name__}", [b, *b.strides[-2:], *b.shape[-2:], panels], panels.buffer.count
+    )
 
 
 def matmul_kernel(spec: KernelSpec) -> KernelMod:
     (a, b, *addends), (c,), (relu,) = spec.inputs, spec.outputs, spec.attributes
-    if c.dtype.name not in ("float32", "float64"):
+    if c.dtype not in (np.float32, np.float64):
         raise TypeError(f"matmul: the CPU has no kernel for {c.dtype}")
     packed = _packed_weights(b, c)
     panels: Size | Ref = address(packed.panels) if packed else 0
@@ -59,6 +63,6 @@ def matmul_kernel(spec: KernelSpec) -> KernelMod:
     words.append(len(batch_axes))
     for axis in batch_axes:
         words += [c.shape[axis], *[operand.strides[axis] if operand else 0 for operand in operands]]
-    module = single_launch(f"matmul_{c.dtype.name}", words, product(c.shape))
+    module = single_launch(f"matmul_{c.dtype.type.__name__}", words, product(c.shape))
     module.keep_alive = packed
     return module

@@ -166,7 +166,7 @@ class RollingTracer(CallTracer):
         state.line = self.line()
         trace.is_rolling, trace.guards_numbers, trace.may_stop = True, not trace.history.has_failed, False
         self.depth += 1
-        self.watching(self)  # so that `call_watching` sees each operation
+        self.watching(self)  # so that `call_watching` is asked at all
         self.is_undone = False
         frame.operations = -(2**62)  # a plain run does more of them, so no count leads it to the block's end
         try:

@@ -54,7 +54,7 @@ def plan_for(ufunc: np.ufunc, *kinds: Any, signature: Any = None, casting: Any =
     formula = formula_for(ufunc, inputs)
     if formula is None:
         raise NoNativeRule
-    if any(dtype.name == "bfloat16" for dtype in inputs):
+    if any(dtype.kind == "V" for dtype in inputs):  # bfloat16
         formula = _through_float32(formula, outputs)
     return Plan(formula, inputs, outputs)
 

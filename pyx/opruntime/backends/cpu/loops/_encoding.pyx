@@ -5,6 +5,7 @@ from array import array
 
 cimport cython
 
+from opruntime.backends.cpu.loops._chains cimport links_of
 from opruntime.backends.cpu.loops._emitting cimport beats_links, emit
 from opruntime.backends.cpu.loops._nest cimport Nest
 from opruntime.backends.cpu.loops._values cimport INNER, OUTER, Place, Value, span_where
@@ -12,7 +13,6 @@ from opruntime.ir._instructions cimport ELEMENT
 
 from opruntime.backends.cpu.library import VECTOR_BYTES, kernel
 from opruntime.backends.cpu.loops._nest import ANY_LENGTHS
-from opruntime.backends.cpu.loops.chains import Source, links_of
 from opruntime.backends.cpu.loops.routines import Kind, chain_function, link_handlers, routine
 from opruntime.backends.cpu.loops.tiling import expands_broadcasts, holds_whole_rows, nanoseconds_per_element
 
@@ -21,7 +21,8 @@ _SPILL_BYTES = 8 * VECTOR_BYTES
 _RUN_BYTES = 64 * VECTOR_BYTES
 _MOST_TOTALS = 4  # each takes a register from its chain
 _STEP_VIEWS = 4
-_ABSENT = Source(Kind.ABSENT, 0)
+_ABSENT = (Kind.ABSENT, 0)
+_TILES = (Kind.TILE, Kind.BOOL_TILE)
 
 _TILE_BYTES = 24 * 1024  # most of a first-level cache
 _SMALLEST_TILE, _LARGEST_TILE = 512, 16384
@@ -98,11 +99,11 @@ cdef class Encoder:
         words, operands = [], {}
         for name, sources in links:
             first, second = (*sources, _ABSENT, _ABSENT)[:2]
-            words += link_handlers(name, itemsize, first.kind, second.kind)
+            words += link_handlers(name, itemsize, first[0], second[0])
             for kind, where in (first, second):
                 if isinstance(where, Place):
                     words.append(self.views[where] * _VIEW_BYTES)
-                    operands[self.views[where]] = where.itemsize if kind in (Kind.TILE, Kind.BOOL_TILE) else 0
+                    operands[self.views[where]] = where.itemsize if kind in _TILES else 0
                 else:
                     words.append(-(where + 1) * _SPILL_BYTES)
         places = [value.place for value in values if value.place and value.place.itemsize == itemsize]

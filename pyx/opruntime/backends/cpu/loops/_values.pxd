@@ -20,7 +20,7 @@ cdef class Value:
     cdef readonly object floats  # those of the chain that it can join
     cdef readonly Place place  # it has none if it never leaves its chain
 
-    cpdef bint varies_within(self, int chain) noexcept
+    cdef bint varies_within(self, int chain) noexcept
 
 
 cdef Place new_place(Py_ssize_t itemsize, int span, Operand operand=*, bytes constant=*)

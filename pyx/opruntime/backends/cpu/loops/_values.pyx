@@ -17,13 +17,9 @@ cdef class Place:
 cdef class Value:
     """One operation on a tile. With no arguments it is no work at all: its value is in its place already."""
 
-    cpdef bint varies_within(self, int chain) noexcept:
+    cdef bint varies_within(self, int chain) noexcept:
         """Whether it differs from lane to lane. A chain that spans only the outer axis runs along that."""
         return self.span & INNER or (self.span & OUTER and not chain & INNER)
-
-    def loaded(self):
-        """The same in a chain's accumulator."""
-        return new_value("load", self.dtype, [], self.span, self.level)
 
 
 cdef Place new_place(Py_ssize_t itemsize, int span, Operand operand=None, bytes constant=None):

@@ -1,0 +1,1 @@
+cdef tuple links_of(list chain)
