@@ -52,8 +52,8 @@ class Cotangent:
                     total = update(total, path, add(follow(total, path), value))
         if total is None:
             total = full(self.shape, 0, dtype)
-        for indices, value in self.sprinkles:
-            total = scatter(total, indices, self._widened(value), "add")
+        for indices, value, path in self.sprinkles:
+            total = update(total, path, scatter(follow(total, path), indices, self._widened(value), "add"))
         return cast(total, self.dtype)
 
 

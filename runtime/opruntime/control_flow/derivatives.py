@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from opruntime.autodiff.tangents import TangentTape
 from opruntime.autodiff.tape import GradientTape, hidden_from
 from opruntime.control_flow.programs import Program, Replay, distinct
+from opruntime.control_flow.through_views import Shortcuts
 from opruntime.ir.graph import Node, Value
 
 
@@ -26,7 +27,7 @@ class Taped(Replay):
 
     def __init__(self, program: Program, known: dict[Value, Value] | None = None) -> None:
         super().__init__(program)
-        self.tape, self._known = GradientTape(), known
+        self.tape, self._known, self._shortcuts = GradientTape(), known, Shortcuts()
 
     def gradients(
         self,
@@ -47,12 +48,16 @@ class Taped(Replay):
         return dict(zip(watched, found, strict=True))
 
     def outputs_of(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        known = self._known
-        if known is None or node.primitive.defines or not all(output in known for output in node.outputs):
-            return super().outputs_of(node, operands)
-        with hidden_from(self.tape):
-            outputs = distinct([known[output] for output in node.outputs])
-        self.tape.record(node.primitive, tuple(operands), node.attributes, tuple(outputs))
+        known, step = self._known or {}, (node.primitive, tuple(operands), node.attributes)
+        is_known = self._known is not None and not node.primitive.defines and all(x in known for x in node.outputs)
+        shortcut = self._shortcuts.for_tape(step)
+        if is_known or shortcut:
+            with hidden_from(self.tape):
+                outputs = distinct([known[x] for x in node.outputs] if is_known else super().outputs_of(node, operands))
+            self.tape.record(*(shortcut or step), tuple(outputs))
+        else:
+            outputs = list(super().outputs_of(node, operands))
+        self._shortcuts.note(step, outputs)
         return outputs
 
 

@@ -19,17 +19,18 @@ from opruntime.control_flow.programs import Program
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
 from opruntime.ir.graph import Node, Value
-from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
+from opruntime.ir.symbolic import Size, Symbol, expressions_in, hint, product, symbols_of
 from opruntime.passes.simplify import has_effect
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import Loop, defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, literal, state
 from opruntime.primitives.indexing import GATHER, gather
 from opruntime.primitives.matmul import MATMUL
-from opruntime.primitives.views import CARRIED, View, full, mapped, moved, or_zeros, size_value
+from opruntime.primitives.views import CARRIED, SLICE, View, full, mapped, moved, or_zeros, size_value
 
 Values = Sequence[Value]
 
+_SMALL_PART = 4  # a slice of less than this fraction is kept, so that the whole array need not be
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -70,6 +71,10 @@ def _recorded(name: str, body: Program, width: int, length: Size | None, operand
     return node
 
 
+def _elements(value: Value) -> int:
+    return hint(product(value.shape))
+
+
 def _residuals(body: Program, width: int) -> list[Value]:
     found = body.inputs[:width]
     varying = body.dependents([*found, *(x for node in body.nodes if node.primitive.effect for x in node.outputs)])
@@ -81,7 +86,10 @@ def _residuals(body: Program, width: int) -> list[Value]:
     for node in body.nodes:
         primitive = node.primitive
         recomputed += (primitive is BEGIN_RECOMPUTE) - (primitive is END_RECOMPUTE)
-        if isinstance(primitive, View | ew.Elementwise) or (primitive is GATHER and node.operands[0] not in varying):
+        is_small_part = primitive is SLICE and _elements(node.outputs[0]) < _elements(node.operands[0]) // _SMALL_PART
+        if isinstance(primitive, View | ew.Elementwise) and not is_small_part:
+            continue
+        if (primitive is GATHER or primitive is SLICE) and node.operands[0] not in varying:
             continue
         is_worth_keeping = (not recomputed and not varying.isdisjoint(node.outputs)) or has_effect(node)
         sizes = symbols_of(expressions_in(tuple([output.shape for output in node.outputs]))) if late else ()

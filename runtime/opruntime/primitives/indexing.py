@@ -13,6 +13,7 @@ from opruntime.primitives.views import (
     Linear,
     Sprinkle,
     all_mapped,
+    empty,
     full,
     index_along,
     iota,
@@ -85,7 +86,7 @@ class _Scatter(Primitive):
 def _is_last_write(x: Value, indices: Sequence[Value]) -> Value:
     shape = indices[0].shape
     ordinal = reshape(iota(product(shape)), shape)
-    last = scatter(full(x.shape[: len(indices)], 0, INDEX), indices, ordinal)
+    last = scatter(empty(x.shape[: len(indices)], INDEX), indices, ordinal)
     return reshape(ew.equal(gather(last, indices), ordinal), shape + (1,) * (x.ndim - len(indices)))
 
 

@@ -23,10 +23,11 @@ class Patch(NamedTuple):
 
 
 class Sprinkle(NamedTuple):
-    """A cotangent that is the sum of `value` at integer indices of the leading axes."""
+    """A cotangent that is the sum of `value` at integer indices of the leading axes, of the view at `path`."""
 
     indices: tuple[Value, ...]
     value: Value
+    path: Path = ()
 
 
 class Fold(NamedTuple):
