@@ -28,7 +28,7 @@ if sys.platform == "darwin":
     # A universal Python would compile every file for both processors, and for a macOS older than C++17's library.
     os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
     KERNEL_FLAGS.append("-mmacosx-version-min=11.0")
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]
 INSTRUCTION_SETS = {
     "baseline": ["-DOPRUNTIME_VECTOR_BYTES=16"],

@@ -167,13 +167,7 @@ OPRUNTIME_INLINE void for_each_sum(V (&sums)[Rows][Vectors], Action action) {
 template <int Bytes>
 OPRUNTIME_INLINE void prepare_to_write(const void* start) {
 #pragma GCC unroll 8
-    for (int byte = 0; byte < Bytes; byte += 64) {
-#if defined(__AVX2__)  // compilers use this instruction only with a flag of its own
-        asm("prefetchw %a0" : : "p"(displaced(start, byte)));
-#else
-        __builtin_prefetch(displaced(start, byte), 1);
-#endif
-    }
+    for (int byte = 0; byte < Bytes; byte += 64) __builtin_prefetch(displaced(start, byte), 1);
 }
 
 // Compilers leave this out after a call that passes vectors. Without it, the SSE code of NumPy's loops
