@@ -3,11 +3,14 @@
 RANDOM_PROGRAMS sets how many of each kind, and FIRST_SEED where they start; without that they start at a random seed.
 """
 
+import contextlib
 import os
 import random
+from unittest import mock
 
 import pytest
 
+from opruntime.jit.rolling.tracer import RollingTracer
 from support.python_loops import LoopWriter
 from support.python_programs import CALLS, Writer, shortened
 from support.twin_runs import compare
@@ -17,7 +20,10 @@ FIRST_SEED = int(os.environ.get("FIRST_SEED", FIRST_SEED))
 
 
 def outcome_of(source, seed):
-    return compare(source, CALLS, dynamic=True if seed % 4 == 0 else None)
+    """For odd seeds even the shortest loops roll."""
+    eagerly = mock.patch.multiple(RollingTracer, fewest_iterations=3, _least_work=lambda *_: 0)
+    with eagerly if seed % 2 else contextlib.nullcontext():
+        return compare(source, CALLS, dynamic=True if seed % 8 in (0, 1) else None)
 
 
 @pytest.mark.parametrize(("writer", "programs"), [(Writer, 200), (LoopWriter, 60)], ids=["statements", "loops"])
