@@ -1,5 +1,6 @@
 """Loops of `n` iterations. Each case takes `xs`, of shape (n, 4), and `w`, of shape (4, 4)."""
 
+import itertools
 import math
 from collections import namedtuple
 from types import SimpleNamespace
@@ -290,6 +291,123 @@ def a_vmap_around(xs, w):
         return h
 
     return np.asarray(rt.vmap(last)(w))
+
+
+@rolled
+def slices_of_a_list(xs, w):
+    hs = [np.zeros(4)]
+    for x in xs:
+        hs.append(cell(hs[-1], x, w))
+    return np.stack(hs[1:]), np.stack(hs[::-1]), hs[:-2], hs[-3:], hs[5:2], np.hstack(hs[-500:500])
+
+
+@rolled
+def a_cache_for_the_backward_pass(xs, w):
+    h, caches = np.zeros(4), []
+    first = h
+    for x in xs:
+        caches.append((x, h, (h := cell(h, x, w)), w))
+    xs[5] = first[0] = 7
+    caches[9][2][:] = 3
+    dw, dh = np.zeros_like(w), np.ones(4)
+    for x, before, after, weights in reversed(caches):
+        dz = dh * (1 - after**2) * 0.1 + x
+        dw += np.outer(before, dz)
+        dh = weights @ dz * 0.5
+    return dw, caches
+
+
+@rolled
+def a_list_of_lists(xs, w):
+    table = [[cell(x, y, w).sum() for y in xs] for x in xs]
+    return np.array(table), table
+
+
+@rolled
+def appends_on_some_runs(xs, w):
+    picked, log = [], []
+    for t, x in enumerate(xs):
+        if (h := cell(x, x, w))[0] > 0:
+            picked.append(h * 2)
+            if t % 3 == 0:
+                log.append((t, float(h[1])))
+    return picked, log
+
+
+@rolled
+def a_break(xs, w):
+    h, found = np.zeros(4), -1
+    for t, x in enumerate(xs):
+        h = cell(h, x, w)
+        if x[0] > 1.5:
+            found = t
+            break
+        h = h * 0.9
+    return h, t, found
+
+
+@rolled
+def a_while_on_a_value(xs, w):
+    h, time, steps = np.ones(4), 0.0, 0
+    while time < len(xs) / 100:
+        h, time, steps = cell(h, xs[0], w), time + 0.01 + abs(h[0]) / 1000, steps + 1
+        if steps > 1000:
+            break
+    return h, steps
+
+
+@rolled
+def an_insertion_sort(xs, w):
+    a = xs[:, 0]
+    for i in range(1, len(a)):
+        key, j = a[i], i - 1
+        while j >= 0 and a[j] > key:
+            a[j + 1] = a[j]
+            j -= 1
+        a[j + 1] = key
+
+
+@rolled
+def a_break_in_an_inner_loop(xs, w):
+    counts = np.zeros(len(xs), int)
+    for i, (a, b) in enumerate(xs[:, :2] / 2):
+        x = y = 0.0
+        for n in range(10):  # noqa: B007
+            x, y = x * x - y * y + a, 2 * x * y + b
+            if x * x + y * y > 4:
+                break
+        counts[i] = n
+    return counts
+
+
+@rolled
+def over_a_grid(xs, w):
+    for i, j in np.ndindex(xs.shape):
+        xs[i, j] = xs[i, j] * i - j
+    for i, j in itertools.product(range(1, len(xs), 2), range(3, 0, -1)):
+        xs[i, j] += xs[i - 1, j - 1]
+
+
+TOKENS = [index * 7 % 4 for index in range(200)]
+
+
+@rolled
+def a_list_of_ints_from_outside(xs, w):
+    h = np.zeros(4)
+    for t in range(len(xs)):
+        h = cell(h, w[TOKENS[t]], w) + TOKENS[t + 1]
+    return h
+
+
+@unrolled
+def a_break_past_an_else(xs, w):
+    for t, x in enumerate(xs):
+        w += cell(x, x, w)
+        if x[0] > 1.9:
+            break
+    else:
+        t = -1
+    return t
 
 
 @unrolled

@@ -32,6 +32,7 @@ from opruntime.jit.containers import (
     items,
     iterator,
     over_compiled,
+    over_grid,
     real_type,
     store,
 )
@@ -226,6 +227,8 @@ def _next(t: Tracer, source: Any, default: Any = ABSENT, /) -> Any:
 
 def _over_iterables(kind: Function, count: int | None, t: Tracer, *arguments: Any, **options: Any) -> Any:
     """An iterator whose first `count` arguments are iterables, which it only advances."""
+    if kind is itertools.product and not options and all(t.type_of(x) is range for x in arguments):
+        return over_grid(t, [constant(t, x) for x in arguments])
     iterables, rest = arguments[:count], arguments[len(arguments) if count is None else count :]
     options = {name: option if name == "fillvalue" else constant(t, option) for name, option in options.items()}
     made = kind(*[iterator(t, iterable) for iterable in iterables], *[constant(t, part) for part in rest], **options)
@@ -250,8 +253,14 @@ for _kind in (zip, itertools.product, itertools.chain, itertools.zip_longest):
     handles(_kind)(partial(_over_iterables, _kind, None))
 for _kind in (itertools.islice, itertools.pairwise, itertools.combinations, itertools.permutations):
     handles(_kind)(partial(_over_iterables, _kind, 1))
-for _kind in (itertools.count, np.ndindex):
-    handles(_kind)(lambda t, *numbers, _kind=_kind: over_compiled(t, _kind(*[as_key(t, part) for part in numbers])))
+handles(itertools.count)(lambda t, *numbers: over_compiled(t, itertools.count(*[as_key(t, x) for x in numbers])))
+
+
+@handles(np.ndindex)
+def _ndindex(t: Tracer, *sizes: Any) -> Cursor:
+    shape = [as_key(t, size) for size in sizes]
+    np.ndindex(*shape)  # for its errors
+    return over_grid(t, list(map(range, shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape)))
 
 
 @handles(itertools.repeat)

@@ -1,5 +1,6 @@
 """Lists, tuples, deques, dicts and sets, whether the block made them or finds them outside."""
 
+import math
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -373,7 +374,6 @@ def cursor(t: Tracer, source: Any, step: int = 1) -> Cursor:
         return fetch(index)
 
     made = t.made(Cursor(source, checked, 0 if step > 0 else size() - 1, step))
-    made.is_positional = not issubclass(kind, deque)
     if issubclass(kind, SEQUENCES):
         made.is_intact, made.number = is_intact, t.number
     return t.unbuildable(made) if issubclass(kind, deque) and (step < 0 or type(source) is not Place) else made
@@ -392,6 +392,19 @@ def counting_cursor(t: Tracer, source: Any, size: Size, fetch: Callable[[Size], 
 
     made: Cursor = t.made(Cursor(source, checked))
     made.size, made.is_positional = size, True
+    return made
+
+
+def over_grid(t: Tracer, axes: list[range]) -> Cursor:
+    """For `itertools.product` of ranges."""
+
+    def point(position: Size) -> tuple[Any, ...]:
+        inner = [math.prod(map(len, axes[axis + 1 :])) for axis in range(len(axes))]
+        return tuple(
+            [wrapped(x.start + position // size % len(x) * x.step) for x, size in zip(axes, inner, strict=True)]
+        )
+
+    made: Cursor = t.unbuildable(counting_cursor(t, axes, math.prod(map(len, axes)), point))
     return made
 
 

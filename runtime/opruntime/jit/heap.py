@@ -140,13 +140,13 @@ class Heap:
         items = [(operands, operands[-1]) for operands in contents.stored.values()]
 
         def restore() -> None:
-            vars(contents).update(fields)
+            vars(contents).update(fields, rewritten=None)
             for operands, item in items:
                 operands[-1] = item
 
         # Once it is blurred, a change shows only in the effects.
         changes = [f for f, operands in self.effects if operands[0] is owner] if contents.is_blurred else []
-        return (len(contents.deleted), len(changes) - changes.count(list.append)), restore
+        return (len(contents.deleted), len(changes) - changes.count(list.append), contents.is_blurred), restore
 
     def delete(self, owner: Place, key: Any) -> None:
         if _is_vague(key):
@@ -156,9 +156,9 @@ class Heap:
         contents.deleted.append(key)
         self.effects.append((dict.__delitem__, [owner, key]))
 
-    def append(self, owner: Place, item: Any) -> None:
+    def append(self, owner: Place, item: Any, function: Callable[..., Any] = list.append) -> None:
         self._note_writer(owner, WHOLE).appended.append(item)
-        self.effects.append((list.append, [owner, item]))
+        self.effects.append((function, [owner, item]))
 
     def change(self, owner: Place, function: Callable[..., Any], *operands: Any) -> None:
         """A call that cannot fail, after which the block cannot tell what the owner holds."""
@@ -171,6 +171,14 @@ class Heap:
         self.effects[:] = [effect for effect in self.effects if effect[1][0] is not owner]
         self.change(owner, list.__setitem__, slice(None), items)
         self._contents[owner].rewritten = items
+
+    def is_rewritten(self, item: Any) -> bool:
+        """Whether it is a list that has been rewritten, or what stands for one."""
+        if type(item) is Place:
+            return self.current(item) is not item
+        return type(item) is list and any(
+            self._contents[owner].rewritten is item for owner in self._written if owner in self._contents
+        )
 
     def current(self, container: Any) -> Any:
         """What to read or change for this container. The step itself must never get a rewritten list's stand-in."""

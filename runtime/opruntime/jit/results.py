@@ -139,8 +139,7 @@ class Results:
         if kind is Either:
             return _either, item.is_number, item.number, item.tensor
         if kind is Rows:
-            taken = tuple([((place, wrapped(index)), row) for (place, index), row in item.taken.items()])
-            return item.builder(), wrapped(item.count), taken, *item.columns
+            return item.recipe()  # type: ignore[no-any-return]
         if kind is Super:
             return super, item.kind, item.owner
         if kind in (Range, slice):

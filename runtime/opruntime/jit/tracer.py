@@ -100,7 +100,8 @@ class Tracer(Operations, Interpreter):
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys
         self.autocasts: list[tuple[int, Any]] = []  # for each open `rt.autocast`, its operation and the dtype outside
         self.trial: Any = None  # the innermost `rolling.trials.Trial`
-        self.iterations: list[Any] = []  # each `rolling.loops.Iteration` that is on trial
+        self.iterations: list[Any] = []  # each `rolling.iterations.Iteration` that is on trial
+        self.exits: dict[Any, Any] = {}  # a `rolling.trials.Exit`, by the frame and the head of its loop
         self.growths: dict[int, Any] = {}  # a `rolling.lists.Growth` by the id of each list that has one
         self.merged_arrays: dict[Any, int] = {}  # the storages that a branch has merged, with their operations
         self._splits = splits

@@ -32,14 +32,15 @@ class Held(Symbol):
 class Counter(Held):
     """It counts up from 0 to below `count`, which is None until something has limited it, and may be negative."""
 
-    __slots__ = ("count",)
+    __slots__ = ("count", "may_shorten")
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_shorten: bool = True) -> None:
         super().__init__("iteration", int, 0, NARROW - 1)
         self.count: Size | None = None
+        self.may_shorten = may_shorten
 
 
-def is_late(size: Size) -> bool:
+def is_late(size: Any) -> bool:
     return isinstance(size, Expr) and size.late
 
 
@@ -72,7 +73,7 @@ def is_nonnegative(gap: Size, *, shortens: bool = False) -> bool:
         return False
     if highest is not None and is_nonnegative(slope * highest + rest):
         return True
-    if not shortens or type(atom) is not Counter:
+    if not (shortens and type(atom) is Counter and atom.may_shorten):
         return shortens and highest is not None and is_nonnegative(slope * highest + rest, shortens=True)
     if is_late(slope) or is_late(rest) or is_late(atom.count or 0):
         return atom.count is not None and is_nonnegative(slope * (atom.count - 1) + rest, shortens=True)

@@ -35,6 +35,42 @@ def loop_around(code: Code, at: int) -> range | None:
     return min((loop for loop in loops_of(code).values() if at in loop), key=len, default=None)
 
 
+def exit_of(code: Code, loop: range) -> tuple[int, int]:
+    """Where the loop goes on when it ends, and how much of the stack is gone by then."""
+    if not code.instructions[loop.start][1]:
+        return loop.stop, 0
+    target, dropped = next(code.instructions[at][1] for at in loop if code.instructions[at][0] is do.jump_if_exhausted)
+    return target + 2 - dropped, 1
+
+
+@lru_cache(maxsize=256)
+def may_be_left(code: Code, loop: range) -> bool:
+    """Whether it is a `while`, or has a `break`."""
+    ways_out = [at for at in loop if not all(to in loop or always_raises(code, to, at) for to in _successors(code, at))]
+    return len(ways_out) > code.instructions[loop.start][1]
+
+
+@lru_cache(maxsize=4096)
+def is_like(code: Code, at: int, other: int) -> bool:
+    """Whether the same is done from both on. Python's compiler copies short endings, and jumps past jumps."""
+    for _ in code.instructions:
+        at, other = _after_jumps(code, at), _after_jumps(code, other)
+        if at == other:
+            return True
+        if len({repr((code.instructions[x], code.lines[x])) for x in (at, other)}) > 1:
+            return False
+        if _successors(code, at) != [at + 1]:
+            return code.instructions[at][0] is do.return_
+        at, other = at + 1, other + 1
+    return False
+
+
+def _after_jumps(code: Code, at: int) -> int:
+    while code.instructions[at][0] is do.jump and code.instructions[at][1][0] != at:
+        at = code.instructions[at][1][0]
+    return at
+
+
 def yields(code: Code, loop: range) -> bool:
     return code.is_generator and any(code.instructions[at][0] is do.yield_ for at in loop)
 

@@ -8,18 +8,22 @@ from typing import Any
 from opruntime.control_flow.aliases import sharing_with
 from opruntime.control_flow.branch_rules import branch
 from opruntime.ir.graph import Value
+from opruntime.ir.symbolic import expressions_in
 from opruntime.jit import containers
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.interpreter import NULL, Frame
 from opruntime.jit.operands import cell_contents
 from opruntime.jit.places import Place, Stop, Unlike
 from opruntime.jit.rolling import flow
-from opruntime.jit.rolling.samples import Form, Sample, assembled, forms_of, is_made_in, memories_of
-from opruntime.jit.rolling.trials import Spot, Trial, run_until
+from opruntime.jit.rolling.gains import Gain
+from opruntime.jit.rolling.samples import Form, Sample, assembled, forms_of, memories_of
+from opruntime.jit.rolling.trials import Exit, Spot, Trial, run_until
 from opruntime.jit.tracer import Tracer
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.views import full
 from opruntime.tracing.following import Follower
 from opruntime.tracing.held_numbers import expect
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor, handle, write
 
 
@@ -32,41 +36,46 @@ def fork(t: Tracer, frame: Frame, jumps: Value, target: int) -> Frame | None:
         frame.pc = target
         return expect(jumps, "it raises no exception")
     loop = flow.loop_around(code, at)
+    way_out = t.exits.get((frame, loop.start)) if loop else None
     ends = flow.meeting_point(code, at, target), loop.start if loop else -1
 
     def arm(start: int) -> None:
         frame.pc = start
-        run_until(t, frame, ends, loop)
+        run_until(t, frame, ends, loop, way_out)
 
-    merge(t, frame, jumps, [partial(arm, target), partial(arm, at + 1)])
+    merge(t, frame, jumps, [partial(arm, target), partial(arm, at + 1)], way_out)
     return frame if frame.pc == len(code.instructions) else None
 
 
 class _Arm:
-    def __init__(self, t: Tracer, frame: Frame, run: Callable[[], None]) -> None:
+    def __init__(self, t: Tracer, frame: Frame, run: Callable[[], None], way_out: Exit | None) -> None:
         self.trial = Trial(t, frame)
 
         def traced() -> None:
             run()
-            spots, growths = self.trial.changes()
-            if growths:
-                raise Stop("a list that grows on some runs alone")
+            spots, growths = self.trial.changes(way_out)
+            self.gains = [Gain(t, self.trial, owner, added) for owner, added in growths]
             self.samples = {spot: Sample(t, spot.get(t)) for spot in spots}
             self.pc, self.stack = frame.pc, frame.stack[:]
 
         self.trial.run(traced)
-        self._own = [container for sample in self.samples.values() for container in sample.containers]
-        self.has_own_containers = all(is_made_in(t, part, self.trial.context) for part in self._own)
-        self.has_own_containers &= len(set(map(id, self._own))) == len(self._own)
+        for gain in self.gains:
+            gain.check(lambda sizes: not any(map(is_late, expressions_in(sizes))))
+        holders = [*self.samples.values(), *[entry for gain in self.gains for entry in gain.entries]]
+        own = [container for holder in holders for container in holder.containers]  # type: ignore[attr-defined]
+        self.has_own_containers = all(self.trial.has_made(part) for part in own)
+        self.has_own_containers &= len(set(map(id, own))) == len(own)
 
     def outer(self, tensor: Tensor) -> list[Tensor]:
         """The arrays from before the branch that the tensor may share memory with."""
         return [x for x in memories_of(tensor, self.trial.context) if x._storage.owner is not self.trial.context]
 
 
-def merge(t: Tracer, frame: Frame, condition: Value, runs: Sequence[Callable[[], None]]) -> None:
+def merge(
+    t: Tracer, frame: Frame, condition: Value, runs: Sequence[Callable[[], None]], way_out: Exit | None = None
+) -> None:
     """Do the first of `runs` if `condition`, and else the second."""
-    arms = [_Arm(t, frame, run) for run in runs]
+    arms = [_Arm(t, frame, run, way_out) for run in runs]
     if arms[0].pc != arms[1].pc or len(arms[0].stack) != len(arms[1].stack):
         raise Stop("a branch whose arms do not meet")
     spots = list(dict.fromkeys([*arms[0].samples, *arms[1].samples]))
@@ -81,6 +90,10 @@ def merge(t: Tracer, frame: Frame, condition: Value, runs: Sequence[Callable[[],
                 chosen[_key(pair, place)] = form, [(sample.leaves[place], sample.values[place]) for sample in pair]
     written = list(dict.fromkeys([storage for arm in arms for storage in arm.trial.region.writes]))
     outputs = [_outputs(arm, side, chosen, written) for side, arm in enumerate(arms)]
+    for side, arm in enumerate(arms):
+        gained = arm.trial.region.run(partial(_gained, arm))
+        outputs[side] += gained
+        outputs[1 - side] += arms[1 - side].trial.region.run(partial(_blanks, gained))
     nodes = [arm.trial.nodes() for arm in arms]
     if any(nodes):
         found = iter(branch(condition, nodes, outputs))
@@ -89,6 +102,8 @@ def merge(t: Tracer, frame: Frame, condition: Value, runs: Sequence[Callable[[],
     leaves = {key: form.leaf(t, found) for key, (form, _) in chosen.items()}
     for storage in written:
         write(handle(storage), next(found))
+    for gain in (*arms[0].gains, *arms[1].gains):
+        gain.finish(found, 1, with_mask=True)
     for key, (form, sides) in chosen.items():
         if form.is_mutable:
             outer = [array for arm, (leaf, _) in zip(arms, sides, strict=True) for array in arm.outer(leaf)]
@@ -120,12 +135,21 @@ def _unchanged(t: Tracer, spot: Spot, arm: _Arm) -> Sample:
 def _outputs(arm: _Arm, side: int, chosen: dict[Any, Any], written: list[Any]) -> list[Value]:
     leaves = [(form, *sides[side]) for form, sides in chosen.values()]
     arrays = [x for form, leaf, _ in leaves if form.is_mutable for x in memories_of(leaf, arm.trial.context)]
+    arrays += [array for gain in arm.gains for array in gain.arrays]
     own = Counter(x._storage for x in arrays if x._storage.owner is arm.trial.context)
     if any(count > 1 for count in own.values()):
         raise Stop("a branch that leaves two arrays in one memory")
     writes = dict(arm.trial.region.writes)
     values = arm.trial.region.run(lambda: [x for form, leaf, value in leaves for x in form.values(leaf, value)])
     return [*values, *[writes.get(storage, storage.value) for storage in written]]
+
+
+def _gained(arm: _Arm) -> list[Value]:
+    return [value for gain in arm.gains for value in gain.values(with_mask=True)]
+
+
+def _blanks(values: list[Value]) -> list[Value]:
+    return [full(value.shape, 0, value.dtype) for value in values]
 
 
 def maybe_shared(t: Tracer, result: Tensor, arrays: Sequence[Tensor]) -> Tensor:

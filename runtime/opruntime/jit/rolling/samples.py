@@ -8,8 +8,7 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
 from opruntime.jit.containers import entries, items, real_type
-from opruntime.jit.interpreter import NULL
-from opruntime.jit.places import Place, Unlike
+from opruntime.jit.places import Unlike
 from opruntime.jit.stand_ins import Either, Unknown
 from opruntime.jit.tracer import Tracer, is_plain
 from opruntime.ops.selection.indexing import Row
@@ -139,17 +138,9 @@ def _absorbs(dtype: np.dtype[Any], kind: Any) -> bool:
     return bool(np.result_type(dtype, kind()) == dtype)
 
 
-def is_empty(item: Any) -> bool:
-    return item is NULL or type(item) is Unknown
-
-
 def memories_of(tensor: Tensor, context: Any) -> list[Tensor]:
     """The arrays whose memory the tensor may be in. Of those that `context` did not make, it looks into none."""
     storage = tensor._storage
     if type(storage) is Follower and (context is None or storage.owner is context):
         return [tensor, *[found for source in storage.sources for found in memories_of(source, context)]]
     return memories_of(storage.table, context) if type(storage) is Row else [tensor]
-
-
-def is_made_in(t: Tracer, container: Any, context: Any) -> bool:
-    return type(container) is not Place and t.context_of(container) is context

@@ -6,27 +6,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from opruntime.errors import DeviceError, LimitError, is_from_signal
-from opruntime.ir.symbolic import Size, hint
+from opruntime.ir.symbolic import Expr, Size, hint, symbols_of
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
+from opruntime.jit.containers import real_type
 from opruntime.jit.interpreter import Frame, Generator, Raised
 from opruntime.jit.operations import modulo, modulo_in_place
 from opruntime.jit.places import Place, Stop, Unbuildable, Unlike
 from opruntime.jit.rolling import flow, lists
+from opruntime.jit.rolling.bodies import Body
 from opruntime.jit.rolling.forks import fork, merge
-from opruntime.jit.rolling.loops import Roller, iterate
+from opruntime.jit.rolling.iterations import iterate
+from opruntime.jit.rolling.loops import Roller
 from opruntime.jit.rolling.samples import memories_of
 from opruntime.jit.stand_ins import Bound, Cursor, Either
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import logical_not
-from opruntime.tracing.held_numbers import value_of
-from opruntime.tracing.ranges import is_late, is_nonnegative, split
+from opruntime.tracing.held_numbers import is_held, value_of
+from opruntime.tracing.ranges import Counter, is_late, is_nonnegative, split
+from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 
@@ -34,9 +37,10 @@ from opruntime.tracing.trace import SizeMustBeStatic
 _LEAST_WORK = 250
 _WORK_FOR_FEW_ITERATIONS = 2000
 _MOST_UNROLLED_WORK = 10_000  # a GPU waits at each iteration of a `Loop`, so it unrolls up to this
+_WORK_FOR_A_LOOP = 200
 _FEWEST_ITERATIONS = 4
 _OPERATIONS_FOR_A_NODE = 16
-_MOST_PEELED = 3
+_MOST_PEELED = _TRIALS_FOR_A_LOOP = 3
 _ASK_FOR_IDENTITY = (id, np.shares_memory, np.may_share_memory)
 _SAME_FOR_EITHER = frozenset(
     getattr(operator, f"{prefix}{name}")
@@ -54,21 +58,22 @@ class _Visit:
 
 
 def _remaining(item: Any) -> Size | None:
-    """How many items an iterator has left, as far as that shows."""
+    """How many items an iterator has left, as far as that shows. It is 0 for one that no loop can roll over."""
+    if type(item) is Cursor and item.size is not None:
+        return item.size - item.position
     if type(item) is Cursor:
-        return (
-            item.size - item.position
-            if item.size is not None
-            else _remaining(item.source)
-            if item.apparent_type is enumerate
-            else 0
-        )
+        return _remaining(item.source) if item.apparent_type is enumerate else 0
     if type(item) is zip:
-        return min(filter(lambda size: size is not None, map(_remaining, item.__reduce__()[1])), key=hint, default=None)  # type: ignore[arg-type]
-    if type(item) is Generator and item.frame:
-        found = [_remaining(part) for part in (*item.frame.stack, *item.frame.slots[:1]) if type(part) in (Cursor, zip)]
-        return max(filter(None, found), key=hint, default=None)
+        sizes = [size for size in map(_remaining, item.__reduce__()[1]) if size is not None]  # type: ignore[index]
+        return min(sizes, key=hint, default=None)
     return 0 if type(item) is Place else None
+
+
+def _expected(item: Any) -> Size | None:
+    if type(item) is not Generator or item.frame is None:
+        return _remaining(item)
+    found = [_remaining(part) for part in (*item.frame.stack, *item.frame.slots[:1]) if type(part) in (Cursor, zip)]
+    return max(filter(None, found), key=hint, default=None)
 
 
 def _computes(function: Any, operands: list[Any]) -> bool:
@@ -81,16 +86,28 @@ def _computes(function: Any, operands: list[Any]) -> bool:
     return is_numeric or any(function is other for other in (abs, float, int, bool, min, max, modulo, modulo_in_place))
 
 
+def _has_room(gap: Size, counter: Counter | None) -> bool:
+    """The end of its iterator shortens even a loop that nothing else may."""
+    if counter is None:
+        return is_nonnegative(gap)
+    outer, counter.may_shorten = counter.may_shorten, True
+    try:
+        return is_nonnegative(gap, shortens=True)
+    finally:
+        counter.may_shorten = outer
+
+
 class RollingTracer(CallTracer):
     fewest_iterations = 16
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        self._work_of_loops = 0
         self._visits: dict[tuple[Frame, int], _Visit] = {}
         self._unrolled: set[Any] = set()  # the loops that have failed to roll, by the calls that lead to each
 
     def _work(self) -> int:
-        return len(self.trace.graph.nodes) + self.operations // _OPERATIONS_FOR_A_NODE
+        return len(self.trace.graph.nodes) + self.operations // _OPERATIONS_FOR_A_NODE + self._work_of_loops
 
     def enter_loop(self, frame: Frame) -> None:
         self._visits.pop((frame, frame.pc + 1), None)
@@ -98,60 +115,90 @@ class RollingTracer(CallTracer):
     def begin_iteration(self, frame: Frame, is_for: bool) -> None:
         visit = self._visits.get((frame, frame.pc)) or self._visits.setdefault((frame, frame.pc), _Visit(self._work()))
         done, visit.iterations = visit.iterations, visit.iterations + 1
-        remaining = _remaining(frame.stack[-1]) if is_for else None
-        is_unknown = remaining is not None and is_late(remaining)
-        expected = done if remaining is None else hint(remaining)
-        if expected < 2 and not is_unknown:
+        remaining = _expected(frame.stack[-1]) if is_for else None
+        if remaining == 0:
             return
-        least = 0 if is_unknown else self._least_work(expected, type(remaining) not in (int, NoneType))
+        expected = done if remaining is None else hint(remaining)
         work = expected * (self._work() - visit.work) // max(done, 1)
-        is_due = work >= least or (not done and expected >= self.fewest_iterations)
-        if is_due and visit.may_roll and self._rolled(frame, visit, (least - work) / max(expected, 1), is_unknown):
-            self._visits[frame, frame.pc] = _Visit(self._work())
-            frame.pc -= 1  # the rest may be another loop
-        elif self.may_stop and done > 1 and remaining is not None and work > _MOST_UNROLLED_WORK:
+        if visit.may_roll and self.trace.history.rolls:
+            least = self._least_work(frame, remaining, expected)
+            is_unseen = not done and (least <= _LEAST_WORK or expected >= self.fewest_iterations)
+            is_left = not done and self._may_be_left(frame, is_for)
+            if (work >= least or is_unseen or is_left) and self._rolled(
+                frame, visit, (least - work) / max(expected, 1)
+            ):
+                return
+        if self.may_stop and done > 1 and is_for and work > _MOST_UNROLLED_WORK:
             self.stop_at = self.number + 1  # from there on, each iteration is a block
 
-    def _least_work(self, iterations: int, may_change: bool) -> float:
-        """For which a loop rolls."""
+    def _least_work(self, frame: Frame, remaining: Size | None, expected: int) -> float:
+        """For which a loop rolls. It is traced again for each iteration of the loops around it."""
+        if is_late(remaining):
+            return 0
+        if expected < (2 if isinstance(remaining, Expr) else _FEWEST_ITERATIONS):
+            return math.inf
         if self.trace.device.name != "cpu":
-            return _MOST_UNROLLED_WORK if iterations >= _FEWEST_ITERATIONS else math.inf
-        if may_change or iterations >= self.fewest_iterations:
-            return 0 if may_change else _LEAST_WORK
-        return _WORK_FOR_FEW_ITERATIONS if iterations >= _FEWEST_ITERATIONS else math.inf
+            return _MOST_UNROLLED_WORK
+        if isinstance(remaining, Expr):
+            return 0  # or each new length would need a trace
+        held = [item for outer in self.frames for item in outer.stack if type(item) in (Cursor, zip)]
+        around = [_remaining(item) or 0 for item in held if not (frame.stack and item is frame.stack[-1])]
+        repeats = math.prod(_TRIALS_FOR_A_LOOP if is_late(size) else hint(size) + 1 for size in around)
+        return min(
+            _WORK_FOR_FEW_ITERATIONS / max(repeats, 1), _LEAST_WORK if expected >= self.fewest_iterations else math.inf
+        )
 
-    def _rolled(self, frame: Frame, visit: _Visit, least: float, is_unknown: bool) -> bool:
-        """Roll the loop, unless an iteration proves to be `least` work or less."""
+    def _may_be_left(self, frame: Frame, is_for: bool) -> bool:
+        """A branch on a value can leave only a loop that rolls, or else a block."""
+        extent = flow.loops_of(frame.code).get(frame.pc - 1) if self.is_rolling or not is_for else None
+        return bool(extent and self.trace.device.name == "cpu" and flow.may_be_left(frame.code, extent))
+
+    def _rolled(self, frame: Frame, visit: _Visit, least: float) -> bool:
+        """Roll the loop, unless an iteration proves to be less than `least` work, and to have no branch on a value."""
         extent = flow.loops_of(frame.code).get(frame.pc - 1)
-        route = tuple([(outer.code, outer.pc) for outer in self.frames])
+        route = *[(outer.code, outer.pc) for outer in self.frames], *[not x.counter for x in self.iterations]
         visit.may_roll = False
-        if not self.trace.history.rolls or not extent or flow.yields(frame.code, extent) or route in self._unrolled:
+        if not extent or flow.yields(frame.code, extent) or route in self._unrolled:
             return False
+        is_for, has_left = frame.code.instructions[extent.start][1], False
         with self._rolling():
             for peeled in range(_MOST_PEELED + 1):
-                roller = Roller(self, frame, extent)
+                roller = Roller(self, frame, extent, has_left)
+                remaining = _remaining(frame.stack[-1]) if is_for else None
                 try:
+                    before = self._work()
                     roller.try_next()
-                    work = len(roller.next.trial.region.nodes) + roller.next.operations / _OPERATIONS_FOR_A_NODE
+                    work = self._work() - before + len(roller.next.trial.region.nodes)
                     if work < least and not (peeled or roller.next.has_forked):
                         visit.may_roll = True
                         return False
-                    following = roller.roll(has_peeled=peeled > 0)
+                    body = roller.body(has_peeled=peeled > 0)
+                    following = body.record(-1 if is_for and remaining is None else remaining)
                 except BaseException as error:
-                    if roller.has_recorded or not self._is_failure(error):
+                    if not self._is_failure(error):
                         raise
-                    if type(error) is Unlike and roller.has_run and roller.next.is_sure and peeled < _MOST_PEELED:
-                        iterate(self, frame, extent)
+                    if type(error) is Unlike and roller.may_peel and peeled < _MOST_PEELED:
+                        has_left = iterate(self, frame, extent).is_taken
                         continue
-                    if is_unknown and self.iterations:
-                        raise  # it cannot be unrolled either
+                    if has_left is not False or (self.iterations and is_late(remaining)):
+                        raise Unlike if type(error) is Unlike else Stop(str(error)) from None  # nor can it be unrolled
                     break
-                self.trace.history.has_rolled = True
-                for _ in range(following):
-                    iterate(self, frame, extent)
+                self._finish(frame, extent, body, following)
                 return True
         self._unrolled.add(route)
         return False
+
+    def _finish(self, frame: Frame, extent: range, body: Body, following: int) -> None:
+        self.trace.history.has_rolled = True
+        self._work_of_loops += _WORK_FOR_A_LOOP
+        body.finish()
+        if any(iterate(self, frame, extent).is_taken is not False for _ in range(following)):
+            raise Stop("a loop that is left early")
+        self._visits[frame, frame.pc], way_out = _Visit(self._work()), body.iteration.way_out
+        if body.may_leave:
+            frame.pc, frame.stack[:] = way_out.pc, frame.stack[: len(frame.stack) - way_out.dropped]
+        else:
+            frame.pc = extent.start  # the rest may be another loop
 
     def _is_failure(self, error: BaseException) -> bool:
         if is_from_signal(error) or is_from_signal(error.__cause__):
@@ -178,21 +225,21 @@ class RollingTracer(CallTracer):
             trace.is_rolling, trace.guards_numbers, trace.may_stop, state.line = outer
 
     def has_item(self, cursor: Cursor) -> bool:
-        gap = cursor.size - cursor.position - 1  # type: ignore[operator]
+        gap = _remaining(cursor) - 1  # type: ignore[operator]
         if not (self.is_rolling and is_late(gap)):
             return super().has_item(cursor)
         iteration = self.iterations[-1] if self.iterations else None
-        counter = iteration and iteration.counter
-        is_first = iteration is not None and (counter is None or counter.count is None) and not iteration.limiters
-        if self.natively(partial(is_nonnegative, shortens=counter is not None and counter in gap.symbols), [gap]):
+        counter = iteration.counter if iteration else None
+        is_own = counter is not None and counter in symbols_of([gap])
+        if self.natively(_has_room, [gap, counter if is_own else None]):
             return True
         if self.natively(is_nonnegative, [-gap - 1]):
             return False
         line = split(gap, counter) if counter else (-1, gap)
-        if not is_first or line is None or line[0] != -1 or not is_late(line[1]) or not iteration.is_fixed(line):
-            raise Unlike if counter and counter in gap.symbols else Stop("a loop whose length only a run finds")
-        iteration.is_sure = False
-        iteration.limiters.append(cursor)
+        is_first = iteration is not None and not iteration.limiter and (counter is None or counter.count is None)
+        if not (iteration and is_first and line and line[0] == -1 and is_late(line[1]) and iteration.is_fixed(line)):
+            raise Unlike if is_own else Stop("a loop whose length only a run finds")
+        iteration.limiter = cursor
         if counter:
             counter.count = line[1] + 1
         return True
@@ -206,7 +253,7 @@ class RollingTracer(CallTracer):
     def before_use(self, item: Any) -> None:
         if type(item) is list:
             lists.put_items_in(self, item)
-        elif type(item) is not Place or id(item) in self.growths:
+        elif type(item) is not Place or id(item) in self.growths or lists.Rows in map(type, self.heap.appended(item)):
             raise Stop if type(item) in (Place, Either) else Unlike
 
     def call_watching(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -220,6 +267,11 @@ class RollingTracer(CallTracer):
         result = lists.operate(self, function, shown[0], operands[1:], keywords) if is_on_list else NotImplemented
         if result is not NotImplemented:
             return result
+        is_by_counter = function is operator.getitem and type(shown[1]) is Symbolic and is_held(shown[1].expr)
+        if self.is_rolling and is_by_counter and real_type(owner := self.value(shown[0])) is list:
+            result = lists.number_at(self, owner, shown[1]) if type(owner) is Place else NotImplemented
+            if result is not NotImplemented:
+                return result
         if function is zip or function is enumerate:
             operands = [self._iterable(x) for x in operands]
         if Either in map(type, operands):

@@ -1,14 +1,17 @@
 """Tracing a stretch of code on trial: what it changes in Python's objects is listed, and then undone."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from opruntime.control_flow.regions import Region
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.symbolic import symbols_of
 from opruntime.jit.interpreter import NULL, Frame, Generator
 from opruntime.jit.places import Place, Stop, Unlike
+from opruntime.jit.rolling import flow
 from opruntime.jit.rolling.lists import Rows
 from opruntime.jit.stand_ins import Cursor
 from opruntime.jit.tracer import Tracer
@@ -16,14 +19,15 @@ from opruntime.passes.simplify import sizes_used
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.host import ReadNumber
 from opruntime.tracing.scalars import unwrapped, wrapped
+from opruntime.tracing.tensor import Storage, Tensor
 
-Contents = dict[Hashable, Any]
+Contents = dict[Any, Any]
 
 
 class Spot:
     """Somewhere that holds an item: a variable, an attribute, an entry of a container, or an iterator's position."""
 
-    def __init__(self, owner: Any, key: Hashable) -> None:
+    def __init__(self, owner: Any, key: Any) -> None:
         self.owner, self.key = owner, key
 
     def __hash__(self) -> int:
@@ -66,6 +70,8 @@ def _contents(t: Tracer, owner: Any) -> Contents:
     if kind is Frame or (kind is Generator and owner.frame):
         frame = owner if kind is Frame else owner.frame
         return dict(enumerate(frame.slots + frame.stack))
+    if t.heap.is_rewritten(owner):
+        raise Stop("a loop that changes a list that the step has rearranged")
     if kind is list or kind is dict:
         return dict(enumerate(owner) if kind is list else owner)
     if kind is CellType:
@@ -103,6 +109,20 @@ def _snapshot(t: Tracer, owner: Any) -> tuple[Any, Callable[[], None]]:
     return (frame and frame.pc) if kind is Generator else id(owner.source) if kind is Cursor else None, restore
 
 
+class Exit(NamedTuple):
+    """The way out of a loop that is being rolled. An arm of a branch that comes there goes to the head instead."""
+
+    pc: int
+    dropped: int  # from the stack
+    stack: list[Any]  # at the head
+    flag: CellType
+
+    @property
+    def is_taken(self) -> Any:
+        """False, or a run-time bool."""
+        return self.flag.cell_contents
+
+
 class _Saved(NamedTuple):
     owner: Any
     contents: Contents
@@ -114,11 +134,12 @@ class _Saved(NamedTuple):
 class Trial:
     """While it runs, the tracer tells it of each object from before that is about to change."""
 
-    def __init__(self, t: Tracer, frame: Frame, carried: list[Value] | None = None) -> None:
+    def __init__(self, t: Tracer, frame: Frame, carried: Sequence[Value] = ()) -> None:
         self._t, self._frame = t, frame
-        self.region = Region(carried or ())
+        self.region = Region(carried)
         self.context: Any = None  # of the storages and containers that it makes
         self._saved: dict[int, _Saved] = {}
+        self._serial = Value((), np.dtype(bool)).serial
 
     def note(self, owner: Any) -> None:
         if id(owner) not in self._saved:
@@ -129,10 +150,20 @@ class Trial:
     def has_changed(self, owner: Any) -> bool:
         return id(owner) in self._saved
 
+    def has_made(self, item: Any) -> bool:
+        """An array's memory, or a container."""
+        return (item._storage.owner if type(item) is Tensor else self._t.context_of(item)) is self.context
+
+    def is_older(self, tensor: Tensor) -> bool:
+        """Whether its memory was there before. A check that the trial has added may make an input anew."""
+        storage = tensor._storage
+        is_new_input = storage.origin is not None and storage.origin.serial > self._serial
+        return type(storage) is Storage and storage.owner is not self.context and not is_new_input and tensor._writeable
+
     def run(self, function: Callable[[], Any]) -> Any:
         t = self._t
         outer = t.trial, t.handled, state.autocast, t.autocasts[:]
-        frames, effects = len(t.frames), len(t.heap.effects)
+        frames, effects = len(t.frames), t.heap.effects[:]
 
         def within_region() -> Any:
             t.trial, self.context = self, state.context
@@ -146,11 +177,11 @@ class Trial:
             return self.region.run(within_region)
         finally:
             t.trial, t.handled, state.autocast, t.autocasts = outer
-            del t.frames[frames:], t.heap.effects[effects:]
+            t.frames[frames:], t.heap.effects[:] = [], effects
             for saved in self._saved.values():
                 saved.restore()
 
-    def changes(self) -> tuple[list[Spot], list[tuple[Any, list[Any]]]]:
+    def changes(self, way_out: Exit | None) -> tuple[list[Spot], list[tuple[Any, list[Any]]]]:
         """So far: the spots that hold something else and may still be read, and what each list has gained."""
         t, spots, growths = self._t, [], []
         for owner, before, appended, fixed, _ in self._saved.values():
@@ -169,7 +200,9 @@ class Trial:
             elif kind in (Frame, Generator):
                 frame = owner if kind is Frame else owner.frame
                 live = frame.code.live[frame.pc] | -1 << len(frame.slots)
-                after = {index: item for index, item in after.items() if live >> index & 1}  # type: ignore[operator]
+                if frame is self._frame and way_out and way_out.is_taken is not False:
+                    live |= frame.code.live[way_out.pc]
+                after = {index: item for index, item in after.items() if live >> index & 1}
             spots += [Spot(owner, key) for key, item in after.items() if item is not before.get(key, NULL)]
         return spots, growths
 
@@ -180,18 +213,23 @@ class Trial:
         return [node for node in nodes if type(node.primitive) is not ReadNumber or node.primitive.defines[0] in used]
 
 
-def run_until(t: Tracer, frame: Frame, ends: tuple[int, ...], loop: range | None) -> None:
-    """Run the frame until it comes to one of `ends`, without leaving `loop`. A `return` goes to the very end."""
-    instructions = frame.code.instructions
+def run_until(t: Tracer, frame: Frame, ends: tuple[int, ...], loop: range | None, way_out: Exit | None = None) -> None:
+    """Run the frame until it comes to one of `ends`, within `loop` or by `way_out`. A `return` goes to the very end."""
+    code = frame.code
     while frame.pc not in ends:
-        if loop is not None and frame.pc not in loop:
+        is_bare = way_out and len(frame.stack) == len(way_out.stack) - way_out.dropped
+        if loop and way_out and is_bare and flow.is_like(code, frame.pc, way_out.pc):
+            Spot(way_out.flag, None).put(t, True)
+            frame.pc, frame.stack[:] = loop.start, way_out.stack
+            return
+        if loop and not loop.start <= frame.pc < (way_out.pc if way_out else loop.stop):
             raise Stop("a loop that is left early")
-        instruction, argument = instructions[frame.pc]
+        instruction, argument = code.instructions[frame.pc]
         frame.pc += 1
         if (outcome := instruction(t, frame, argument)) is frame:
-            if loop is not None or frame.code.is_generator:
+            if loop or code.is_generator:
                 raise Stop("a loop that is left early")
-            frame.pc = len(instructions)
+            frame.pc = len(code.instructions)
             return
         if outcome is not None:
             frame.stack.append(t.run(outcome))
