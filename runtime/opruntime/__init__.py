@@ -21,17 +21,17 @@ if _TYPE_CHECKING:
     from opruntime import optim as optim
     from opruntime import random as random
     from opruntime import tree as tree
-    from opruntime.control_flow.branches import cond
-    from opruntime.control_flow.loops import while_loop
-    from opruntime.control_flow.scans import scan
     from opruntime.custom_ops import define_op
     from opruntime.hand_built import KernelGraph
     from opruntime.jit.function import jit
     from opruntime.training import Trainer, load, save
+    from opruntime.transforms.branches import cond
     from opruntime.transforms.custom import custom_vjp
     from opruntime.transforms.jacobians import hessian, jacfwd, jacrev, jvp
+    from opruntime.transforms.loops import while_loop
     from opruntime.transforms.mapping import vmap
     from opruntime.transforms.recomputation import recompute
+    from opruntime.transforms.scans import scan
 
 __version__ = "0.2.0"
 
@@ -44,7 +44,7 @@ _SUBMODULES = ("distributed", "nn", "onnx", "optim", "random", "tree")
 _HOMES = {
     "KernelGraph": "hand_built",
     "Trainer": "training",
-    "cond": "control_flow.branches",
+    "cond": "transforms.branches",
     "custom_vjp": "transforms.custom",
     "define_op": "custom_ops",
     "hessian": "transforms.jacobians",
@@ -55,9 +55,9 @@ _HOMES = {
     "load": "training",
     "recompute": "transforms.recomputation",
     "save": "training",
-    "scan": "control_flow.scans",
+    "scan": "transforms.scans",
     "vmap": "transforms.mapping",
-    "while_loop": "control_flow.loops",
+    "while_loop": "transforms.loops",
 }
 
 __all__ = [

@@ -21,7 +21,9 @@ FIRST_SEED = int(os.environ.get("FIRST_SEED", FIRST_SEED))
 
 def outcome_of(source, seed):
     """For odd seeds even the shortest loops roll."""
-    eagerly = mock.patch.multiple(RollingTracer, fewest_iterations=3, _least_work=lambda *given: 0 if given[-1] > 1 else 1e9)
+    eagerly = mock.patch.multiple(
+        RollingTracer, fewest_iterations=3, _least_work=lambda *given: 0 if given[-1] > 1 else 1e9
+    )
     with eagerly if seed % 2 else contextlib.nullcontext():
         return compare(source, CALLS, dynamic=True if seed % 8 in (0, 1) else None)
 

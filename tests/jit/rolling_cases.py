@@ -402,7 +402,7 @@ def a_list_of_ints_from_outside(xs, w):
 @unrolled
 def a_break_past_an_else(xs, w):
     for t, x in enumerate(xs):
-        w += cell(x, x, w)
+        w += cell(x, x, w) / (t + 1)
         if x[0] > 1.9:
             break
     else:

@@ -47,7 +47,6 @@ _RECORDING_MODULES = tuple(
     for name in (
         *(
             "transforms",
-            "control_flow",
             "custom_ops",
             "distributed",
             "nn",
@@ -59,7 +58,7 @@ _RECORDING_MODULES = tuple(
         *("tracing.autocast", "tracing.eager", "ir.custom", "tree", "models"),
     )
 )
-_TRANSFORMS = ("opruntime.transforms", "opruntime.control_flow")  # they look into their arguments only through `trees`
+_TRANSFORMS = "opruntime.transforms"  # they look into their arguments only through `trees`
 _CHANGE_THE_ARRAY_OBJECT = (
     "setflags",
     "resize",

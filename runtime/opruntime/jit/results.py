@@ -139,7 +139,7 @@ class Results:
         if kind is Either:
             return _either, item.is_number, item.number, item.tensor
         if kind is Rows:
-            return item.recipe()  # type: ignore[no-any-return]
+            return item.recipe()
         if kind is Super:
             return super, item.kind, item.owner
         if kind in (Range, slice):

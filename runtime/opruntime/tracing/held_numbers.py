@@ -14,7 +14,7 @@ import numpy as np
 
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Call, Expr, Polynomial, Size, Symbol
+from opruntime.ir.symbolic import Call, Expr, Polynomial, Symbol
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import guard
 from opruntime.primitives.dispatch import apply, holds, state
@@ -50,7 +50,7 @@ def _ufunc(ufunc: np.ufunc, *operands: Value) -> Value:
 def held(value: Value, *, is_narrow: bool = False) -> Held:
     """The Python number in a 0-d value. It goes to the host only if more than arithmetic needs it."""
     kind = {"b": bool, "f": float}.get(value.dtype.kind, int)
-    limits = np.iinfo(value.dtype if kind is int else _INT)
+    limits = np.iinfo(value.dtype.name if kind is int else np.int64)
     lowest, highest = (-NARROW, NARROW) if is_narrow else (int(limits.min), int(limits.max))
     return holding(Held(f"{kind.__name__}{len(state.context.held)}", kind, lowest, highest), value)
 
@@ -86,11 +86,12 @@ def value_of(number: Any, dtype: np.dtype[Any] | None = None) -> Value:
     if dtype.kind in "iu" and kind is float:
         raise NotHeld
     if dtype.kind in "iu" and kind is int and dtype != _INT:
-        bounded(number, int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1))
+        limits = np.iinfo(dtype.name)
+        bounded(number, int(limits.min), min(int(limits.max), 2**63 - 1))
     return ew.cast(known[number], dtype)
 
 
-def bounded(number: Size, lowest: int = -NARROW, highest: int = NARROW) -> Value:
+def bounded(number: Any, lowest: int = -NARROW, highest: int = NARROW) -> Value:
     """An int as an int64 that lies in this range."""
     if not is_late(number):
         if holds(number, operator.lt, lowest) or holds(number, operator.gt, highest):

@@ -186,7 +186,7 @@ def scalar_value(number: Any, dtype: np.dtype[Any]) -> Value:
         return literal(number, dtype)
     expr = number.expr
     if expr.late and (holder := state.context.holder_of(expr, dtype)):
-        return holder  # type: ignore[no-any-return]
+        return holder
     if expr.kind is int and dtype.kind in "iu" and not (_is_size(expr) and dtype == np.int64):
         limits = np.iinfo(dtype)
         if holds(expr, operator.lt, int(limits.min)) or holds(expr, operator.gt, int(limits.max)):

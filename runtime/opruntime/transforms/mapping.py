@@ -9,7 +9,6 @@ import numpy as np
 
 from opruntime import models, trees
 from opruntime.control_flow.batching import example_of, for_all
-from opruntime.control_flow.leaves import is_numeric
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged
 from opruntime.errors import trace_error
@@ -31,6 +30,7 @@ from opruntime.tracing.tensor import (
     write,
 )
 from opruntime.transforms.gradients import Function, require_function
+from opruntime.transforms.leaves import is_numeric
 
 
 def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Any = None) -> Function:

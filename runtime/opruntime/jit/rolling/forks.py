@@ -31,10 +31,12 @@ def fork(t: Tracer, frame: Frame, jumps: Value, target: int) -> Frame | None:
     """The jump that the frame has just passed, which goes to `target` on the runs where `jumps` is true."""
     code, at = frame.code, frame.pc - 1
     if flow.always_raises(code, target, at):
-        return expect(ew.logical_not(jumps), "it raises no exception")
+        expect(ew.logical_not(jumps), "it raises no exception")
+        return None
     if flow.always_raises(code, at + 1, at):
+        expect(jumps, "it raises no exception")
         frame.pc = target
-        return expect(jumps, "it raises no exception")
+        return None
     loop = flow.loop_around(code, at)
     way_out = t.exits.get((frame, loop.start)) if loop else None
     ends = flow.meeting_point(code, at, target), loop.start if loop else -1

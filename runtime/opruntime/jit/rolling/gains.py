@@ -28,7 +28,7 @@ class _Entry:
         self.rows = entry if type(entry) is Rows else None
         inner = entry[0] if type(entry) is list and len(entry) == 1 and type(entry[0]) is Rows else None
         is_nested = inner is not None and inner.is_flat and not inner.taken and inner.mask is None
-        self.item_form = inner.forms[0] if inner and is_nested else self.rows and self.rows.item_form
+        self.item_form = inner.forms[0] if inner and is_nested else self.rows.item_form if self.rows else None
         self.mask = self.rows and self.rows.mask is not None and read(self.rows.mask)
         self.count: Size = self.rows.count if self.rows else 1
         self.sample = Sample(
@@ -152,7 +152,8 @@ class Gain:
         if self.carried:
             rows = self._after_first(rows)
         self._append(rows)
-        lasts, index = {}, rows.count - self.each
+        lasts: dict[int, Tensor] = {}
+        index = rows.count - self.each
         for entry in self.entries if not with_mask else ():
             places = [place for place, form in self._stacked() if form.is_mutable and place not in self.carried]
             lasts |= {id(entry.sample.leaves[at]): rows.leaf(t, at, index) for at in places if not entry.rows}

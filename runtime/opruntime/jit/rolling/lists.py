@@ -226,12 +226,14 @@ def _sliced(t: Tracer, owner: list[Any], key: slice) -> Any:
 
 def _part(t: Tracer, rows: Rows, start: Any, stop: Any, step: int) -> Rows:
     key = slice(wrapped(start), wrapped(stop), step)
-    columns = [t.natively(x.__getitem__, [key]) if form else x for form, x in zip(rows.forms, rows.columns, strict=True)]
+    columns = [
+        t.natively(x.__getitem__, [key]) if form else x for form, x in zip(rows.forms, rows.columns, strict=True)
+    ]
     return Rows(rows.outline, rows.forms, columns, stop - start if step > 0 else rows.count)
 
 
 def _stacked(t: Tracer, entry: Any) -> tuple[Value, Form | None]:
-    """An entry's items along a first axis, and their form. That is None unless they are arrays, numbers or such lists."""
+    """An entry's items along a first axis, and their form. That is None unless they are numbers or arrays."""
     if type(entry) is Rows:
         is_plain = entry.outline is None and entry.mask is None and entry.forms[0] is not None
         return (read(entry.columns[0]), entry.forms[0]) if is_plain else (value_of(0), None)
@@ -241,7 +243,9 @@ def _stacked(t: Tracer, entry: Any) -> tuple[Value, Form | None]:
         array = ArrayForm(item._layout.shape, item.dtype, item._is_scalar, None, t.trace.is_cupys(item))
         return views.reshape(read(item), (1, *array.shape)), Form(array, None)
     is_number = type(item) in (int, float, Symbolic)
-    return views.reshape(value_of(unwrapped(item) if is_number else 0), (1,)), Form(None, item.__class__) if is_number else None
+    return views.reshape(value_of(unwrapped(item) if is_number else 0), (1,)), Form(
+        None, item.__class__
+    ) if is_number else None
 
 
 def _as_array(t: Tracer, owner: list[Any]) -> Tensor | None:
@@ -254,13 +258,13 @@ def _as_array(t: Tracer, owner: list[Any]) -> Tensor | None:
     return t.trace.placed(whole, bool(form.array and form.array.is_cupys))
 
 
-def _joined(name: str, stack: Tensor, axis: Any = 0) -> Any:
+def _joined(name: str, stack: Any, axis: Any = 0) -> Any:
     if name == "stack":
-        return np.moveaxis(stack, 0, one_axis(axis, stack.ndim)).copy()  # type: ignore[arg-type]
+        return np.moveaxis(stack, 0, one_axis(axis, stack.ndim)).copy()
     if stack.ndim <= 1 + (name == "vstack") and name != "concatenate":
         return stack if name == "hstack" or stack.ndim == 2 else stack[:, None]
     axis = one_axis(int(stack.ndim > 2) if name == "hstack" else axis, stack.ndim - 1)
-    moved = np.moveaxis(stack, 0, axis).copy()  # type: ignore[arg-type]
+    moved = np.moveaxis(stack, 0, axis).copy()
     return moved.reshape(*moved.shape[:axis], moved.shape[axis] * moved.shape[axis + 1], *moved.shape[axis + 2 :])
 
 
@@ -316,13 +320,15 @@ def _on_array(t: Tracer, function: Any, owner: list[Any], rest: Sequence[Any], k
     if name in _JOINS:
         takes_axis = name in ("stack", "concatenate") and keywords.keys() <= {"axis"}
         is_simple = not options or (takes_axis and [type(option) for option in options] == [int])
-    else:  # NumPy checks that Python numbers fit a dtype
+    else:  # NumPy checks that numbers fit a dtype
         is_simple = "copy" not in keywords and (not options or _holds_arrays(owner))
     stack = t.natively(_as_array, [t, owner], is_composite=True) if is_simple else None
     is_cupys = stack is not None and t.trace.is_cupys(stack)
     if stack is None or is_cupys != (package_of(function) == "cupy") or (is_cupys and name not in _JOINS):
         return NotImplemented
-    return t.natively(_joined, [name, stack, *options]) if name in _JOINS else t.call(function, [stack, *rest], keywords)
+    return (
+        t.natively(_joined, [name, stack, *options]) if name in _JOINS else t.call(function, [stack, *rest], keywords)
+    )
 
 
 def _holds_arrays(owner: list[Any]) -> bool:

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,10 @@ from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.containers import real_type
 from opruntime.jit.interpreter import Frame, Generator, Raised
-from opruntime.jit.operations import modulo, modulo_in_place
 from opruntime.jit.places import Place, Stop, Unbuildable, Unlike
-from opruntime.jit.rolling import flow, lists
+from opruntime.jit.rolling import either, flow, lists
 from opruntime.jit.rolling.bodies import Body
-from opruntime.jit.rolling.forks import fork, merge
+from opruntime.jit.rolling.forks import fork
 from opruntime.jit.rolling.iterations import iterate
 from opruntime.jit.rolling.loops import Roller
 from opruntime.jit.rolling.samples import memories_of
@@ -42,12 +40,6 @@ _FEWEST_ITERATIONS = 4
 _OPERATIONS_FOR_A_NODE = 16
 _MOST_PEELED = _TRIALS_FOR_A_LOOP = 3
 _ASK_FOR_IDENTITY = (id, np.shares_memory, np.may_share_memory)
-_SAME_FOR_EITHER = frozenset(
-    getattr(operator, f"{prefix}{name}")
-    for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne")
-    for prefix in ("", "i")
-    if hasattr(operator, f"{prefix}{name}")
-)
 
 
 @dataclass
@@ -64,7 +56,7 @@ def _remaining(item: Any) -> Size | None:
     if type(item) is Cursor:
         return _remaining(item.source) if item.apparent_type is enumerate else 0
     if type(item) is zip:
-        sizes = [size for size in map(_remaining, item.__reduce__()[1]) if size is not None]  # type: ignore[index]
+        sizes = [size for size in map(_remaining, item.__reduce__()[1]) if size is not None]
         return min(sizes, key=hint, default=None)
     return 0 if type(item) is Place else None
 
@@ -74,16 +66,6 @@ def _expected(item: Any) -> Size | None:
         return _remaining(item)
     found = [_remaining(part) for part in (*item.frame.stack, *item.frame.slots[:1]) if type(part) in (Cursor, zip)]
     return max(filter(None, found), key=hint, default=None)
-
-
-def _computes(function: Any, operands: list[Any]) -> bool:
-    """Whether it looks at a number that it is given. The others only pass it on."""
-    if function is operator.setitem:
-        return type(operands[2]) is not Either or type(operands[0]) is Tensor
-    if any(function is other for other in (operator.call, operator.is_)):
-        return False
-    is_numeric = type(function) is np.ufunc or getattr(function, "__module__", None) in ("_operator", "math", "numpy")
-    return is_numeric or any(function is other for other in (abs, float, int, bool, min, max, modulo, modulo_in_place))
 
 
 def _has_room(gap: Size, counter: Counter | None) -> bool:
@@ -275,47 +257,18 @@ class RollingTracer(CallTracer):
         if function is zip or function is enumerate:
             operands = [self._iterable(x) for x in operands]
         if Either in map(type, operands):
-            return self._call_with_either(function, shown, keywords)
-        return self.call(function, operands, keywords)
-
-    def _iterable(self, item: Any) -> Any:
-        found = (
-            lists.operate(self, iter, item, (), {})
-            if type(item) is list and id(item) in self.watched
-            else NotImplemented
-        )
-        return item if found is NotImplemented else found
-
-    def _call_with_either(self, function: Any, operands: list[Any], keywords: dict[str, Any]) -> Any:
-        place = next(index for index, x in enumerate(operands) if type(x) is Either)
-        either = operands[place]
-
-        def given(item: Any) -> list[Any]:
-            return [item if x is either else x for x in operands]
-
-        other = operands[1 - place] if len(operands) == 2 and function in _SAME_FOR_EITHER else None
-        other = operands[0] if function is operator.setitem and place == 2 else other
-        if (
-            type(other) is not Either
-            and type(other := self.value(other)) is Tensor
-            and other.dtype == either.tensor.dtype
-        ):
-            return self.call(function, given(either.tensor), keywords)  # NumPy converts the number to that dtype first
-        if not _computes(function, operands):
+            operands = either.as_scalars(self, function, shown)
+        if Either not in map(type, operands) or not either.looks_at_numbers(function, shown):
             return self.call(function, operands, keywords)
         if self.may_stop:
             raise Stop
-        frame = self.frames[-1]
-
-        def arm(item: Any) -> None:
-            result = self.call_watching(function, given(item), keywords)
-            frame.stack.append(self.run(result) if type(result) is Frame else result)
-
         with self._rolling():
-            merge(
-                self, frame, value_of(either.is_number.expr), [partial(arm, either.number), partial(arm, either.tensor)]
-            )
-        return frame.stack.pop()
+            return either.call_with_both(self, function, shown, keywords)
+
+    def _iterable(self, item: Any) -> Any:
+        is_watched = type(item) is list and id(item) in self.watched
+        found = lists.operate(self, iter, item, (), {}) if is_watched else NotImplemented
+        return item if found is NotImplemented else found
 
     def check_merged_arrays(self, built: Sequence[Tensor]) -> None:
         """A merged array is built as a copy, which will not do if the array that it may be outlives the block too."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.control_flow.branches import cond
 from opruntime.onnx.adapters.common import Array
 from opruntime.onnx.registry import register
 from opruntime.onnx.repetition import NOT_GENERAL, Iteration, repeat
 from opruntime.onnx.sizes import known, number
+from opruntime.transforms.branches import cond
 
 Graph = Callable[..., list[Array]]
 

@@ -8,13 +8,6 @@ import numpy as np
 
 from opruntime import models, trees
 from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
-from opruntime.control_flow.leaves import (
-    PYTHON_NUMBERS,
-    check_same_type,
-    is_numeric,
-    mismatch,
-    paired_leaves,
-)
 from opruntime.control_flow.regions import Region
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
@@ -33,6 +26,13 @@ from opruntime.tracing.tensor import (
     storage_of,
     wrap,
     write,
+)
+from opruntime.transforms.leaves import (
+    PYTHON_NUMBERS,
+    check_same_type,
+    is_numeric,
+    mismatch,
+    paired_leaves,
 )
 
 Path = tuple[Any, ...]

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from opruntime import models, trees
-from opruntime.control_flow.carry import Carry
-from opruntime.control_flow.leaves import is_numeric, mismatch
 from opruntime.control_flow.loop_rules import always, loop
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged
@@ -23,6 +21,8 @@ from opruntime.primitives.dispatch import apply, holds, shape_error, shown, stat
 from opruntime.primitives.views import CARRIED, full, size_value, take_slice
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, handle, is_array, is_tensor, read, wrap
+from opruntime.transforms.carry import Carry
+from opruntime.transforms.leaves import is_numeric, mismatch
 
 Body = Callable[[Any, Any], Any]
 

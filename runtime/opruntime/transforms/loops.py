@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from opruntime.control_flow.carry import Carry
-from opruntime.control_flow.leaves import mismatch, truth_value
 from opruntime.control_flow.loop_rules import loop
 from opruntime.control_flow.regions import in_control_flow
 from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.dispatch import is_tracing
 from opruntime.primitives.elementwise import logical_not
+from opruntime.transforms.carry import Carry
+from opruntime.transforms.leaves import mismatch, truth_value
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:

@@ -8,14 +8,6 @@ import numpy as np
 from opruntime import trees
 from opruntime.control_flow.aliases import outer_arrays, sharing_with, standing_for
 from opruntime.control_flow.branch_rules import branch
-from opruntime.control_flow.leaves import (
-    PYTHON_NUMBERS,
-    check_same_type,
-    is_numeric,
-    mismatch,
-    paired_leaves,
-    truth_value,
-)
 from opruntime.control_flow.regions import Region, in_control_flow
 from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
@@ -24,6 +16,14 @@ from opruntime.primitives.dispatch import is_tracing
 from opruntime.primitives.elementwise import logical_not
 from opruntime.tracing.scalars import scalar_value
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_tensor, read, wrap, write
+from opruntime.transforms.leaves import (
+    PYTHON_NUMBERS,
+    check_same_type,
+    is_numeric,
+    mismatch,
+    paired_leaves,
+    truth_value,
+)
 
 _BOTH = "cond: the results of the two branches"
 
