@@ -91,6 +91,7 @@ private:
             case kRound: return on_one_float(step, {k66, k0F3A, uint8_t(10 + is_double(step.a))}, step.number | 8);
             case kConvert: return convert(step);
             case kSelect: return gives_float ? select_float(step) : select_integer(step);
+            case kFunction: return function(step, at);
             case kUfunc: return ufunc(step, at);
             case kCall: return call_kernel(step, at);
             case kFail: return fail(step.number, step.a, step.b);
@@ -325,9 +326,9 @@ private:
         });
     }
 
-    void call_and_restore(int64_t function, int64_t at) {
-        set(rax, function);
-        general({0xFF}, 2, rax, false);
+    void call(int64_t function) { set(rax, function), general({0xFF}, 2, rax, false); }
+
+    void restore_registers(int64_t at) {
         registers_.for_each_exposed(at, [&](int64_t variable) {
             const int number = place(variable).number;
             if (is_float(types_[variable])) floats(scalar_opcode(variable, 0x10), number, 0, home(variable));
@@ -335,12 +336,22 @@ private:
         });
     }
 
+    void function(const Instruction& step, int64_t at) {
+        save_registers(at);
+        if (step.b != kAbsent) fetch(step.b, kScratch);
+        fetch(step.a, 0);
+        if (step.b != kAbsent) floats({kNoPrefix, k0F, 0x28}, 1, 0, kScratch);
+        call(step.number);
+        floats({kNoPrefix, k0F, 0x28}, kScratch, 0, 0);
+        restore_registers(at), keep(step.out, kScratch);
+    }
+
     void ufunc(const Instruction& step, int64_t at) {
         save_registers(at);
         to_bits(step.a, rax);
         if (step.b != kAbsent) to_bits(step.b, rsi);
         load(rdi, rax), set(rdx, step.number), set(rcx, step.detail), set(r8, ufunc_arguments(step, types_));
-        call_and_restore(reinterpret_cast<intptr_t>(&apply_ufunc), at);
+        call(reinterpret_cast<intptr_t>(&apply_ufunc)), restore_registers(at);
         if (!is_float(types_[step.out])) widen(rax, rax, types_[step.out]);
         from_bits(step.out, rax);
     }
@@ -348,7 +359,7 @@ private:
     void call_kernel(const Instruction& step, int64_t at) {
         save_registers(at);
         address(rdi, word(step.detail)), load(rsi, memory(rsp, 0));
-        call_and_restore(step.number, at);
+        call(step.number), restore_registers(at);
         general({0x85}, rax, rax, false);  // test
         jumps_.push_back({jump(Condition(kNotZero)), kAbsent});
     }

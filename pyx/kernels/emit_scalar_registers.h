@@ -32,7 +32,8 @@ public:
             const Instruction& step = program.instructions[at];
             for (const int64_t read : {step.a, step.b, step.c, step.d}) mention(read, 2 * at, weights[at]);
             mention(step.out, 2 * at + 1, weights[at]);
-            calls_before_[at + 1] = calls_before_[at] + (step.op == kCall || step.op == kUfunc) * weights[at];
+            const bool calls = step.op == kCall || step.op == kFunction || step.op == kUfunc;
+            calls_before_[at + 1] = calls_before_[at] + calls * weights[at];
             if (step.op == kConstant && !is_float(program.types[step.out]) && step.number == int32_t(step.number)) {
                 variables_[step.out].is_immediate = true, variables_[step.out].immediate = step.number;
             }

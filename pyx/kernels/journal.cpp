@@ -6,8 +6,8 @@
 
 namespace {
 
-// An entry takes about as long to make as this many bytes take to copy.
-constexpr int64_t kEntryCost = 256;
+// An entry takes about as long to make as this many bytes take to copy: within the caches, and to fresh pages.
+constexpr int64_t kEntryCost = 2048, kEntryCostIfLarge = 128, kLargeBytes = 16 << 20;
 // Once the entries cost this fraction of the array, one more saves all of it.
 constexpr int64_t kFraction = 4;
 
@@ -120,8 +120,10 @@ OPRUNTIME_KERNEL(journal_save) {
     const Picks& picks = *reinterpret_cast<const Picks*>(part.end());
     const int64_t runs = part.runs() * picks.count;
     if (runs * part.run().size == 0) return kDone;
-    journal.cost += kEntryCost + runs * (sizeof(char*) + part.run().size * itemsize);
-    if (kFraction * journal.cost < whole.runs() * whole.run().size * itemsize) return journal.add(part, picks, itemsize);
+    const int64_t bytes = whole.runs() * whole.run().size * itemsize;
+    journal.cost += bytes < kLargeBytes ? kEntryCost : kEntryCostIfLarge;
+    journal.cost += runs * (sizeof(char*) + part.run().size * itemsize);
+    if (kFraction * journal.cost < bytes) return journal.add(part, picks, itemsize);
     journal.holds_all = true;
     return journal.add(whole, {1, 0}, itemsize);
 }

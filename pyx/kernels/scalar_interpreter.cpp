@@ -113,6 +113,13 @@ int interpret(const Program& program, int64_t* frame, Status* status) {
             case kRound: frame[step.out] = rounded(step.number, types[step.a], a); break;
             case kConvert: frame[step.out] = converted(types[step.a], types[step.out], a); break;
             case kSelect: frame[step.out] = frame[holds(step.number, types[step.a], a, b) ? step.c : step.d]; break;
+            case kFunction:
+                compute([&](auto x, auto y) {
+                    using T = decltype(x);
+                    if (step.b == kAbsent) return reinterpret_cast<T (*)(T)>(step.number)(x);
+                    return reinterpret_cast<T (*)(T, T)>(step.number)(x, y);
+                });
+                break;
             case kUfunc:
                 frame[step.out] = apply_ufunc(a, b, step.number, step.detail, ufunc_arguments(step, types));
                 frame[step.out] = widened(types[step.out], frame[step.out]);

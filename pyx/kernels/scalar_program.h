@@ -35,6 +35,7 @@ enum Op : int64_t {
     kRound,       // `number` is a Rounding
     kConvert,     // out = a, cast as in C. A float becomes no integer but int32 or int64
     kSelect,      // out = c if the Relation in `number` holds of a and b, else d
+    kFunction,    // out = the C function `number` of the float a, and of any b
     kUfunc,       // out = what NumPy's inner loop `number` makes of a, and of any b. `detail` is its extra argument
     kJump,        // on to instruction `detail`, if the Relation in `number` holds of a and b, or if there are none
     kSkip,        // a kJump forwards that is nearly always taken

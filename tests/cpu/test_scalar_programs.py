@@ -132,6 +132,73 @@ def test_a_nest_of_loops_is_one_program(program):
         assert is_one_program(step, a)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_of_the_c_library(dtype):
+    ufuncs = [np.exp, np.exp2, np.expm1, np.log, np.log2, np.log10, np.log1p, np.cbrt, np.sin, np.cos, np.tan, np.sinh]
+    ufuncs += [np.cosh, np.tanh, np.arcsin, np.arccos, np.arctan, np.arcsinh, np.arccosh, np.arctanh]
+    ufuncs += [np.power, np.hypot, np.arctan2]
+
+    def program(run, x, y):
+        results = np.zeros((len(ufuncs), len(x)), dtype)
+
+        def body(i):
+            for row, ufunc in enumerate(ufuncs):
+                results[row, i] = ufunc(*[x[i], y[i]][: ufunc.nin])
+
+        run.count(0, len(x), body)
+        return results
+
+    arrays = [grid.ravel() for grid in np.meshgrid(corners(dtype), corners(dtype))]
+    with np.errstate(all="ignore"):
+        got, want = rolled(program)(*arrays), [ufunc(*arrays[: ufunc.nin]) for ufunc in ufuncs]
+    np.testing.assert_allclose(got, want, rtol=4 * np.finfo(dtype).eps, atol=np.finfo(dtype).tiny)
+
+
+def of_each_length(run, x, y):
+    totals = np.zeros((len(x), 4))
+
+    def body(n):
+        totals[n] = x[:n].sum(), x[:n] @ y[::-1][:n] + 1, (x[: n + 1] * np.arange(len(x))[: n + 1]).max(), y[n:].min()
+        y[:n] = np.where(x[:n] > 0, y[:n] - x[n], -y[:n])
+
+    run.count(0, len(x), body)
+    return totals
+
+
+def test_a_computed_length_may_be_zero_short_or_long():
+    x, y = np.random.default_rng(0).integers(-9, 9, (2, 70)).astype(float)
+    step = rolled(of_each_length)
+    assert_trees_close(*both_ways(of_each_length, step, [x, y]))
+    assert is_one_program(step, x, y)
+
+
+def with_what_the_last_iteration_stored(a, b, c):
+    for i in range(1, len(a)):
+        for j in range(2, len(a)):
+            b[i] += a[i, j]
+            a[i, j] = a[i, j - 1] - a[i, j - 2] + a[i - 1, j]
+        for j in range(len(a) - 2, -1, -1):
+            c[j] = c[j + 1] * 0.5 + b[j]
+            b[j] = b[j + 1] - 1
+            b[0] += 1
+        for j in range(1, len(a)):
+            if a[i, j] > 0:
+                c[j] = c[j - 1] + 1
+            b[j] = b[j - 1]
+            b[j] = b[j] * 0.5 + b[j - 1]
+
+
+def test_an_iteration_reads_what_the_last_one_stored():
+    rng = np.random.default_rng(0)
+    ours = [rng.normal(size=(40, 40)), rng.normal(size=40), rng.normal(size=40)]
+    theirs, step = [x.copy() for x in ours], rt.jit(with_what_the_last_iteration_stored, strict=True)
+    step(*ours)
+    with_what_the_last_iteration_stored(*theirs)
+    for got, want in zip(ours, theirs, strict=True):
+        assert_same_bits(got, want)
+    assert any(node.parts for node in step.graph(*ours).execution_order)
+
+
 def test_it_runs_where_executable_memory_is_refused(monkeypatch):
     def refuse(code):
         raise OSError(errno.EACCES, "executable memory was refused")

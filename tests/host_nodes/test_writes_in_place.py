@@ -87,7 +87,7 @@ def test_the_table_is_never_copied(program):
 
 
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.T.copy().T, lambda x: np.repeat(x[::-1], 2, 1)[::-1, ::2]])
-@pytest.mark.parametrize("length", [70, 5000], ids=["all is saved", "parts are saved"])
+@pytest.mark.parametrize("length", [70, 20000], ids=["all is saved", "parts are saved"])
 @pytest.mark.parametrize("program", [*PROGRAMS[:1], *PROGRAMS[2:4], before_a_check])
 def test_an_index_error_leaves_what_plain_python_leaves(program, length, layout):
     step = rt.jit(lambda *arrays: program(Rolled, *arrays))

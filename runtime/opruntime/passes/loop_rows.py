@@ -10,15 +10,15 @@ from opruntime.primitives.control import Loop
 from opruntime.primitives.dispatch import Recorder, using
 from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.views import IDENTITY, empty, size_value
+from opruntime.primitives.views import CARRIED, IDENTITY, INDEX, empty, size_value
 
 
 def carry_rows(graph: Graph, xp: Any) -> Graph:
-    nodes = []
+    nodes, firsts = [], {node.outputs[0]: node.operands[0] for node in graph.nodes if node.primitive is CARRIED}
     for node in graph.nodes:
         loop = node.primitive
         is_plain = not isinstance(loop, Loop) or (loop.length is None and not loop.defines)
-        nodes += [node] if is_plain else _carrying(node, xp)
+        nodes += [node] if is_plain else _carrying(node, xp, firsts)
     return replace(graph, nodes=nodes)
 
 
@@ -38,28 +38,41 @@ class _GrowingStacks:
         return [*map(self._xp.concatenate, zip(empties, *rows, strict=True)), len(rows)]
 
 
-def _carrying(node: Node, xp: Any) -> list[Node]:
+def _counter_of(body: Graph, firsts: Sequence[Value]) -> int | None:
+    """The place of a carried value that counts the iterations already."""
+    for place, (first, given, end) in enumerate(zip(firsts, body.inputs, body.outputs[1:], strict=False)):
+        if end.node is not None and end.node.primitive is ew.add and (end.shape, end.dtype) == ((), INDEX):
+            x, step = end.node.operands
+            if x is given.value and step.array == 1 and first.array == 0:
+                return place
+    return None
+
+
+def _carrying(node: Node, xp: Any, firsts: dict[Value, Value]) -> list[Node]:
     loop: Any = node.primitive
     (body,), width, growing = loop.subgraphs, loop.width, _GrowingStacks(xp)
     (going, *operands), (goes_on, *results) = node.operands, body.outputs
     rows, stack_types = results[width:], loop.types[width:]
-    index = Value((), size_value(0).dtype)
+    counter = _counter_of(body, [firsts.get(x, x) for x in operands[:width]])
+    index = Value((), INDEX) if counter is None else body.inputs[counter].value
+    own = [index] if counter is None else []
     stacks = [] if loop.defines else [Value(*kind) for kind in stack_types]
     with using(inside := Recorder()):
-        following = ew.add(index, 1)
-        ends = [following, *[scatter(stack, [index], row) for stack, row in zip(stacks, rows, strict=False)]]
+        following = ew.add(index, 1) if counter is None else results[counter]
+        ends = [following] * len(own) + [scatter(stack, [index], row) for stack, row in zip(stacks, rows, strict=False)]
         if loop.defines:
             LibraryCall("append_rows", growing.append)([index, *rows])
         else:
             goes_on = ew.less(following, size_value(loop.length))
-    inputs = [*[Input(value, (), "") for value in (index, *stacks)], *body.inputs]
+    inputs = [*[Input(value, (), "") for value in own + stacks], *body.inputs]
     body = Graph(inputs, body.nodes + inside.graph.nodes, [goes_on, *ends, *results[:width]])
     with using(outside := Recorder()):
-        starts = [size_value(0), *[empty(stack.shape, stack.dtype) for stack in stacks]]
-        going = going if loop.defines else ew.less(starts[0], size_value(loop.length))
+        starts = [size_value(0)] * len(own) + [empty(stack.shape, stack.dtype) for stack in stacks]
+        going = going if loop.defines else ew.less(size_value(0), size_value(loop.length))
         types = [(start.shape, start.dtype) for start in starts] + list(loop.types[:width])
-        count, *found = Loop(loop.name, (body,), types, len(types))([going, *starts, *operands])
-        stacks, carried = found[: len(stacks)], found[len(stacks) :]
+        found = list(Loop(loop.name, (body,), types, len(types))([going, *starts, *operands]))
+        stacks, carried = found[len(own) : len(starts)], found[len(starts) :]
+        count = found[0] if counter is None else carried[counter]
         if loop.defines:
             empties = [empty((0, *row.shape), row.dtype) for row in rows]
             stacks = list(LibraryCall("stack_rows", growing.finish, stack_types, loop.defines)([count, *empties]))

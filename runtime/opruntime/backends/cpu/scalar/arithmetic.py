@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends.cpu._ufunc_loops import inner_loop
+from opruntime.backends.cpu.library import kernel
 from opruntime.backends.cpu.scalar.builder import BOOL, INT, Builder, Op, Relation, Test
 
 _RELATIONS = {
@@ -22,10 +23,19 @@ _ON_BOOLS = {
 }  # fmt: skip
 _ROUNDINGS = ("rint", "floor", "ceil", "trunc")
 
+# For one number, these take a fraction of the time of NumPy's loops.
+_OF_THE_C_LIBRARY = {
+    **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "hypot", "cbrt")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "power": "pow",
+}
+
 # What takes a few instructions. Any other ufunc is a call.
 CHEAP = {
     *(*_RELATIONS, *_MIRRORED, *_ON_FLOATS, *_ON_INTEGERS, *_LOGICAL, *_ROUNDINGS, "logical_not", "invert"),
-    *("negative", "absolute", "square", "sqrt", "reciprocal", "maximum", "minimum", "isnan", "sign"),
+    *("negative", "absolute", "square", "sqrt", "reciprocal", "maximum", "minimum", "sign"),
+    *("isnan", "isinf", "isfinite"),
 }
 
 
@@ -42,7 +52,9 @@ def can_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 def can_apply(name: str, dtype: np.dtype[Any]) -> bool:
     """NumPy's loop for the power of integers may raise, which needs the GIL."""
     ufunc = getattr(np, name, None)
-    return isinstance(ufunc, np.ufunc) and ufunc.nin <= 2 and not (name == "power" and dtype.kind != "f")
+    if name in _OF_THE_C_LIBRARY:
+        return dtype.kind == "f"
+    return isinstance(ufunc, np.ufunc) and ufunc.nin <= 2
 
 
 class Arithmetic(Builder):
@@ -107,8 +119,14 @@ class Arithmetic(Builder):
                 return self.select(is_nan, x, self._sign(x))
             case "maximum" | "minimum", (y,):
                 return self.select(is_nan, x, self._extreme(name, x, y))
-            case "power", (y,):
-                return self._power(x, y)
+            case "isinf" | "isfinite", ():
+                relation = Relation.EQUAL if name == "isinf" else Relation.LESS
+                return self.boolean(Test(relation, self.apply("absolute", dtype, x), self.constant(np.inf, dtype)))
+            case "power", (y,) if (result := self._power(x, y)) is not None:
+                return result
+            case _ if name in _OF_THE_C_LIBRARY:
+                function = kernel(_OF_THE_C_LIBRARY[name] + "f" * (dtype.itemsize == 4))
+                return self.pure(Op.FUNCTION, dtype, x, *others, number=function)
         return None
 
     def _power(self, x: int, exponent: int) -> int | None:

@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
@@ -18,7 +18,7 @@ ABSENT = -1
 
 class Op(IntEnum):
     CONSTANT, MOVE, WORD, SET_WORD, LOAD, STORE, ADD, SUBTRACT, MULTIPLY, DIVIDE, AND, OR, XOR = range(13)
-    SHIFT_LEFT, SHIFT_RIGHT, SQRT, ROUND, CONVERT, SELECT, UFUNC, JUMP, SKIP, CALL, FAIL = range(13, 24)
+    SHIFT_LEFT, SHIFT_RIGHT, SQRT, ROUND, CONVERT, SELECT, FUNCTION, UFUNC, JUMP, SKIP, CALL, FAIL = range(13, 25)
     LABEL = -1  # until the program is encoded, a jump's `detail` is that of a label
 
 
@@ -43,14 +43,21 @@ class Test(NamedTuple):
     b: int
 
 
+Sum = tuple[dict[int, int], int]  # variables with their factors, and a constant
+
 ALWAYS = Test(0, ABSENT, ABSENT)
 
 _FOLDED: dict[Op, Callable[[int, int], int]] = {
     Op.ADD: operator.add, Op.SUBTRACT: operator.sub, Op.MULTIPLY: operator.mul,
     Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor,
 }  # fmt: skip
+_MOST_TERMS = 4
 _NEUTRAL = {Op.ADD: 0, Op.SUBTRACT: 0, Op.MULTIPLY: 1}
 _RELATIONS = (operator.eq, operator.ne, operator.lt, operator.le, lambda a, b: a % 2**64 < b % 2**64)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
 class Scope:
@@ -60,6 +67,7 @@ class Scope:
         self.is_loop = is_loop
         self.steps: list[Step] = []
         self.keys: list[Any] = []  # of what is known in it alone
+        self.accesses: set[int] = set()  # the ids of the loads and stores that lie in no scope within it
 
 
 class Builder:
@@ -70,6 +78,7 @@ class Builder:
         self.scopes = [Scope(is_loop=False)]
         self._known: dict[Any, int] = {}
         self._tests: dict[int, Test] = {}  # that a bool stands for
+        self._sums: dict[int, Sum] = {}
         self._labels = count()
 
     def variable(self, dtype: np.dtype[Any]) -> int:
@@ -78,18 +87,20 @@ class Builder:
         return len(self.dtypes) - 1
 
     def add(self, op: Op, *fields: int, **named: int) -> None:
-        self.scopes[-1].steps.append(Step(op, *fields, **named))
+        self.scopes[-1].steps.append(step := Step(op, *fields, **named))
+        if op is Op.LOAD or op is Op.STORE:
+            self.scopes[-1].accesses.add(id(step))
 
-    def computed(self, op: Op, dtype: np.dtype[Any], *operands: int, number: int = 0) -> int:
+    def computed(self, op: Op, dtype: np.dtype[Any], *operands: int, **named: int) -> int:
         """The result of an instruction that has to stay where it is."""
-        self.add(op, out := self.variable(dtype), *operands, number=number)
+        self.add(op, out := self.variable(dtype), *operands, **named)
         return out
 
     @contextmanager
-    def scope(self, *, is_loop: bool) -> Iterator[list[Step]]:
+    def scope(self, *, is_loop: bool) -> Iterator[Scope]:
         """The caller puts its steps into the enclosing scope, after whatever has moved there."""
         self.scopes.append(Scope(is_loop))
-        yield self.scopes[-1].steps
+        yield self.scopes[-1]
         for key in self.scopes.pop().keys:
             del self._known[key]
 
@@ -121,7 +132,7 @@ class Builder:
         if dtype.kind == "f":
             bits = int.from_bytes(dtype.type(number).tobytes(), "little", signed=True)
             return self.pure(Op.CONSTANT, dtype, number=bits)
-        wrapped = (int(number) + 2**63) % 2**64 - 2**63
+        wrapped = _wrapped(int(number))
         out = self.pure(Op.CONSTANT, dtype, number=wrapped)
         self.integers[out] = wrapped
         return out
@@ -133,13 +144,37 @@ class Builder:
             return self.constant(_FOLDED[op](x, y))
         if op in _NEUTRAL and (y == _NEUTRAL[op] or (x == _NEUTRAL[op] and op is not Op.SUBTRACT)):
             return a if y == _NEUTRAL[op] else b
-        return self.pure(op, INT, a, b, number=overflow)
+        out = self.pure(op, INT, a, b, number=overflow)
+        if op is Op.MULTIPLY and not overflow and (x, y) != (None, None):
+            self._sums[out] = self.combined([(a, y)] if y is not None else [(b, x or 0)])
+        elif op in (Op.ADD, Op.SUBTRACT) and not overflow:
+            self._sums[out] = self.combined([(a, 1), (b, 1 if op is Op.ADD else -1)])
+        return out
+
+    def sum_of(self, x: int) -> Sum:
+        return ({}, self.integers[x]) if x in self.integers else self._sums.get(x) or ({x: 1}, 0)
+
+    def combined(self, multiples: Iterable[tuple[int, int]]) -> Sum:
+        """Variables times factors, added up. Since all of it wraps around, it may be computed in any order."""
+        terms: dict[int, int] = {}
+        total = 0
+        for x, scale in multiples:
+            own, constant = self.sum_of(x)
+            if len(own) > _MOST_TERMS:
+                own, constant = {x: 1}, 0
+            total += scale * constant
+            terms.update({atom: (terms.get(atom, 0) + scale * factor) % 2**64 for atom, factor in own.items()})
+        return {atom: factor for atom, factor in terms.items() if factor}, _wrapped(total)
 
     def select(self, test: Test, yes: int, no: int) -> int:
-        relation, a, b = test
-        if a in self.integers and b in self.integers:
-            return yes if _RELATIONS[relation](self.integers[a], self.integers[b]) else no
-        return self.pure(Op.SELECT, self.dtypes[yes], a, b, yes, no, number=relation)
+        if (verdict := self.verdict(test)) is not None:
+            return yes if verdict else no
+        return self.pure(Op.SELECT, self.dtypes[yes], test.a, test.b, yes, no, number=test.relation)
+
+    def verdict(self, test: Test) -> bool | None:
+        """Its result, if that is known by now."""
+        a, b = self.integers.get(test.a), self.integers.get(test.b)
+        return None if a is None or b is None else bool(_RELATIONS[test.relation](a, b))
 
     def boolean(self, test: Test) -> int:
         out = self.select(test, self.constant(1, BOOL), self.constant(0, BOOL))
@@ -158,13 +193,29 @@ class Builder:
         self.add(Op.LABEL, detail=label)
 
     def jump(self, test: Test, label: int, op: Op = Op.JUMP) -> None:
-        self.add(op, ABSENT, test.a, test.b, number=test.relation, detail=label)
+        if (verdict := self.verdict(test)) is None:
+            self.add(op, ABSENT, test.a, test.b, number=test.relation, detail=label)
+        elif verdict:
+            self.add(Op.JUMP, detail=label)
 
     @contextmanager
     def unless(self, test: Test, *, is_rare: bool) -> Iterator[None]:
         """Steps that the test skips. No pure one may be among them, since later steps would take it for done."""
-        self.jump(test, end := self.label(), Op.SKIP if is_rare else Op.JUMP)
+        steps, end = self.scopes[-1].steps, self.label()
+        self.jump(test, end, Op.SKIP if is_rare else Op.JUMP)
+        start = len(steps)
         yield
+        if self.verdict(test):
+            del steps[start - 1 :]
+        self.place(end)
+
+    def either(self, test: Test, yes: Scope, no: Scope) -> None:
+        taken, end = self.label(), self.label()
+        self.jump(test, taken)
+        self.scopes[-1].steps += no.steps
+        self.jump(ALWAYS, end)
+        self.place(taken)
+        self.scopes[-1].steps += yes.steps
         self.place(end)
 
     def encoded(self) -> tuple["array[int]", "array[int]"]:

@@ -6,7 +6,9 @@ from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu._tape import ATTEND_TO_SIGNALS
 from opruntime.backends.cpu.scalar.builder import ALWAYS, INT, Op, Relation, Test
 from opruntime.backends.cpu.scalar.elements import accesses, indices_of, is_spelled_out, spell_out
+from opruntime.backends.cpu.scalar.forwarding import forward_stores
 from opruntime.backends.cpu.scalar.memory import Element, Memory, offset_of
+from opruntime.backends.cpu.scalar.short_loops import are_short, run_short, short_loops
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 from opruntime.ir.symbolic import Size, Symbol, expressions_in
 
@@ -50,7 +52,9 @@ class _Translator:
             elif spec.op == "jump":
                 met.update(ref.buffer for ref in spec.inputs)
             else:
-                read_from_memory.update(ref.buffer for ref in spec.inputs)
+                read_from_memory.update(
+                    ref.buffer for at, ref in enumerate(spec.inputs) if not _is_saved_index(spec, at)
+                )
                 unknown.update(ref.buffer for ref in spec.outputs)
         return {buffer for buffer in met - unknown if type(buffer.count) is int}, read_from_memory
 
@@ -70,7 +74,7 @@ class _Translator:
             elif spec.op == "save":
                 self._save(spec, kernel)
             else:
-                self._call(kernel)
+                self._run_or_call(spec, kernel)
             at += 1
 
     def _written(self, start: int, end: int) -> list[Element]:
@@ -97,10 +101,14 @@ class _Translator:
             if repeats.a in own or repeats.b in own:  # it is tested once those have their next values
                 repeats = code.test_of(code.computed(Op.MOVE, condition.dtype, code.read(condition, ())))
             lasts = {variable: code.elements[key] for key, variable in carried.items()}
+            called = [spec for spec, _ in self.parts[start:end] if spec not in self.spelled and spec.op != "jump"]
+            loads = forward_stores(
+                code, body, lasts, {code.number_of(x.buffer) for spec in called for x in spec.outputs}
+            )
             lasts = {to: code.computed(Op.MOVE, code.dtypes[x], x) if x in own else x for to, x in lasts.items()}
             for variable, last in lasts.items():
                 code.add(Op.MOVE, variable, last)
-            self._burn(1 + len(body) // _STEPS_PER_FUEL + _FUEL_OF_CALL * (self.calls > calls))
+            self._burn(1 + len(body.steps) // _STEPS_PER_FUEL + _FUEL_OF_CALL * (self.calls > calls))
             code.jump(repeats, top)
         self.calls = calls
         for key, variable in carried.items():
@@ -108,8 +116,9 @@ class _Translator:
             code.elements[key], code.depths[variable] = variable, len(code.scopes) - 1
         with code.unless(enters, is_rare=True):
             code.jump(ALWAYS, after)
+        code.scopes[-1].steps += loads
         code.place(top)
-        code.scopes[-1].steps += body
+        code.scopes[-1].steps += body.steps
         code.place(after)
 
     def _burn(self, amount: int) -> None:
@@ -124,36 +133,46 @@ class _Translator:
 
     def _branch(self, condition: Ref, start: int, middle: int, end: int) -> None:
         code = self.code
-        test, before, sides = code.test_of(code.read(condition, ())), code.elements, []
-        firsts = {key: code.element(key) for key in self._written(start, end)}
-        for first, last in ((middle + 1, end), (start, middle)):
-            code.elements = before | firsts
-            with code.scope(is_loop=False) as steps:
+        test, sides = code.test_of(code.read(condition, ())), []
+        before = code.elements | {key: code.element(key) for key in self._written(start, end)}
+        merged = {key: code.variable(key[0].dtype) for key in self._written(start, end)}
+        for first, last in ((start, middle), (middle + 1, end)):
+            code.elements = dict(before)
+            with code.scope(is_loop=False) as side:
                 self.run(first, last)
-            sides.append((steps, code.elements))
-        merged = {key: code.variable(key[0].dtype) for key in firsts}
-        code.elements, taken, after = before | merged, code.label(), code.label()
-        code.jump(test, taken)
-        for (steps, elements), label in zip(sides, (taken, after), strict=True):
-            code.scopes[-1].steps += steps
-            for key, variable in merged.items():
-                code.add(Op.MOVE, variable, elements[key])
-            if label == taken:
-                code.jump(ALWAYS, after)
-            code.place(label)
+                for key, variable in merged.items():
+                    code.add(Op.MOVE, variable, code.elements[key])
+            sides.append(side)
+        code.elements = before | merged
+        code.either(test, *sides)
 
     def _save(self, spec: KernelSpec, kernel: KernelMod) -> None:
-        """A journal that holds all of its array says so in its first word."""
+        """A journal that holds all of its array says so in its first word. Until then the indices go to memory."""
         code, calls = self.code, self.calls
         holds_all = code.test_of(code.read(spec.outputs[0], (0,)))
-        self._launch(kernel, holds_all, is_rare=True)
+        with code.scope(is_loop=False) as saving:
+            for ref in spec.inputs[2:]:
+                if ref.buffer in code.promoted and ref.buffer not in code.mirrored:
+                    code.store(ref.buffer, 0, code.read(ref, ()))
+            self._call(kernel)
+        with code.unless(holds_all, is_rare=True):
+            code.scopes[-1].steps += saving.steps
         self.calls = calls
 
-    def _call(self, kernel: KernelMod) -> None:
-        code = self.code
-        self._launch(kernel, Test(Relation.EQUAL, code.size(kernel.work), code.constant(0)), is_rare=False)
+    def _run_or_call(self, spec: KernelSpec, kernel: KernelMod) -> None:
+        code, loops = self.code, short_loops(spec)
+        test = are_short(code, loops) if loops else None
+        if test is None or code.verdict(test) is False:
+            return self._call(kernel)
+        if code.verdict(test):
+            return run_short(code, loops)
+        with code.scope(is_loop=False) as short:
+            run_short(code, loops)
+        with code.scope(is_loop=False) as long:
+            self._call(kernel)
+        return code.either(test, short, long)
 
-    def _launch(self, kernel: KernelMod, is_skipped: Test, *, is_rare: bool) -> None:
+    def _call(self, kernel: KernelMod) -> None:
         """Words that depend on late sizes are worked out here."""
         code, starts = self.code, []
         self.calls += 1
@@ -164,9 +183,13 @@ class _Translator:
             for place, word in late.items():
                 value = code.address(word.buffer, word.offset) if isinstance(word, Ref) else code.size(word)
                 code.add(Op.SET_WORD, a=value, number=place)
-        with code.unless(is_skipped, is_rare=is_rare):
+        with code.unless(Test(Relation.EQUAL, code.size(kernel.work), code.constant(0)), is_rare=False):
             for (function, _), start in zip(kernel.launches, starts, strict=True):
                 code.add(Op.CALL, number=function, detail=start)
+
+
+def _is_saved_index(spec: KernelSpec, position: int) -> bool:
+    return spec.op == "save" and position > 1 and not spec.inputs[position].shape and not spec.inputs[position].offset
 
 
 def _number_in(word: Size | Ref) -> Size:

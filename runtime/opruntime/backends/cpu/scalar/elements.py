@@ -11,6 +11,7 @@ from opruntime.backends.cpu.scalar.arithmetic import CHEAP, can_apply, can_cast,
 from opruntime.backends.cpu.scalar.builder import Op
 from opruntime.backends.cpu.scalar.memory import Index, Memory
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
+from opruntime.ir.panels import PANELS
 from opruntime.ir.symbolic import Shape
 
 _STRUCTURAL = {"load", "literal", "size", "iota", "where", "check_index", "gather", "store"}
@@ -28,7 +29,7 @@ def _is_worth_spelling(shape: Shape, cost: int) -> bool:
     return bool((math.prod(sizes) - _FREE_ELEMENTS) * cost <= _LAUNCH_COST)
 
 
-def _can_spell(step: Instruction, steps: Sequence[Instruction]) -> bool:
+def can_spell(step: Instruction, steps: Sequence[Instruction]) -> bool:
     if not holds_dtype(step.dtype):
         return False
     if step.op == "cast":
@@ -36,15 +37,15 @@ def _can_spell(step: Instruction, steps: Sequence[Instruction]) -> bool:
     return step.op in _STRUCTURAL or step.op in _FOLDS or can_apply(step.op, step.dtype)
 
 
-def _cost(step: Instruction) -> int:
+def cost_of(step: Instruction) -> int:
     return 1 if step.op in _STRUCTURAL or step.op in CHEAP or step.op in ("cast", *_FOLDS) else _CALL_COST
 
 
 def is_spelled_out(part: KernelSpec | Loop) -> bool:
     if isinstance(part, Loop):
         steps = part.instructions
-        cost = sum([_cost(step) for step in steps if step.level is not Level.SCALAR])
-        return _is_worth_spelling(part.shape, max(cost, 1)) and all(_can_spell(step, steps) for step in steps)
+        cost = sum([cost_of(step) for step in steps if step.level is not Level.SCALAR])
+        return _is_worth_spelling(part.shape, max(cost, 1)) and all(can_spell(step, steps) for step in steps)
     if part.op == "fused":
         return all(map(is_spelled_out, part.attributes))
     if part.op == "scatter":
@@ -73,7 +74,7 @@ def indices_of(shape: Any) -> Iterator[Index]:
 def spell_out(code: Memory, spec: KernelSpec) -> None:
     if spec.op == "fused":
         for loop in spec.attributes:
-            _loop(code, loop)
+            spell_out_loop(code, loop)
     else:
         (_scatter if spec.op == "scatter" else _matmul)(code, spec)
 
@@ -85,7 +86,7 @@ def _folded(code: Memory, ufunc: str, dtype: np.dtype[Any], terms: list[int]) ->
     return total
 
 
-def _loop(code: Memory, loop: Loop) -> None:
+def spell_out_loop(code: Memory, loop: Loop) -> None:
     rank, indices = loop.row_rank, list(indices_of(loop.shape))
     owners = {  # the first index at which a value of each level is the same as at this one
         Level.SCALAR: [0] * len(indices),
@@ -108,13 +109,13 @@ def _loop(code: Memory, loop: Loop) -> None:
                 terms = [term for term, owner in zip(arguments[0], own, strict=True) if owner == at]
                 found[at] = _folded(code, step.detail, step.dtype, terms)
             else:
-                found[at] = _value(code, step, indices[at], [column[at] for column in arguments])
+                found[at] = value_of(code, step, indices[at], [column[at] for column in arguments])
         columns.append([found[at] for at in own] if found else [])
     for ref, index, value in stores:
         code.write(ref, index, value)
 
 
-def _value(code: Memory, step: Instruction, index: Index, arguments: list[int]) -> int:
+def value_of(code: Memory, step: Instruction, index: Index, arguments: list[int]) -> int:
     op, dtype, _, detail, _ = step
     match op:
         case "load":
@@ -149,8 +150,13 @@ def _scatter(code: Memory, spec: KernelSpec) -> None:
         code.write(x, place, value, picks)
 
 
+def operands_of(product: KernelSpec) -> list[Ref]:
+    """Without any packed copy."""
+    return [ref for ref in product.inputs if ref.buffer.format != PANELS]
+
+
 def _matmul(code: Memory, spec: KernelSpec) -> None:
-    (a, b, *addends), (c,) = spec.inputs, spec.outputs
+    (a, b, *addends), (c,) = operands_of(spec), spec.outputs
     results = {}
     for index in indices_of(c.shape):
         *batch, row, column = index

@@ -18,6 +18,7 @@ _UFUNCS = {
     operator.eq: "equal", operator.ne: "not_equal", operator.lt: "less", operator.le: "less_equal",
     operator.gt: "greater", operator.ge: "greater_equal",
 }  # fmt: skip
+_NEAR = 2**27  # so many elements fit in the 32 bits of an instruction
 _OPERATIONS = {operator.add: Op.ADD, operator.mul: Op.MULTIPLY}
 
 
@@ -39,6 +40,7 @@ class Memory(Arithmetic):
         self.words: list[Size | Ref] = []
         self.elements: dict[Element, int] = {}  # what those that have been written hold
         self._word_places: dict[Size | Ref, int] = {}
+        self._numbers: dict[Buffer, int] = {}
 
     def is_late(self, size: Size) -> bool:
         return isinstance(size, Expr) and not size.symbols.isdisjoint(self._cells)
@@ -76,20 +78,28 @@ class Memory(Arithmetic):
         return self.cast(self.apply(_UFUNCS[call.function], BOOL if call.kind is bool else INT, a, b), INT)
 
     def address(self, buffer: Buffer, offset: Size) -> int:
-        return self._plus(self._word(Ref(buffer, (), ())), self.size(offset), buffer.dtype.itemsize)
-
-    def _plus(self, address: int, index: int, stride: Size) -> int:
-        return self.integer(Op.ADD, address, self.integer(Op.MULTIPLY, index, self.size(stride)))
+        distance = self.integer(Op.MULTIPLY, self.size(offset), self.constant(buffer.dtype.itemsize))
+        return self.integer(Op.ADD, self._word(Ref(buffer, (), ())), distance)
 
     def _located(self, buffer: Buffer, offset: Size, picks: Picks) -> tuple[int, int, int]:
-        """An address, an index and a number of bytes. What changes least often goes into the address."""
+        """An address, an index and a number of bytes. What changes less often than the index goes into the address."""
         itemsize = buffer.dtype.itemsize
-        is_near = isinstance(offset, int) and abs(offset) < 2**27
-        base, last = self.address(buffer, 0 if is_near else offset), ABSENT
-        for index, stride in sorted(picks, key=lambda pick: self.depths[pick[0]]):
-            base = base if last == ABSENT else self._plus(base, last, itemsize)
-            last = self.integer(Op.MULTIPLY, index, self.size(stride))
-        return base, last, offset * itemsize if isinstance(offset, int) and is_near else 0
+        parts = [self.size(offset), *[self.integer(Op.MULTIPLY, index, self.size(stride)) for index, stride in picks]]
+        terms, constant = self.combined([(part, 1) for part in parts])
+        base, last = self.address(buffer, 0 if abs(constant) < _NEAR else constant), ABSENT
+        deepest = max(map(self.depths.__getitem__, terms), default=0)
+        for atom in sorted(terms, key=lambda atom: (self.depths[atom], atom)):
+            if self.depths[atom] < deepest:
+                base = self.integer(
+                    Op.ADD, base, self.integer(Op.MULTIPLY, atom, self.constant(terms[atom] * itemsize))
+                )
+            else:
+                term = self.integer(Op.MULTIPLY, atom, self.constant(terms[atom]))
+                last = term if last == ABSENT else self.integer(Op.ADD, last, term)
+        return base, last, constant * itemsize if abs(constant) < _NEAR else 0
+
+    def number_of(self, buffer: Buffer) -> int:
+        return self._numbers.setdefault(buffer, len(self._numbers) + 1)
 
     def element(self, key: Element) -> int:
         if key in self.elements:
@@ -106,7 +116,8 @@ class Memory(Arithmetic):
         if ref.buffer in self.promoted and isinstance(offset, int) and not picks:
             return self.element((ref.buffer, offset))
         base, last, number = self._located(ref.buffer, offset, picks)
-        return self._as_numpy_reads(ref.buffer, self.computed(Op.LOAD, ref.dtype, base, last, number=number))
+        value = self.computed(Op.LOAD, ref.dtype, base, last, number=number, detail=self.number_of(ref.buffer))
+        return self._as_numpy_reads(ref.buffer, value)
 
     def write(self, ref: Ref, index: Index, value: int, picks: Picks = ()) -> None:
         offset = offset_of(ref, index)
@@ -117,4 +128,6 @@ class Memory(Arithmetic):
 
     def store(self, buffer: Buffer, offset: Size, value: int, picks: Picks = ()) -> None:
         base, last, number = self._located(buffer, offset, picks)
-        self.add(Op.STORE, ABSENT, base, last, self.cast(value, buffer.dtype), number=number)
+        self.add(
+            Op.STORE, ABSENT, base, last, self.cast(value, buffer.dtype), number=number, detail=self.number_of(buffer)
+        )
