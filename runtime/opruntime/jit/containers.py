@@ -29,9 +29,10 @@ from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import Closure, Cursor, ObjectVector, Range, View
 from opruntime.jit.tracer import Tracer, is_plain, is_stateless
 from opruntime.primitives.dispatch import decide
+from opruntime.tracing.held_numbers import held
 from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
-from opruntime.tracing.tensor import Tensor
+from opruntime.tracing.tensor import Tensor, read
 
 SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*SEQUENCES, dict, OrderedDict, defaultdict, set, frozenset)
@@ -502,6 +503,10 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
             return subscript(t, shallow_copy(t, container), key)
         bounds = [place_of(t, as_key(t, part, run_time=True)) for part in (key.start, key.stop, key.step)]
         return t.derived(_base(container.value).__getitem__, [container, t.derived(slice, bounds)])
+    is_by_counter = t.is_rolling and type(key) is Symbolic and key.expr.late and type(container) is Place
+    if is_by_counter and not t.heap.is_changed(container) and _numbers_in(container.value) is not None:
+        numbers = t.value(t.heap.read(container, _numbers_in, lambda: t.derived(_numbers_in, [container])))
+        return wrapped(held(read(t.natively(numbers.__getitem__, [key]))))
     found = item(t, container, key)
     if found is not ABSENT:
         return found
@@ -510,6 +515,12 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
     if is_run_time(key := as_key(t, key, run_time=type(container) is Place)):
         raise Stop
     raise t.raising(KeyError(key) if is_mapping else IndexError(f"{real_type(container).__name__} index out of range"))
+
+
+def _numbers_in(items: Any) -> Any:
+    """A list of ints or of floats as an array, which a rolled loop can index."""
+    kinds = set(map(type, items)) if type(items) is list else None
+    return np.array(items) if kinds == {float} or (kinds == {int} and max(map(abs, items)) < 2**63) else None
 
 
 def contains(t: Tracer, container: Any, member: Any) -> Any:

@@ -302,19 +302,6 @@ def operate(t: Tracer, function: Any, owner: Any, rest: Sequence[Any], keywords:
     return _on_array(t, function, owner, rest, keywords) if is_known else NotImplemented
 
 
-def number_at(t: Tracer, owner: Place, index: Any) -> Any:
-    """An item of a list from outside, by a run-time index. NotImplemented unless all are ints or all are floats."""
-    if t.heap.is_changed(owner) or _numbers_in(owner.value) is None:
-        return NotImplemented
-    array = t.heap.read(owner, _numbers_in, lambda: t.derived(_numbers_in, [owner]))
-    return wrapped(held(read(t.natively(t.value(array).__getitem__, [index]))))
-
-
-def _numbers_in(items: Any) -> Any:
-    kinds = set(map(type, items))
-    return np.array(items) if kinds == {float} or (kinds == {int} and max(map(abs, items)) < 2**63) else None
-
-
 def _on_array(t: Tracer, function: Any, owner: list[Any], rest: Sequence[Any], keywords: dict[str, Any]) -> Any:
     name, options = function.__name__, [for_rule(t, x) for x in (*rest, *keywords.values())]
     if name in _JOINS:

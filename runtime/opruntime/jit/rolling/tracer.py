@@ -1,7 +1,6 @@
 """The tracer that decides which loops roll. See Note [Rolling] in `loops.py`."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from opruntime.errors import DeviceError, LimitError, is_from_signal
 from opruntime.ir.symbolic import Expr, Size, hint, symbols_of
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
-from opruntime.jit.containers import real_type
 from opruntime.jit.interpreter import Frame, Generator, Raised
 from opruntime.jit.places import Place, Stop, Unbuildable, Unlike
 from opruntime.jit.rolling import either, flow, lists
@@ -25,9 +23,8 @@ from opruntime.jit.rolling.samples import memories_of
 from opruntime.jit.stand_ins import Bound, Cursor, Either
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import logical_not
-from opruntime.tracing.held_numbers import is_held, value_of
+from opruntime.tracing.held_numbers import value_of
 from opruntime.tracing.ranges import Counter, is_late, is_nonnegative, split
-from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 
@@ -249,11 +246,6 @@ class RollingTracer(CallTracer):
         result = lists.operate(self, function, shown[0], operands[1:], keywords) if is_on_list else NotImplemented
         if result is not NotImplemented:
             return result
-        is_by_counter = function is operator.getitem and type(shown[1]) is Symbolic and is_held(shown[1].expr)
-        if self.is_rolling and is_by_counter and real_type(owner := self.value(shown[0])) is list:
-            result = lists.number_at(self, owner, shown[1]) if type(owner) is Place else NotImplemented
-            if result is not NotImplemented:
-                return result
         if function is zip or function is enumerate:
             operands = [self._iterable(x) for x in operands]
         if Either in map(type, operands):
