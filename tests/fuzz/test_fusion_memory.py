@@ -1,9 +1,12 @@
-"""Fusion never raises the peak of memory much above that of the program's own order."""
+"""No pass raises the peak of memory much above that of the program's own order."""
+
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import opruntime as rt
+from opruntime.ir.kernel import Home
 from opruntime.passes._memory_budget import GROWTH, SLACK_BYTES
 from support.plans import peak_live_bytes
 
@@ -43,6 +46,38 @@ def test_the_peak_stays_near_that_of_the_plain_order(seed, monkeypatch):
     monkeypatch.setenv("OPRUNTIME_FUSE", "0")
     recomputed = 2 * 4 * SIDE**2  # a value that is computed again lies beside its source for a moment
     assert fused <= GROWTH * (peak(program) + recomputed) + 2 * SLACK_BYTES  # for the loops, and for their launches
+
+
+def in_two_passes(x, other, index):
+    """The program computes the same thing again later, so as not to keep it."""
+    return np.exp(x * (index % 12 / 64)) @ x + other
+
+
+def with_a_constant(x, other, index):
+    return np.cumsum(other, axis=0) * np.sin(np.arange(x.size, dtype=x.dtype).reshape(x.shape) * (index + 0.5))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_peak_and_the_constants_stay_near_numpys_peak(seed):
+    plan = np.random.default_rng(seed)
+    kinds = [[in_two_passes, with_a_constant][seed % 2], lambda x, other, index: OPERATIONS[seed % 9](other, x + index)]
+    steps = [kinds[int(kind)] for kind in plan.random(36) < 0.25]
+
+    def program(x):
+        running = x
+        for index, step in enumerate(steps):
+            running = step(x, running, index) / 4
+        return running.sum()
+
+    tracemalloc.start()
+    with np.errstate(all="ignore"):
+        program(np.ones((SIDE // 8, SIDE // 8), np.float32))
+    plain = 64 * tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    graph = rt.jit(program).graph(np.ones((SIDE, SIDE), np.float32))
+    buffers = {ref.buffer for node in graph.execution_order for ref in node.spec.inputs}
+    constants = sum(buffer.contents.nbytes for buffer in buffers if buffer.home is Home.CONSTANT)
+    assert graph.arena_size + constants <= 1.5 * plain + (16 << 20)
 
 
 def long_formula(x, y):

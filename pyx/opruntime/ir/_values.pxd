@@ -13,3 +13,4 @@ cdef class Node:
 
 cdef Value new_value(tuple shape, object dtype, object array, bint constant)
 cdef Node new_node(object primitive, tuple operands, tuple attributes, object line)
+cdef long long next_serial() noexcept

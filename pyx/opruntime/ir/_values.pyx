@@ -5,7 +5,7 @@ cimport cython
 cdef long long serials = 0
 
 
-cdef inline long long next_serial() noexcept:
+cdef long long next_serial() noexcept:
     global serials
     serials += 1
     return serials

@@ -1,5 +1,6 @@
 """Walks over all the nodes of a graph, which several passes share."""
 
+from opruntime.ir._reuse cimport Reuses
 from opruntime.ir._values cimport Node, Value, new_node
 
 from opruntime.primitives.views import IDENTITY, STOP_GRADIENT
@@ -38,6 +39,7 @@ def merged_nodes(list nodes not None, dict replacements not None):
     cdef dict seen = {}
     cdef list merged = []
     cdef Node node, twin
+    cdef Reuses reuses = Reuses()
     aliases = IDENTITY, STOP_GRADIENT
     for node in nodes:
         if replacements and _is_any_in(node.operands, replacements):
@@ -47,6 +49,8 @@ def merged_nodes(list nodes not None, dict replacements not None):
             replacements.setdefault(node.outputs[0], node.operands[0])
             continue
         twin = seen.setdefault((primitive, node.operands, node.attributes), node) if primitive.mergeable else node
+        if twin is not node and node.outputs and not reuses.admit(twin, (<Value>node.outputs[0]).serial):
+            twin = seen[primitive, node.operands, node.attributes] = node
         if twin is node:
             merged.append(node)
         else:

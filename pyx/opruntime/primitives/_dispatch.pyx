@@ -8,7 +8,8 @@ import numpy as np
 cimport cython
 from libc.math cimport isnan, signbit
 
-from opruntime.ir._values cimport Node, Value, new_node, new_value
+from opruntime.ir._reuse cimport Reuses
+from opruntime.ir._values cimport Node, Value, new_node, new_value, next_serial
 
 from opruntime.errors import too_big, trace_error, user_line
 from opruntime.ir.symbolic import expressions_in
@@ -176,7 +177,9 @@ def record_node(recorder, primitive, tuple operands, tuple attributes):
     key = (primitive, operands, attributes)
     found = recorded.get(key)
     if found is not None:
-        return found
+        earlier = (<Value>found[0]).node if found else None
+        if earlier is None or (<Reuses?>recorder.reuses).admit(earlier, next_serial()):
+            return found
     cdef Node node = new_node(primitive, operands, attributes, current().line or user_line())
     cdef bint constant = primitive.foldable
     for operand in operands:

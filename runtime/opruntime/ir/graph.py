@@ -29,6 +29,7 @@ class Primitive:
 
     name: str
     mergeable = True  # equal nodes may share one result
+    takes_memory = True  # its outputs do, unlike a view
     foldable = True  # a node of constants may run ahead of time
     format = "ND"  # of its outputs: row-major, or "NHWC" for images whose axis 1 lies innermost
     strided_operands: tuple[int, ...] = ()

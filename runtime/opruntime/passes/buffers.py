@@ -156,6 +156,9 @@ class _Assigner(Placer):
                 ref = self._matmul(node)
             elif isinstance(primitive, Reduce):
                 ref = self._reduce(node, primitive)
+            elif primitive is GATHER and self._ref(node.operands[0]).buffer.home is Home.LITERAL:
+                shape = node.outputs[0].shape  # a loop would fill the table anew for each row that it takes
+                ref = Ref(self._ref(node.operands[0]).buffer, shape, (0,) * len(shape))
             elif primitive is GATHER and self.device.gathers_in_loops:
                 ref = self._gather(node)
             elif primitive is UPDATE:

@@ -127,8 +127,9 @@ class _Mover:
 
     def _worth_hoisting(self) -> Iterator[Value]:
         staying = [x for node in self.body.nodes if self.fixed.isdisjoint(node.outputs) for x in node.operands]
+        tables = {self._without_views(node.operands[0]) for node in self.body.nodes if node.primitive is GATHER}
         for value in dict.fromkeys(map(self._without_views, [*staying, *self.body.outputs])):
-            if not (node := self.makers.get(value)) or not node.operands:
+            if not (node := self.makers.get(value)) or not (node.operands or value in tables):  # a range has no memory
                 continue
             if value in self.fixed:
                 yield value

@@ -1,15 +1,20 @@
 """Passes over the pure graph: dead work, common work and constants. None alters the graph it is given."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from opruntime.ir.graph import Graph, Node, Primitive, Value, concrete
-from opruntime.ir.symbolic import Expr, expressions_in, symbols_of
+from opruntime.ir.symbolic import Expr, expressions_in, hint, product, symbols_of
 from opruntime.passes._walks import constant_nodes, merged_nodes, nodes_using, primitives_of
 from opruntime.passes._walks import needed_nodes as needed_nodes
 from opruntime.primitives.elementwise import causal
 from opruntime.primitives.views import UPDATE, View
+
+_SPARE_BYTES = 8 << 20  # for folded constants
+_MOST_WIDENING = 8  # of the arrays that they are made from, as when 4-bit weights become floats
 
 
 def has_effect(node: Node) -> bool:
@@ -89,5 +94,18 @@ def fold_constants(graph: Graph, compute: Callable[[list[Value]], list[Any]]) ->
             value = producers[value].operands[0]
         if value in producers and producers[value].operands:
             computed[value] = None
-    arrays = compute(list(computed)) if computed else []
-    return {value: concrete(array if array.ndim else array[()]) for value, array in zip(computed, arrays, strict=True)}
+    sources = {x for node in producers.values() for x in node.operands if x.array is not None}
+    folded = _affordable(list(computed), sources)
+    arrays = compute(folded) if folded else []
+    return {value: concrete(array if array.ndim else array[()]) for value, array in zip(folded, arrays, strict=True)}
+
+
+def _affordable(values: list[Value], sources: set[Value]) -> list[Value]:
+    """The largest, and the smallest of the others. They all stay in memory, where the program has one at a time."""
+
+    def size(value: Value) -> int:
+        return hint(product(value.shape)) * value.dtype.itemsize
+
+    values = sorted(values, key=size)
+    room = _SPARE_BYTES + _MOST_WIDENING * sum(map(size, sources))
+    return values[: bisect_right(list(accumulate(map(size, values[:-1]))), room)] + values[-1:]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opruntime.errors import at_line, user_line
+from opruntime.ir._reuse import Reuses
 from opruntime.ir.graph import Graph, Primitive, Value
 from opruntime.ir.symbolic import Expr, Shape, Size, compare, hint, traced_value
 from opruntime.primitives._dispatch import apply as apply
@@ -51,6 +52,7 @@ class Recorder(Context):
     def __init__(self) -> None:
         self.graph = Graph()
         self.recorded: dict[Any, tuple[Value, ...]] = {}
+        self.reuses = Reuses()
         self.has_symbols = False
 
     apply = record_node

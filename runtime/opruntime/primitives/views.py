@@ -47,6 +47,8 @@ class Linear(Primitive):
 
 
 class View(Linear):
+    takes_memory = False
+
     def layout(self, base: Layout, *attributes: Any) -> Layout | None:
         """Where the view's elements lie, or None if it needs a row-major copy of its operand first."""
         raise NotImplementedError
