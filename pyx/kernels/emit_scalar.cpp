@@ -2,6 +2,8 @@
 #include "simd.h"
 
 #if defined(OPRUNTIME_AVX2) || defined(OPRUNTIME_AVX512)
+#include <cstddef>
+
 #include "emit_scalar_registers.h"
 
 namespace scalar {
