@@ -54,9 +54,10 @@ OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
     }
     const double per_multiply = vectors == 1 ? 0.6 : 0.5;  // a narrow tile waits for its loads
     const bool b_has_rows = problem.packed.data || problem.b.column_stride == 1;
-    const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes;
+    const bool b_transposes = problem.b.row_stride == 1 && problem.columns >= lanes && depth >= simd::kGroup<T>;
     const double per_read = b_has_rows ? 1.5 : b_transposes ? 3 : lanes;
-    const double per_write = problem.out.c.column_stride != 1 ? 6 : problem.columns % lanes != 0 ? 2 : 1;
+    const double per_turned_write = std::max(6.0, 12 * lanes / rows);  // each column is finished by itself
+    const double per_write = problem.out.c.column_stride != 1 ? per_turned_write : problem.columns % lanes != 0 ? 2 : 1;
     // Each line of a large transposed a comes from far away, and no prefetcher foresees it.
     const bool a_is_scattered = problem.a.column_stride != 1 && rows * depth * sizeof(T) > kLevel2Bytes;
     const double scattered_reads =

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "matrix_copy.h"
 
@@ -11,7 +12,7 @@ namespace gemm {
 constexpr int64_t kMostDotRows = 16;
 template <class T>
 constexpr int64_t kDotDepth = 8192 / sizeof(T);                            // for that many rows
-constexpr int kDotRows = simd::kRegisters == 32 ? 4 : 3, kDotColumns = 4;  // of the dot products that are made at once
+constexpr int kDotRows = simd::kRegisters == 32 ? 6 : 3, kDotColumns = 4;  // of the dot products that are made at once
 
 template <class T>
 struct Dots {
@@ -60,6 +61,11 @@ void dot_products(const Dots<T>& dots) {
     }
 }
 
+template <class T, int... Heights>
+constexpr auto dot_kernels(std::integer_sequence<int, Heights...>) {
+    return std::array{dot_products<T, Heights + 1>...};
+}
+
 // Adding up the lanes must cost less than transposing b would.
 template <class T>
 bool suits_dot_products(const Problem<T>& problem) {
@@ -72,8 +78,7 @@ bool suits_dot_products(const Problem<T>& problem) {
 template <class T>
 void multiply_by_dot_products(const Problem<T>& problem, T* scratch) {
     constexpr int64_t kColumns = 16, size = sizeof(T);
-    static constexpr std::array kernels{dot_products<T, 1>, dot_products<T, 2>, dot_products<T, 3>,
-                                        dot_products<T, kDotRows>};
+    static constexpr auto kernels = dot_kernels<T>(std::make_integer_sequence<int, kDotRows>{});
     const auto& [rows, columns, depth, a, b, out, packed] = problem;
     const int64_t passes = ceil_div(rows, kDotRows);
     const int64_t deepest = even_piece(depth, kMostDotRows / round_up(rows, 4) * kDotDepth<T>, 16);

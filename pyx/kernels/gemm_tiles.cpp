@@ -32,9 +32,8 @@ void multiply_tiles(Tiles<T>& tiles, int64_t strips, int64_t last_lanes) {
             const void* ahead = fetches ? tiles.ahead.start : a;
             const int64_t ahead_step = fetches ? tiles.ahead.step_stride : 0;
             tiles.ahead.start = displaced(tiles.ahead.start, tiles.ahead.tile_stride);
-            int64_t left = tiles.depth;
-            do {
-                for_each_sum(sums, [&](V& sum, int row, int lane) {
+            const auto add_level = [&](V(&to)[Rows][Vectors]) __attribute__((always_inline)) {
+                for_each_sum(to, [&](V& sum, int row, int lane) {
                     const V line = load(b + lane, simd::kMasksLoads && lane == kMaskedLane);
                     sum = simd::multiply_add(simd::splat(a[row * a_stride]), line, sum);
                 });
@@ -42,7 +41,19 @@ void multiply_tiles(Tiles<T>& tiles, int64_t strips, int64_t last_lanes) {
                 ahead = displaced(ahead, ahead_step);
                 a += a_step;
                 b += b_step;
-            } while (--left);
+            };
+            int64_t left = tiles.depth;
+            if constexpr (Rows * Vectors <= 3) {  // so few sums would wait for themselves, so each is made in parts
+                V parts[3][Rows][Vectors] = {};
+                for (; left > 4; left -= 4)
+                    add_level(sums), add_level(parts[0]), add_level(parts[1]), add_level(parts[2]);
+                for_each_sum(sums, [&](V& sum, int row, int lane) {
+                    const int vector = lane / simd::kLanes<T>;
+                    sum = (sum + parts[0][row][vector]) + (parts[1][row][vector] + parts[2][row][vector]);
+                });
+            }
+            do add_level(sums);
+            while (--left);
 
             if (tiles.addend) {
                 const T* addend = tiles.addend + panel * tiles.panel_steps.addend;

@@ -47,6 +47,7 @@ __attribute__((noinline)) void copy_matrix(Matrix<const T> from, Matrix<T> to, i
                          : transpose_matrix<T, group>(from, to, rows, columns);
     } else {
         for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
             for (int64_t column = 0; column < columns; ++column) *to.at(row, column) = *from.at(row, column);
         }
     }

@@ -26,6 +26,7 @@ constexpr auto kTimeBeforeSleep = std::chrono::microseconds(500);
 
 int pool_size = 1;
 thread_local Sharing sharing = kAllJobs;
+thread_local bool is_one_of_several = false;  // kernels that run side by side, and so keep all threads busy
 
 class Spinner {
 public:
@@ -255,9 +256,9 @@ struct Scratch {
 
 }  // namespace
 
-int count() { return pool_size; }
+int count() { return is_one_of_several ? 1 : pool_size; }
 
-bool has_company() { return pool_size > 1 && sharing != kNoJobs; }
+bool has_company() { return count() > 1 && sharing != kNoJobs; }
 
 Expected::Expected(double nanoseconds) : before_(sharing) {
     constexpr double kLongJob = 12000;
@@ -292,6 +293,17 @@ OPRUNTIME_EXPORT int configure_threads(int count) {
         return threads::pool_size = std::clamp(count, 1, threads::kMaxThreads);
     }();
     return size;
+}
+
+// The words are a kernel that cannot fault, the number of its launches, how many words each has, and those words.
+OPRUNTIME_KERNEL(run_side_by_side) {
+    return threads::run_tasks(words[1], [words](int64_t task) {
+        Status unused;
+        threads::is_one_of_several = true;
+        const int outcome = reinterpret_cast<Kernel>(words[0])(words + 3 + task * words[2], &unused);
+        threads::is_one_of_several = false;
+        return outcome == kDone;
+    });
 }
 
 OPRUNTIME_EXPORT void set_sharing(int sharing) { threads::sharing = threads::Sharing(sharing); }

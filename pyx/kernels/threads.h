@@ -14,7 +14,7 @@
 
 namespace threads {
 
-// The size of the pool, the caller included. It never changes.
+// The size of the pool, the caller included, which never changes. Within `run_side_by_side` it is 1.
 int count();
 
 // False if this thread runs all of its kernels' tasks itself.

@@ -92,6 +92,7 @@ class Device(ABC):
     half_matmul = False
     has_epilogues = True  # whether matmul takes a broadcast addend and relu at no further launch
     panel_bytes = 0  # the width of the panels that `pack` makes, if it has that kernel
+    loop_threads = 1  # among how many a loop may share its batch: see passes/side_by_side.py
     has_costly_launches = False  # whether passes/launches.py pays
     runs_before_capture = 0  # how often a new shape of a resizable graph is walked first
     captures_jumps = False  # whether a branch or a loop can be part of a replay

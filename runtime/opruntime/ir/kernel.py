@@ -57,6 +57,7 @@ class KernelSpec:
     | jump         | maybe a condition     |           | a `Jump` |
     | save         | array, part, indices  | journal   | keep what the part holds, or `part[indices]` if it has any |
     | forget       |                       | journals  | empty them; see Note [Journals] in `passes/journals.py` |
+    | side_by_side | what a loop reads     | and writes | (its specs, parts, steps): see passes/side_by_side.py |
     | host         | the operands          | results   | (the primitive, its sizes); no back end sees it |
 
     matmul: all operands have the same leading batch axes, and any strides; one of c's last two

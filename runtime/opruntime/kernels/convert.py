@@ -26,6 +26,7 @@ from opruntime.passes.packing import pack_shared_operands
 from opruntime.passes.products import improve_products
 from opruntime.passes.statements import Policy
 from opruntime.primitives.control import Branch, Control, Guard
+from opruntime.primitives.control import Loop as ControlLoop
 from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import REDUCTIONS
@@ -124,7 +125,13 @@ class _Converter:
             otherwise, last = jump("else", [], middle, end, True), jump("end", [], end, end, False)
             return [first, *bodies[0], otherwise, *bodies[1], last]
         first.outputs = spec.outputs  # what it carries is live from here
-        return [first, *bodies[0], jump("repeat", [condition], middle, start, True)]
+        specs = [first, *bodies[0], jump("repeat", [condition], middle, start, True)]
+        iterations = primitive.iterations if isinstance(primitive, ControlLoop) else None
+        if iterations is None or self.may_share or not any(part.op == "matmul" for part in specs):
+            return specs
+        from opruntime.passes.side_by_side import side_by_side  # most steps never load it
+
+        return side_by_side(specs, iterations, self.device.loop_threads, self.device.panel_bytes)
 
     def _inlined(self, graph: Graph, operands: list[Ref], outputs: list[Ref], is_branch: bool) -> list[KernelSpec]:
         """To a subgraph, the memory of the graph around it is the caller's, and its outputs are writes to that."""

@@ -24,6 +24,7 @@ from opruntime.primitives.matmul import MATMUL, matmul, turned
 from opruntime.primitives.reductions import REDUCTIONS, Reduce, reduce
 from opruntime.primitives.views import (
     BARRIER,
+    BROADCAST,
     CARRIED,
     IDENTITY,
     INDEX,
@@ -44,7 +45,11 @@ _MOST_ROWS = 64  # a product with more runs at full speed as it is
 
 
 def move_out_of_loops(graph: Graph) -> Graph:
-    numbers = {n.outputs[0]: n.operands[0].array for n in graph.nodes if n.primitive is CARRIED}
+    numbers: dict[Value, Any] = {}  # of the values whose elements are all one known number
+    for node in graph.nodes:
+        if node.primitive in (CARRIED, BROADCAST):
+            (x,) = node.operands
+            numbers[node.outputs[0]] = numbers.get(x) if x.shape or x.array is None else x.array
     nodes = [new for n in graph.nodes for new in (_Mover(n, numbers).run() if isinstance(n.primitive, Loop) else (n,))]
     return graph if nodes == graph.nodes else drop_idle_results(replace(graph, nodes=nodes), keep_sizes=True)
 
@@ -227,8 +232,13 @@ class _Mover:
         del results[width]
         stacks = zip([*self.rows, *added], results[width:], strict=True)
         self.outside |= {row: stack for row, stack in stacks if row not in self.fixed and row.array is None}
+        uses, sunk = use_counts(self.body), {addition for _, addition, _ in sums}
+        for place in {place for place, _, _ in sums}:
+            if sunk.issuperset(self._additions(self.starts[place], self.ends[place], uses)):
+                results[place] = self.firsts[self.starts[place]]  # so the loop need not carry it
         for place, _, term in sums:
-            results[place] = ew.add(results[place], self._total(term))
+            total = self._total(term)
+            results[place] = total if self.numbers.get(results[place]) == 0 else ew.add(results[place], total)
         nodes += [node_for(out, IDENTITY, (x,), (), self.node) for out, x in zip(outputs, results, strict=False)]
 
     def _maker(self, term: Value) -> Node:

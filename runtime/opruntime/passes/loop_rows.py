@@ -70,7 +70,8 @@ def _carrying(node: Node, xp: Any, firsts: dict[Value, Value]) -> list[Node]:
         starts = [size_value(0)] * len(own) + [empty(stack.shape, stack.dtype) for stack in stacks]
         going = going if loop.defines else ew.less(size_value(0), size_value(loop.length))
         types = [(start.shape, start.dtype) for start in starts] + list(loop.types[:width])
-        found = list(Loop(loop.name, (body,), types, len(types))([going, *starts, *operands]))
+        counting = Loop(loop.name, (body,), types, len(types), iterations=loop.length)
+        found = list(counting([going, *starts, *operands]))
         stacks, carried = found[len(own) : len(starts)], found[len(starts) :]
         count = found[0] if counter is None else carried[counter]
         if loop.defines:

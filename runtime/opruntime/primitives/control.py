@@ -4,7 +4,7 @@ A subgraph's inputs stand for operands of its node, by position. Sizes are share
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from opruntime.errors import trace_error
@@ -70,6 +70,7 @@ class Loop(Control):
     width: int = 0
     length: Size | None = None
     defines: Sequence[Symbol] = ()
+    iterations: Size | None = field(default=None, kw_only=True)  # what `length` was, once the body counts for itself
 
 
 def defined_symbols(nodes: Sequence[Node]) -> set[Symbol]:

@@ -63,13 +63,20 @@ class CpuDevice(Device):
     xp = np
     sums_columns = gathers_in_loops = captures_jumps = joins_small_loops = undoes_writes = reads_sizes = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
-    panel_bytes = PANEL_BYTES
+    panel_bytes, loop_threads = PANEL_BYTES, library.THREADS
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache
     allocate, address, view = staticmethod(memory.allocate), staticmethod(address), staticmethod(view)
 
     def kernels(self, specs: Sequence[KernelSpec]) -> list[KernelMod]:
         fused = iter(fused_kernels([spec for spec in specs if spec.op == "fused"]))
-        return [next(fused) if spec.op == "fused" else _builder(spec.op)(spec) for spec in specs]
+        return [next(fused) if spec.op == "fused" else self._kernel(spec) for spec in specs]
+
+    def _kernel(self, spec: KernelSpec) -> KernelMod:
+        if spec.op != "side_by_side":
+            return _builder(spec.op)(spec)
+        from opruntime.backends.cpu.side_by_side import side_by_side_kernel  # most steps have no loop
+
+        return side_by_side_kernel(spec, self.kernels)
 
     def has_kernel(self, node: Node) -> bool:
         return not numpy_routines.lacks_routine(node.primitive.name, node.operands[0].dtype)

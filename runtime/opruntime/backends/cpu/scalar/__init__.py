@@ -13,8 +13,10 @@ from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Symbol
 
 
-def program_kernel(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int) -> KernelMod:
-    code = translate(parts, cells, overflow)
+def program_kernel(
+    parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int, *, attends_to_signals: bool = True
+) -> KernelMod:
+    code = translate(parts, cells, overflow, attends_to_signals)
     steps, types = code.encoded()
     program = array("q", [steps.buffer_info()[0], len(steps) // len(Step._fields), *types.buffer_info()])
     pages = _emitted(program) if machine_code.is_enabled() else None

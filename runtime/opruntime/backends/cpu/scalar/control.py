@@ -18,9 +18,10 @@ Part = tuple[KernelSpec, KernelMod]
 _FUEL_OF_CALL, _STEPS_PER_FUEL = 1024, 16
 
 
-def translate(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int) -> Memory:
+def translate(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int, attends_to_signals: bool) -> Memory:
     """`parts` run from a loop's first jump to its last."""
     translator = _Translator(parts, cells, overflow)
+    translator.attends_to_signals = attends_to_signals
     code = translator.code
     translator.run(0, len(parts))
     carried = {ref.buffer for ref in parts[0][0].outputs} - code.mirrored
@@ -31,6 +32,8 @@ def translate(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int)
 
 
 class _Translator:
+    attends_to_signals = True
+
     def __init__(self, parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int) -> None:
         self.parts = parts
         self.spelled = {spec for spec, _ in parts if is_spelled_out(spec)}
@@ -108,7 +111,8 @@ class _Translator:
             lasts = {to: code.computed(Op.MOVE, code.dtypes[x], x) if x in own else x for to, x in lasts.items()}
             for variable, last in lasts.items():
                 code.add(Op.MOVE, variable, last)
-            self._burn(1 + len(body.steps) // _STEPS_PER_FUEL + _FUEL_OF_CALL * (self.calls > calls))
+            if self.attends_to_signals:
+                self._burn(1 + len(body.steps) // _STEPS_PER_FUEL + _FUEL_OF_CALL * (self.calls > calls))
             code.jump(repeats, top)
         self.calls = calls
         for key, variable in carried.items():
