@@ -233,6 +233,7 @@ def test_the_backward_pass_sees_the_forward_draws():
     assert_trees_close(value, gradient.sum())
 
 
+@pytest.mark.filterwarnings("ignore:.*changes an object from outside")
 def test_numpy_draws_and_effects_happen_in_each_iteration(mode):
     def run(x, rng, log):
         return rt.scan(lambda c, _: (c + rng.normal(), log.append(1)), x, None, length=3)[0]

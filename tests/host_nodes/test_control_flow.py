@@ -210,6 +210,21 @@ def test_a_branch_or_a_body_that_rebinds_outer_state_runs_as_plain_python(target
         check_case(case, rt.jit)
 
 
+@pytest.mark.parametrize("jit", [lambda step: step, rt.jit])
+def test_a_body_may_rebind_the_items_of_its_carry(jit):
+    def body(carry):
+        carry["i"] += 1
+        carry["rows"][0] = carry["rows"][0] * 2
+        return carry
+
+    def step(init):
+        last = rt.while_loop(lambda carry: carry["i"] < 3, body, init)
+        return last["rows"][0] + rt.scan(lambda carry, _: (body(carry), None), init, length=2)[0]["rows"][0]
+
+    init = {"i": np.int64(0), "rows": [np.ones(1)]}
+    assert jit(step)(init) == 12 and init == {"i": 0, "rows": [1]}
+
+
 def test_gradient_transforms_inside_a_branch():
     @rt.custom_vjp
     def clipped(x):

@@ -1,6 +1,9 @@
 """What cannot be replayed runs as plain Python with one warning, or raises `TraceError` under `strict`."""
 
 import inspect
+import math
+import random
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -23,11 +26,9 @@ def frame_reader(state, x):
     return [eval("x.sum()")]  # here
 
 
-def match_statement(state, x):
+def own_variables(state, x):
     state.w += x
-    match x.shape:
-        case (n,):  # here
-            return [n]
+    return list(locals())  # here
 
 
 def _halves(x):
@@ -42,7 +43,7 @@ def generator_that_receives(state, x):
 CONSTRUCTS = {
     returned_generator: "a generator that outlives",
     frame_reader: r"eval\(\), which reads the frame",
-    match_statement: "`match`",
+    own_variables: r"locals\(\)",
 }
 
 
@@ -74,6 +75,47 @@ def test_strict_raises_on_every_call_and_writes_nothing(step):
     assert not state.w.any()
 
 
+def test_strict_puts_back_what_the_call_wrote_before_its_host_nodes():
+    class State:
+        __slots__ = ("__dict__", "slot")
+        made = 0
+
+    def step(x):
+        nonlocal count
+        count, State.made, State.new, state.slot, state.t = count + 1, 1, 1, 1, state.t + 1
+        state.losses.append(state.rng.normal() + state.dice.random())
+        state.w += x
+        print(end="")
+        state.w *= 2
+        state.table[1, count] = 0
+        return frame_reader(state, x)
+
+    count, state = 0, State()
+    vars(state).update(w=np.ones(3), t=0, losses=[], table={}, rng=np.random.default_rng(0), dice=random.Random(0))
+    f = rt.jit(step, strict=True)
+    for _ in range(3):
+        with pytest.raises(rt.TraceError, match="eval"):
+            f(X)
+    assert (count, State.made, state.t, state.losses, state.table, list(state.w)) == (0, 0, 0, [], {}, [1, 1, 1])
+    assert not hasattr(State, "new") and not hasattr(state, "slot")
+    assert (state.rng.random(), state.dice.random()) == (np.random.default_rng(0).random(), random.Random(0).random())
+
+
+def test_a_raise_in_a_branch_that_is_not_taken_is_named():
+    def refuse():
+        raise KeyError("negative")  # here
+
+    with pytest.warns(RuntimeWarning, match=f"a raise of KeyError.*negative.*line {marked_line(refuse)[0]}"):
+        assert rt.jit(lambda x: rt.cond(x[0] < 0, refuse, lambda: x))(X) is X
+
+
+def test_a_fault_in_the_tracer_costs_only_the_replay(monkeypatch):
+    f = rt.jit(lambda x: x + 1)
+    monkeypatch.setattr(sys.modules[type(f).__module__], "trace_block", None)
+    with pytest.warns(RuntimeWarning, match="a fault in opruntime, TypeError"):
+        assert f(X)[2] == 3
+
+
 def test_the_step_cannot_catch_a_strict_refusal():
     def step(state, x):
         try:
@@ -102,13 +144,13 @@ def test_strict_allows_host_nodes_and_the_steps_own_exceptions(capsys):
 def test_explain_lists_every_reason_and_only_the_first_warns():
     def step(state, x):
         print(end="")
-        return frame_reader(state, x) + match_statement(state, x) + generator_that_receives(state, x)
+        return frame_reader(state, x) + own_variables(state, x) + generator_that_receives(state, x)
 
     f = rt.jit(step)
     with pytest.warns(RuntimeWarning) as caught:
         assert_same(history(f), history(step))
     assert len(caught) == 1
-    assert [part in f.explain() for part in ("host node: print", "eval()", "`match`", "value of a `yield`")] == [
+    assert [part in f.explain() for part in ("host node: print", "eval()", "locals()", "value of a `yield`")] == [
         True
     ] * 4
 
@@ -151,6 +193,41 @@ def test_a_step_that_is_all_host_calls_gives_up():
     with pytest.warns(RuntimeWarning, match="gains nothing"):
         assert [item for _ in range(10) for item in f(items)] == list(range(1000))
     assert f.cache_info().size == 0
+
+
+def test_a_loop_that_hands_each_number_to_the_host_gives_up():
+    def step(x):
+        total = 0
+        for item in x:
+            total += math.erf(item) if len(str(item)) > 3 else 0
+        return total
+
+    f, x = rt.jit(step), np.arange(60) / 4
+    with pytest.warns(RuntimeWarning, match="gains nothing"):
+        assert [f(x + k) for k in range(6)] == [step(x + k) for k in range(6)]
+
+
+def test_python_with_little_array_work_is_traced_only_a_few_times():
+    def step(key):
+        return len([str(k) for k in range(3000)]) + len(key)
+
+    f = rt.jit(step, dynamic=False)
+    with pytest.warns(RuntimeWarning, match="it has been traced"):
+        assert [f("a" * k) for k in range(10)] == list(range(3000, 3010))
+    assert f.cache_info().traces <= 5
+
+
+def test_a_loop_over_many_unlike_layers_with_a_host_node_in_each_replays():
+    layers = [np.ones((1,) * rank) for rank in range(1, 30)]
+
+    @rt.jit(strict=True)
+    def step(x):
+        for layer in layers:
+            print(end="")
+            x = x + layer.sum()
+        return x
+
+    assert [step(X)[0] for _ in range(3)] == [29] * 3 and step.cache_info().hits == 2
 
 
 def test_a_step_with_more_ops_than_a_graph_may_have(monkeypatch):

@@ -615,6 +615,20 @@ def step(x):
     numbers.clear(); numbers.extend([2, tick(), 1]); numbers.sort()
     return layers[1], numbers[-1], iter(numbers)
 
+# match statements
+def kind_of(item):
+    match item:
+        case [first, *rest] if first: return first, rest
+        case {"a": int(k) | float(k), **others}: return k, others
+        case Point(0, y=y) | Pair(_, y): return y
+        case Node(count=1, absent=_): return "never"
+        case np.ndarray(shape=(n,)): return n * item
+        case Mode.TRAIN | "a" | None: return "constant"
+        case Node(count): return count
+def step(x):
+    history.append([kind_of(item) for item in (numbers, (x[0], x), config, Point(0, 2), x, mode, label, 3)])
+    return kind_of(model)
+
 # a broadcast has a shape, and can still be walked
 def step(x):
     both = np.broadcast(grid, x, 1)

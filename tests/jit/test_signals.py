@@ -60,14 +60,14 @@ def assert_is_a_prefix(state):
     assert counts == sorted(counts, reverse=True) and counts[0] - counts[-1] <= 1
 
 
-def signal_at_call(index):
+def signal_at_call(index, also=None):
     """Signal as the process enters its Python function of that number. The list says whether it has."""
     calls, sent = itertools.count(), []
 
     def profile(frame, event, argument):
         # Python itself drops what is raised in a finaliser.
         may_finalise = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") == "weakref"
-        if event == "call" and not may_finalise and next(calls) == index:
+        if event in ("call", also) and not may_finalise and next(calls) == index:
             sys.setprofile(None)
             sent.append(frame.f_code.co_qualname)
             signal.raise_signal(signal.SIGVTALRM)
@@ -100,6 +100,30 @@ def test_at_any_moment_of_a_trace_or_a_run(step, earlier_calls, replay, error):
         for _ in range(6):
             f(state, X)
         assert progress(state) == [6] * 4 and f.cache_info().hits >= 3
+
+
+def test_at_every_call_of_a_walk_in_python(error):
+    def step(state, x):
+        one_block(state, x)
+        state.last[...] = np.sort(state.w)
+
+    f = rt.jit(step, replay=False)
+    for index in itertools.count(-3):
+        state = fresh_state()
+        state.last, sent = np.zeros(3), [None] if index < 0 else signal_at_call(index, "c_return")
+        try:
+            f(state, X)
+        except error:
+            assert sent
+        else:
+            assert index < 0 or not sent
+        finally:
+            sys.setprofile(None)
+        assert_is_a_prefix(state)
+        assert state.last[0] <= state.done
+        if not sent:
+            break
+    assert index > 3 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("step", [one_block, several_blocks])

@@ -118,3 +118,26 @@ def test_steps_in_several_threads_never_draw_the_same_numbers():
     with ThreadPoolExecutor(4) as pool:
         found = [number for numbers in pool.map(draws, range(4)) for number in numbers]
     assert len(set(found)) == len(found)
+
+
+def test_steps_that_wait_for_each_other_draw_different_numbers():
+    barrier = threading.Barrier(2)
+
+    def meet(x):
+        if is_running:
+            barrier.wait(PATIENCE)
+        return x
+
+    def loss(w):
+        return (w * wait(rt.random.uniform((4,), dtype=np.float64))).sum()
+
+    wait, w, is_running = rt.define_op("wait", lambda x: (x.shape, x.dtype), cpu=meet), np.ones(4), False
+    steps = [rt.jit(rt.grad(loss), strict=True) for _ in range(2)]
+    rt.random.seed(1)
+    alone = [step(w).tolist() for step in steps]
+    rt.random.seed(1)
+    assert alone == [rt.jit(lambda w: w * rt.random.uniform((4,), dtype=np.float64))(w).tolist() for _ in steps]
+    is_running = True
+    with ThreadPoolExecutor(2) as pool:
+        found = [tuple(x.tolist()) for _ in range(3) for x in pool.map(lambda step: step(w), steps)]
+    assert len(set(found)) == 6

@@ -45,6 +45,7 @@ def compare(source, calls, **options):
     linecache.cache[_FILE] = len(source), None, source.splitlines(keepends=True), _FILE
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", ".*a fault in opruntime")
         code = compile(source, _FILE, "exec")
         expected, raises, _ = _run(code, calls, lambda step: step)
         found, _, step = _run(code, calls, functools.partial(rt.jit, **options))

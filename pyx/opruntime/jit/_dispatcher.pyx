@@ -6,6 +6,7 @@ from cpython.contextvars cimport get_value
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.list cimport PyList_GET_ITEM
 
+from opruntime.jit._signals cimport HeldSignals
 from opruntime.jit._steps cimport Script, Step, put
 from opruntime.kernels._lock cimport FairLock, acquire, release
 from opruntime.kernels._replay cimport Replayer
@@ -20,6 +21,7 @@ from opruntime.tracing.eager import eager as _eager
 
 cdef enum:
     LARGEST_LOSS = 15_000  # nanoseconds in a call
+    MISFIT = 150  # nanoseconds to try a block that does not fit
 
 cdef object eager = _eager
 cdef object errstate = _extobj_contextvar  # `np.geterr` takes as long as a small step
@@ -43,7 +45,9 @@ cdef class Point:
     cdef readonly object frames
     cdef bint is_in_try
     cdef readonly list blocks  # the most recently used first
-    cdef public Py_ssize_t hits, traces
+    cdef public Py_ssize_t hits
+    cdef public Py_ssize_t traces  # the calls that have traced here
+    cdef public object last_traced  # the number of the last of those among all that have traced
     cdef public Py_ssize_t misses  # since the last hit
 
     def __init__(self, frames, bint is_in_try=False):
@@ -79,12 +83,22 @@ cdef class Block:
     cdef Replayer replayer
     cdef Py_ssize_t[::1] input_registers, output_registers
     cdef list registers, arrays  # used by one call after another, since making them anew would take longer
+    cdef HeldSignals signals
     cdef object interruption  # what a signal handler raised during `finish`
 
     def complete(self, executor, list blank):
         self.executor, self.replayer = executor, executor and executor.replayer
         self.input_registers, self.output_registers = np.array(self.inputs, np.intp), np.array(self.outputs, np.intp)
         self.blank, self.registers, self.arrays = blank, blank[:], [None] * len(self.inputs)
+        self.signals = HeldSignals()
+        if executor is not None and any(executor.graph.written):
+            self.replayer.before_last_walk = self.signals.hold
+
+    def run_graph(self, list values):
+        return self.start(values)
+
+    def run_finish(self):
+        return self.end()
 
     cdef inline int forget_call(self) except -1:
         cdef Py_ssize_t index
@@ -122,6 +136,8 @@ cdef class Block:
         finally:
             if not is_done and self.rewind is not None:
                 self.rewind(registers)
+            if not is_done and self.signals.handlers and (raised := self.signals.release()) is not None:
+                raise raised
         return True
 
     cdef list run_locked(self, tuple parameters):
@@ -136,6 +152,9 @@ cdef class Block:
             for lock in locks:
                 lock.acquire()
                 held += 1
+            if self.draws_from_state and self.has_effects:  # those may wait for a thread that draws
+                with random_state.Loan(self.arrays) as arrays:
+                    return self.replayer.run(self.executor, arrays, parameters)
             return self.replayer.run(self.executor, self.arrays, parameters)
         finally:
             while held:
@@ -144,17 +163,29 @@ cdef class Block:
 
     cdef inline object end(self):
         """The arrays are written by now, so a signal must not keep the stores from following."""
-        for step in self.finish.steps:
-            try:
-                (<Step>step).run(self.registers)
-            except BaseException as error:
-                (<Step>step).run(self.registers)
-                self.interruption = error
+        try:
+            for step in self.finish.steps:
+                try:
+                    (<Step>step).run(self.registers)
+                except BaseException as error:
+                    (<Step>step).run(self.registers)
+                    self.interruption = error
+        finally:
+            if self.signals.handlers:
+                self.interruption = self.signals.release()
         return self.registers[self.result]
 
 
+cdef struct Progress:
+    bint has_traced
+    Py_ssize_t gain
+
+
 cdef class Dispatcher:
-    """Runs the first block that fits, at each point. A subclass supplies what is not a replay."""
+    """Runs the first block that fits, at each point. A subclass supplies what is not a replay.
+
+    A watcher does a block's two halves in its own way, as `start(block, values)` and `end(block)`.
+    """
 
     cdef public Point _start
     cdef public object _function
@@ -183,10 +214,10 @@ cdef class Dispatcher:
             return self._call_diverted(arguments, keywords)
         if self._is_plain:
             return self._function(*arguments, **keywords)
-        return self.dispatch(thread, arguments, keywords)
+        return self.dispatch(thread, arguments, keywords, None)
 
-    def _call_compiled(self, tuple arguments, dict keywords):
-        return self.dispatch(current(), arguments, keywords)
+    def _call_compiled(self, tuple arguments, dict keywords, watcher=None):
+        return self.dispatch(current(), arguments, keywords, watcher)
 
     @cython.final
     cdef inline list first_values(self, tuple arguments, dict keywords):
@@ -199,25 +230,25 @@ cdef class Dispatcher:
         return values
 
     @cython.final
-    cdef object dispatch(self, ThreadState thread, tuple arguments, dict keywords):
+    cdef object dispatch(self, ThreadState thread, tuple arguments, dict keywords, watcher):
         cdef Point point = self._start
         cdef Block block
         cdef list values = self.first_values(arguments, keywords)
-        cdef bint is_hit = True, has_traced = False, is_from_call = False, is_protected
-        cdef Py_ssize_t gain = 0
+        cdef bint is_hit = True, is_from_call = False, is_protected
+        cdef Progress call = Progress(False, 0)
         cdef object error = None
         while is_errstate_quiet() and acquire(self.lock):
             block = None
             try:
-                block = self.started(thread, point, values, &has_traced)
+                block = self.started(thread, point, values, &call, watcher)
                 if block is None:
                     break
-                if point is self._start and not has_traced:
+                if point is self._start and not call.has_traced and watcher is None:
                     put(values, 1, None)
                     put(values, 2, None)
                     self.spare_values = values
                 values = None
-                result = block.end()
+                result = block.end() if watcher is None else watcher.end(block)
                 error, block.interruption = block.interruption, None
             except BaseException as caught:
                 if values is None:
@@ -228,13 +259,13 @@ cdef class Dispatcher:
                 if block is not None:
                     block.forget_call()
                 release(self.lock)
-            gain += block.gain
+            call.gain += block.gain
             if block.successor is None:
                 if error is not None:
                     raise error
-                self._hits += is_hit and not has_traced
-                if gain < -LARGEST_LOSS:
-                    self._note_loss()
+                self._hits += is_hit and not call.has_traced
+                if call.gain < -LARGEST_LOSS and watcher is None:
+                    self._note_loss(-call.gain)
                 return result
             # A signal must not skip the call that ends a `with` or a `finally`, or the whole block would be its window.
             is_protected = point.is_in_try
@@ -259,12 +290,15 @@ cdef class Dispatcher:
         try:
             if point is self._start and error is None and not thread.tapes:
                 return self._function(*arguments, **keywords)
-            return self._finish_plainly(point, values, error, is_from_call)
+            result, cost = self._finish_plainly(point, values, error, is_from_call)
+            if call.gain - cost < -LARGEST_LOSS and watcher is None:
+                self._note_loss(cost - call.gain)
+            return result
         finally:
             error = None
 
     @cython.final
-    cdef Block started(self, ThreadState thread, Point point, list values, bint* has_traced):
+    cdef Block started(self, ThreadState thread, Point point, list values, Progress* call, watcher):
         """The block that has run its graph for these values, traced now if need be. None if there is none."""
         cdef Py_ssize_t index
         cdef Block block
@@ -276,19 +310,19 @@ cdef class Dispatcher:
                 if block.autocast is not thread.autocast or block.is_differentiated != is_differentiated:
                     continue
             else:
-                traces = point.traces
+                number = self._traces + (not call.has_traced)
                 try:
-                    block = self._trace(point, values, failure)
+                    block = self._trace(point, values, failure, number)
                 finally:
-                    if point.traces != traces and not has_traced[0]:
-                        has_traced[0] = True
+                    if point.last_traced == number and not call.has_traced:
+                        call.has_traced = True
                         self._traces += 1
                 if block is None:
                     return None
                 index = -1
             fits = False
             try:
-                fits = block.start(values)
+                fits = block.start(values) if watcher is None else watcher.start(block, values)
             except AssumptionFailed as error:
                 failure = str(error)
             except Exception as error:
@@ -302,6 +336,7 @@ cdef class Dispatcher:
                 if index >= 0:
                     point.hits, point.misses = point.hits + 1, 0
                 if index > 0:
+                    call.gain -= index * MISFIT
                     point.blocks.insert(0, point.blocks.pop(index))
                 return block
         return None

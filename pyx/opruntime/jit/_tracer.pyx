@@ -3,6 +3,9 @@
 
 import builtins
 import operator
+from functools import partial
+from operator import getitem, setitem
+from types import BuiltinFunctionType
 
 import numpy as np
 
@@ -31,9 +34,14 @@ cdef extern from "Python.h":
     void Py_LeaveRecursiveCall()
 
 cdef enum:
-    MOST_IDLE_OPERATIONS = 200_000  # beyond those that come with array work; a longer loop is faster as plain Python
+    IDLE_LIMIT = 40_000  # operations beyond those that come with array work; more are not worth tracing
     OPERATIONS_FOR_EACH_NODE = 100
+    SCALAR_CALL = 60  # nanoseconds in NumPy, for few elements
+    INDEXING = 120
+    OPERATOR = 450
+    FUNCTION = 1000
 
+MOST_IDLE_OPERATIONS = IDLE_LIMIT
 HANDLERS = {}  # by the id of a function; each takes the tracer, then the function's arguments
 PLAIN = frozenset({bool, int, float, complex, str, bytes, range, np.finfo, np.iinfo})
 PLAIN |= {type(None), type(...), type(NotImplemented)}
@@ -85,7 +93,8 @@ cdef class Operations:
     cdef public list frames
     cdef readonly bint is_single  # the block has to be the whole call
     cdef public object stop_at
-    cdef public Py_ssize_t number, operations, array_calls, state_reads
+    cdef public Py_ssize_t number, operations, state_reads
+    cdef public long long numpy_time  # roughly the nanoseconds of plain NumPy's calls, but for their elements
     cdef public Py_ssize_t depth  # of the operations that are running inside the current one
     cdef public Py_ssize_t nodes_before  # the current operation
     cdef public tuple operation
@@ -106,10 +115,14 @@ cdef class Operations:
         """Whether leaving the current operation to the host costs only a block, and none of the step's replay."""
         return not (self.depth or self.is_single)
 
+    @property
+    def idle_operations(self):
+        return self.operations - OPERATIONS_FOR_EACH_NODE * len(self.trace.graph.nodes)
+
     def apply(self, function, operands, dict keywords not None):
         cdef Py_ssize_t nodes = len(self.trace.graph.nodes)
         self.operations += 1
-        if self.operations > MOST_IDLE_OPERATIONS + OPERATIONS_FOR_EACH_NODE * nodes:
+        if self.operations > IDLE_LIMIT + OPERATIONS_FOR_EACH_NODE * nodes:
             raise RunPlainly("a long loop with little array work")
         if not self.depth:
             self.number += 1
@@ -204,7 +217,6 @@ cdef _natively(Operations t, function, arguments, dict keywords, bint is_composi
     cdef ThreadState thread = current()
     cdef bint may_stop = not (t.depth or t.is_single)
     trace = t.trace
-    t.array_calls += 1
     nodes = len(trace.graph.nodes) if trace.has_large_partial_write else None
     writes, outer_line, outer_may_stop = trace.writes, thread.line, trace.may_stop
     thread.line, trace.may_stop = _line(t), may_stop and not is_composite
@@ -217,7 +229,21 @@ cdef _natively(Operations t, function, arguments, dict keywords, bint is_composi
         thread.line, trace.may_stop = outer_line, outer_may_stop
         t.is_undone &= writes == trace.writes
     _check_result(t, result, may_stop)
+    t.numpy_time += _numpy_time(function, arguments, result)
     return result
+
+
+cdef inline bint _is_array(item) noexcept:
+    return isinstance(item, Handle) and not (<Handle>item)._is_scalar
+
+
+cdef int _numpy_time(function, arguments, result) except -1:
+    if function is getitem or function is setitem or function is getattr:
+        return INDEXING
+    if not (_is_array(result) or any([_is_array(item) for item in arguments])):
+        return SCALAR_CALL if arguments or not isinstance(result, Handle) else FUNCTION
+    is_ufunc = type(function) is partial and function.args and type(function.args[0]) is np.ufunc
+    return OPERATOR if is_ufunc or type(function) is BuiltinFunctionType else FUNCTION
 
 
 cdef int _check_result(Operations t, result, bint may_stop) except -1:

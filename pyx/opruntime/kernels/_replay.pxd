@@ -11,6 +11,7 @@ cdef class Replayer:
     cdef list segments, parameters
     cdef dict routes
     cdef bint waits, has_exchanged, keeps_routes
+    cdef public object before_last_walk  # called when Python is about to launch the kernels that write the inputs
     cdef object __weakref__
 
     cpdef list run(self, executor, list arrays, tuple parameters)

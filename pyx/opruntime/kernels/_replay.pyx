@@ -226,7 +226,10 @@ cdef int _run_segments(Replayer replayer, executor, Route route) except -1:
             step = segment.get()
             if step is None or type(step) is int:
                 step = executor.prepare(segment, step or 0)
-            if not segment.is_late and step is segment.get():
+            if step is not segment.get():
+                if position == len(route.steps) - 1 and replayer.before_last_walk is not None:
+                    replayer.before_last_walk()
+            elif not segment.is_late:
                 route.steps[position] = step
         if type(step) is LaunchTape:
             (<LaunchTape>step).replay()

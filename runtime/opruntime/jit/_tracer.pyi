@@ -6,6 +6,7 @@ from opruntime.jit.block_trace import BlockTrace
 from opruntime.jit.interpreter import Frame
 from opruntime.jit.places import Place, ScriptWriter
 
+MOST_IDLE_OPERATIONS: int
 HANDLERS: dict[int, Callable[..., Any]]
 PLAIN: frozenset[type]
 
@@ -21,7 +22,8 @@ class Operations:
     stop_at: int | None
     number: int
     operations: int
-    array_calls: int
+    numpy_time: int
+    idle_operations: int
     state_reads: int
     depth: int
     nodes_before: int

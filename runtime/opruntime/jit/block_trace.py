@@ -287,6 +287,13 @@ class BlockTrace(Trace):
     def opened(self, tree: Any) -> Any:
         return self.tracer.opened(tree)
 
+    def give_to_body(self, tree: Any) -> Any:
+        if type(tree) in (tuple, list, dict):
+            for part in tree.values() if type(tree) is dict else tree:
+                self.give_to_body(part)
+            self.tracer.made(tree)
+        return tree
+
     def rebind(self, holder: Any, key: Any, value: Any) -> None:
         self.tracer.rebind(holder, key, value)
 

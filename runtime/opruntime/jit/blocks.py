@@ -13,6 +13,7 @@ starts from those values as the first did from the arguments. Three things follo
 """
 
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,14 +25,14 @@ from opruntime.backends.base import Device
 from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line, is_from_signal
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value
-from opruntime.ir.symbolic import hint, product
-from opruntime.jit import draws, polyfills
+from opruntime.jit import costs, draws, polyfills
 from opruntime.jit._dispatcher import Block, Point
 from opruntime.jit._steps import Apart, Gather, Script, Step, ToArray
 from opruntime.jit.block_trace import BlockTrace, DrawEarlier, OnAnotherDevice
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
+from opruntime.jit.operations import call_spread
 from opruntime.jit.packages import is_users
 from opruntime.jit.places import Obstacle, Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after
@@ -136,12 +137,13 @@ def _traced(job: Job) -> Block:
             if type(stop) is not Unbuildable:
                 plan.cause = stop.args[0] or plan.cause
             else:
-                end = f", which ends at {plan.cause or _spelled(t.operation[0])}" if t.number == plan.stop_at else ""
+                end = f", which ends at {plan.cause or _operation_name(t)}" if t.number == plan.stop_at else ""
                 is_error = plan.fallback and plan.fallback[2]  # then the block that meets it will report it
                 plan.cause = stop.problem + end
                 plan.fallback = _fallback_for(t, stop) or (None if is_error else plan.fallback)
             plan.stop_at = stop.at
         finally:
+            job.history.idle_operations += max(t.idle_operations, 0)
             if kind is BlockTrace:  # the other kind keeps nodes for a backward pass
                 unlink(trace.graph.nodes)
             t.close()
@@ -223,9 +225,7 @@ def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
         block.result = results.register_for(returned, is_result=True)
     else:
         _leave_to_host(job, t, results, block)
-        block.summary = [
-            at_line(f"host node: {_spelled(t.operation[0])}", t.line()) + (plan.cause and f", for {plan.cause}")
-        ]
+        block.summary = [at_line(f"host node: {_operation_name(t)}", t.line()) + (plan.cause and f", for {plan.cause}")]
         block.fallback = plan.fallback
     t.check_merged_arrays([tensor for tensor, _ in results.arrays.tensors()])
     if isinstance(trace, DifferentiatedTrace):
@@ -248,6 +248,8 @@ def _outermost_idle_call(t: Tracer) -> int:
     for frame in reversed(t.frames):
         if t.is_users(frame) or frame.entered is None or frame.entered[1] != t.nodes_before:
             break
+        if frame.code.code is polyfills.after_reports.__code__:
+            break  # the call that it stands in for has had its array work
         if frame.scope is not vars(polyfills) and any(_is_users_function(t, slot) for slot in frame.slots):
             break  # as in a decorator, whose array work is still to come
         at = frame.entered[0]
@@ -285,6 +287,12 @@ def _leave_to_host(job: Job, t: Tracer, results: Results, block: Block) -> None:
     results.check_followers()
     frame = next((frame for frame in reversed(t.frames) if frame.scope is not vars(polyfills)), t.frames[-1])
     block.caller, block.route = frame.caller(), tuple([frame.operations for frame in t.frames])
+
+
+def _operation_name(t: Tracer) -> str:
+    function, operands, _ = t.operation
+    passes_on = function is call_spread or function is operator.call or function is polyfills.on_host
+    return _spelled(operands[0] if passes_on else function)
 
 
 def _spelled(function: Any) -> str:
@@ -343,19 +351,10 @@ def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
             *(block.summary or ()),
         ]
     block.check, block.notes, block.rewind = Script(script.steps), script.notes(), draws.rewinder(t)
-    block.gain = _gain(t, block, graph, len(job.values))
+    block.gain = costs.gain_of(block, graph, t.operations, t.numpy_time, len(job.values))
     block.autocast, block.is_differentiated = state.autocast, bool(state.tapes)
     block.complete(executor, script.blank)
     return block
-
-
-def _gain(t: Tracer, block: Block, graph: Graph, values: int) -> int:
-    """Roughly the nanoseconds that a run saves over plain NumPy. A clock would let chance decide how sums round."""
-    elements = sum(hint(product(value.shape)) for node in graph.nodes[:64] for value in node.outputs)
-    saved = 40 * t.operations + 400 * t.array_calls + 50 * len(graph.nodes) + elements // 5
-    return (
-        saved - 300 - 25 * (values + len(block.check.steps)) - 150 * len(block.finish.steps) - 800 * bool(graph.nodes)
-    )
 
 
 def _input_register(trace: BlockTrace, value: Value, scalars: dict[Value, Any]) -> int:

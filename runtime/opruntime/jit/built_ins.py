@@ -143,6 +143,11 @@ def _issubclass(t: Tracer, kind: Any, kinds: Any, check: str) -> Any:
     return t.derived(issubclass, [t.script.constant(kind), t.script.constant(kinds)])  # it may be registered later
 
 
+@handles(ops.has_flag)
+def _has_flag(t: Tracer, kind: Any, flag: int) -> Any:
+    return t.derived(ops.has_flag, [t.script.constant(t.value(kind)), t.script.constant(flag)])  # an ABC may set it
+
+
 @handles(callable)
 def _callable(t: Tracer, item: Any) -> bool:
     return t.heap.lookup(t.type_of(item), "__call__") is not ABSENT

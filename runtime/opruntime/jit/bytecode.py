@@ -16,6 +16,7 @@ from typing import Any
 from opruntime.errors import Line
 from opruntime.jit import _instructions as do
 from opruntime.jit import operations as ops
+from opruntime.jit import polyfills
 from opruntime.jit.interpreter import NULL
 
 Instruction = tuple[Callable[..., Any], Any]
@@ -62,6 +63,10 @@ _FIXED: dict[str, list[Instruction]] = {
     **{name: [_apply(operator.pos, 1)] for name in ("UNARY_POSITIVE", "INTRINSIC_UNARY_POSITIVE")},
     "RETURN_GENERATOR": [],
     "END_FOR": [_POP, _POP] if _VERSION == (3, 12) else [_POP],
+    "GET_LEN": [(do.copy, 1), _apply(len, 1)],
+    "MATCH_SEQUENCE": [(do.copy, 1), _apply(type, 1), _push(ops.IS_SEQUENCE), _apply(ops.has_flag, 2)],
+    "MATCH_MAPPING": [(do.copy, 1), _apply(type, 1), _push(ops.IS_MAPPING), _apply(ops.has_flag, 2)],
+    "MATCH_KEYS": [(do.copy, 2), (do.copy, 2), _apply(polyfills.match_keys, 2)],
     "END_SEND": [(do.swap, 2), _POP],
     "PUSH_NULL": [_NULL],
     "RETURN_VALUE": [(do.return_, None)],
@@ -248,13 +253,15 @@ class Code:
                 return [(do.drop_nulls, 4 if _VERSION >= (3, 14) else 3 + (number & 1)), _apply(ops.call_spread, 3)]
             case "MAKE_FUNCTION":
                 return _function(items, index)
+            case "MATCH_CLASS":
+                return [_push(number), _apply(polyfills.match_class, 4)]
             case "RAISE_VARARGS":
                 return [_apply(ops.throw, number)]
             case "IMPORT_NAME":
                 return [(do.push_scope, None), _push(value), _apply(ops.import_name, 4)]
             case "IMPORT_FROM":
                 return [(do.copy, 1), _push(value), _apply(ops.import_from, 2)]
-        raise UnsupportedError("a `match` statement" if name.startswith(("MATCH", "GET_LEN")) else f"Python's {name}")
+        raise UnsupportedError(f"Python's {name}")
 
     def _check_supported(self, item: dis.Instruction, before: dis.Instruction, after: dis.Instruction) -> None:
         name, value = item.opname, item.argval

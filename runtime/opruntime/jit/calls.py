@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.jit import attributes, built_ins, draws, object_arrays, polyfills  # noqa: F401 - the handlers
+from opruntime.jit import attributes, built_ins, draws, object_arrays, polyfills, reports  # noqa: F401 - the handlers
 from opruntime.jit._steps import ABSENT, is_generic_access, lookup
 from opruntime.jit.bytecode import decoded
 from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
@@ -88,8 +88,11 @@ class CallTracer(Tracer):
                 return self.natively(function, values)
             return self._call_library(function, arguments, keywords)
         kind = real_type(function)
-        if self.skips_reports and (function is print or (kind is FunctionType and _is_logging(function))):
-            return None
+        if (self.skips_reports or self.transforms) and reports.is_report(function):
+            if self.skips_reports:
+                return None
+            if reports.may_defer(self):
+                return reports.defer(self, function, arguments, keywords)
         if kind is Bound:
             return self._call_method(function.function, function.owner, arguments, keywords)
         if kind is Closure:
@@ -187,7 +190,7 @@ class CallTracer(Tracer):
             return self.call(chosen, arguments, keywords)
         if module.startswith("scipy.") and arguments and (method := self._scipy_method(real, arguments, keywords)):
             return self.call(self.script.constant(method), arguments, keywords)
-        if module.partition(".")[0] in ARRAY_LIBRARIES and real.__name__ != "issparse":  # that one is an `isinstance`
+        if module.partition(".")[0] in ARRAY_LIBRARIES and not _only_asks_for_a_type(real):
             return self._call_library(pinned(self, function), arguments, keywords)
         if real is polyfills.on_host:
             raise Stop
@@ -285,18 +288,20 @@ class CallTracer(Tracer):
 
         def prepared(argument: Any) -> Any:
             value = self.value(argument)
-            is_data = real_type(value) not in (Closure, Bound) and not callable(
-                getattr(value, "value", value) if type(value) is Place else value
-            )
-            return value if is_transform and (function.__closure__ or is_data) else opening.of(value)
+            is_kept = function.__closure__ or not callable(value.value if type(value) is Place else value)
+            return value if is_transform and is_kept and type(value) not in (Closure, Bound) else opening.of(value)
 
         given = [owner if is_new and not index else prepared(argument) for index, argument in enumerate(arguments)]
         named = {name: prepared(argument) for name, argument in keywords.items()}
         self.runs_users_code |= len(self.callbacks) > callbacks
         self.is_undone = False
-        result = self.natively(function, given, named, is_composite=True)
+        self.transforms.append((module, None if self.depth else len(self.frames)))
+        try:
+            result = self.natively(function, given, named, is_composite=True)
+        finally:
+            self.transforms.pop()
         opening.check_unchanged()
-        return result
+        return reports.after_gradient(self, result) if self.reports and not self.transforms else result
 
     def call_back(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         result = self.value(self.finished_call(function, arguments, keywords))
@@ -336,9 +341,10 @@ class CallTracer(Tracer):
         return twin
 
 
-def _is_logging(function: Any) -> bool:
-    real = function.value if type(function) is Place else function
-    return package_of(real) == "logging" and real.__name__ in ("debug", "info", "warning", "error", "log")
+def _only_asks_for_a_type(function: FunctionType) -> bool:
+    """As `scipy.sparse.issparse` does. Such a function is traced like the user's own."""
+    names = function.__code__.co_names
+    return names[:1] == ("isinstance",) and all(isinstance(function.__globals__.get(x), type) for x in names[1:])
 
 
 def _is_compiled(function: Any) -> bool:

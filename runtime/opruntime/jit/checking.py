@@ -8,7 +8,7 @@ step itself scales up rounding.
 import re
 import threading
 import warnings
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,9 +18,9 @@ import numpy as np
 from opruntime import models
 from opruntime.backends import copy_with_strides, device_of
 from opruntime.errors import at_line, is_from_signal, user_line
-from opruntime.jit._dispatcher import Block, Point
+from opruntime.jit._dispatcher import Block
 from opruntime.jit.plain_blocks import Lost, run_plainly
-from opruntime.jit.stepping import checked, put_outputs, with_fitting_block, without_stores
+from opruntime.jit.stepping import checked, put_outputs, shallow_copy, without_stores
 from opruntime.tracing.eager import array_of
 from opruntime.tracing.tensor import is_array, is_tensor, on_host
 
@@ -36,33 +36,38 @@ _warned: dict[Any, Any] = {}
 
 def checked_call(jitted: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Raises `AssertionError` at the first difference."""
-    point, values, has_traced = jitted._start, [jitted._function, arguments, keywords], False
-    while not getattr(_thread, "is_checking", False) and {"ignore", "warn"}.issuperset(np.geterr().values()):
-        traces = point.traces
-        try:
-            _thread.is_checking = True
-            found = jitted._exclusively(_checked_block, jitted, point, values)
-        except Lost as lost:
-            _warn(jitted, "the rest of the call, which plain Python reaches by another route")
-            return lost.resume()
-        finally:
-            _thread.is_checking = False
-            if point.traces != traces and not has_traced:
-                has_traced, jitted._traces = True, jitted._traces + 1
-        if found is None:
-            break
-        block, outcome = found
-        if block.successor is None:
-            jitted._hits += not has_traced
-            return outcome
-        point, values = block.successor, [*outcome[3], None]
-        try:
-            values[-1] = block.caller(*outcome[:3])
-        except BaseException as error:
-            return jitted._finish_plainly(point, values, error, True)
-        if block.fallback is not None:
-            jitted._notice(*block.fallback)
-    return jitted._finish_plainly(point, values, None, False)
+    if getattr(_thread, "is_checking", False):
+        return jitted._function(*arguments, **keywords)
+    try:
+        return jitted._call_compiled(arguments, keywords, _Checker(jitted))
+    except Lost as lost:
+        _warn(jitted, "the rest of the call, which plain Python reaches by another route")
+        return lost.resume()
+
+
+class _Checker:
+    def __init__(self, jitted: Any) -> None:
+        self._jitted, self._point = jitted, jitted._start
+
+    def start(self, block: Block, values: list[Any]) -> bool:
+        if checked(block, values) is None:
+            return False
+        self._values = values
+        self._claims, self._spreads = _unchecked(_predictions, values, block)
+        return True
+
+    def end(self, block: Block) -> Any:
+        point, self._point = self._point, block.successor
+        return _unchecked(_outcome, self._jitted, point, self._values, block, self._claims, self._spreads)
+
+
+def _unchecked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A jitted function that it calls is part of the block."""
+    try:
+        _thread.is_checking = True
+        return function(*arguments)
+    finally:
+        _thread.is_checking = False
 
 
 def _warn(jitted: Any, part: str) -> None:
@@ -70,11 +75,10 @@ def _warn(jitted: Any, part: str) -> None:
     warnings.warn_explicit(message, RuntimeWarning, *(user_line() or (__file__, 0)), registry=_warned)
 
 
-def _checked_block(jitted: Any, point: Point, values: list[Any]) -> tuple[Block, Any] | None:
-    """The block that fits, and its result as plain Python computes it."""
-    if (found := with_fitting_block(jitted, point, values, partial(_predictions, values))) is None:
-        return None
-    block, (claims, spreads) = found
+def _outcome(
+    jitted: Any, point: Any, values: list[Any], block: Block, claims: Claims, spreads: dict[str, float]
+) -> Any:
+    """The block's result as plain Python computes it."""
     if not claims:
         _warn(jitted, "a graph with an op of yours, an exchange between ranks or a generator without a seed")
     try:
@@ -91,7 +95,7 @@ def _checked_block(jitted: Any, point: Point, values: list[Any]) -> tuple[Block,
                 raise AssertionError(
                     at_line(f"OPRUNTIME_CHECK: in {jitted.__name__}, {name} {difference}", user_line())
                 )
-    return block, outcome
+    return outcome
 
 
 def _named(block: Block, outcome: Any) -> dict[str, Any]:
@@ -147,8 +151,8 @@ def _predicted(block: Block, values: list[Any], noise: int) -> Claims:
         owner, *operands = [registers[register] for register in store.operands]
         if isinstance(owner, dict | list | deque | set):
             if id(owner) not in twins:
-                twins[id(owner)] = _shallow_copy(owner)
-                claims[_unused(store.name, claims)] = twins[id(owner)], partial(_shallow_copy, owner)
+                twins[id(owner)] = shallow_copy(owner)
+                claims[_unused(store.name, claims)] = twins[id(owner)], partial(shallow_copy, owner)
             store.function(twins[id(owner)], *operands)
         elif isinstance(owner, type):
             claims[f"{store.name}.{operands[0]}"] = operands[1], partial(vars(owner).get, operands[0])
@@ -161,15 +165,6 @@ def _predicted(block: Block, values: list[Any], noise: int) -> Claims:
 
 def _unused(name: str, claims: Claims) -> str:
     return name if name not in claims else f"{name} ({len(claims)})"
-
-
-def _shallow_copy(container: Any) -> Any:
-    if isinstance(container, dict):
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-        return base(base.items(container))
-    if isinstance(container, deque):
-        return deque(deque.__iter__(container), container.maxlen)
-    return list.copy(container) if isinstance(container, list) else set(set.__iter__(container))
 
 
 def _with_noise(array: Any, rng: np.random.Generator, noise: int) -> Any:

@@ -155,8 +155,10 @@ def _index(t: Tracer, container: Any, key: Any, *, is_store: bool = False) -> An
 
 
 def store(t: Tracer, container: Any, key: Any, new: Any, function: Callable[..., Any] = dict.__setitem__) -> None:
-    t.changing(container)
-    if type(container := _with_appended(t, container)) is not Place:
+    if not t.may_change(container) and type(new) is Tensor and t.value(item(t, container, key)) is new:
+        return  # as after `state["x"] *= 2`, in a branch
+    _with_appended(t, container)
+    if type(container := to_change(t, container)) is not Place:
         function(container, as_key(t, key), new)
         return
     key = _index(t, container, as_key(t, key, run_time=True), is_store=True)
@@ -192,10 +194,18 @@ def has_changing_length(t: Tracer, container: Place) -> bool:
 def rewritten(t: Tracer, container: Any) -> Any:
     """As `Heap.current`, once a short list that the block has changed is taken over, as a tape or a stack is."""
     is_list = type(t.heap.current(container)) is Place and issubclass(type(container.value), list)
+    is_list = is_list and t.may_change(container)
     is_short = is_list and list.__len__(container.value) <= _LONGEST_REWRITTEN and not t.heap.is_blurred(container)
     if is_short and t.heap.is_changed(container) and not has_changing_length(t, container):
         t.heap.rewrite(container, _unpacked(t, container))
     return t.heap.current(container)
+
+
+def to_change(t: Tracer, container: Any) -> Any:
+    if (target := t.heap.current(container)) is not container and not t.may_change(target):
+        raise Stop("a branch or a loop's body that changes an object from outside it")
+    t.changing(container)
+    return target
 
 
 def _with_appended(t: Tracer, container: Any) -> Any:

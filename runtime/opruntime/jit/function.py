@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from opruntime.backends.base import Device
-from opruntime.errors import DeviceError, Line, TraceError, at_line, is_from_signal, user_line
+from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line, is_from_signal, user_line
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.jit._dispatcher import Block, Dispatcher, Point
+from opruntime.jit._tracer import MOST_IDLE_OPERATIONS
 from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.misses import reason_for_miss
 from opruntime.jit.packages import package_of
@@ -33,10 +34,12 @@ if TYPE_CHECKING:
     from opruntime.profiling import Profile
 
 MOST_BLOCKS = 64  # at one point
-FREE_TRACES = 12  # at one point; the k-th beyond those takes k * k replays
+FREE_TRACES = 12  # calls that trace at one point; the k-th beyond those takes k * k replays
 MISSES_BEFORE_GIVING_UP = 32
 _MOST_POINTS = 1024
 _FREE_LOSSES, _HITS_FOR_A_LOSS = 4, 8
+_GREAT_LOSS = 20_000_000  # nanoseconds, which count as two losses
+_IDLE_OPERATIONS_FOR_A_HIT = 100
 _KEPT_REASONS = 100
 
 
@@ -65,7 +68,6 @@ class Jitted(Dispatcher):
         self._function, self._package = function, package_of(getattr(function, "func", function))
         self._device, self._replay, self._dynamic, self._strict = device, replay, dynamic, strict
         self._is_disabled, self._is_checked = _is_on("OPRUNTIME_DISABLE"), _is_on("OPRUNTIME_CHECK")
-        self._is_diverted = self._is_disabled or self._is_checked
         self._has_warned = False
         self.cache_clear()
 
@@ -114,6 +116,7 @@ class Jitted(Dispatcher):
     def _forget(self) -> None:
         self._drop_blocks()
         self._is_plain = False
+        self._is_diverted = self._is_disabled or self._is_checked or self._strict
         self._fits_one_entry = True
         self._hits = self._traces = self._past_resizes = self._losses = 0
         self._history = History(self._dynamic)
@@ -133,6 +136,8 @@ class Jitted(Dispatcher):
     def _call_diverted(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if state.context is not eager or (not state.tapes and (self._is_disabled or self._is_plain)):
             return call_under_gradient(self._function, arguments, keywords)
+        if not (state.tapes or self._is_checked):
+            return self._call_strictly(arguments, keywords)
         if not state.tapes:
             from opruntime.jit.checking import checked_call  # few need it, and all would wait for its import
 
@@ -142,13 +147,26 @@ class Jitted(Dispatcher):
             return self._call_compiled(arguments, keywords)  # one entry on the tape
         return call_under_gradient(self._function, arguments, keywords)
 
+    def _call_strictly(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Until a call has replayed to its end. Copying what every call writes would cost more than replaying gains."""
+        from opruntime.jit.undoing import Undoing
+
+        try:
+            result = self._call_compiled(arguments, keywords, undoing := Undoing())
+        except TraceError:
+            undoing.undo()
+            raise
+        self._is_diverted = not self._hits
+        return result
+
     def _finish_plainly(self, point: Point, values: list[Any], error: BaseException | None, is_from_call: bool) -> Any:
+        """The result, and the nanoseconds that it has lost to plain Python."""
         try:
             if point.frames.positions[-1].pc and not (self._strict and type(error) is TraceError):
                 return finish_plainly(point, values, error, is_from_call)
             if error is not None:
                 raise error
-            return call_under_gradient(*values) if state.tapes else values[0](*values[1], **values[2])
+            return call_under_gradient(*values), 0
         finally:
             del error  # or its traceback would hold it
 
@@ -158,18 +176,19 @@ class Jitted(Dispatcher):
         may_have_written = isinstance(error, MemoryError | DeviceError)  # any kernel can meet those
         return not (block.has_effects or is_late or may_have_written or is_from_signal(error))
 
-    def _trace(self, point: Point, values: list[Any], failure: str | None) -> Block | None:
+    def _trace(self, point: Point, values: list[Any], failure: str | None, call: int) -> Block | None:
         """A block for values that none at `point` fits. None if the call has to go on as plain Python."""
-        is_spent = point.traces >= FREE_TRACES + math.isqrt(point.hits) and (point.blocks or not self._strict)
-        if is_spent or len(self._points) > _MOST_POINTS:
+        if self._is_spent(point, call):
             point.misses += 1
             if point.misses == 1 or self._strict:
                 reason = failure or reason_for_miss(point, values)[0]
-                self._notice(f"it has been traced {point.traces} times, and now {reason}", None, False)
-            if point.misses >= MISSES_BEFORE_GIVING_UP or (point is not self._start and self._loses_too_often()):
+                self._notice(
+                    f"it has been traced {max(point.traces, len(point.blocks))} times, and now {reason}", None, False
+                )
+            if point.misses >= MISSES_BEFORE_GIVING_UP:
                 self._give_up()
             return None
-        point.traces += 1
+        point.traces, point.last_traced = point.traces + (point.last_traced != call), call
         reason, is_decision = (failure, False) if failure else reason_for_miss(point, values)
         self._history.changed_decisions += is_decision
         self._history.has_failed |= failure is not None
@@ -185,6 +204,13 @@ class Jitted(Dispatcher):
                 self._notice(signal.problem, signal.line, False)
                 self._give_up()
             return None
+        except Exception as error:
+            if isinstance(error, DeviceError | LimitError | MemoryError | Warning) or is_from_signal(error):
+                raise
+            if type(error) is not ValueError or point.traces > 1:  # NumPy may refuse this call too, as it does a size
+                self._notice(f"a fault in opruntime, {error!r}", None, False)
+                self._give_up()
+            return None
         if block.fallback is not None and self._strict and not block.fallback[2]:
             self._notice(*block.fallback)
         heading = [f"trace {self._traces + 1}: {reason}"] if point.blocks or point is self._start else []
@@ -194,13 +220,20 @@ class Jitted(Dispatcher):
             self._past_resizes += dropped.graph.resize_count
         return block
 
-    def _loses_too_often(self) -> bool:
-        """Count a call that is slower than plain Python, as one is that has to be interpreted to its end."""
-        self._losses += 1
-        return self._losses >= _FREE_LOSSES + self._hits // _HITS_FOR_A_LOSS
+    def _is_spent(self, point: Point, call: int) -> bool:
+        if len(self._points) > _MOST_POINTS:
+            return True
+        if self._strict and not point.blocks:
+            return False
+        if self._history.idle_operations > MOST_IDLE_OPERATIONS + _IDLE_OPERATIONS_FOR_A_HIT * self._hits:
+            return bool(point.blocks) and not self._strict
+        if point.last_traced == call:  # a loop may come by with each layer of a model
+            return len(point.blocks) >= MOST_BLOCKS
+        return point.traces >= FREE_TRACES + math.isqrt(point.hits)
 
-    def _note_loss(self) -> None:
-        if self._loses_too_often() and not self._strict:
+    def _note_loss(self, nanoseconds: int) -> None:
+        self._losses += 1 + (nanoseconds > _GREAT_LOSS)
+        if self._losses >= _FREE_LOSSES + self._hits // _HITS_FOR_A_LOSS and not (self._strict or self._is_plain):
             self._notice("it has more calls for the host than array work, so replaying it gains nothing", None, False)
             self._give_up()
 

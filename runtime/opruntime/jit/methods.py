@@ -26,6 +26,7 @@ from opruntime.jit.containers import (
     shallow_copy,
     store,
     subscript,
+    to_change,
 )
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import View
@@ -73,8 +74,8 @@ def call_method(t: Tracer, method: Any, owner: Any, *arguments: Any, **keywords:
             return found
         case "index" | "count" | "remove", [member] if base in SEQUENCES:
             return _search(t, method, owner, member)
-        case "sort", [] if type(target := rewritten(t, owner)) is not Place:
-            t.changing(target)
+        case "sort", [] if type(rewritten(t, owner)) is not Place:
+            target = to_change(t, owner)
             found, target[:] = target[:], []  # as the key function finds it
             found = in_order(t, found, **keywords)
             if target:
@@ -114,14 +115,13 @@ def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
     name, base = method.__name__, method.__objclass__
     if name == "__setitem__":
         arguments = [constant(t, arguments[0]), items(t, arguments[1])]
-    if base is list and type(t.heap.current(owner)) is Place:
+    if base is list and type(t.heap.current(owner)) is Place and t.may_change(owner):
         if (name == "clear" and not arguments) or (name == "__setitem__" and arguments[0] == slice(None)):
             t.changing(owner)
             t.heap.rewrite(owner, [])
         elif name not in ("append", "extend", "__iadd__"):
             rewritten(t, owner)
-    target = t.heap.current(owner)
-    is_outside = type(target) is Place
+    is_outside = type(t.heap.current(owner)) is Place
     if name in _TAKE_A_KEY and arguments:
         key = t.value(arguments[0])
         arguments[0] = constant(t, key) if type(key) is slice else as_key(t, key, run_time=is_outside)
@@ -133,7 +133,7 @@ def _change(t: Tracer, method: Any, owner: Any, arguments: list[Any], keywords: 
         raise Stop
     if name in ("add", "discard"):
         hash(arguments[0] if is_plain(arguments[0]) else None)  # the finish must not fail
-    t.changing(owner)
+    target = to_change(t, owner)
     if not is_outside:
         try:
             result = method(target, *arguments, **keywords)

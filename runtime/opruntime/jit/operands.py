@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import models, trees
+from opruntime.jit import reports
 from opruntime.jit._steps import ABSENT, Is, ReadCell, ReadClosure, ReadDict, dict_of, is_generic_access, lookup
 from opruntime.jit.containers import (
     CONTAINERS,
@@ -93,6 +94,8 @@ def compute(t: Tracer, function: Callable[..., Any], operands: Sequence[Any], ke
     except Stop:
         if t.skips_reports and (function in (format, str, repr) or t.type_of(given[0]) is str):
             return "?"
+        if text := reports.text(t, function, given, keywords):
+            return text
         raise
     place = t.derived(function, places, tuple(keywords))
     place.is_unsteady = True
@@ -250,7 +253,9 @@ class Opening:
             return MethodType(item.__func__, self.of(item.__self__, depth))
         is_callable = kind in (Closure, Bound) or callable(real)
         is_object = (
-            kind not in STAND_INS and models.is_object(real) and (type(item) is not Place or models.holds_array(real))
+            kind not in STAND_INS
+            and models.is_object(real)
+            and (type(item) is not Place or models.holds_array(real) or (self._as_tree and is_callable))
         )
         is_tree = is_object or issubclass(kind, CONTAINERS) or hasattr(kind, "__dataclass_fields__")
         if kind in STAND_INS or not (is_ours or (is_tree and (self._as_tree or not is_callable))):

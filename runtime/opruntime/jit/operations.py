@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 EXHAUSTED = object()  # what a `for` loop gets from an iterator that has ended
 _MISSING = object()
+IS_SEQUENCE, IS_MAPPING, MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22  # in `type.__flags__`
 
 
 def builtins_of(scope: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +98,19 @@ def _unpacker(before: int, after: int | None) -> Callable[[Any], tuple[Any, ...]
     targets = "".join("*" * (index == before) + name for index, name in enumerate(names))
     exec(f"def unpack(items): ({targets}) = items; return ({''.join(names)})", scope := {})  # type: ignore[var-annotated]
     return scope["unpack"]
+
+
+def has_flag(kind: type, flag: int) -> bool:
+    return bool(kind.__flags__ & flag)
+
+
+def matched(subject: Any, kind: Any, names: tuple[str, ...], count: int) -> Any:
+    """Python's own match of a class pattern, for its errors."""
+    parts = [f"item{index}," for index in range(count + len(names))]
+    patterns = "".join(name + part for name, part in zip([""] * count + [f"{x}=" for x in names], parts, strict=True))
+    scope = {"subject": subject, "kind": kind, "found": None}
+    exec(f"match subject:\n case kind({patterns}): found = ({''.join(parts)})", scope)
+    return scope["found"]
 
 
 def as_returned(conversion: Callable[[Any], Any], name: str, result: Any) -> Any:

@@ -31,7 +31,7 @@ from opruntime.jit.containers import (
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.operands import compute, for_rule, is_constant, taking_self
 from opruntime.jit.places import Place, Stop
-from opruntime.jit.stand_ins import STAND_INS, Range, View
+from opruntime.jit.stand_ins import STAND_INS, Range, Text, View
 from opruntime.jit.tracer import DESCRIPTORS, NUMBERS, Tracer, handles, is_plain, is_stateless
 from opruntime.primitives.dispatch import apply, state
 from opruntime.primitives.elementwise import cast
@@ -272,7 +272,7 @@ def _truth(t: Tracer, item: Any = False) -> Any:
         if t.is_rolling and not place and item._layout.shape in ((), (1,)) and not is_constant(item):
             return t.natively(lambda: wrapped(held(cast(reshape(read(item), ()), np.dtype(bool)))), [])
         return t.derived(bool, [place]) if place and type(place.value) is not Tensor else t.natively(bool, [item])
-    if kind in (Range, View):
+    if kind in (Range, View, Text):
         return _truth(t, _length(t, item))
     for name in ("__bool__", "__len__"):
         if kind not in STAND_INS and (found := t.heap.lookup(kind, name)) is not ABSENT:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.jit import polyfills
+from opruntime.jit import costs, polyfills
 from opruntime.jit._dispatcher import Point
 from opruntime.jit.bytecode import Code, decoded
 from opruntime.jit.interpreter import NULL, Frame, Interpreter
@@ -89,14 +89,22 @@ def _has_lifetime(t: Tracer, item: Any, depth: int = 0) -> bool:
     return not is_plain(item)
 
 
-def finish_plainly(point: Point, values: list[Any], error: BaseException | None, is_from_call: bool) -> Any:
-    """The rest of the call, as plain Python. `error` is raised by the host's call, or else just after it."""
-    interpreter = Interpreter()
+class _Counting(Interpreter):
+    operations = 0
+
+    def apply(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        self.operations += 1
+        return super().apply(function, operands, keywords)
+
+
+def finish_plainly(point: Point, values: list[Any], error: BaseException | None, is_from_call: bool) -> tuple[Any, int]:
+    """The call's result by plain Python, and what interpreting cost. `error` is from the host's call, or just after."""
+    interpreter = _Counting()
     interpreter.frames = point.frames.frames(values)
     values.clear()
     if error is not None and not is_from_call:
         interpreter.frames[-1].pc += 1
     try:
-        return interpreter.resume(0, error)
+        return interpreter.resume(0, error), interpreter.operations * costs.INTERPRETED_OPERATION
     finally:
         del error  # or its traceback would hold it

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy import broadcast_shapes, errstate, shape
 
-from opruntime.jit.operations import EXHAUSTED, as_returned
+from opruntime.jit.operations import EXHAUSTED, MATCHES_ITSELF, as_returned, has_flag, matched
 
 Function = Callable[..., Any]
 
@@ -36,6 +36,11 @@ def first_implemented(otherwise: Function, a: Any, b: Any, *methods: tuple[Funct
 def on_host(function: Function, /, *arguments: Any) -> Any:
     """The tracer does not look into this one."""
     return function(*arguments)
+
+
+def after_reports(run: Function, reports: list[Any], result: Any) -> Any:
+    on_host(run, reports)
+    return result
 
 
 def converted(conversion: Function, method: Function, /, *arguments: Any) -> Any:
@@ -102,6 +107,35 @@ def search(method: Any, owner: Any, items: list[Any], member: Any) -> Any:
 def spread_call(function: Function, arguments: Iterable[Any], keywords: dict[str, Any]) -> Any:
     """So that the host can make the call without taking over the generator of its arguments."""
     return function(*tuple(arguments), **keywords)
+
+
+def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    found = []
+    for index, key in enumerate(keys):
+        if key in keys[:index]:
+            raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
+        found.append(item := subject.get(key, EXHAUSTED))
+        if item is EXHAUSTED:
+            return None
+    return tuple(found)
+
+
+def match_class(subject: Any, kind: Any, names: tuple[str, ...], count: int) -> tuple[Any, ...] | None:
+    """The attributes for `count` positional patterns, and then those of `names`."""
+    if not isinstance(kind, type):
+        return on_host(matched, subject, kind, names, count)
+    if not isinstance(subject, kind):
+        return None
+    found, positional = [], getattr(kind, "__match_args__", None) if count else ()
+    if positional is None and count == 1 and has_flag(kind, MATCHES_ITSELF):
+        found, positional, count = [subject], (), 0
+    if type(positional) is not tuple or len({*positional[:count], *names}) < count + len(names):
+        return on_host(matched, subject, kind, names, count + len(found))
+    for name in (*positional[:count], *names):
+        found.append(item := getattr(subject, name, EXHAUSTED))
+        if item is EXHAUSTED:
+            return None
+    return tuple(found)
 
 
 def missing(mapping: Any, key: Any) -> Any:

@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from types import CellType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from opruntime.jit.containers import CONTAINERS
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
 from opruntime.jit.operands import slots_of
+from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
 from opruntime.jit.places import Place, RunPlainly, Unbuildable
 from opruntime.jit.rolling.lists import Rows
 from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, Either, ObjectVector, Range, Super, View
@@ -82,6 +83,8 @@ class Results:
             as_tensor = trace.takes_tensors or (not self._is_result and trace.comes_from_tensor(item))
             return self.arrays.register_for(item, as_tensor=as_tensor)
         if kind is Tensor or item is operations.EXHAUSTED or is_stateless(item) or _is_immutable(item):
+            return script.constant(item).register
+        if kind is FunctionType and package_of(item) in ARRAY_LIBRARIES:  # a compiled class's decorated method
             return script.constant(item).register
         if issubclass(kind, tuple | frozenset):
             base: Any = tuple if issubclass(kind, tuple) else frozenset

@@ -66,6 +66,14 @@ class Super:
     apparent_type: ClassVar[type] = super
 
 
+@dataclass
+class Text:
+    """A string that only the host can make, by `recipe`. See `reports.py`."""
+
+    recipe: list[Any]
+    apparent_type: ClassVar[type] = str
+
+
 class Cursor:
     """An iterator over `source`, which `zip` and its kin can take. `fetch` gives an item, or raises StopIteration."""
 
@@ -152,4 +160,4 @@ class Setting:
 
 
 WRAPPERS = (Callback, Setting)
-STAND_INS = (Closure, Bound, Range, View, ObjectVector, Super, Cursor, Either, Unknown)
+STAND_INS = (Closure, Bound, Range, View, ObjectVector, Super, Cursor, Either, Unknown, Text)

@@ -1,15 +1,12 @@
-"""Runs a call's blocks part by part, for the check and the profile. `_dispatcher.pyx` runs them whole."""
+"""The parts of a block's run, for the watchers: the check, the profile and `strict`."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import OrderedDict, deque
+from typing import Any
 
-from opruntime.errors import AssumptionFailed
-from opruntime.jit._dispatcher import Block, Point
+from opruntime.jit._dispatcher import Block
 from opruntime.jit._steps import Script
-from opruntime.primitives.dispatch import state
 
 Registers = list[Any]
-Result = TypeVar("Result")
 
 
 def checked(block: Block, values: list[Any], *, keeps_draws: bool = False) -> Registers | None:
@@ -23,28 +20,6 @@ def checked(block: Block, values: list[Any], *, keeps_draws: bool = False) -> Re
     return registers if fits else None
 
 
-def with_fitting_block(
-    jitted: Any, point: Point, values: list[Any], run: Callable[[Block], Result]
-) -> tuple[Block, Result] | None:
-    """The first block that fits, traced now if need be, and what `run` gives. None if the call goes on plainly."""
-    failure = None
-    for known in [*point.blocks, None]:
-        if known is None:
-            known = jitted._trace(point, values, failure)
-        if known is not None and known.autocast is state.autocast and not known.is_differentiated:
-            try:
-                if checked(known, values) is not None:
-                    point.hits, point.misses = point.hits + 1, 0
-                    return known, run(known)
-            except AssumptionFailed as error:
-                failure = str(error)
-            except Exception as error:
-                if not jitted._may_repeat(known, error):
-                    raise
-                break
-    return None
-
-
 def without_stores(block: Block) -> Script:
     """The part of `block.finish` that only builds new objects."""
     stores = {store.step for store in block.stores}
@@ -54,3 +29,14 @@ def without_stores(block: Block) -> Script:
 def put_outputs(block: Block, registers: Registers, outputs: list[Any]) -> None:
     for register, output in zip(block.outputs, outputs, strict=True):
         registers[register] = output
+
+
+def shallow_copy(container: Any) -> Any:
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        return base(base.items(container))
+    if isinstance(container, deque):
+        return deque(deque.__iter__(container), container.maxlen)
+    if isinstance(container, set):
+        return set(set.__iter__(container))
+    return list.copy(container) if isinstance(container, list) else container.copy()

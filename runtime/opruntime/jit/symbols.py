@@ -22,6 +22,7 @@ class History:
         self.rolls = True  # whether loops may roll
         self.has_rolled = False  # in the latest block
         self.changed_decisions = 0  # how often a block missed because Python needed a run-time number itself
+        self.idle_operations = 0  # traced so far, beyond those that came with array work
         self._first: dict[Hashable, Any] = {}
         self._varying: set[Hashable] = set()
 

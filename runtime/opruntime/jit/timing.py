@@ -14,7 +14,7 @@ from opruntime.ir.graph import Graph
 from opruntime.jit._dispatcher import Block
 from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.places import Obstacle
-from opruntime.jit.stepping import Registers, checked, put_outputs, with_fitting_block, without_stores
+from opruntime.jit.stepping import checked, put_outputs, without_stores
 from opruntime.profiling import KernelTime, Profile, profile
 from opruntime.promotions import promoting_lines
 
@@ -40,7 +40,7 @@ def _timed_parts(twin: Any, values: list[Any]) -> list[KernelTime]:
     try:
         block = trace_block(job)
     except Obstacle:
-        return _RealCall(twin).profile(values)
+        return _RealCall(twin).parts(*values[1:])
     guards, registers = _best_time(partial(checked, block, values)), checked(block, values) or []
     inputs = zip(block.inputs, block.executor.graph.written, strict=True)
     arrays = [copy_with_strides(registers[at]) if is_written else registers[at] for at, is_written in inputs]
@@ -76,29 +76,34 @@ class _RealCall:
         self._kernels: dict[Block, list[KernelTime]] = {}
         self._rows: dict[tuple[Any, Any], KernelTime] = {}
 
-    def profile(self, values: list[Any]) -> list[KernelTime]:
-        point, error = self._jitted._start, None
-        while error is None and (found := with_fitting_block(self._jitted, point, values, partial(self._run, values))):
-            block, registers = found
-            self._add(_host_time("results", _best_time(partial(block.finish.run, registers), 1)))
-            if block.successor is None:
-                return list(self._rows.values())
-            *operation, kept = registers[block.result]
-            point, values, start = block.successor, [*kept, None], time.perf_counter()
-            try:
-                values[-1] = block.caller(*operation)
-            except Exception as raised:
-                error = raised
-            what = block.summary[-1].partition(" (at ")[0]
-            line = block.caller.__code__.co_filename, block.caller.__code__.co_firstlineno
-            self._add(_host_time(what, time.perf_counter() - start, line))
-        rest = partial(self._jitted._finish_plainly, point, values, error, True)
-        self._add(_host_time("plain Python", _best_time(rest, 1)))
+    def parts(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[KernelTime]:
+        self._plain_since: float | None = time.perf_counter()
+        self._jitted._call_compiled(arguments, keywords, self)
+        if self._plain_since is not None:
+            self._add(_host_time("plain Python", time.perf_counter() - self._plain_since))
         return list(self._rows.values())
 
-    def _run(self, values: list[Any], block: Block) -> Registers:
+    def end(self, block: Block) -> Any:
+        registers, self._plain_since = self._registers, None
+        self._add(_host_time("results", _best_time(partial(block.finish.run, registers), 1)))
+        if block.successor is None:
+            return registers[block.result]
+        *operation, values = registers[block.result]
+        return self._call_host, (block, *operation), {}, values
+
+    def _call_host(self, block: Block, *operation: Any) -> Any:
+        line, start = (block.caller.__code__.co_filename, block.caller.__code__.co_firstlineno), time.perf_counter()
+        try:
+            return block.caller(*operation)
+        finally:
+            self._plain_since = time.perf_counter()
+            self._add(_host_time(block.summary[-1].partition(" (at ")[0], self._plain_since - start, line))
+
+    def start(self, block: Block, values: list[Any]) -> bool:
         guards = _best_time(partial(checked, block, values), 2)
-        registers = checked(block, values, keeps_draws=True) or []
+        if (registers := checked(block, values, keeps_draws=True)) is None:
+            return False
+        self._registers = registers
         if block.executor is not None:
             given = [registers[at] for at in block.inputs], registers[block.parameters]
             try:
@@ -114,7 +119,7 @@ class _RealCall:
         self._add(_host_time("guards", guards))
         for index, kernel in enumerate(self._kernels.get(block, ())):
             self._add(kernel, (block, index))
-        return registers
+        return True
 
     def _add(self, row: KernelTime, key: tuple[Any, Any] | None = None) -> None:
         key = key or (row.op, row.source)

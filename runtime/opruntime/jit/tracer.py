@@ -97,6 +97,8 @@ class Tracer(Operations, Interpreter):
         self.generators: dict[Place, Any] = {}  # a copy of each, to draw from
         self.copies: dict[int, Any] = {}  # the memo of those copies
         self.saved_states: dict[Place, int] = {}  # the register for each generator that a check draws from
+        self.transforms: list[tuple[str, int | None]] = []  # each running one's module, and the frames below the first
+        self.reports: list[Any] = []  # that wait for those to end
         self.item_names: dict[Place, list[str] | None] = {}  # of the call's arguments; None takes the keys
         self.autocasts: list[tuple[int, Any]] = []  # for each open `rt.autocast`, its operation and the dtype outside
         self.trial: Any = None  # the innermost `rolling.trials.Trial`
@@ -105,6 +107,7 @@ class Tracer(Operations, Interpreter):
         self.growths: dict[int, Any] = {}  # a `rolling.lists.Growth` by the id of each list that has one
         self.merged_arrays: dict[Any, int] = {}  # the storages that a branch has merged, with their operations
         self._splits = splits
+        self._raised: tuple[Any, Any] = None, None  # the step's latest exception, and its line
         self._firsts: dict[int, Place] = {}  # by the id of the object
         self._regions: dict[int, Any] = {}  # by id, the branch or body in which each object was made
         self._sites: Counter[Any] = Counter()
@@ -202,6 +205,8 @@ class Tracer(Operations, Interpreter):
             raise Stop from error.args[0]
         if isinstance(error, Stop | Exception) and not isinstance(error, DeviceError | LimitError | SizeMustBeStatic):
             stop = error if isinstance(error, Stop) else Stop(str(error))
+            if error is self._raised[0]:
+                stop.args, stop.line = (f"a raise of {type(error).__name__} while tracing: {error}",), self._raised[1]
             stop.line = stop.line or self.line()
             try:
                 raise stop from (stop.__cause__ if stop is error else error)
@@ -210,6 +215,7 @@ class Tracer(Operations, Interpreter):
         raise error
 
     def raising(self, error: BaseException) -> Raised:
+        self._raised = error, self.line()
         return Raised(self.unbuildable(error))
 
     def unbuildable(self, item: Any) -> Any:

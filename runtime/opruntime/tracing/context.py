@@ -70,6 +70,10 @@ class TensorContext(Context):
         """A tree from the step, with real containers and objects in place of a tracer's stand-ins for those."""
         return tree
 
+    def give_to_body(self, tree: Any) -> Any:
+        """Told of a tree whose lists and dicts are new, so that a loop's body may change them."""
+        return tree
+
     def rebind(self, holder: Any, key: Any, value: Any) -> None:
         """Set an attribute of an `opened` object, or with the key None, all that a list or a dict holds."""
         if key is not None:

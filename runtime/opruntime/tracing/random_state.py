@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opruntime.backends import get_device
+from opruntime.backends import device_of, get_device
 from opruntime.backends.base import Array, Device
 from opruntime.ir.graph import Value
 from opruntime.primitives import elementwise as ew
@@ -22,6 +22,7 @@ from opruntime.tracing.tensor import as_tensor, read, write
 
 WORD = np.dtype(np.uint64)
 _STRIDE = 0x9E3779B97F4A7C15
+_LEAP = WORD.type((_STRIDE << 32) % 2**64)
 
 Words = tuple[int, int]  # a key and a counter
 
@@ -88,6 +89,33 @@ def next_draw(device: Device) -> tuple[Value, Value]:
         start = ew.add(read(counter), _STRIDE)
         write(counter, start)
     return read(key), start
+
+
+class Loan:
+    """A graph's inputs with a counter of its own, for a run that cannot hold the lock.
+
+    Meanwhile the shared counter is billions of draws ahead. It comes back unless another thread has drawn from there.
+    """
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._arrays = arrays[:]
+        counters = [own.counter for own in list(_states.values())]
+        self._places = [at for at, array in enumerate(arrays) if any(array is counter for counter in counters)]
+
+    def __enter__(self) -> list[Array]:
+        self._lent = []
+        with lock:
+            for at in self._places:
+                shared = self._arrays[at]
+                self._arrays[at] = shared.copy()
+                shared += _LEAP
+                self._lent.append((shared, shared.copy(), self._arrays[at]))
+        return self._arrays
+
+    def __exit__(self, *error: object) -> None:
+        with lock:
+            for shared, ahead, own in self._lent:
+                shared[...] = device_of(shared).xp.where(shared == ahead, own, shared)
 
 
 def is_state(array: Array) -> bool:

@@ -38,6 +38,11 @@ from opruntime.transforms.leaves import (
 Path = tuple[Any, ...]
 
 
+def for_body(carry: Any) -> Any:
+    """Each iteration gets containers of its own, as in JAX, so the body may rebind their items."""
+    return state.context.give_to_body(trees.map_leaves(lambda leaf: leaf, carry))
+
+
 class Carry:
     """What changes from iteration to iteration, found by tracing the body once on `init` itself.
 

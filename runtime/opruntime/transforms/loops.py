@@ -9,7 +9,7 @@ from opruntime.ir.graph import Value
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.primitives.dispatch import is_tracing
 from opruntime.primitives.elementwise import logical_not
-from opruntime.transforms.carry import Carry
+from opruntime.transforms.carry import Carry, for_body
 from opruntime.transforms.leaves import mismatch, truth_value
 
 
@@ -22,7 +22,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         raise mismatch("while_loop: cond_fn and body_fn must be functions")
     if not is_tracing():
         while call_under_gradient(cond_fn, [init], {}):
-            init = call_under_gradient(body_fn, [init], {})
+            init = call_under_gradient(body_fn, [for_body(init)], {})
         return init
 
     def test(current: Any) -> Value:
@@ -31,7 +31,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
 
     def step(current: Any) -> Any:
         with in_control_flow():
-            return call_under_gradient(body_fn, [current], {})
+            return call_under_gradient(body_fn, [for_body(current)], {})
 
     carry = Carry("while_loop", "body_fn", init, step)
 

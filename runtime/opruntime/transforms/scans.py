@@ -21,7 +21,7 @@ from opruntime.primitives.dispatch import apply, holds, shape_error, shown, stat
 from opruntime.primitives.views import CARRIED, full, size_value, take_slice
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, handle, is_array, is_tensor, read, wrap
-from opruntime.transforms.carry import Carry
+from opruntime.transforms.carry import Carry, for_body
 from opruntime.transforms.leaves import is_numeric, mismatch
 
 Body = Callable[[Any, Any], Any]
@@ -62,7 +62,7 @@ def _length_of(xs: Any, length: Any) -> Size:
 
 
 def _step(f: Body, carry: Any, x: Any) -> tuple[Any, Any]:
-    pair = call_under_gradient(f, [carry, x], {})
+    pair = call_under_gradient(f, [for_body(carry), x], {})
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise mismatch(f"scan: f must return a pair (carry, y), not a {pair.__class__.__name__}")
     for path, leaf in trees.leaves_by_path(pair[1]).items():

@@ -10,6 +10,7 @@ from opruntime.control_flow.loop_rules import always, loop
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint
+from opruntime.jit import costs
 from opruntime.jit.interpreter import NULL, Frame
 from opruntime.jit.places import Place, Stop, Unlike
 from opruntime.jit.rolling import lists
@@ -271,7 +272,9 @@ class Body:
             spot.put(
                 t, wrapped(int_in(self._firsts[spot]) + step * (count if spot.owner is iteration.limiter else done))
             )
-        t.array_calls += max(hint(count), _FEWEST_EXPECTED) * (iteration.array_calls + iteration.operations // 10)
+        t.numpy_time += max(max(hint(count), _FEWEST_EXPECTED), 8) * (
+            iteration.numpy_time + costs.OPERATION * iteration.operations
+        )
 
     def _last(self, spot: Spot, place: int, form: Form, lasts: dict[int, Any], count: Size) -> Any:
         leaf, last = self.iteration.ends[spot].leaves[place], form.leaf(self._t, self._results)

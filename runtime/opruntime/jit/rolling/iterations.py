@@ -41,19 +41,19 @@ class Iteration:
         self.limiter: Cursor | None = None  # if only a run finds whether it has another item
         self.ends: dict[Spot, Sample] = {}
         self.gains: dict[int, Gain] = {}  # by the id of the list
-        self.operations = self.array_calls = 0
+        self.operations = self.numpy_time = 0
         self._serial = Counter().serial
 
     def run(self) -> None:
         t = self._t
-        operations, array_calls = t.operations, t.array_calls
+        operations, numpy_time = t.operations, t.numpy_time
         t.iterations.append(self)
         try:
             self.way_out = iterate(t, self._frame, self._extent)
         finally:
             t.iterations.pop()
-            self.operations, self.array_calls = t.operations - operations, t.array_calls - array_calls
-            t.array_calls = array_calls
+            self.operations, self.numpy_time = t.operations - operations, t.numpy_time - numpy_time
+            t.numpy_time = numpy_time
 
     def note_changes(self, spots: Sequence[Spot], stand_ins: Mapping[int, int]) -> None:
         """`stand_ins` has, by id, how many entries each list was given that only stand for its last ones."""
