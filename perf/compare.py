@@ -1,4 +1,4 @@
-"""Compare opruntime's step times between two results files or two git revisions. Exits 1 on a slowdown.
+"""Compare opruntime's first and later step times between two results files or two git revisions. Exits 1 on a slowdown.
 
 Revisions are built apart and run in turns. "." is the working tree.
 """
@@ -11,12 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import cliffs
 from race import Runs, run_once
 from real_sizes import CASES, typical_seconds
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 SMALLEST_SLOWDOWN = 0.07
+CPU_ONLY = [*CASES, *cliffs.PROGRAMS]
 
 
 def is_slower(before: list[float], after: list[float]) -> bool:
@@ -53,6 +55,9 @@ def from_revisions(revisions: list[str], workloads: list[str], rounds: int, devi
                 environment = {"PYTHONPATH": str(target)}
                 if workload in CASES:
                     found[workload].setdefault("step", []).append(typical_seconds(workload, environment))
+                elif workload in cliffs.PROGRAMS:
+                    for name, value in cliffs.measure(workload, "jit", environment=environment).items():
+                        found[workload].setdefault(name, []).append(value)
                 else:
                     run_once(workload, "opruntime", device, found[workload], environment)
     return results
@@ -62,11 +67,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("before", nargs="?", default="HEAD", help="a .json file from race.py, or a revision")
     parser.add_argument("after", nargs="?", default=".")
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *CASES])
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *CPU_ONLY])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    options.workloads = options.workloads or [*WORKLOADS, *(CASES if options.device == "cpu" else ())]
+    options.workloads = options.workloads or [*WORKLOADS, *(CPU_ONLY if options.device == "cpu" else ())]
     sides = [options.before, options.after]
     are_files = {side.endswith(".json") for side in sides}
     if len(are_files) > 1:
@@ -79,10 +84,12 @@ def main() -> None:
     shared = [workload for workload in options.workloads if workload in before and workload in after]
     if not shared:
         parser.error("the two results share no workload")
-    slower = [workload for workload in shared if is_slower(before[workload]["step"], after[workload]["step"])]
-    for workload in shared:
-        old, new = (statistics.median(side[workload]["step"]) * 1e6 for side in (before, after))
-        print(f"{workload:16} {old:10.1f} µs -> {new:10.1f} µs {new / old - 1:+7.1%} {'SLOWER' * (workload in slower)}")
+    rows = [(w, figure) for w in shared for figure in ("step", "first") if figure in before[w].keys() & after[w].keys()]
+    slower = [(w, figure) for w, figure in rows if is_slower(before[w][figure], after[w][figure])]
+    for workload, figure in rows:
+        old, new = (statistics.median(side[workload][figure]) * 1e6 for side in (before, after))
+        verdict = "SLOWER" * ((workload, figure) in slower)
+        print(f"{workload:34} {figure:5} {old:10.1f} µs -> {new:10.1f} µs {new / old - 1:+7.1%} {verdict}")
     sys.exit(bool(slower))
 
 

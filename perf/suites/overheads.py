@@ -27,13 +27,26 @@ def _chain(length: int) -> Any:
 
 
 def _build_seconds(ops: int) -> float:
-    def step(x: Any, w: Any) -> Any:
-        for _ in range(ops // 4):
+    """It recurses, since a loop would roll and be traced only once."""
+
+    def layers(x: Any, w: Any, count: int) -> Any:
+        if count > 5:
+            return layers(layers(x, w, count // 2), w, count - count // 2)
+        for _ in range(count):
             x = np.tanh(x @ w) * x + 1
         return x
 
     start = time.perf_counter()
-    rt.jit(step)(np.ones((4, 4)), np.eye(4))
+    rt.jit(lambda x, w: layers(x, w, ops // 4))(np.ones((4, 4)), np.eye(4))
+    return time.perf_counter() - start
+
+
+def _first_update_seconds(count: int) -> float:
+    parameters, gradients = ([np.ones((8 + i % 5, 16), np.float32) for i in range(count)] for _ in range(2))
+    optimiser = rt.optim.Adam(parameters, lr=1e-3)
+    step = rt.jit(lambda parameters, gradients: optimiser.update(parameters, gradients))
+    start = time.perf_counter()
+    step(parameters, gradients)
     return time.perf_counter() - start
 
 
@@ -66,5 +79,6 @@ def measure() -> Iterator[Figure]:
     small, large = (min(_build_seconds(ops) for _ in range(2)) for ops in (10_000, 100_000))
     yield Figure("building a graph of 100,000 ops", large, "s")
     yield Figure("that over a graph of 10,000 ops", large / small, "x", at_most=12)
+    yield Figure("the first step of Adam over 1,000 parameters", _first_update_seconds(1000), "s", at_most=0.5)
     yield Figure("import opruntime, after NumPy", _import_seconds("import opruntime") * 1e3, "ms", at_most=100)
     yield Figure("that and the first use of rt.jit", _import_seconds("from opruntime import jit") * 1e3, "ms")

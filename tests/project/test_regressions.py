@@ -36,10 +36,10 @@ def test_launches_arena_and_allocations(name):
     assert kept == 0 and peak < 1024  # the loss, and the list that carries it
 
 
-def verdict(tmp_path, before, after):
+def verdict(tmp_path, before, after, figure="step"):
     paths = [tmp_path / "before.json", tmp_path / "after.json"]
     for path, times in zip(paths, (before, after), strict=True):
-        path.write_text(json.dumps({"results": {"gpt": {"opruntime": {"step": list(times)}}}}))
+        path.write_text(json.dumps({"results": {"gpt": {"opruntime": {"step": [1.0], figure: list(times)}}}}))
     return subprocess.run([sys.executable, compare.__file__, *paths], capture_output=True, text=True)
 
 
@@ -48,3 +48,4 @@ def test_the_comparison_catches_a_slowdown_and_forgives_noise(tmp_path):
     slower, noisy = verdict(tmp_path, times, times * 1.2), verdict(tmp_path, times, times * [1.3, 1, 1.4, 1, 1.2])
     assert slower.returncode == 1 and "SLOWER" in slower.stdout
     assert noisy.returncode == 0 and "gpt" in noisy.stdout
+    assert verdict(tmp_path, times, times * 1.2, "first").returncode == 1
