@@ -78,7 +78,7 @@ def _in_numpy(row: Any, *variant: Any) -> partial[Any] | None:
     call = partial(row.function, *row.sample(*variant))
     try:
         call()
-    except (ValueError, TypeError, IndexError, MemoryError):
+    except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError):
         return None
     return call
 
