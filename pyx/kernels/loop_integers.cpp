@@ -1,6 +1,8 @@
 // Routines on integers that NumPy has no loop for, or none that is fast or is safe without the GIL.
+#include <algorithm>
+
 #include "loop.h"
-#include "simd.h"
+#include "vector_bytes.h"
 
 namespace loop {
 namespace {
@@ -85,7 +87,39 @@ int64_t wrap_vectors(const int64_t* indices, int64_t size, int64_t* wrapped, int
     return at;
 }
 
+// A byte for each lane is a counter that cannot overflow within a block.
+int64_t count_true(const uint8_t* bytes, int64_t count) {
+    constexpr int64_t lanes = simd::kLanes<uint8_t>, kLongestBlock = 255 * lanes;
+    int64_t total = 0;
+    while (count >= lanes) {
+        const int64_t block = std::min(count / lanes * lanes, kLongestBlock);
+        simd::Vec<uint8_t> counters{};
+        for (int64_t at = 0; at < block; at += lanes) counters -= simd::Vec<uint8_t>(simd::load(bytes + at) != 0);
+        const Words pairs = (Words(counters) & 0x00ff00ff00ff00ff) + (Words(counters) >> 8 & 0x00ff00ff00ff00ff);
+        const Words fours = pairs + (pairs >> 16);
+        total += simd::sum((fours + (fours >> 32)) & 0xffff);
+        bytes += block, count -= block;
+    }
+    for (; count > 0; --count) total += *bytes++ != 0;
+    return total;
+}
+
 }  // namespace
+
+// Adds bools to int64 totals.
+OPRUNTIME_ROUTINE(fold_count) {
+    for_each_run<2>(step, frame, extent, [](auto data, auto strides, int64_t count) {
+        const auto* bools = reinterpret_cast<const uint8_t*>(data[0]);
+        if (strides[0] == 1 && strides[1] == 0) return void(item<int64_t>(data[1], 0, 0) += count_true(bools, count));
+        int64_t at = 0;
+        for (; strides[0] == 1 && strides[1] == 8 && at + kLanes <= count; at += kLanes) {
+            const auto wide = simd::widen_bytes<int64_t>(simd::load_low<kLanes>(&item<int8_t>(data[0], 1, at)));
+            int64_t* totals = &item<int64_t>(data[1], 8, at);
+            simd::store(totals, simd::load(totals) - simd::Vec<int64_t>(wide != 0));
+        }
+        for (; at < count; ++at) item<int64_t>(data[1], strides[1], at) += bools[at * strides[0]] != 0;
+    });
+}
 
 OPRUNTIME_ROUTINE(maximum_int32) { extreme<int32_t, true>(step, frame, extent); }
 OPRUNTIME_ROUTINE(maximum_int64) { extreme<int64_t, true>(step, frame, extent); }

@@ -2,6 +2,8 @@
 //
 // The floating-point flags that these and all other routines raise are left standing: NumPy clears
 // them before each operation of its own.
+#include <algorithm>
+
 #include "loop.h"
 #include "simd.h"
 
@@ -26,10 +28,33 @@ void ufunc(const Step& step, const Frame& frame, Extent extent) {
                         [&](auto data, auto strides, int64_t count) { call_inner_loop(step, data, strides, count); });
 }
 
+// For an inner loop that is vectorised only if both arguments are contiguous: a scalar is first repeated.
+template <class T>
+void ufunc_without_scalars(const Step& step, const Frame& frame, Extent extent) {
+    constexpr int64_t kChunk = 2048 / sizeof(T), kShortest = 32;
+    for_each_run<3>(step, frame, extent, [&](auto data, auto strides, int64_t count) {
+        const bool has_one_scalar = (strides[0] == 0) != (strides[1] == 0);
+        if (count < kShortest || !has_one_scalar) return call_inner_loop(step, data, strides, count);
+        const int scalar = strides[1] == 0;
+        alignas(64) T repeated[kChunk];
+        const auto copies = simd::splat(*reinterpret_cast<const T*>(data[scalar]));
+        for (int64_t at = 0; at < std::min(count, kChunk); at += simd::kLanes<T>) simd::store(repeated + at, copies);
+        data[scalar] = reinterpret_cast<char*>(repeated), strides[scalar] = sizeof(T);
+        for (; count > 0; count -= kChunk) {
+            call_inner_loop(step, data, strides, std::min(count, kChunk));
+            for (const int index : {1 - scalar, 2}) data[index] = displaced(data[index], kChunk * strides[index]);
+        }
+    });
+}
+
 }  // namespace
 
 OPRUNTIME_ROUTINE(ufunc_1) { ufunc<2>(step, frame, extent); }
 OPRUNTIME_ROUTINE(ufunc_2) { ufunc<3>(step, frame, extent); }
+OPRUNTIME_ROUTINE(ufunc_without_scalars_1) { ufunc_without_scalars<uint8_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(ufunc_without_scalars_2) { ufunc_without_scalars<uint16_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(ufunc_without_scalars_4) { ufunc_without_scalars<uint32_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(ufunc_without_scalars_8) { ufunc_without_scalars<uint64_t>(step, frame, extent); }
 
 // An inner loop reduces when its first argument is also its result.
 OPRUNTIME_ROUTINE(fold_ufunc) {

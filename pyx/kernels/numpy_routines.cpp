@@ -45,7 +45,39 @@ struct Ufunc {
     Operand operands[kMostOperands];
 };
 
+// Strides count bytes. The axes of the stack follow.
+struct Matmul {
+    struct Axis {
+        int64_t size, strides[3];
+    };
+
+    int64_t routine, extra, operands[3], sizes[3], strides[6], stack_rank;
+
+    void run(int64_t axis, const int64_t (&starts)[3]) const {
+        const Axis along = axis < stack_rank ? reinterpret_cast<const Axis*>(this + 1)[axis] : Axis{1, {}};
+        if (axis + 1 < stack_rank) {
+            for (int64_t at = 0; at < along.size; ++at) {
+                const auto start = [&](int index) { return starts[index] + at * along.strides[index]; };
+                run(axis + 1, {start(0), start(1), start(2)});
+            }
+            return;
+        }
+        char* data[] = {pointer<char>(starts[0]), pointer<char>(starts[1]), pointer<char>(starts[2])};
+        const intptr_t counts[] = {along.size, sizes[0], sizes[1], sizes[2]};
+        intptr_t steps[9];
+        std::copy_n(strides, 6, std::copy_n(along.strides, 3, steps));
+        reinterpret_cast<InnerLoop>(routine)(data, counts, steps, pointer<void>(extra));
+    }
+};
+
 }  // namespace
+
+OPRUNTIME_KERNEL(numpy_matmul) {
+    const Matmul& job = *reinterpret_cast<const Matmul*>(words);
+    simd::leave_wide_code();
+    job.run(0, job.operands);
+    return kDone;
+}
 
 OPRUNTIME_KERNEL(numpy_sort) {
     const Rows& job = *reinterpret_cast<const Rows*>(words);

@@ -111,7 +111,7 @@ int64_t search_numbers(const Search& job, Range items, ComesBefore comes_before)
         for (int64_t left = length; left > 0;) {
             const int64_t half = (left + 1) / 2;
             OPRUNTIME_UNROLL for (int64_t key = 0; key < kBatch; ++key) {
-                firsts[key] += half & -int64_t{comes_before(table[firsts[key] + half - 1], x[item + key])};
+                firsts[key] += half & -int64_t(comes_before(table[firsts[key] + half - 1], x[item + key]));
             }
             left -= half;
         }
@@ -124,13 +124,13 @@ template <class T>
 void search(const Search& job, Range items) {
     const T* table = pointer<const T>(job.table);
     if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4) {
-        // With no NaN in the table, these two put a NaN after all of it.
-        if (job.length == 0 || table[job.length - 1] == table[job.length - 1]) {
-            const auto is_less = [](auto entry, auto key) { return !(entry >= key); };
-            const auto is_at_most = [](auto entry, auto key) { return !(entry > key); };
-            items.begin =
-                job.right ? search_numbers<T>(job, items, is_at_most) : search_numbers<T>(job, items, is_less);
-        }
+        // These two put a NaN after all that they search, which on the left must leave out the table's own NaNs.
+        const auto is_less = [](auto entry, auto key) { return !(entry >= key); };
+        const auto is_at_most = [](auto entry, auto key) { return (entry <= key) | (key != key); };
+        const auto is_number = [](T entry) { return entry == entry; };
+        Search left = job;
+        left.length = std::partition_point(table, table + job.length, is_number) - table;
+        items.begin = job.right ? search_numbers<T>(job, items, is_at_most) : search_numbers<T>(left, items, is_less);
     }
     for (int64_t item = items.begin; item < items.end; ++item) {
         const auto key = key_of(pointer<const T>(job.x)[item]);

@@ -243,3 +243,35 @@ def test_a_result_of_transposed_operands_lies_as_numpys_does(function):
 def test_an_index_is_not_checked_beside_an_empty_one(rows):
     arguments = np.ones((rows, 0)), np.full((3, 1), 7)
     assert rt.jit(np.take_along_axis)(*arguments, 0).shape == np.take_along_axis(*arguments, 0).shape == (3, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_a_histogram_counts_what_lies_on_an_edge_as_numpy_does(dtype, device):
+    def step(x):
+        return np.histogram(x, 70, (-3, 4.7)), np.histogram(x[:-3], 49), np.histogram(x, [-1, 0, 0, 0.1, 4])
+
+    edges = np.concatenate([np.linspace(-3, 4.7, 71), np.linspace(-4, 6, 50)]).astype(dtype)
+    beside = [np.nextafter(edges, edges + side) for side in (-1, 1)] if dtype != np.int32 else []
+    x = np.concatenate([edges, *beside, [np.nan, np.inf, -np.inf] if beside else [0] * 3]).astype(dtype)
+    assert_same(to_host(rt.jit(step)(to_device(x, device))), step(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: (np.searchsorted(np.sort(x[0]), x), np.searchsorted(np.sort(x[0]), x, "right")),
+        lambda x, i: (np.isin(x, x[:2]), np.isin(x[:9], x[0]), np.add.reduceat(i, [0, 5, 2])),
+        lambda x, i: (np.roll(x, i[0, 0], 0), np.roll(x, -i.sum()), np.repeat(x, i[0], 1)),
+        lambda x, i: [np.count_nonzero(x > 0, axis) * np.int64(1) for axis in (None, 0, 1)],
+        lambda x, i: (np.count_nonzero(x != 99, keepdims=True), (x.T > 0).sum(0), (x[::2, ::3] > 0).sum(1)),
+        lambda x, i: (np.fmax(x, x[:, :1]), np.ldexp(x[:, :1], i), np.clip(i.astype("u1"), 2, 5)),
+        lambda x, i: ((x.ravel() > 0) | (x[0, 0] > 9), (i > 2) & (x[:, :1] > 0)),
+        lambda x, i: [(x > 0).astype(dtype) for dtype in "bBi"] + [i.astype("B").astype(dtype) for dtype in "id"],
+        lambda x, i: [(y := i.astype(dtype).reshape(2, 3, 10, -1)[:, ::-1]) @ y.mT[..., ::2] for dtype in "?BiFD"],
+    ],
+)
+def test_paths_that_only_large_arrays_take(function):
+    rng = np.random.default_rng(0)
+    x, i = rng.normal(size=(60, 333)).round(1).astype(np.float32), rng.integers(7, size=(60, 333), dtype=np.int32)
+    x[:, 7::50] = np.nan
+    assert_same(rt.jit(function, strict=True)(x, i), function(x, i))

@@ -78,7 +78,6 @@ class BlockTrace(Trace):
         self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
         self.takes_tensors = False
         self.starts_call = True  # or else its arguments are what the frames hold after a host node
-        self.may_stop = False  # whether the current operation can be left to the host, and so needs no host node
         self.writes = 0
         self.lines_that_read: list[Line | None] = []  # a computed value in Python, for which the graph is then kept
         self.has_large_partial_write = False

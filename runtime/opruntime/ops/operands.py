@@ -11,9 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from opruntime.errors import at_line, user_line
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
-from opruntime.ir.symbolic import Expr, Shape, Size, product
+from opruntime.ir.symbolic import Expr, Shape, Size, hint, product
+from opruntime.ops.registry import NoNativeRule
 from opruntime.ops.shape_arguments import check_cast, distinct_axes, is_column_major, is_late, known_contents
-from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown
+from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown, state
 from opruntime.primitives.elementwise import cast, check_index, equal, logical_not
 from opruntime.primitives.views import INDEX, size_value
 from opruntime.tracing.scalars import Symbolic, is_size_polynomial, scalar_value, wrapped
@@ -24,6 +25,7 @@ Operand = Any  # a Tensor, or a Python scalar, symbolic or not
 Order = Sequence[int] | None  # axes from the outermost in memory; None is row-major
 
 BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.float16, np.float32, np.float64))
+_LARGE = 1 << 14  # elements
 WEAK = frozenset([bool, int, float, complex, Symbolic])
 
 
@@ -112,6 +114,13 @@ def require_elements(size: Size, message: str) -> None:
         refuse(equal(_size_in_graph(size), 0), message)
     elif holds(size, operator.eq, 0):
         raise shape_error(message)
+
+
+def leave_large_to_numpy(*values: Value) -> None:
+    """For a rule that loses to NumPy's own method: use that where a host node costs next to nothing beside it."""
+    is_large = sum([hint(product(value.shape)) for value in values if not value.constant]) >= _LARGE
+    if is_large and state.context.device_for("a rule", *values).xp is np and state.context.may_stop:
+        raise NoNativeRule
 
 
 def refuse(condition: Value, message: str, error: type[Exception] = ValueError) -> None:

@@ -79,7 +79,7 @@ def _result_orders(graph: Graph) -> dict[Value, list[int]]:
         if node.primitive is TRANSPOSE and node.outputs[0] in outputs:
             orders[node.operands[0]] = list(node.attributes[0])
         elif node.primitive is UPDATE and node.outputs[0] in orders:
-            orders[node.operands[0]] = orders[node.outputs[0]]
+            orders |= {x: orders[node.outputs[0]] for x in node.operands if x.ndim == node.outputs[0].ndim}
     return orders
 
 
@@ -233,7 +233,9 @@ class _Assigner(Placer):
         shape, leading, count = node.outputs[0].shape, len(indices[0].shape), len(indices)
         reads = [Ref(table.buffer, shape, (0,) * leading + table.strides[count:], table.offset)]
         reads += [Ref(ref.buffer, shape, ref.strides + (0,) * (len(shape) - leading), ref.offset) for ref in indices]
-        result = _fresh(shape, table.dtype)
+        rest = reads[0].layout.axis_order() if len(shape) > leading + 1 else ()  # lies as it does in the table
+        order = [*range(leading), *[axis for axis in rest if axis >= leading]]
+        result = _fresh(shape, table.dtype, order if rest and order != sorted(order) else None)
         statement = Statement("gather", "gather", [table, *indices], [result], table.strides[:count], node.line)
         self.lowered.statements.append(statement.loop_over(reads, result))
         return result

@@ -11,10 +11,13 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply, apply_many
 from opruntime.primitives.host import LibraryCall
 from opruntime.primitives.indexing import argsort, gather, scatter
+from opruntime.primitives.matmul import turned
 from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import (
     INDEX,
+    RESHAPE,
     Fold,
+    all_mapped,
     broadcast_to,
     full,
     index_along,
@@ -111,6 +114,39 @@ class _TruePositions(Composite):
         return [take_slice(slots, (1,), (1,), (size,)), reshape(reduce("add", ones, [0]), ())]
 
 
+def product_by_sums(a: Value, b: Value) -> Value:
+    """Of two stacks of matrices with the same leading axes, in their own dtype. It fuses."""
+    (*stack, rows, inner), columns = a.shape, b.shape[-1]
+    left = apply(RESHAPE, (a,), (*stack, rows, 1, inner))
+    right = apply(RESHAPE, (turned(b),), (*stack, 1, columns, inner))
+    times, combine = (ew.logical_and, "maximum") if a.dtype == bool else (ew.multiply, "add")
+    return apply(RESHAPE, (reduce(combine, times(left, right), [a.ndim]),), (*stack, rows, columns))
+
+
+class _NumpyMatmul(Composite):
+    """`product_by_sums`, for the dtypes that `MATMUL` does not take."""
+
+    name = "numpy_matmul"
+    strided_operands = (0, 1)
+
+    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
+        a, b = operands
+        return [((*a.shape[:-1], b.shape[-1]), a.dtype)]
+
+    def formula(self, node: Node) -> Sequence[Value]:
+        return [product_by_sums(*node.operands)]
+
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        a, b = node.operands
+        return apply(self, (turned(a), cotangent) if position else (cotangent, turned(b)))
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
+        return [apply(self, tuple(all_mapped(operands, node.operands, size)))]
+
+
 class _Reinterpret(Composite):
     """The operand's bytes as an array of another shape and dtype, which are its attributes."""
 
@@ -188,5 +224,5 @@ class _Frexp(_UfuncPair):
 
 SORT, STABLE_SORT, UNSTABLE_ARGSORT = _Sort("sort"), _Sort("stable_sort"), _UnstableArgsort()
 FIND_EXTREME = {combine: _FindExtreme(combine) for combine in ("maximum", "minimum")}
-TRUE_POSITIONS, REINTERPRET = _TruePositions(), _Reinterpret()
+TRUE_POSITIONS, REINTERPRET, NUMPY_MATMUL = _TruePositions(), _Reinterpret(), _NumpyMatmul()
 divmod_of, modf, frexp = _Divmod(), _Modf(), _Frexp()

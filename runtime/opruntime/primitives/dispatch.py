@@ -26,6 +26,7 @@ class Context:
 
     is_for_one_call = False  # whether the user's code runs anew on each call, with no tracer watching it
     in_control_flow = False  # whether the code that is being traced will run another number of times than once
+    may_stop = False  # whether the current operation can be left to the host, with no gradient or loop around it
     has_collectives = False  # whether an exchange with other ranks has been recorded
     library_shapes_vary = False  # whether a library call has given another shape than when it was traced
 

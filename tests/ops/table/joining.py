@@ -45,6 +45,7 @@ ROWS = [
     Row(lambda x: np.stack([x, x[1:]]), X, raises=ValueError),
     Row(lambda x: np.split(x, 4), X, raises=ValueError),
     Row(lambda x, n: x.repeat(n), Array(2), np.array([3, -1]), raises=ValueError),
+    Row(lambda x: np.insert(x, 1, x[:, :-1], 0), X, raises=ValueError),
     Row(lambda x: np.pad(x, -1), X, raises=ValueError),
     Row(lambda x: np.delete(x, 6, 0), X, raises=IndexError),
     Row(lambda x: np.insert(x, 7, 0, 0), X, raises=IndexError),

@@ -42,7 +42,19 @@ def _ufunc_pair(spec: KernelSpec) -> KernelMod:
     return single_launch("numpy_ufunc", words, count)
 
 
+def _matmul(spec: KernelSpec) -> KernelMod:
+    a, b, c = operands = spec.inputs + spec.outputs
+    itemsize = c.dtype.itemsize
+    words: list[Size | Ref] = [*inner_loop(np.matmul, (c.dtype,) * 3), a, b, c, *a.shape[-2:], b.shape[-1]]
+    words += [stride * itemsize for operand in operands for stride in operand.strides[-2:]]
+    words.append(len(c.shape) - 2)
+    for axis, size in enumerate(c.shape[:-2]):
+        words += [size, *[operand.strides[axis] * itemsize for operand in operands]]
+    return single_launch("numpy_matmul", words, product(c.shape))
+
+
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     **{op: partial(_on_rows, kernel) for op, kernel in _KERNELS_ON_ROWS.items()},
     **dict.fromkeys(("divmod", "frexp", "modf"), _ufunc_pair),
+    "numpy_matmul": _matmul,
 }

@@ -7,10 +7,11 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, product
 from opruntime.ops.operands import BOOL, size_along, widened
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.composites import NUMPY_MATMUL, product_by_sums
 from opruntime.primitives.dispatch import apply, holds, shape_error, shown
-from opruntime.primitives.matmul import matmul, turned
+from opruntime.primitives.matmul import matmul
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import RESHAPE, broadcast_to, transpose
+from opruntime.primitives.views import INDEX, RESHAPE, broadcast_to, transpose
 from opruntime.tracing.autocast import matmul_operands, precision_for, rounded
 
 
@@ -34,10 +35,11 @@ def sum_of_products(a: Value, b: Value, axes: Sequence[int]) -> Value:
 def multiply_stacks(a: Value, b: Value) -> Value:
     """The product of two stacks of matrices with the same leading axes and one dtype, in that dtype."""
     dtype, (rows, inner), columns = a.dtype, a.shape[-2:], b.shape[-1]
-    if dtype.kind in "biuc" or inner == 1 or (rows == 1 and columns == 1):
-        stack, a, b = a.shape[:-2], ew.cast(rounded(a), dtype), ew.cast(rounded(b), dtype)
-        left, right = regrouped(a, (*stack, rows, 1, inner)), regrouped(turned(b), (*stack, 1, columns, inner))
-        return regrouped(sum_of_products(left, right, [a.ndim]), (*stack, rows, columns))
+    if dtype == INDEX or inner == 1 or (rows == 1 and columns == 1):  # loops add int64 faster than NumPy's product
+        a, b = (ew.cast(ew.cast(rounded(x), dtype), widened(dtype)) for x in (a, b))
+        return ew.cast(product_by_sums(a, b), dtype)
+    if dtype.kind in "biuc":
+        return apply(NUMPY_MATMUL, (a, b))
     return ew.cast(matmul(*matmul_operands(a, b), *precision_for(a, b)), dtype)
 
 

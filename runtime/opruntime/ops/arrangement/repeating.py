@@ -7,12 +7,12 @@ import numpy as np
 
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size, product
+from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.shaping import broadcast_arrays, moveaxis, reshaped
 from opruntime.ops.conversion import array, asarray
 from opruntime.ops.operands import require
 from opruntime.ops.registry import implements
-from opruntime.ops.selection.indexing import getitem, setitem
+from opruntime.ops.selection.indexing import getitem, setitem, with_rank
 from opruntime.ops.selection.keys import checked, index_tensor, is_counter
 from opruntime.ops.selection.masks import flat, true_positions
 from opruntime.ops.selection.taking import cycled, in_range, integers, is_within, taken, with_axis
@@ -22,8 +22,10 @@ from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown,
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
 from opruntime.primitives.reductions import reduce, scan
 from opruntime.primitives.views import INDEX, broadcast_to, concatenate, full, iota, reshape, size_value, take_slice
-from opruntime.tracing.scalars import as_size, unwrapped
+from opruntime.tracing.scalars import as_size, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, read, wrap
+
+_FEWEST_WORTH_SLICES = 4096  # elements; fewer are gathered, which fuses
 
 
 def segment(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
@@ -63,7 +65,10 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     require(ew.greater_equal(counts, 0), "repeats may not contain negative values")
     counts = ew.maximum(counts, 0)
     total = state.context.size_from(reshape(reduce("add", counts, [0]), ()))
-    return wrap(taken(x, searchsorted(scan("add", counts), iota(total), right=True), axis))
+    # An element's source is the number of runs that have ended at its place or before.
+    places = ew.check_index(scan("add", counts), total + 1, "repeat: the result is too large", ValueError)
+    ends = scatter(full((total + 1,), 0, INDEX), [places], full((size,), 1, INDEX), "add")
+    return wrap(taken(x, scan("add", segment(ends, 0, 0, total)), axis))
 
 
 @implements(np.resize)
@@ -77,8 +82,11 @@ def _rolled(x: Value, shift: Any, axis: int) -> Value:
     size = x.shape[axis]
     period = symbolic.maximum(size, 1)
     if is_tensor(shift) or is_counter(unwrapped(shift)):
-        source = ew.subtract(iota(size), integers(shift))
-        return taken(x, ew.primitive_for(np.remainder)(source, size_value(period)), axis)
+        steps = ew.remainder(integers(shift), size_value(period))
+        if hint(product(x.shape)) < _FEWEST_WORTH_SLICES or not state.context.device_for("roll", x, steps).reads_sizes:
+            source = ew.subtract(iota(size), steps)
+            return taken(x, ew.where(ew.less(source, 0), ew.add(source, size_value(size)), source), axis)
+        shift = wrapped(state.context.size_from(reshape(steps, ())))
     tail = as_size(shift) % period
     return (
         x if tail == 0 else concatenate([segment(x, axis, size - tail, tail), segment(x, axis, 0, size - tail)], axis)
@@ -148,6 +156,12 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
     if isinstance(obj, slice) or index_tensor(obj)._dtype.kind == "b":
         obj = getitem(wrap(iota(size)), obj)
     before, new = integers(obj), array(values, x.dtype, ndmin=x.ndim)
+    order_of_result = order_kept_by(as_tensor(arr), x.ndim)
+    if type(at := obj[0] if type(obj) is list and len(obj) == 1 else obj) is int and holds(abs(at), operator.le, size):
+        part, at = read(new if before.ndim else moveaxis(new, 0, axis)), at + size * (at < 0)
+        part = broadcast_to(with_rank(part, x.ndim), replaced(x.shape, axis, part.shape[axis]))
+        parts = [segment(x, axis, 0, at), part, segment(x, axis, at, size - at)]
+        return wrap(concatenate(parts, axis), order=order_of_result)
     if before.ndim > 1:
         raise shape_error("index array argument obj to insert must be one dimensional or scalar")
     before = ew.where(ew.less(before, 0), ew.add(before, size_value(size)), before)
@@ -162,7 +176,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
     new_places = scatter(before, [order], ew.add(ascending, iota(count)))
     old_places = ew.add(iota(size), searchsorted(ascending, iota(size), right=True))
     shape = replaced(x.shape, axis, size + count)
-    result = wrap(full(shape, 0, x.dtype), order=order_kept_by(as_tensor(arr), x.ndim))
+    result = wrap(full(shape, 0, x.dtype), order=order_of_result)
     for places, part in ((new_places, new), (old_places, wrap(x))):
         setitem(result, (*[slice(None)] * axis, wrap(places)), part)
     return result

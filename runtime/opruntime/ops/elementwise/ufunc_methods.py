@@ -7,7 +7,7 @@ import numpy as np
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ops.elementwise.ufuncs import call_with_keywords, plan_for
 from opruntime.ops.miniatures import numpys_order
-from opruntime.ops.operands import WEAK, as_operand, deliver, kind_of, refuse, value_as, widened
+from opruntime.ops.operands import WEAK, as_operand, deliver, kind_of, leave_large_to_numpy, refuse, value_as, widened
 from opruntime.ops.registry import NoNativeRule, ufunc_method
 from opruntime.ops.selection.indexing import combine_at
 from opruntime.ops.shape_arguments import one_axis
@@ -54,6 +54,7 @@ def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: An
     x, starts = as_tensor(array), wrap(value_as(as_tensor(indices), INDEX))
     along, dtype = one_axis(axis, x.ndim), total_dtype(ufunc, x, dtype, out)
     combine = combine_for(ufunc, dtype)
+    leave_large_to_numpy(read(x))
     if starts.ndim != 1:
         raise ValueError("reduceat: the indices must have one dimension")
     length = wrapped(x._layout.shape[along])

@@ -8,11 +8,14 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ops.arrangement.joining import append
 from opruntime.ops.arrangement.repeating import segment
+from opruntime.ops.operands import leave_large_to_numpy
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.masks import compressed, flat, true_positions
 from opruntime.ops.selection.sorting import in_common_dtype, orderable, predecessors, sort
 from opruntime.ops.shape_arguments import one_axis
 from opruntime.primitives import elementwise as ew
+from opruntime.primitives.composites import SORT
+from opruntime.primitives.dispatch import apply
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
 from opruntime.primitives.reductions import scan
 from opruntime.primitives.views import INDEX, full, iota, reshape
@@ -88,7 +91,10 @@ def _is_among(x: Value, members: Value) -> Value:
     (count,) = members.shape
     if isinstance(count, int) and 0 < count <= _MOST_COMPARED:
         return reduce(ew.logical_or, [ew.equal(x, reshape(segment(members, 0, at, 1), ())) for at in range(count)])
-    members = gather(members, [argsort(members)])
+    leave_large_to_numpy(x, members)  # it looks integers up in a table, and merges the rest
+    members = apply(SORT, (members,))
+    if isinstance(count, int) and count:
+        return ew.equal(x, gather(members, [ew.minimum(searchsorted(members, x, right=False), count - 1)]))
     found = ew.less(searchsorted(members, x, right=False), searchsorted(members, x, right=True))
     return ew.logical_and(found, ew.logical_not(ew.isnan(x))) if x.dtype.kind == "f" else found
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
-from opruntime.ir.symbolic import hint, product
+from opruntime.ir.symbolic import hint, minimum, product
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
 from opruntime.ops.operands import require
@@ -22,7 +22,7 @@ from opruntime.primitives.composites import SORT, STABLE_SORT, UNSTABLE_ARGSORT,
 from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, state
 from opruntime.primitives.host import HostPartition
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import INDEX, iota, reshape, size_value, transpose
+from opruntime.primitives.views import INDEX, concatenate, reshape, size_value, transpose
 from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
 
@@ -37,7 +37,8 @@ def orderable(x: Value) -> Value:
 
 def predecessors(line: Value) -> Value:
     """The element before each one. The first stands in for its own."""
-    return indexing.gather(line, [ew.maximum(ew.subtract(iota(line.shape[0]), 1), 0)])
+    first = minimum(line.shape[0], 1)
+    return concatenate([segment(line, 0, 0, first), segment(line, 0, 0, line.shape[0] - first)], 0)
 
 
 def _last(axis: int, ndim: int) -> tuple[int, ...]:

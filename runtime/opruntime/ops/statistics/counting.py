@@ -10,7 +10,7 @@ from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
-from opruntime.ops.operands import elementwise_result, require
+from opruntime.ops.operands import elementwise_result, require, size_as, widened
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import index_tensor
 from opruntime.ops.selection.masks import flat, unravelled
@@ -19,7 +19,7 @@ from opruntime.ops.selection.taking import in_range, integers, is_within
 from opruntime.ops.shape_arguments import is_sequence, listed, order_letter, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, is_tracing, same_shape, shape_error, state
-from opruntime.primitives.indexing import assume_below, scatter, searchsorted
+from opruntime.primitives.indexing import assume_below, gather, scatter, searchsorted
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, full, reshape, size_value
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
@@ -93,16 +93,44 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     return linspace(first, last, bins + 1, dtype=np.result_type(first, last, x.dtype, 1.0))
 
 
+def _edge(edges: Value, place: Size) -> Value:
+    return reshape(segment(edges, 0, place, 1), ())
+
+
+def _is_counted(edges: Value, x: Value) -> Value:
+    return ew.logical_and(ew.greater_equal(x, _edge(edges, 0)), ew.less_equal(x, _edge(edges, edges.shape[0] - 1)))
+
+
+def _searched_slots(edges: Value, x: Value) -> Value:
+    """The bin of each element. One more slot, after the bins, takes what lies in none."""
+    count = edges.shape[0] - 1
+    found = ew.subtract(searchsorted(segment(edges, 0, 0, count), x, right=True), 1)
+    return ew.where(_is_counted(edges, x), found, size_value(count))
+
+
+def _even_slots(edges: Value, x: Value) -> Value:
+    """As `_searched_slots`, by division. Rounding may put that one bin off, which the edges set right."""
+    count, is_counted = edges.shape[0] - 1, _is_counted(edges, x)
+    edges, x = (ew.cast(value, widened(x.dtype)) for value in (edges, x))
+    share = ew.divide(ew.subtract(x, _edge(edges, 0)), ew.subtract(_edge(edges, count), _edge(edges, 0)))
+    is_within_range = ew.logical_and(ew.greater_equal(share, 0), ew.less_equal(share, 1))
+    place = ew.multiply(ew.where(is_within_range, share, 0), size_as(count, x.dtype))
+    last = size_value(count - 1)
+    guess = ew.minimum(ew.cast(place, INDEX), last)
+    is_below = ew.less(x, gather(edges, [guess]))
+    is_above = ew.greater_equal(x, gather(segment(edges, 0, 1, count), [guess]))
+    found = ew.minimum(ew.add(ew.subtract(guess, ew.cast(is_below, INDEX)), ew.cast(is_above, INDEX)), last)
+    return ew.where(is_counted, found, size_value(count))
+
+
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     edges = histogram_bin_edges(a, bins, range)
     ordered, x = in_common_dtype(edges, a)
     count = ordered.shape[0] - 1
-    # Slot 0 takes what lies below the first edge, and the last slot what lies above the last edge.
-    is_on_last_edge = ew.equal(x, reshape(segment(ordered, 0, count, 1), ()))
-    slots = ew.where(is_on_last_edge, size_value(count), searchsorted(ordered, x, right=True))
+    slots = _searched_slots(ordered, x) if is_sequence(bins) else _even_slots(ordered, x)
     amounts = None if weights is None else read(as_tensor(weights))
-    totals = wrap(segment(_tallied(slots, count + 2, amounts), 0, 1, count))
+    totals = wrap(segment(_tallied(slots, count + 1, amounts), 0, 0, count))
     if density:
         totals = totals / (edges[1:] - edges[:-1]).astype(float) / totals.sum()
     return totals, edges

@@ -83,6 +83,9 @@ cdef class Builder:
             and (x := self.negated(arguments[0])) is not None
         ):
             return self.emit("subtract", self.literal(0, x), self.add(op, dtype, (x,), detail, level))
+        if op == "reduce" and detail == "add" and dtype == np.int64 and self.at(arguments[0]).op == "cast":
+            if self.at(source := self.at(arguments[0]).arguments[0]).dtype == BOOL:  # a fold counts those as they are
+                return self.add(op, dtype, (source,), detail, level)
         if detail is not None:
             return self.add(op, dtype, tuple(arguments), detail, level)
         return self.elementwise(op, dtype, arguments)

@@ -135,7 +135,7 @@ cdef class Passes:
         if op == "column_sum":
             return self.fold("add", arguments[0], [_in_memory(dtype, level, detail, dtype.itemsize)])
         if op == "reduce":
-            return self.reduce(detail, arguments[0])
+            return self.reduce(detail, dtype, arguments[0])
         if op == "gather":
             arguments, detail = [_in_memory(dtype, level, detail, dtype.itemsize), *arguments], None
         for argument in arguments:
@@ -153,10 +153,10 @@ cdef class Passes:
             self.expansions[key] = self.add(new_value(op, value.dtype, [value], BOTH, level))
         return self.expansions[key]
 
-    cdef Value reduce(self, ufunc, Value x):
+    cdef Value reduce(self, ufunc, dtype, Value x):
         length = self.nest.size(rows=False)
         cdef int span = self.tile & span_where(self.nest.rows[-1], self.nest.rows[-2])
-        start = self.constant(x.dtype, identity(ufunc, x.dtype))
+        start = self.constant(dtype, identity(ufunc, dtype))
         totals = self.copy(start, span, ROW)
         is_short = self.has_whole_rows or (isinstance(length, int) and length <= LONGEST_UNCOMPENSATED_ROW)
         if ufunc == "add" and x.dtype in CHAIN_FLOATS and not is_short and not span & INNER:

@@ -23,6 +23,7 @@ FLOAT_LINKS = {
 }  # fmt: skip
 MASK_LINKS = frozenset(["logical_and", "logical_or", "logical_xor", "logical_not"])
 _OWN_ROUTINES = frozenset(["iota", "random_bits", "integer_power", "check_index"])
+_SLOW_WITH_SCALARS = frozenset(["logical_and", "logical_or", "maximum", "minimum", "fmax", "fmin", "ldexp", "arctan2"])
 _BLOCK_SIZES = 4
 
 
@@ -87,8 +88,13 @@ def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
         return Routine(library.kernel(_cast_name(*dtypes)))
     if op in ("maximum", "minimum") and result.name in ("int32", "int64"):
         return Routine(library.kernel(f"loop_{op}_{result.name}"))
+    if op in _SLOW_WITH_SCALARS and dtypes[0].itemsize == dtypes[1].itemsize <= 8:
+        function = library.kernel(f"loop_ufunc_without_scalars_{dtypes[0].itemsize}")
+        return Routine(function, inner_loop(getattr(np, op), dtypes))
     if op != "fold":
         return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(getattr(np, op), dtypes))
+    if dtypes[0] != result:
+        return Routine(library.kernel("loop_fold_count"))
     if result in CHAIN_FLOATS or result == np.int64:
         return Routine(library.kernel(f"loop_fold_{detail}_{result.name}"))
     return Routine(library.kernel("loop_fold_ufunc"), inner_loop(getattr(np, detail), (result,) * 3))
