@@ -103,3 +103,13 @@ def test_nests_of_loops_on_the_cpu(monkeypatch, seed):
 @pytest.mark.parametrize("seed", seeds(3))
 def test_nests_of_loops_on_the_gpu(cuda, seed):
     random_loops.check(seed, "cuda")
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_gradients_of_nests_of_loops_on_the_cpu(seed):
+    random_loops.check_gradient(seed)
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_gradients_of_nests_of_loops_on_the_gpu(cuda, seed):
+    random_loops.check_gradient(seed, "cuda")

@@ -53,7 +53,28 @@ def written_at_many_indices(w, xs):
     return (h * h).sum()
 
 
-LOSSES = [stacked, written_by_row, written_by_column, written_in_parts, read_by_windows, written_at_many_indices]
+def written_in_branches(w, xs):
+    h = np.zeros_like(xs)
+    for t in range(1, len(xs)):
+        if xs[t, 0, 0] > 0:
+            h[t] = np.tanh(h[t - 1] @ w + xs[t])
+        else:
+            h[t] = h[t - 1] * xs[t]
+    return (h * h).sum()
+
+
+def written_in_a_triangle(w, xs):
+    h = np.zeros((len(xs), len(xs)))
+    for i in range(1, len(xs)):
+        for j in range(1, i):
+            h[i][j] = np.tanh(h[i - 1, j] * w[0, 0] + h[i][j - 1] * w[1, 1] + xs[j, 1, 1] * xs[i, 0, 0])
+    return (h * h).sum()
+
+
+LOSSES = [
+    *(stacked, written_by_row, written_by_column, written_in_parts, read_by_windows, written_at_many_indices),
+    *(written_in_branches, written_in_a_triangle),
+]
 
 
 def largest_work_in_loops(graph):
@@ -77,6 +98,7 @@ def test_no_iteration_copies_the_whole_array(loss):
     graph = slope.graph(w, xs)
     assert graph.arena_size < 16 * xs.nbytes
     assert 0 < largest_work_in_loops(graph) < xs.size // 10
+    assert not any(node.is_host for node in graph.execution_order)
 
 
 def test_a_scan_that_writes_through_views(device):

@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 
+import opruntime as rt
 from support.arrays import assert_same_bits, to_device, to_host
-from support.rolled import Plain, rolled
+from support.rolled import Plain, Rolled, rolled
 
 SHAPES = {"a": (6, 7), "b": (40,), "c": (9,), "d": (5, 3), "e": (3,), "m": (8,)}
 DTYPES = {"a": "float64", "b": "float32", "c": "int64", "d": "int32", "e": "float64", "m": "bool"}
@@ -30,7 +31,7 @@ class _Writer:
         return f"{self.number(names, 'int64', pick < 0.4)} % {2 * size} - {size}"
 
     def element(self, names, array):
-        return f"{array}[{', '.join(self.index(names, size) for size in SHAPES[array])}]"
+        return f"{array}[{self.random.choice([', ', '][']).join(self.index(names, size) for size in SHAPES[array])}]"
 
     def test(self, names, depth=1):
         pick, dtype = self.random.random(), self.random.choice(NUMBERS)
@@ -85,6 +86,8 @@ class _Writer:
             f"d[{i}], d[{j}] = d[{j}].copy(), d[{i}].copy()",
             f"e[...] = e[::-1] + a[{i}, 1:4]",
             f"e[1] = e[2] - {x}",
+            f"a[{i}][::-1][{k}:][:1] += a.T[{j}][{k}]",
+            f"a[{i}][d[{j}] % 7] = {x}",
             f"c[:3] += d[{i}] + d.sum(0)",
             f"c[{i}] = (d[:, {k}] * d[{j}].max()).sum()",
             f"np.add.at(c, d[{i}] % 9, 1)",
@@ -136,6 +139,50 @@ class _Writer:
         return "\n".join(self.lines)
 
 
+class _SmoothWriter(_Writer):
+    """Only `a`, `e` and a copy of `a` hold numbers, and all that is done to them has a derivative."""
+
+    def test(self, names, depth=1):
+        return self.element(names, "m")
+
+    def number(self, names, dtype, depth=2):
+        if not depth or dtype != "float64":
+            return super().number(names, dtype, 0)
+        x, y, i, j = self.number(names, dtype, depth - 1), self.number(names, dtype, 0), *self.indices(names)
+        forms = [f"a[{i}, {j}]", f"given[{i}][{j}]", f"e[{i} % 3]", f"a[{i}, :{j}] @ given[0, :{j}]", "a[2, 3]"]
+        return f"np.sin({self.random.choice(forms)} * {x} + {y})"
+
+    def indices(self, names):
+        return f"({self.index(names, 6)})", f"({self.index(names, 6)})"
+
+    def store(self, names, indent, depth):
+        target = self.element(names, self.random.choice("ae"))
+        self.lines.append(f"{indent}{target} {self.random.choice(['=', '+='])} {self.number(names, 'float64')}")
+
+    def row(self, names, indent, depth):
+        (i, j), x = self.indices(names), self.number(names, "float64", 1)
+        forms = [
+            f"a[{i}] = np.sin(a[{j}] * {x})",
+            f"a[1:, {i}] -= np.sin(given[:0:-1, {j}])",
+            f"a[{i}, 2:5] = np.sin(e * a[1, 1:4])",
+            f"e[...] = np.sin(e[::-1] * a.T[{i}][:3])",
+            f"a[d[{i} % 5] % 6, {j}] = e",
+            f"a[{i}:] += np.sin(given[{i}:] * {x})",
+        ]
+        self.lines.append(indent + self.random.choice(forms))
+
+    window = row
+
+    def program(self):
+        names = dict(zip(("x", "y", "i", "j"), NUMBERS, strict=True))
+        self.lines += ["def program(run, given, first, b, c, d, m):", "    a, e = given * 1, first * 1"]
+        self.lines.append("    x, y, i, j = a[0, 0], b[1], c[2], d[0, 1]")
+        self.loop(names, "    ", 0)
+        totals = [name for name, dtype in names.items() if dtype == "float64"]
+        self.lines.append(f"    return np.sin(a * given).sum() + (e * e).sum() + {' + '.join(totals)}")
+        return "\n".join(self.lines)
+
+
 def _arguments(rng):
     arrays = [(rng.normal(size=shape) * 4).astype(DTYPES[name]) for name, shape in SHAPES.items()]
     return [*arrays[:-1], rng.random(SHAPES["m"]) < 0.5]
@@ -164,3 +211,15 @@ def check(seed, device="cpu"):
         assert len(got) == len(want), f"seed {seed}\n{source}"
         for ours, theirs in zip(got, want, strict=True):
             assert_same_bits(ours, theirs, f"seed {seed}\n{source}")
+
+
+def check_gradient(seed, device="cpu"):
+    """Against the plain loops, whose every op is on the tape."""
+    source, scope = _SmoothWriter(seed, may_fail=False).program(), {"np": np}
+    exec(compile(source, "<loops>", "exec"), scope)
+    a, b, c, d, e, m = _arguments(np.random.default_rng(seed))
+    program, arrays = scope["program"], (a / 8, e / 8, b, c, d, m)
+    want = rt.grad(lambda *given: program(Plain, *given), (0, 1))(*arrays)
+    got = rt.jit(rt.grad(lambda *given: program(Rolled, *given), (0, 1)), strict=True, device=device)(*arrays)
+    for ours, theirs in zip(to_host(got), want, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9, err_msg=f"seed {seed}\n{source}")

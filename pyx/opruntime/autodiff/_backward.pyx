@@ -118,6 +118,11 @@ cdef inline _total(so_far):
     return so_far.total() if type(so_far) is Cotangent else so_far
 
 
+cdef _taken(dict sums, Value value):
+    """A sum in half precision stays, to be rounded only once."""
+    return _total(sums.pop(value.serial, None)) if value.dtype.itemsize > 2 else None
+
+
 cdef int _describe(CacheKey* key, Node node, tuple positions, list values, list named) except -1:
     """All that a gradient rule can see. It may pick a cheaper formula for a literal."""
     cdef Value value
@@ -171,6 +176,8 @@ def run_backward(list entries, seeds, watched, bint zeros):
                 continue
             thread.line = node.line
             cotangents = [_total(sums.pop(value.serial, None)) for value in node.outputs]
+            if node.primitive.accumulates:
+                cotangents += [_taken(sums, node.operands[position]) for position in positions]
             terms = _terms(node, cotangents, positions, thread)
             for index in range(len(positions)):
                 if terms[index] is not None:

@@ -1,23 +1,24 @@
 """Recording a `Branch`, and its gradient, tangent and batching rules, each of which is another branch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from opruntime.control_flow.batching import batched
-from opruntime.control_flow.derivatives import Taped, refuse_second_run, with_tangents
+from opruntime.control_flow.derivatives import Taped, is_small_slice, refuse_second_run, with_tangents
 from opruntime.control_flow.marks import Mark
 from opruntime.control_flow.programs import Program
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
 from opruntime.ir.graph import Node, Value
-from opruntime.ir.symbolic import Size
+from opruntime.ir.symbolic import Size, expressions_in, symbols_of
 from opruntime.passes.simplify import needed_nodes
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.control import Branch
+from opruntime.primitives.control import Branch, defined_symbols
 from opruntime.primitives.dispatch import apply, is_tracing, state
-from opruntime.primitives.views import STOP_GRADIENT, Alias, mapped, or_zeros, reshape
+from opruntime.primitives.indexing import GATHER
+from opruntime.primitives.views import STOP_GRADIENT, Alias, full, mapped, or_zeros, reshape
 
 Values = Sequence[Value]
 
@@ -25,16 +26,37 @@ Values = Sequence[Value]
 def branch(truth: Value, nodes: Sequence[Sequence[Node]], outputs: Sequence[Values]) -> tuple[Value, ...]:
     """The first `outputs`, which the first `nodes` make, if `truth`, and else the second."""
     arms = [Program.of(*arm) for arm in zip(nodes, outputs, strict=True)]
+    count, kept = len(outputs[0]), [_residuals(arm) for arm in arms]
+    if any(kept):
+        blanks = [[full(x.shape, 0, x.dtype) for x in own] for own in kept]
+        outputs = [*outputs[0], *kept[0], *blanks[1]], [*outputs[1], *blanks[0], *kept[1]]
+        arms = [Program.of(*arm) for arm in zip(nodes, outputs, strict=True)]
     inputs = list(dict.fromkeys(arms[0].inputs + arms[1].inputs))
     arms = [Program(arm.nodes, inputs, arm.outputs) for arm in arms]
     graphs = tuple([arm.graph() for arm in arms])
     graphs[1].inputs = graphs[0].inputs
-    return _Cond("cond", graphs, [(value.shape, value.dtype) for value in outputs[0]], arms)([truth, *inputs])
+    types = [(value.shape, value.dtype) for value in outputs[0]]
+    return _Cond("cond", graphs, types, arms, {*kept[0], *kept[1]})([truth, *inputs])[:count]
+
+
+def _residuals(arm: Program) -> list[Value]:
+    """The parts that it takes of arrays. Else a loop around it would keep the whole arrays, for every iteration."""
+    if not any(tape.is_reverse and x.serial in tape.tracked for tape in state.tapes for x in arm.inputs):
+        return []
+    late, found = defined_symbols(arm.nodes), []
+    for node in arm.nodes:
+        takes_part = node.primitive is GATHER or node.primitive.subgraphs or is_small_slice(node)
+        is_fixed = late.isdisjoint(symbols_of(expressions_in(tuple([output.shape for output in node.outputs]))))
+        if takes_part and is_fixed and not node.primitive.defines:
+            found += [output for output in node.outputs if not output.constant]
+    return found
 
 
 @dataclass(eq=False, repr=False)
 class _Cond(Branch):
     arms: Sequence[Program] = ()
+    residuals: Container[Value] = ()  # the arms' outputs that only the backward pass wants
+    accumulates = True
 
     def _transformed(self, truth: Value, transform: Callable[[Program], Values]) -> tuple[Value, ...]:
         regions = Region(), Region()
@@ -52,9 +74,12 @@ class _Cond(Branch):
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         """Each side repeats as much of its arm as its gradient needs."""
         (truth, *given), places = node.operands, [position - 1 for position in positions]
+        count = len(node.outputs)
+        so_far = {place: total for place, total in zip(places, cotangents[count:], strict=True) if total}
 
         def gradients(arm: Program) -> Values:
-            found = Taped(arm).gradients(given, places, cotangents)
+            known = {x: output for x, output in zip(arm.outputs, node.outputs, strict=True) if x in self.residuals}
+            found = Taped(arm, known or None).gradients(given, places, cotangents[:count], so_far)
             return [or_zeros(found[place], given[place]) for place in places]
 
         def side(arm: Program) -> tuple[list[Node], Values]:

@@ -7,6 +7,17 @@ from opruntime.autodiff.tape import GradientTape, hidden_from
 from opruntime.control_flow.programs import Program, Replay, distinct
 from opruntime.control_flow.through_views import Shortcuts
 from opruntime.ir.graph import Node, Value
+from opruntime.ir.symbolic import hint, product
+from opruntime.primitives.views import SLICE
+
+_SMALL_PART = 4
+
+
+def is_small_slice(node: Node) -> bool:
+    """Whether keeping it for the backward pass beats keeping the whole array."""
+    if node.primitive is not SLICE:
+        return False
+    return _SMALL_PART * hint(product(node.outputs[0].shape)) < hint(product(node.operands[0].shape))
 
 
 def with_tangents(

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from opruntime.control_flow import batching
-from opruntime.control_flow.derivatives import Taped, refuse_second_run, with_tangents
+from opruntime.control_flow.branch_rules import branch
+from opruntime.control_flow.derivatives import Taped, is_small_slice, refuse_second_run, with_tangents
 from opruntime.control_flow.marks import BEGIN_RECOMPUTE, END_RECOMPUTE
 from opruntime.control_flow.programs import Program
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
+from opruntime.ir.bounds import upper_bound
 from opruntime.ir.graph import Node, Value
-from opruntime.ir.symbolic import Size, Symbol, expressions_in, hint, product, symbols_of
+from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
 from opruntime.passes.simplify import has_effect
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.control import Loop, defined_symbols
@@ -29,8 +31,8 @@ from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.views import CARRIED, SLICE, View, full, mapped, moved, or_zeros, size_value
 
 Values = Sequence[Value]
+Totals = dict[int, Value | None]  # the cotangents of some inputs, by place
 
-_SMALL_PART = 4  # a slice of less than this fraction is kept, so that the whole array need not be
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -47,13 +49,35 @@ def loop(
     ends: Values,
     rows: Values = (),
     length: Size | None = None,
+    late_length: Size | None = None,
 ) -> tuple[Value, ...]:
-    """Record a `Loop` whose body, `nodes`, makes `goes_on`, `ends` and `rows` from `starts`: distinct non-constants."""
+    """Record a `Loop` whose body, `nodes`, makes `goes_on`, `ends` and `rows` from `starts`: distinct non-constants.
+
+    `late_length` is the number of iterations that the conditions will lead to, if a late size gives it.
+    """
     body = Program.of(nodes, [goes_on, *ends, *rows], starts)
     tapes = [tape for tape in state.tapes if tape.is_reverse or any(node.primitive.effect for node in body.nodes)]
     saves = any(value.serial in tape.tracked for tape in tapes for value in body.inputs)
+    most = None if late_length is None else upper_bound(late_length, _late_symbols(late_length))
+    if saves and most is not None and not rows:
+        return _padded(name, nodes, [going, *starts], [goes_on, *ends], most)
     node = _recorded(name, body, len(starts), length, [going, *body.inputs], saves=saves)
     return node.outputs[: len(starts) + len(rows)]
+
+
+def _late_symbols(size: Size) -> set[Symbol]:
+    return {symbol for symbol in symbols_of([size]) if symbol.is_late}
+
+
+def _padded(name: str, nodes: Sequence[Node], starts: Values, ends: Values, length: Size) -> tuple[Value, ...]:
+    """A loop of fixed length whose last iterations do nothing, so that a loop around it can stack its residuals.
+
+    Otherwise that one would keep all that this one starts from. Both lists begin with the condition.
+    """
+    starts = [apply(CARRIED, (starts[0],)), *starts[1:]]
+    region = Region(starts)
+    found = region.run(lambda: branch(starts[0], [nodes, []], [ends, starts]))
+    return loop(name, region.nodes, always(), starts, always(), found, (), length)[1:]
 
 
 def _recorded(name: str, body: Program, width: int, length: Size | None, operands: Values, *, saves: bool) -> Node:
@@ -71,10 +95,6 @@ def _recorded(name: str, body: Program, width: int, length: Size | None, operand
     return node
 
 
-def _elements(value: Value) -> int:
-    return hint(product(value.shape))
-
-
 def _residuals(body: Program, width: int) -> list[Value]:
     found = body.inputs[:width]
     varying = body.dependents([*found, *(x for node in body.nodes if node.primitive.effect for x in node.outputs)])
@@ -86,8 +106,7 @@ def _residuals(body: Program, width: int) -> list[Value]:
     for node in body.nodes:
         primitive = node.primitive
         recomputed += (primitive is BEGIN_RECOMPUTE) - (primitive is END_RECOMPUTE)
-        is_small_part = primitive is SLICE and _elements(node.outputs[0]) < _elements(node.operands[0]) // _SMALL_PART
-        if isinstance(primitive, View | ew.Elementwise) and not is_small_part:
+        if isinstance(primitive, View | ew.Elementwise) and not is_small_slice(node):
             continue
         if (primitive is GATHER or primitive is SLICE) and node.operands[0] not in varying:
             continue
@@ -128,6 +147,7 @@ def for_each(size: Size, function: Callable[[Value], Values]) -> Values:
 class _Loop(Loop):
     body: Any = None  # the `Program` of the subgraph
     has_residuals: bool = False
+    accumulates = True
 
     def _reached(self, places: Iterable[int], *, differentiable: bool) -> set[Value]:
         """The body's values that depend, in any iteration, on its inputs at `places`."""
@@ -182,19 +202,24 @@ class _Loop(Loop):
         return [results.get(place) for place in range(len(node.outputs))]
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
-        return staged_values(lambda: self._backward(cotangents, [position - 1 for position in positions], node))
+        count = len(node.outputs)
+        so_far = {position - 1: total for position, total in zip(positions, cotangents[count:], strict=True)}
+        return staged_values(lambda: self._backward(cotangents[:count], so_far, node))
 
-    def _backward(self, cotangents: Sequence[Value | None], places: list[int], node: Node) -> list[Value | None]:
+    def _backward(self, cotangents: Sequence[Value | None], so_far: Totals, node: Node) -> list[Value | None]:
         if not self.has_residuals:
             refuse_second_run(self.name, self.body.nodes, self.body)
             again = _recorded(self.name, self.body, self.width, self.length, node.operands, saves=True)
             twin: Any = again.primitive
-            return _Loop._backward(twin, [*cotangents, *[None] * (len(again.outputs) - len(cotangents))], places, again)
-        active = self._reached(places, differentiable=True)
+            return _Loop._backward(twin, [*cotangents, *[None] * (len(again.outputs) - len(cotangents))], so_far, again)
+        active = self._reached(so_far, differentiable=True)
         moving = [place for place in range(self.width) if self.body.inputs[place] in active]
-        backward = _Backward(self.body, node, cotangents, moving, [place for place in places if place >= self.width])
-        found = backward.record(self.name, self._count())
-        return [found.get(place) for place in places]
+        backward = _Backward(self.body, node, cotangents, moving, [place for place in so_far if place >= self.width])
+        found = backward.record(self.name, self._count(), so_far)
+        for place, total in so_far.items():
+            if total and place < self.width and place in found:
+                found[place] = ew.add(total, found[place])
+        return [found.get(place, total) for place, total in so_far.items()]
 
 
 class _Backward:
@@ -212,11 +237,11 @@ class _Backward:
         stacks = zip(body.outputs[1 + self._width :], node.outputs[self._width :], strict=True)
         self._stacks = {row: stack for row, stack in stacks if row in residuals}
 
-    def record(self, name: str, count: Any) -> dict[int, Value]:
+    def record(self, name: str, count: Any, so_far: Totals) -> dict[int, Value]:
         given, live = self._given, [place for place in self._moving if self._cotangents[place]]
         while True:  # a cotangent of zero is left out, as its product with an infinite derivative would be NaN
             firsts = [ew.subtract(size_value(count), 1), *[or_zeros(self._cotangents[p], given[p]) for p in live]]
-            firsts += [full(given[p].shape, 0, _summed_as(given[p].dtype)) for p in self._fixed]
+            firsts += [so_far[p] or full(given[p].shape, 0, _summed_as(given[p].dtype)) for p in self._fixed]
             starts = [apply(CARRIED, (value,)) for value in firsts]
             region, sums = Region(starts), dict(zip(live + self._fixed, starts[1:], strict=True))
             ends = region.derive(lambda: self._iteration(starts[0], sums))  # noqa: B023 - it runs at once

@@ -41,6 +41,8 @@ class Primitive:
     # It may raise AssumptionFailed. The caller's arrays are written only after the last such node, so that the call
     # can be traced and run again.
     assumes = False
+    # After its outputs' cotangents, its `backward` gets what each of the `positions` has so far, and adds to that.
+    accumulates = False
     defines: Sequence[Symbol] = ()  # the late sizes that it finds
     subgraphs: tuple["Graph", ...] = ()
 

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from opruntime.ir.graph import Graph, Input, Node, Value
+from opruntime.ir.graph import Graph, Input, Node, Value, with_primitive
+from opruntime.ir.symbolic import hint, product
+from opruntime.passes.idle_results import drop_idle_results
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.control import Loop
+from opruntime.primitives.control import Control, Loop
 from opruntime.primitives.dispatch import Recorder, using
-from opruntime.primitives.host import LibraryCall
+from opruntime.primitives.host import LibraryCall, ReadNumber
 from opruntime.primitives.indexing import scatter
-from opruntime.primitives.views import CARRIED, IDENTITY, INDEX, empty, size_value
+from opruntime.primitives.views import CARRIED, IDENTITY, INDEX, View, empty, size_value
+
+_MOST_REPEATED = 1 << 14  # elements in an iteration
 
 
 def carry_rows(graph: Graph, xp: Any) -> Graph:
@@ -18,8 +22,32 @@ def carry_rows(graph: Graph, xp: Any) -> Graph:
     for node in graph.nodes:
         loop = node.primitive
         is_plain = not isinstance(loop, Loop) or (loop.length is None and not loop.defines)
+        if isinstance(loop, Loop) and loop.defines and (counting := _counting(node, loop)):
+            node = with_primitive(node, replace(loop, length=loop.defines[0], defines=()), node.attributes)
+            nodes += counting
         nodes += [node] if is_plain else _carrying(node, xp, firsts)
     return replace(graph, nodes=nodes)
+
+
+def _counting(node: Node, loop: Loop) -> list[Node]:
+    """A run of the loop that only finds its length, if that costs less than having the host collect its rows."""
+    (body,), index = loop.subgraphs, Value((), INDEX)
+    with using(inside := Recorder()):
+        outputs = [body.outputs[0], ew.add(index, 1), *body.outputs[1 : 1 + loop.width]]
+    body = Graph([Input(index, (), ""), *body.inputs], body.nodes + inside.graph.nodes, outputs)
+    with using(outside := Recorder()):
+        counter = Loop(loop.name, (body,), [((), INDEX), *loop.types[: loop.width]], 1 + loop.width)
+        ReadNumber(loop.defines[0])([counter([node.operands[0], size_value(0), *node.operands[1:]])[0]])
+    nodes = drop_idle_results(outside.graph).nodes
+    for added in nodes:
+        added.line = node.line
+    return nodes if not loop.effect and _elements(nodes) <= _MOST_REPEATED else []
+
+
+def _elements(nodes: Sequence[Node]) -> int:
+    inner = [_elements(graph.nodes) for node in nodes for graph in node.primitive.subgraphs]
+    made = [x for node in nodes if not isinstance(node.primitive, View | Control) for x in node.outputs]
+    return sum(inner) + sum([hint(product(x.shape)) for x in made])
 
 
 class _GrowingStacks:

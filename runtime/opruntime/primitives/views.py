@@ -233,11 +233,7 @@ class _Update(Primitive):
         example = node.operands[0]
         if example.node is not None and example.node.primitive is EMPTY:
             base = empty(base.shape, base.dtype)
-        path: Path = ()
-        for view, attributes in node.attributes[0]:
-            path += view.of_each(size, example.shape, *attributes)
-            example = Value(*view.infer((example,), *attributes)[0])
-        return [update(base, path, part)]
+        return [update(base, of_each(size, example.shape, node.attributes[0]), part)]
 
 
 class _Source(Primitive):
@@ -330,6 +326,15 @@ def repeats_elements(layout: Layout) -> bool:
 def may_overlap(path: Path) -> bool:
     """Whether the path has a view that can show one element twice and yet be written."""
     return any(view is WINDOWS or view is STRIDED for view, _ in path)
+
+
+def of_each(size: Size, shape: Shape, path: Path) -> Path:
+    """`View.of_each`, for a whole path."""
+    found: Path = ()
+    for view, attributes in path:
+        found += view.of_each(size, shape, *attributes)
+        ((shape, _),) = view.infer((Value(shape, INDEX),), *attributes)
+    return found
 
 
 def follow(x: Value, path: Path) -> Value:

@@ -82,7 +82,7 @@ def is_nonnegative(gap: Size, *, shortens: bool = False) -> bool:
     count = rest // -slope + 1
     if atom.count is not None and hint(count) < FEWEST_AFTER_SHORTENING:
         return False
-    atom.count = count
+    atom.count, atom.upper_bound = count, count - 1
     return True
 
 

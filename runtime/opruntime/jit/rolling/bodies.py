@@ -189,7 +189,8 @@ class Body:
             raise Stop("a loop with an effect")
         unset = [apply(CARRIED, (full(end.shape, 0, end.dtype),)) for end in ends[len(self._carried) :]]
         going = goes_on(size_value(0), changes.has_left)
-        found = loop("loop", nodes, going, [*self._carried, *unset], test, ends, rows, count if is_counted else None)
+        length, expected = (count, None) if is_counted else (None, None if changes.may_leave else count)
+        found = loop("loop", nodes, going, [*self._carried, *unset], test, ends, rows, length, expected)
         return iter([found[0], *found[len(ends) :], *found[1 : len(ends)]])
 
     def _hidden_outputs(self) -> Forms:

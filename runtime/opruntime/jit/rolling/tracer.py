@@ -220,7 +220,7 @@ class RollingTracer(CallTracer):
             raise Unlike if is_own else Stop("a loop whose length only a run finds")
         iteration.limiter = cursor
         if counter:
-            counter.count = line[1] + 1
+            counter.count, counter.upper_bound = line[1] + 1, line[1]
         return True
 
     def fork(self, frame: Frame, truth: Any, target: int, is_jump: bool) -> Frame | None:

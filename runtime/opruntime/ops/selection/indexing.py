@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
-from opruntime.ir.symbolic import Shape, product
+from opruntime.ir.symbolic import Shape, hint, product
 from opruntime.ops.conversion import converted
 from opruntime.ops.operands import result_order
 from opruntime.ops.registry import implements
@@ -17,8 +17,19 @@ from opruntime.ops.selection.masks import compressed, overwritten, true_indices,
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shown, state
 from opruntime.primitives.indexing import gather
-from opruntime.primitives.views import broadcast_to, follow, iota, may_overlap, repeats_elements, reshape, transpose
-from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, wrap, write, write_at
+from opruntime.primitives.views import (
+    broadcast_to,
+    follow,
+    iota,
+    may_overlap,
+    of_each,
+    repeats_elements,
+    reshape,
+    transpose,
+)
+from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, view, wrap, write, write_at
+
+_SMALL_PART = 4
 
 
 class Row(Storage):
@@ -42,6 +53,24 @@ class Row(Storage):
     @value.setter
     def value(self, row: Value) -> None:
         write_at(self.table, self.indices, row)
+
+
+def _in_table(selection: Selection) -> Selection:
+    """A small part of a `Row`, as a selection from its table. Or else `a[i][j]` would copy the whole row."""
+    target, picks = selection.target, selection.picks
+    row = target._storage
+    if type(row) is not Row or may_overlap(target._path) or any(pick.dtype == bool for pick in picks):
+        return selection
+    if not picks and _SMALL_PART * hint(product(target._layout.shape)) > hint(product(row.layout.shape)):
+        return selection
+    table, path, shape = row.table, target._path, row.table._layout.shape
+    for axis in reversed(range(len(row.indices))):
+        path = of_each(shape[axis], shape[axis + 1 :], path)
+    for primitive, attributes in path:
+        table = view(table, primitive, *attributes)
+    if table._storage is not row.table._storage or table._writeable != target._writeable:
+        return selection
+    return selection._replace(target=table, picks=[*row.indices, *picks])
 
 
 def broadcast_together(indices: Sequence[Value]) -> list[Value]:
@@ -72,7 +101,7 @@ def _placement(ndim: int, picked: int, place: int) -> list[int]:
 
 @implements(method="__getitem__")
 def getitem(tensor: Tensor, key: Any) -> Tensor:
-    target, picks, place, is_element, is_view, index_arrays = select(tensor, key)
+    target, picks, place, is_element, is_view, index_arrays = _in_table(select(tensor, key))
     if not picks:
         return wrap(read(target), scalar=True) if is_element else target
     if is_view and not is_element:
@@ -142,7 +171,7 @@ def _is_selected_by(value: Tensor, selection: Selection) -> bool:
 def setitem(tensor: Tensor, key: Any, value: Any) -> None:
     if tensor._is_scalar:
         raise TypeError(f"'numpy.{tensor._dtype}' object does not support item assignment")
-    selection = select(tensor, key)
+    selection = _in_table(select(tensor, key))
     target, picks = selection.target, selection.picks
     if target._writeable and is_tensor(value) and _is_selected_by(value, selection):
         return
