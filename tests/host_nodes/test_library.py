@@ -134,6 +134,17 @@ def test_scipy_functions():
     assert_same(rt.jit(rt.grad(lambda x: special.logsumexp(x)))(floats(4)), special.softmax(floats(4)))
 
 
+@pytest.mark.parametrize("mode", ["valid", "same", "full"])
+@pytest.mark.parametrize("name", ["convolve2d", "correlate2d"])
+def test_scipys_filters_of_a_plane_are_native(name, mode):
+    function, rng = getattr(pytest.importorskip("scipy.signal"), name), np.random.default_rng(0)
+    for shape, dtype in [((3, 3), np.float64), ((2, 4), np.float32), ((5, 1), np.float64)]:
+        image, kernel = rng.integers(9, size=(6, 5)).astype(dtype).T, rng.integers(9, size=shape).astype(np.float32)
+        step = rt.jit(lambda *arrays: function(*arrays, mode))
+        assert_same(step(image, kernel), function(image, kernel, mode))
+        assert "node" not in step.explain()
+
+
 def symmetric(a):
     return (a + np.swapaxes(a, -1, -2)) / 2
 

@@ -39,7 +39,7 @@ cdef enum:
     SCALAR_CALL = 60  # nanoseconds in NumPy, for few elements
     INDEXING = 120
     OPERATOR = 450
-    FUNCTION = 1000
+    FUNCTION = 700
 
 MOST_IDLE_OPERATIONS = IDLE_LIMIT
 HANDLERS = {}  # by the id of a function; each takes the tracer, then the function's arguments

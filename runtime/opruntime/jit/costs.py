@@ -5,10 +5,10 @@ from opruntime.ir.symbolic import hint, product
 from opruntime.jit._dispatcher import Block
 
 # Plain Python and NumPy. The tracer adds up NumPy's calls.
-OPERATION, _ELEMENTS_IN_A_NANOSECOND = 15, 5
+OPERATION, _ELEMENTS_IN_A_NANOSECOND = 15, 10
 # A replay.
-_BLOCK, _VALUE, _CHECK, _FINISHING_STEP = 300, 10, 18, 35
-_GRAPH, _INPUT, _OUTPUT, _LAUNCH = 300, 40, 140, 20
+_BLOCK, _VALUE, _CHECK, _FINISHING_STEP = 350, 15, 18, 35
+_GRAPH, _INPUT, _OUTPUT, _LAUNCH = 400, 40, 140, 20
 INTERPRETED_OPERATION = 600
 
 _SAMPLED_NODES = 256

@@ -49,6 +49,8 @@ def rule_for_call(function: Any) -> Function | None:
     """What computes `function` on tensors. None unless it is known to do nothing but compute."""
     if id(function) in _rules:
         return _rules[id(function)][1]
+    if type(function) is MethodType and type(function.__self__) is Tensor:
+        return None
     owner = getattr(function, "__self__", None) if type(function) in (BuiltinMethodType, MethodType) else None
     if type(owner) is np.ufunc:
         return partial(_numpy_ufunc, function)

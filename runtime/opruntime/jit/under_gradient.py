@@ -4,7 +4,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,11 @@ SPECIAL_METHODS |= {id(getattr(operator, f"i{name}")): f"__i{name}__" for name i
 _NEVER_WARNING = frozenset(
     map(id, (ops.load_global, ops.load_cell, ops.store_cell, slice, operator.is_, ops.make_function))
 )
-_COMMON = (Tensor, np.ndarray, float, int, dict, list, tuple)
+_UNFOLLOWED = frozenset(
+    map(id, (next, iter, len, range, zip, enumerate, format, operator.truth, ops.unpacked, ops.joined))
+)
+_NUMERIC = frozenset({Tensor, np.ndarray, float, int})
+_COMMON = _NUMERIC | {dict, list, tuple, str}
 
 
 def call_under_gradient(function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -112,6 +116,8 @@ class Intercepting(Interpreter):
     def apply(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if id(function) in _NEVER_WARNING:
             return function(*operands)
+        if operands and self._is_direct(function, type(operands[0]), type(operands[-1])):
+            return self.frames[-1].caller()(function, operands, keywords)
         if state.context.in_control_flow:
             _refuse_draw(function)
         if "scipy" in sys.modules and (method := _for_scipy(function, operands, keywords)):
@@ -122,8 +128,6 @@ class Intercepting(Interpreter):
             found = None if type(operands[0]) is Tensor else self._for_property(*operands)
         elif function is ops.call_spread:
             return self.apply(operands[0], tuple(operands[1]), dict(operands[2] or {}))
-        elif type(function) is np.ufunc and operands and type(operands[0]) is type(operands[-1]) is Tensor:
-            found = None
         elif (found := self.frame_for(function, operands, keywords)) is None and _needs_tensors():
             function = _for_tensors(function, operands) or libraries.rule_for_call(function) or function
         if found is not None:
@@ -131,6 +135,16 @@ class Intercepting(Interpreter):
         if "cupy" in sys.modules and _needs_tensors():
             return self._with_cupy(function, operands, keywords)
         return super().apply(function, operands, keywords)
+
+    def _is_direct(self, function: Function, first: type, last: type) -> bool:
+        """Whether it is one of the commonest operations, of which none calls the user's code or needs a rule."""
+        if self.handled is not None or "cupy" in sys.modules:
+            return False
+        if type(function) is np.ufunc:
+            return first is Tensor and last in _NUMERIC
+        if id(function) in SPECIAL_METHODS:
+            return first in _COMMON and last in _COMMON and not (first is np.ndarray and function is operator.getitem)
+        return id(function) in _UNFOLLOWED or (function is getattr and (first in _COMMON or first is ModuleType))
 
     def _with_cupy(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Here a tensor on a GPU stands for a CuPy array, as it does in a trace."""

@@ -273,7 +273,7 @@ class Body:
             spot.put(
                 t, wrapped(int_in(self._firsts[spot]) + step * (count if spot.owner is iteration.limiter else done))
             )
-        t.numpy_time += max(max(hint(count), _FEWEST_EXPECTED), 8) * (
+        t.numpy_time += max(hint(count), _FEWEST_EXPECTED) * (
             iteration.numpy_time + costs.OPERATION * iteration.operations
         )
 

@@ -1,7 +1,8 @@
-"""Rules for the few SciPy functions that losses are built from, so that they fuse and have gradients."""
+"""Rules for the few SciPy functions that layers and losses are built from, so that they fuse and have gradients."""
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,29 @@ def _softplus(x: Any, **options: Any) -> Any:
     return np.logaddexp(0, x, **options)
 
 
+def _correlated(image: Any, kernel: Any, mode: Any, *, is_flipped: bool) -> Any:
+    """Only for a kernel that fits in the image, since SciPy swaps the two otherwise."""
+    image, kernel = as_tensor(image), as_tensor(kernel)
+    if image.ndim != 2 or kernel.ndim != 2 or mode not in ("valid", "same", "full"):
+        raise NoNativeRule
+    if any(x.dtype not in (np.float32, np.float64) for x in (image, kernel)):
+        raise NoNativeRule
+    if not all(0 < size <= whole for size, whole in zip(kernel.shape, image.shape, strict=True)):
+        raise NoNativeRule
+    if mode == "full":
+        image = np.pad(image, [(size - 1, size - 1) for size in kernel.shape])
+    elif mode == "same":
+        image = np.pad(image, [(size // 2, (size - 1) // 2)[:: 1 if is_flipped else -1] for size in kernel.shape])
+    windows = np.lib.stride_tricks.sliding_window_view(image, kernel.shape)
+    return (windows * (kernel[::-1, ::-1] if is_flipped else kernel)).sum((2, 3)).copy()
+
+
+def _over_planes(is_flipped: bool, in1: Any, in2: Any, mode: Any = "full", *others: Any, **options: Any) -> Any:
+    if others or options:
+        raise NoNativeRule
+    return _correlated(in1, in2, mode, is_flipped=is_flipped)
+
+
 def special(name: str, x: Any) -> Any:
     return getattr(sys.modules["scipy.special"], name)(x)
 
@@ -61,9 +85,14 @@ _RULES: dict[str, Callable[..., Any]] = {
     "logsumexp": _logsumexp,
     "softplus": _softplus,
 }
+_SIGNAL_RULES = {"correlate2d": partial(_over_planes, False), "convolve2d": partial(_over_planes, True)}
 
 
 def rule_for(function: Any) -> Callable[..., Any]:
     """The rule for a function of SciPy or `cupyx.scipy`. It raises `NoNativeRule` if there is none."""
-    is_special = "scipy.special" in (getattr(function, "__module__", None) or "")
-    return _RULES.get(getattr(function, "__name__", ""), _no_rule) if is_special else _no_rule
+    module = getattr(function, "__module__", None) or ""
+    rules: dict[str, Any] = (
+        _RULES if "scipy.special" in module else _SIGNAL_RULES if module.startswith("scipy.signal") else {}
+    )
+    rule: Callable[..., Any] = rules.get(getattr(function, "__name__", ""), _no_rule)
+    return rule
