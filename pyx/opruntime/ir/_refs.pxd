@@ -3,6 +3,7 @@ cdef object ARENA, INPUT, LITERAL, SIZE, IOTA
 
 cdef class Buffer:
     cdef public object home, dtype, count, contents, format, slot
+    cdef Py_ssize_t number  # in the table of the pass that is at work
 
 
 cdef class Ref:

@@ -23,6 +23,7 @@ ARENA, INPUT, LITERAL, SIZE, IOTA = Home.ARENA, Home.INPUT, Home.LITERAL, Home.S
 
 
 @cython.final
+@cython.no_gc
 cdef class Buffer:
     """`count` elements of `dtype`. `slot` is its `DeviceAddress`, once the runtime info is cached."""
 

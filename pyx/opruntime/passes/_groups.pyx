@@ -6,8 +6,9 @@ from math import prod
 
 cimport cython
 
-from opruntime.ir._refs cimport ARENA, Ref, is_computed, moves, new_ref
+from opruntime.ir._refs cimport ARENA, is_computed, moves, new_ref
 from opruntime.passes._statements cimport are_disjoint
+from opruntime.passes._usage cimport Usage, usage_of
 
 from opruntime.ir.symbolic import exact_quotient, hint
 
@@ -19,11 +20,37 @@ cdef enum:
 
 
 @cython.final
+@cython.no_gc
 cdef class Member:
     """A statement with its refs over the group's shape. `per_row` if it ranges over the rows alone."""
 
     cdef bint is_row_access(self, Py_ssize_t index) except -1:
         return self.per_row or (index == 0 and self.statement.op == "reduce")
+
+
+@cython.final
+@cython.no_gc
+cdef class Access:
+    cdef Ref ref(self):
+        return self.member.refs[self.index]
+
+
+cdef Access _access(Member member, Py_ssize_t index):
+    cdef Access access = Access.__new__(Access)
+    access.member, access.index = member, index
+    return access
+
+
+cdef int _append(dict table, Buffer buffer, Access access) except -1:
+    found = table.get(buffer)
+    if found is None:
+        table[buffer] = [access]
+    else:
+        (<list>found).append(access)
+
+
+cdef inline _stream(Ref ref):
+    return ref.buffer if ref.offset == 0 else (ref.buffer, ref.offset)
 
 
 cdef Member _member(Statement statement, list refs, bint per_row):
@@ -32,17 +59,17 @@ cdef Member _member(Statement statement, list refs, bint per_row):
     return member
 
 
-cdef Group new_group(Statement root, Py_ssize_t position, Py_ssize_t number, dict loads, bint keeps_all):
+cdef Group new_group(Statement root, Py_ssize_t position, Py_ssize_t number, Usages usages, bint keeps_all):
     cdef Group group = Group.__new__(Group)
     cdef Ref ref
     group.root, group.position, group.number = root, position, number
     group.shape, group.row_rank = root.shape, root.row_rank
     if root.shape is None:
         for ref in root.inputs + root.outputs:  # a kernel may update its output
-            loads[ref.buffer] = loads.get(ref.buffer, 0) + 1
+            usage_of(usages, ref.buffer).loads += 1
     else:
-        group.members, group.accesses, group.stores, group.streams, group.tables = [], {}, {}, set(), set()
-        group.add(_member(root, [root.write, *root.reads], False), loads, keeps_all)
+        group.members, group.accesses, group.stores, group.streams = [], {}, {}, set()
+        group.add(_member(root, [root.write, *root.reads], False), usages, keeps_all)
     return group
 
 
@@ -50,89 +77,92 @@ cdef Group new_group(Statement root, Py_ssize_t position, Py_ssize_t number, dic
 cdef class Group:
     """Statements, last first, that run as one loop at `position`. Without a `shape` it is one whole kernel."""
 
-    cdef bint admit(self, Statement statement, dict loads) except -1:
+    cdef bint admit(self, Statement statement, Usages usages) except -1:
         """Take in an earlier statement, if it can run in this loop with the same meaning."""
         cdef Member member
         if len(self.members) >= max(MOST_STATEMENTS // max(self.reductions, 1), MOST_REPEATED):
             return False
         if statement.op == "column_sum" and statement.write.buffer in self.accesses:
             return False  # its result is whole only after the last row
-        if statement.write.buffer in self.tables:
+        if self.tables and statement.write.buffer in self.tables:
             return False
         if statement.op == "gather" and (<Ref>statement.reads[0]).buffer in self.stores:
             return False
         if statement.shape == self.shape and statement.row_rank is None:
             member = _member(statement, [statement.write, *statement.reads], False)
             if self.agrees(member):
-                self.add(member, loads, False)
+                self.add(member, usages, False)
                 return True
         before = self.shape, self.row_rank
         self.changed = []
         member = self.fit(statement)
         if member is not None and self.agrees(member):
-            self.add(member, loads, False)
+            self.add(member, usages, False)
             return True
         self.shape, self.row_rank = before
         for member, refs, per_row in reversed(self.changed):
             member.refs, member.per_row = refs, per_row
         return False
 
-    cdef int note_streams(self, list reads) except -1:
-        """Count these reads of the statement that was added last, and its write if that is stored."""
+    cdef int note_streams(self, Usages usages, Py_ssize_t family) except -1:
+        """Count the arrays of the statement that was added last.
+
+        What its own family makes is likely to join the loop, and never to be in memory.
+        """
         cdef Member member = self.members[-1]
         cdef Ref ref, write = member.statement.write
-        self.streams.discard((write.buffer, write.offset))
-        for ref in [*reads, write] if member.stored else reads:
-            if moves(ref.strides, 0) and not is_computed(ref.buffer):
-                self.streams.add((ref.buffer, ref.offset))
+        self.streams.discard(_stream(write))
+        for ref in member.statement.reads:
+            if not is_computed(ref.buffer) and usage_of(usages, ref.buffer).maker != family and moves(ref.strides, 0):
+                self.streams.add(_stream(ref))
+        if member.stored and moves(write.strides, 0):
+            self.streams.add(_stream(write))
 
     cdef bint agrees(self, Member member) except -1:
         """Whether every buffer that it shares with the loop is met at the same index, or not at all."""
-        cdef Py_ssize_t index, other_index, comparisons = 0
-        cdef Member other
-        cdef Ref ref, theirs
+        cdef Py_ssize_t index, comparisons = 0
+        cdef Access other
+        cdef Ref ref
         for index, ref in enumerate(member.refs):
-            for other, other_index in (self.stores if index else self.accesses).get(ref.buffer, ()):
-                theirs = other.refs[other_index]
-                if _walk_alike(ref, theirs) and (other_index or member.is_row_access(index) == other.is_row_access(0)):
+            for other in (self.stores if index else self.accesses).get(ref.buffer, ()):
+                is_same = _walk_alike(ref, other.ref())
+                if is_same and (other.index or member.is_row_access(index) == other.member.is_row_access(0)):
                     continue
                 comparisons += 1
-                if comparisons > MOST_PARTS or not are_disjoint(ref, theirs):
+                if comparisons > MOST_PARTS or not are_disjoint(ref, other.ref()):
                     return False
         return True
 
-    cdef int add(self, Member member, dict loads, bint keep) except -1:
+    cdef int add(self, Member member, Usages usages, bint keep) except -1:
         cdef Ref write = member.refs[0]
         cdef Buffer buffer = write.buffer
-        cdef Member other
-        cdef Py_ssize_t index, needed = loads.get(buffer, 0)
+        cdef Usage* usage = usage_of(usages, buffer)
+        cdef Access access
+        cdef Py_ssize_t index
         cdef bint is_same, overwritten = False
-        cdef list remaining = []
         self.members.append(member)
         self.reductions += member.statement.op == "reduce"
         if member.statement.op == "gather":
+            self.tables = self.tables or set()
             self.tables.add((<Ref>member.refs[1]).buffer)
-        for access in self.accesses.get(buffer, ()):
-            other, index = access
-            is_same = _walk_alike(other.refs[index], write)
-            if is_same and index:  # that read now takes the value from this statement
-                needed -= 1
+        for access in self.accesses.pop(buffer, ()):
+            is_same = _walk_alike(access.ref(), write)
+            if is_same and access.index:  # that read now takes the value from this statement
+                usage.loads -= 1
                 self.operand_count -= 1
             else:
                 overwritten = overwritten or is_same
-                remaining.append(access)
-        loads[buffer] = needed
-        member.stored = not overwritten and (keep or buffer.home is not ARENA or needed > 0)
+                _append(self.accesses, buffer, access)
+        member.stored = not overwritten and (keep or buffer.home is not ARENA or usage.loads > 0)
         if member.stored:
-            remaining.append((member, 0))
-            (<list>self.stores.setdefault(buffer, [])).append((member, 0))
+            _append(self.accesses, buffer, _access(member, 0))
+            _append(self.stores, buffer, _access(member, 0))
             self.operand_count += 1
-        self.accesses[buffer] = remaining
         for index in range(1, len(member.refs)):
             buffer = (<Ref>member.refs[index]).buffer
             if not is_computed(buffer):
-                (<list>self.accesses.setdefault(buffer, [])).append((member, index))
-                loads[buffer] = loads.get(buffer, 0) + 1
+                _append(self.accesses, buffer, _access(member, index))
+                usage_of(usages, buffer).loads += 1
                 self.operand_count += 1
 
     cdef Member fit(self, Statement statement):
@@ -154,7 +184,7 @@ cdef class Group:
                 return None
             if hint(prod(self.shape[rank:])) > LONGEST_SHARED_ROW:
                 users = self.accesses.get(statement.write.buffer, ())
-                if self.row_rank is None or not all([(<Member>user).per_row for user, _ in users]):
+                if self.row_rank is None or not all([(<Access>user).member.per_row for user in users]):
                     return None
             self.row_rank = rank
         along = list(range(rank, len(self.shape))) if inner else []
@@ -179,11 +209,11 @@ cdef class Group:
 
     cdef list axes_for(self, Statement statement, tuple outer):
         """The leading axes of the loop that `outer` spans, in the order in which the statement walks them."""
-        cdef Member member
+        cdef Access access
         cdef tuple strides
         count = prod(outer)
-        for member, index in self.accesses.get(statement.write.buffer, ()):
-            strides = (<Ref>member.refs[index]).strides
+        for access in self.accesses.get(statement.write.buffer, ()):
+            strides = access.ref().strides
             axes = [axis for axis, stride in enumerate(strides) if stride != 0]
             if axes == list(range(len(axes))) and prod(self.shape[: len(axes)]) == count:
                 return sorted(axes, key=[-abs(hint(stride)) for stride in strides].__getitem__)

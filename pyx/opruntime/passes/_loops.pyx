@@ -5,9 +5,9 @@ cimport cython
 
 from opruntime.ir._instructions cimport ELEMENT, ROW, SCALAR, Instruction, new_instruction
 from opruntime.ir._refs cimport INPUT, IOTA, LITERAL, SIZE, Buffer, Ref, moves, new_ref
-from opruntime.passes._groups cimport Group, Member
-from opruntime.passes._memory_budget cimport arena_bytes
+from opruntime.passes._groups cimport Access, Group, Member
 from opruntime.passes._statements cimport Statement
+from opruntime.passes._usage cimport arena_bytes
 
 from opruntime.ir.kernel import KernelSpec, Loop
 from opruntime.passes._memory_budget import SLACK_BYTES
@@ -26,15 +26,15 @@ def kernel_specs(list groups not None, Py_ssize_t max_loops, Py_ssize_t max_oper
     for group in groups:
         root = group.root
         if group.shape is None:
-            spec = KernelSpec(root.op, root.inputs, root.outputs, root.detail, root.line, names=[root.name])
-        else:
-            spec = LoopWriter(group).spec()
+            specs.append(KernelSpec(root.op, root.inputs, root.outputs, root.detail, root.line, False, [root.name]))
+            continue
+        spec = LoopWriter(group).spec()
         reads, writes = {ref.buffer for ref in spec.inputs}, {ref.buffer for ref in spec.outputs}
         size = sum([arena_bytes(buffer) for buffer in writes])
         last = specs[-1] if specs else None
         if (
             last is not None
-            and last.op == spec.op == "fused"
+            and last.op == "fused"
             and len(last.attributes) < max_loops
             and len(last.inputs) + len(last.outputs) + len(spec.inputs) + len(spec.outputs) <= 4 * max_operands
             and written.isdisjoint(reads)
@@ -105,8 +105,8 @@ cdef class LoopWriter:
                 level = ROW if member.is_row_access(0) else ELEMENT
                 self.emit(op if op == "column_sum" else "store", dtype, (result,), self.merged(write), level)
                 outputs += statement.outputs
-        loop = Loop(self.shape, self.row_rank, tuple(self.instructions))
-        return KernelSpec("fused", self.inputs, outputs, (loop,), line, names=names)
+        loop = tuple.__new__(Loop, (self.shape, self.row_rank, tuple(self.instructions)))
+        return KernelSpec("fused", self.inputs, outputs, (loop,), line, False, names)
 
     cdef emit(self, str op, dtype, tuple arguments, detail, int level):
         """The position of a new instruction. One that computes changes at least as often as its arguments."""
@@ -146,11 +146,14 @@ cdef tuple _merged_axes(Group group):
     """Neighbouring axes that every operand walks as one become one: the innermost axis of each run, and the sizes."""
     cdef tuple strides, shape = group.shape
     cdef Member member
+    cdef Access access
     cdef Ref ref
     if len(shape) < 2:
         return list(range(len(shape))), shape
-    patterns = {(<Ref>member.refs[index]).strides for found in group.accesses.values() for member, index in found}
-    patterns.update([ref.strides for member in group.members for ref in member.refs if ref.buffer.home is IOTA])
+    cdef set patterns = {ref.strides for member in group.members for ref in member.refs if ref.buffer.home is IOTA}
+    for found in group.accesses.values():
+        for access in <list>found:
+            patterns.add(access.ref().strides)
     axes, sizes = [0], [shape[0]]
     for axis in range(1, len(shape)):
         if axis != group.row_rank and all([strides[axis - 1] == strides[axis] * shape[axis] for strides in patterns]):

@@ -1,4 +1,4 @@
-from opruntime.ir._refs cimport Buffer
+from opruntime.passes._usage cimport Usages
 
 
 cdef struct Range:
@@ -6,7 +6,9 @@ cdef struct Range:
 
 
 cdef class MemoryBudget:
-    cdef list lifetimes
+    cdef list statements
+    cdef Usages usages
+    cdef Py_ssize_t visits
     cdef double limit
     cdef bint can_be_passed
     cdef Py_ssize_t width
@@ -14,9 +16,6 @@ cdef class MemoryBudget:
 
     cdef bint allows(self, Py_ssize_t position, Py_ssize_t group) except -1
     cdef int place(self, Py_ssize_t position, Py_ssize_t group) except -1
-    cdef int count(self, Py_ssize_t position, Py_ssize_t group, double sign) except -1
+    cdef int count(self, Py_ssize_t position, Py_ssize_t group, double sign, bint is_final) except -1
     cdef void add_from(self, Py_ssize_t group, double size) noexcept
     cdef double peak_from(self, Py_ssize_t group) noexcept
-
-
-cdef double arena_bytes(Buffer buffer) except -1

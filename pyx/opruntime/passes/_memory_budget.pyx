@@ -8,49 +8,11 @@ become one loop at the end that needs every chunk at once.
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
-from opruntime.ir._refs cimport ARENA, Ref
+from opruntime.ir._refs cimport Ref
 from opruntime.passes._statements cimport Statement
-
-from opruntime.ir.symbolic import hint
+from opruntime.passes._usage cimport Usage, usage_of
 
 GROWTH, SLACK_BYTES = 1.25, 1 << 20
-
-
-cdef double arena_bytes(Buffer buffer) except -1:
-    if buffer.home is not ARENA:
-        return 0
-    return (buffer.count if type(buffer.count) is int else hint(buffer.count)) * buffer.dtype.itemsize
-
-
-@cython.final
-cdef class Lifetime:
-    cdef double size
-    cdef Py_ssize_t birth, death  # among the statements
-    cdef Py_ssize_t last_group  # that needs the buffer, or -1
-
-
-cdef list _lifetimes(list statements):
-    """For each statement, those of the arena's buffers that it touches."""
-    cdef Statement statement
-    cdef Lifetime lifetime
-    cdef Ref ref
-    cdef Py_ssize_t position
-    cdef dict found = {}
-    cdef list touched, result = []
-    for position, statement in enumerate(statements):
-        touched = []
-        result.append(touched)
-        for ref in statement.inputs + statement.outputs:
-            if ref.buffer.home is ARENA:
-                lifetime = found.get(ref.buffer)
-                if lifetime is None:
-                    lifetime = found[ref.buffer] = Lifetime.__new__(Lifetime)
-                    lifetime.size, lifetime.birth = arena_bytes(ref.buffer), position
-                    lifetime.death = lifetime.last_group = -1
-                if lifetime.death != position:
-                    lifetime.death = position
-                    touched.append(lifetime)
-    return result
 
 
 @cython.final
@@ -61,27 +23,24 @@ cdef class MemoryBudget:
     A range has their total and their highest running total, so a change or a peak takes logarithmic time.
     """
 
-    def __cinit__(self, list statements):
-        cdef Lifetime lifetime
-        cdef Py_ssize_t position
+    def __cinit__(self, list statements not None, Usages usages not None):
+        cdef Py_ssize_t index, position
         cdef double live = 0, peak = 0, total = 0
-        self.lifetimes = _lifetimes(statements)
-        for position in range(len(statements)):
-            for lifetime in <list>self.lifetimes[position]:
-                if lifetime.birth == position:
-                    live, total = live + lifetime.size, total + lifetime.size
-            peak = max(peak, live)
-            for lifetime in <list>self.lifetimes[position]:
-                if lifetime.death == position:
-                    live -= lifetime.size
-        self.limit = GROWTH * peak + SLACK_BYTES
-        self.can_be_passed = total > self.limit
-        self.width = 1
-        while self.can_be_passed and self.width <= len(statements):
+        self.statements, self.usages, self.width = statements, usages, 1
+        while self.width <= len(statements):
             self.width *= 2
         self.tree = <Range*>PyMem_Calloc(2 * self.width, sizeof(Range))
         if self.tree == NULL:
             raise MemoryError()
+        for index in range(len(usages.buffers)):  # the tree's memory first serves to find the plain order's peak
+            total += usages.table[index].size
+            self.tree[usages.table[index].birth].total += usages.table[index].size
+            self.tree[usages.table[index].death + 1].total -= usages.table[index].size
+        for position in range(len(statements) + 1):
+            live += self.tree[position].total
+            peak, self.tree[position].total = max(peak, live), 0
+        self.limit = GROWTH * peak + SLACK_BYTES
+        self.can_be_passed = total > self.limit
 
     def __dealloc__(self):
         PyMem_Free(self.tree)
@@ -89,32 +48,36 @@ cdef class MemoryBudget:
     cdef bint allows(self, Py_ssize_t position, Py_ssize_t group) except -1:
         if not self.can_be_passed:
             return True
-        self.count(position, group, 1)
+        self.count(position, group, 1, False)
         cdef double peak = self.peak_from(group)
-        self.count(position, group, -1)
+        self.count(position, group, -1, False)
         return peak <= self.limit
 
     cdef int place(self, Py_ssize_t position, Py_ssize_t group) except -1:
-        cdef Lifetime lifetime
         if self.can_be_passed:
-            self.count(position, group, 1)
-            for lifetime in <list>self.lifetimes[position]:
-                if not 0 <= lifetime.last_group <= group:
-                    lifetime.last_group = group
+            self.count(position, group, 1, True)
 
-    cdef int count(self, Py_ssize_t position, Py_ssize_t group, double sign) except -1:
+    cdef int count(self, Py_ssize_t position, Py_ssize_t group, double sign, bint is_final) except -1:
         """What changes if the statement runs in that group. A buffer is live in all earlier ones until it is born."""
-        cdef Lifetime lifetime
-        cdef Py_ssize_t last
-        for lifetime in <list>self.lifetimes[position]:
-            last = lifetime.last_group
-            if lifetime.birth == position:
+        cdef Statement statement = self.statements[position]
+        cdef Usage* usage
+        cdef Py_ssize_t index, last, inputs = len(statement.inputs)
+        self.visits += 1
+        for index in range(inputs + len(statement.outputs)):
+            ref = statement.inputs[index] if index < inputs else statement.outputs[index - inputs]
+            usage = usage_of(self.usages, (<Ref>ref).buffer)
+            if not usage.size or usage.visit == self.visits:
+                continue
+            usage.visit, last = self.visits, usage.last_group
+            if usage.birth == position:
                 if 0 <= last <= group:  # what only this group needs is never stored
-                    self.add_from(group + (last < group), -sign * lifetime.size)
+                    self.add_from(group + (last < group), -sign * usage.size)
             elif not 0 <= last <= group:
-                self.add_from(group, sign * lifetime.size)
+                self.add_from(group, sign * usage.size)
                 if last >= 0:
-                    self.add_from(last, -sign * lifetime.size)
+                    self.add_from(last, -sign * usage.size)
+            if is_final and not 0 <= last <= group:
+                usage.last_group = group
 
     cdef void add_from(self, Py_ssize_t group, double size) noexcept:
         cdef Py_ssize_t at = self.width + group

@@ -49,6 +49,8 @@ cpdef Ref fresh_like(tuple shape, dtype, list operands):
 cpdef Ref stretched(Ref ref, tuple shape):
     if ref.shape is shape or ref.shape == shape:
         return ref
+    if not ref.shape:
+        return new_ref(ref.buffer, shape, (0,) * len(shape), ref.offset)
     cdef list strides = [0] * (len(shape) - len(ref.shape))
     for axis in range(len(ref.shape)):
         strides.append(0 if ref.shape[axis] == 1 else ref.strides[axis])
@@ -111,7 +113,11 @@ cdef class Placer:
     def _elementwise(self, Node node not None, detail=None):
         cdef Value out = node.outputs[0]
         cdef list inputs = [_ref(self, x) for x in node.operands]
-        cdef list reads = [stretched(ref, out.shape) for ref in inputs]
+        cdef list reads = inputs
+        for ref in inputs:
+            if (<Ref>ref).shape != out.shape:
+                reads = [stretched(each, out.shape) for each in inputs]
+                break
         cdef Ref result = fresh_like(out.shape, out.dtype, reads)
         statement = new_statement(node.primitive.op, node.primitive.name, inputs, [result], detail, node.line)
         self.statements.append(statement.loop_over(reads, result))

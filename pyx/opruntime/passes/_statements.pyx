@@ -11,6 +11,7 @@ from opruntime.ir.symbolic import hint, maximum, minimum
 
 
 @cython.final
+@cython.no_gc
 cdef class Statement:
     """A whole kernel, or, if it has a `shape`, one instruction of a loop over that shape.
 
@@ -67,12 +68,20 @@ cdef Ref _along(Ref ref, tuple shape, list axes):
     return new_ref(ref.buffer, shape, tuple([ref.strides[axis] for axis in axes]), ref.offset)
 
 
+cdef tuple _latest = ((), ())  # a shape and its strides. Neighbouring ops mostly share the one, and so the other
+
+
 cpdef tuple row_major_strides(tuple shape):
+    global _latest
+    if _latest[0] is shape:
+        return _latest[1]
     cdef list strides = [1] * len(shape)
     cdef Py_ssize_t axis
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
-    return tuple(strides)
+    result = tuple(strides)
+    _latest = shape, result
+    return result
 
 
 cpdef list memory_order(Ref ref):

@@ -68,6 +68,16 @@ def nodes_using(list nodes not None, values):
     return [node for node in nodes if _is_any_in(node.operands, values)]
 
 
+def nodes_of(graph, set primitives not None):
+    cdef Node node
+    return [node for node in <list?>graph.nodes if node.primitive in primitives]
+
+
+def operands_of(graph):
+    cdef Node node
+    return [operand for node in <list?>graph.nodes for operand in node.operands]
+
+
 def primitives_of(graph):
     cdef Node node
     return {node.primitive for node in <list?>graph.nodes}

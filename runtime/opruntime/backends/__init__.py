@@ -50,6 +50,8 @@ def bounds(array: Any) -> tuple[int, int]:
     low = high = device_of(array).address(array)
     if array.size == 0:
         return 0, 0
+    if array.flags.c_contiguous:
+        return low, low + array.nbytes
     for size, stride in zip(array.shape, array.strides, strict=True):
         low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
     return low, high + array.itemsize

@@ -42,7 +42,7 @@ from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.host.library import name_of
-from opruntime.passes._walks import primitives_of, unlink
+from opruntime.passes._walks import operands_of, primitives_of, unlink
 from opruntime.passes.simplify import drop_dead_work
 from opruntime.primitives.dispatch import state, without_collection
 from opruntime.primitives.views import repeats_elements
@@ -308,7 +308,7 @@ def _spelled(function: Any) -> str:
 def _choose_inputs(trace: BlockTrace, graph: Graph, *, keep_arguments: bool) -> None:
     """Drop the inputs that nothing uses, and put the arguments first."""
     arguments = {value for value, source in trace.sources.items() if source.place.is_argument}
-    used = {operand for node in graph.nodes for operand in node.operands}
+    used = {given.value for given in graph.inputs}.intersection(operands_of(graph))
     used.update(graph.outputs, graph.writes, graph.writes.values(), arguments if keep_arguments else ())
     graph.inputs = sorted((x for x in graph.inputs if x.value in used), key=lambda x: x.value not in arguments)
 

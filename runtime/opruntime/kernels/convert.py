@@ -15,7 +15,7 @@ from opruntime.ir.kernel import Home, Instruction, Jump, KernelSpec, Level, Loop
 from opruntime.passes._fusion import fuse
 from opruntime.passes._loops import kernel_specs
 from opruntime.passes._recomputation import recompute_cheap_values
-from opruntime.passes._walks import primitives_of
+from opruntime.passes._walks import nodes_of, primitives_of
 from opruntime.passes.buffers import Check, LoweredGraph, assign_buffers
 from opruntime.passes.early_checks import check_before_writing
 from opruntime.passes.epilogues import fuse_epilogues
@@ -51,9 +51,9 @@ def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tu
 
 def _may_hold_attention(graph: Graph, shortest: int) -> bool:
     """Whether products take and give something of the shape of a maximum's operand, which is large enough."""
-    shapes = {node.operands[0].shape for node in graph.nodes if node.primitive is REDUCTIONS["maximum"]}
+    shapes = {node.operands[0].shape for node in nodes_of(graph, {REDUCTIONS["maximum"]})}
     peaked = {shape for shape in shapes if all(type(size) is not int or size >= shortest for size in shape[-2:])}
-    products = [node for node in graph.nodes if node.primitive is MATMUL] if peaked else []
+    products = nodes_of(graph, {MATMUL}) if peaked else []
     return bool(peaked & {node.operands[0].shape for node in products} & {node.outputs[0].shape for node in products})
 
 

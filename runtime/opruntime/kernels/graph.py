@@ -7,7 +7,7 @@ from opruntime.backends._slots import SizeTable
 from opruntime.backends.base import Array, Fault, KernelMod
 from opruntime.errors import AssumptionFailed, TraceError, at_line
 from opruntime.ir.graph import Graph
-from opruntime.ir.kernel import KernelSpec, Ref
+from opruntime.ir.kernel import Home, KernelSpec, Ref
 from opruntime.ir.symbolic import Expr, Symbol, traced_value
 from opruntime.kernels._runtime_info import cache_graph_op_runtime_info
 from opruntime.kernels.arena import Arena
@@ -107,12 +107,18 @@ class KernelGraph:
             kernel = KernelMod() if spec.is_host else next(kernels)
             if kernel.work != 0:
                 node = own_nodes.get(spec) or KernelNode(op_name(spec), f"kernel{len(self._nodes)}", spec.line)
-                kernel.launches[:0] = map(device.zero_fill, kernel.zeroed)
+                if kernel.zeroed:
+                    kernel.launches[:0] = map(device.zero_fill, kernel.zeroed)
                 node.spec, node.kernel = spec, kernel
                 self._nodes.append(node)
         if any(spec.op == "jump" or spec.names == ["read_size"] for spec in specs):
             self._leave_less_to_host(lowered.inputs)
-        writers = {ref.buffer: NodeOutput(n, i) for n in self._nodes for i, ref in enumerate(n.spec.outputs)}
+        writers = {
+            ref.buffer: NodeOutput(node, index)
+            for node in self._nodes
+            for index, ref in enumerate(node.spec.outputs)
+            if ref.buffer.home is Home.RESULT
+        }
         self.outputs = [writers[ref.buffer] for ref in self._results if ref.buffer in writers]
         return self._inputs + self._nodes
 

@@ -1,6 +1,7 @@
 """The nodes of a kernel graph."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opruntime.backends.base import KernelMod
@@ -55,5 +56,10 @@ class NodeOutput(NamedTuple):
 
 def op_name(spec: KernelSpec) -> str:
     """As in "matmul", "tanh" or "fused(add, tanh)"."""
-    names = [name for name in dict.fromkeys(spec.names) if name != "copy"] or ["copy"]
+    return _joined(tuple(spec.names))
+
+
+@lru_cache(maxsize=256)
+def _joined(given: tuple[str, ...]) -> str:
+    names = [name for name in dict.fromkeys(given) if name != "copy"] or ["copy"]
     return names[0] if len(names) == 1 else f"fused({', '.join(names)})"

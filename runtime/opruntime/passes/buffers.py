@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.backends.base import Device
 from opruntime.errors import Line
-from opruntime.ir.graph import Graph, Node, Value
+from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import Layout, channels_last, inverse_permutation
 from opruntime.ir.symbolic import hint, product
@@ -18,6 +18,7 @@ from opruntime.passes._placing import fresh_image as _fresh_image
 from opruntime.passes._placing import fresh_like as fresh_like
 from opruntime.passes._placing import is_image as _is_image
 from opruntime.passes._placing import stretched as _stretched
+from opruntime.passes._walks import nodes_of, primitives_of
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
     COMPUTED,
@@ -75,12 +76,16 @@ def _result_orders(graph: Graph) -> dict[Value, list[int]]:
     """For the arrays that updates build into a transposed result: the order of axes that needs no copy at the end."""
     orders: dict[Value, list[int]] = {}
     outputs = set(graph.outputs)
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes_of(graph, {TRANSPOSE, UPDATE})):
         if node.primitive is TRANSPOSE and node.outputs[0] in outputs:
             orders[node.operands[0]] = list(node.attributes[0])
         elif node.primitive is UPDATE and node.outputs[0] in orders:
             orders |= {x: orders[node.outputs[0]] for x in node.operands if x.ndim == node.outputs[0].ndim}
     return orders
+
+
+def _may_fail(primitive: Primitive) -> bool:
+    return primitive.assumes or isinstance(primitive, Opaque) or primitive is CHECK_INDEX
 
 
 def _last_failure(nodes: Sequence[Node]) -> int:
@@ -90,7 +95,7 @@ def _last_failure(nodes: Sequence[Node]) -> int:
         if isinstance(primitive, Branch):
             if any(_last_failure(side.nodes) >= 0 for side in primitive.subgraphs):
                 return position
-        elif primitive.assumes or isinstance(primitive, Opaque) or primitive is CHECK_INDEX:
+        elif _may_fail(primitive):
             return position
     return -1
 
@@ -125,14 +130,16 @@ class _Assigner(Placer):
             self.lowered.inputs.append(self.refs[value])
         self.scratch = {self.refs[value].buffer for value in graph.writes} if places else set()
         # A call that fails starts again, so until this node the caller's memory is written only if that can be undone.
-        self.last_failure = _last_failure(graph.nodes) if graph.writes else -1
+        self.last_failure = (
+            _last_failure(graph.nodes) if graph.writes and any(map(_may_fail, primitives_of(graph))) else -1
+        )
         self.committed = self._committed_values()
         self.result_orders = _result_orders(graph)
 
     def _committed_values(self) -> dict[Value, Ref]:
         """The values that may go straight into the caller's memory, each with its place there."""
         committed: dict[Value, Ref] = {}
-        for node in reversed(self.graph.nodes if self.graph.writes else ()):
+        for node in reversed(nodes_of(self.graph, {COMMIT, RESHAPE, TRANSPOSE, IDENTITY}) if self.graph.writes else ()):
             primitive = node.primitive
             if primitive is COMMIT and node.attributes[0] in self.graph.writes:
                 committed[node.outputs[0]] = committed[node.operands[0]] = self.refs[node.attributes[0]]

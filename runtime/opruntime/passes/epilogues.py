@@ -6,6 +6,7 @@ import numpy as np
 
 from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.symbolic import Shape
+from opruntime.passes._walks import primitives_of
 from opruntime.passes.rewriting import is_plus_zero, node_for, use_counts
 from opruntime.primitives.elementwise import Ufunc, add
 from opruntime.primitives.matmul import MATMUL
@@ -26,7 +27,7 @@ GEMM = _Gemm()
 
 def fuse_epilogues(graph: Graph, everything: bool) -> Graph:
     """Unless `everything`, only addends of the product's own shape."""
-    if not any(node.primitive is MATMUL for node in graph.nodes):
+    if MATMUL not in primitives_of(graph):
         return graph
     return replace(graph, nodes=_Fuser(graph, everything).run())
 

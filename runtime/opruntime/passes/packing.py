@@ -40,15 +40,19 @@ def _sharers(specs: list[KernelSpec]) -> list[tuple[int, list[KernelSpec]]]:
     groups: dict[tuple[Any, ...], tuple[int, list[KernelSpec]]] = {}
     changes: dict[Buffer, int] = {}  # when each was last written
     last_jump = -1
+    open_loops: list[int] = []
+    beginning = {start: at for at, (start, _) in enumerate(loops)}
     for position, spec in enumerate(specs):
+        if spec.op == "jump":
+            open_loops = [at for at in open_loops if position < loops[at][1]]
+            open_loops += [beginning[position]] if position in beginning else []
         if spec.op == "matmul" and spec.outputs[0].strides[-1] == 1 and hint(spec.outputs[0].shape[-2]) >= _FEWEST_ROWS:
             b = spec.inputs[1]
             if b.buffer.home is not Home.CONSTANT:  # which the back end packs ahead of time
-                pairs = zip(loops, written, strict=True)
-                starts = (start for (start, end), own in pairs if start < position < end and b.buffer not in own)
-                start = next(starts, position)
+                around = [at for at in open_loops if b.buffer not in written[at]]
+                start = loops[around[0]][0] if around else position
                 scope = (start,) if start < position else (last_jump, changes.get(b.buffer))
-                groups.setdefault((b.buffer, *b.layout, scope), (start, []))[1].append(spec)
+                groups.setdefault((b, scope), (start, []))[1].append(spec)
         last_jump = position if spec.op == "jump" else last_jump
         for ref in spec.outputs:
             changes[ref.buffer] = position

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.graph import Graph, Node, Primitive, Value
+from opruntime.passes._walks import operands_of
 
 
 def use_counts(graph: Graph) -> Counter[Value]:
-    return Counter([*[x for node in graph.nodes for x in node.operands], *graph.outputs, *graph.writes.values()])
+    return Counter([*operands_of(graph), *graph.outputs, *graph.writes.values()])
 
 
 def node_for(

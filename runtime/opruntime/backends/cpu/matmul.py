@@ -4,8 +4,6 @@ import ctypes
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu import memory
 from opruntime.backends.cpu._binding import address
@@ -49,7 +47,7 @@ def pack_kernel(spec: KernelSpec) -> KernelMod:
 
 def matmul_kernel(spec: KernelSpec) -> KernelMod:
     (a, b, *addends), (c,), (relu,) = spec.inputs, spec.outputs, spec.attributes
-    if c.dtype not in (np.float32, np.float64):
+    if c.dtype.char not in "fd":
         raise TypeError(f"matmul: the CPU has no kernel for {c.dtype}")
     packed = _packed_weights(b, c)
     panels: Size | Ref = address(packed.panels) if packed else 0
