@@ -142,7 +142,7 @@ def jax_jit(work: Workload, device: str) -> Step:
     return step
 
 
-def torch_loss(work: Workload) -> Callable[..., Array]:
+def torch_loss(work: Workload, compiled: bool = False) -> Callable[..., Array]:
     """The workload's loss on PyTorch's fused operators."""
     import torch
     from torch.nn import functional as nn
@@ -163,11 +163,15 @@ def torch_loss(work: Workload) -> Callable[..., Array]:
         surprise = nn.binary_cross_entropy_with_logits(logits, x, reduction="sum")
         return (surprise - 0.5 * (1 + log_variance - mean * mean - log_variance.exp()).sum()) / len(x)
 
+    cells = torch.lstm if work.loss is workloads.lstm_loss else torch.gru
+    if compiled:
+        cells = torch.compiler.disable(partial(cells))  # as `torch.compile` does with the modules that call these
+
     def recurrent(p: Params, x: Array, y: Array) -> Array:
         zero = x.new_zeros(1, len(x), len(p["wh"]))
         weights = [p["wx"].T.contiguous(), p["wh"].T.contiguous(), p["b"], torch.zeros_like(p["b"])]
-        layer, start = (torch.lstm, (zero, zero)) if work.loss is workloads.lstm_loss else (torch.gru, zero)
-        return nn.cross_entropy(layer(x, start, weights, True, 1, 0.0, True, False, True)[1][0] @ p["out"], y)
+        start = (zero, zero) if work.loss is workloads.lstm_loss else zero
+        return nn.cross_entropy(cells(x, start, weights, True, 1, 0.0, True, False, True)[1][0] @ p["out"], y)
 
     def gpt(p: Params, tokens: Array, mask: Array, y: Array) -> Array:
         x = nn.embedding(tokens, p["embed"]) + p["position"][: tokens.shape[1]]
@@ -190,7 +194,7 @@ def torch_eager(work: Workload, device: str, compiled: bool = False) -> Step:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = work.tf32
     params = {name: torch.tensor(p, device=device, requires_grad=True) for name, p in work.params.items()}
     adam = torch.optim.Adam(params.values(), RATE, (BETA1, BETA2), EPSILON, fused=True)
-    loss_of = torch_loss(work)
+    loss_of = torch_loss(work, compiled)
     if compiled:
         loss_of = torch.compile(loss_of, mode=None if device == "cpu" else "reduce-overhead")
 

@@ -24,6 +24,7 @@ Runs = dict[str, list[float]]  # "first", "step" and "loss", one of each for eve
 TARGETS = {"mlp_tiny": 13, "mlp_small": 4, "mlp_large": 1.2, "lstm": 4, "gpt": 3.5, "ragged": 3}
 OTHER_TARGET = 2
 LOSS_TOLERANCE, TF32_LOSS_TOLERANCE = 1e-4, 1e-2
+LEFT_OUT = {("ragged", "jax.jit")}  # unless `--only` names it, since it compiles for every length, for minutes in all
 RACED = REAL_SIZE | WORKLOADS
 
 
@@ -72,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(RACED)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=12, help="the seconds beyond which a run is not repeated")
     parser.add_argument("--json", type=Path, help="where to save the results")
@@ -88,9 +89,10 @@ def main() -> None:
     results: dict[str, dict[str, Runs]] = {}
     is_sound = True
     for workload in options.workloads:
-        runs: dict[str, Runs] = {contender: {} for contender in options.only}
+        names = options.only or [name for name in CONTENDERS if (workload, name) not in LEFT_OUT]
+        runs: dict[str, Runs] = {contender: {} for contender in names}
         done = set()
-        for contender in options.only * options.rounds:
+        for contender in names * options.rounds:
             if contender in done:
                 continue
             start = time.perf_counter()

@@ -47,6 +47,17 @@ void ufunc_without_scalars(const Step& step, const Frame& frame, Extent extent) 
     });
 }
 
+// A power that decays, such as Adam's `beta ** t`, soon underflows, and NumPy's loop then takes many times as long.
+template <class T>
+void power(const Step& step, const Frame& frame, Extent extent) {
+    constexpr T kUnderflow = sizeof(T) == 4 ? 110 : 750;  // exp of its negative rounds to 0, and log(x) <= x - 1
+    if (extent.outer == 1 && extent.inner == 1) {
+        const T x = *frame.views[step.views[0]].line<T>(0), y = *frame.views[step.views[1]].line<T>(0);
+        if (0 < x && x < 1 && y * (1 - x) > kUnderflow) return void(*frame.views[step.views[2]].line<T>(0) = 0);
+    }
+    ufunc<3>(step, frame, extent);
+}
+
 }  // namespace
 
 OPRUNTIME_ROUTINE(ufunc_1) { ufunc<2>(step, frame, extent); }
@@ -55,6 +66,8 @@ OPRUNTIME_ROUTINE(ufunc_without_scalars_1) { ufunc_without_scalars<uint8_t>(step
 OPRUNTIME_ROUTINE(ufunc_without_scalars_2) { ufunc_without_scalars<uint16_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(ufunc_without_scalars_4) { ufunc_without_scalars<uint32_t>(step, frame, extent); }
 OPRUNTIME_ROUTINE(ufunc_without_scalars_8) { ufunc_without_scalars<uint64_t>(step, frame, extent); }
+OPRUNTIME_ROUTINE(power_float32) { power<float>(step, frame, extent); }
+OPRUNTIME_ROUTINE(power_float64) { power<double>(step, frame, extent); }
 
 // An inner loop reduces when its first argument is also its result.
 OPRUNTIME_ROUTINE(fold_ufunc) {

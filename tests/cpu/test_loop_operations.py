@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
+import opruntime as rt
 from opruntime.backends.base import Fault
 from opruntime.ir.kernel import Level
 from support.loops import LoopBuilder
@@ -220,3 +221,13 @@ def test_no_floating_point_flag_reaches_numpy():
         for operation in (lambda: np.ones(3) + 1, lambda: np.float64(1) * 2, lambda: np.ones(3).astype(np.float32)):
             builder.run()
             assert np.all(operation() >= 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_scalar_power_has_numpys_bits_as_it_underflows(dtype):
+    step = rt.jit(lambda x, y: x**y)
+    for base in (1e-30, 0.5, 0.9, 0.999, 1, 1.1, -0.5, 0, np.nan):
+        for exponent in (*np.geomspace(1, 2e6, 150).round(), np.inf, -5000, np.nan):
+            x, y = np.array(base, dtype), np.array(exponent, dtype)
+            with np.errstate(all="ignore"):
+                np.testing.assert_equal(step(x, y), np.power(x[None], y[None])[0])

@@ -91,6 +91,8 @@ def routine(op: str, dtypes: tuple[np.dtype[Any], ...], detail: Any) -> Routine:
     if op in _SLOW_WITH_SCALARS and dtypes[0].itemsize == dtypes[1].itemsize <= 8:
         function = library.kernel(f"loop_ufunc_without_scalars_{dtypes[0].itemsize}")
         return Routine(function, inner_loop(getattr(np, op), dtypes))
+    if op == "power" and result in CHAIN_FLOATS:
+        return Routine(library.kernel(f"loop_power_{result.name}"), inner_loop(np.power, dtypes))
     if op != "fold":
         return Routine(library.kernel(f"loop_ufunc_{len(dtypes) - 1}"), inner_loop(getattr(np, op), dtypes))
     if dtypes[0] != result:
