@@ -47,4 +47,5 @@ def test_a_shared_weight_is_packed_once(program, rows):
     for sign in (1, -1, 1):
         x, w = rng.random((rows, WIDTH), np.float32) * sign, rng.standard_normal((WIDTH, WIDTH), np.float32) / 16
         np.testing.assert_allclose(step(x, w.copy()), program(x, w.copy()), atol=1e-4)
-    assert [node.op for node in step.graph(x, w).execution_order].count("pack") == PACKS[program]
+    nodes = [part for node in step.graph(x, w).execution_order for part in node.parts or [node]]
+    assert [node.op for node in nodes].count("pack") == PACKS[program]
