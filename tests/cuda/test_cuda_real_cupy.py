@@ -64,8 +64,8 @@ def test_the_simulated_cupy_invents_nothing(real_cupy, driver):
 
 @pytest.mark.parametrize(("capability", "start"), [(80, b"\x7fELF"), (990, b"//")])
 def test_nvrtc_gives_a_cubin_or_for_an_unknown_gpu_ptx(driver, capability, start, tmp_path, monkeypatch):
+    from opruntime.backends.cuda._staging import COPY_SPANS
     from opruntime.backends.cuda.compiler import Compiler
-    from opruntime.backends.cuda.staging import COPY_SPANS
 
     monkeypatch.setenv("OPRUNTIME_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(

@@ -156,22 +156,16 @@ def test_arrays_of_more_than_four_billion_elements(cuda):
     assert [result.tolist() for result in ends(x, np.array([0, -2, -1]))] == [[0, 1, 9], 9, [1, 1, 9]]
 
 
-def test_a_steady_call_skips_the_binding_but_follows_every_change_of_array(cuda, monkeypatch):
+def test_a_steady_call_follows_every_change_of_array(cuda):
     def advance(total, x, w):
         total += x
         return (x - x.max())[::-1].cumsum() * w, total[:0], total.sum()
 
-    function, w, long_ways = rt.jit(advance), cuda.ones(20_000), []
-    from opruntime.backends.cuda.binding import CudaBinding
-
-    enter = CudaBinding.enter
-    monkeypatch.setattr(CudaBinding, "enter", lambda *given: long_ways.append(1) or enter(*given))
+    function, w = rt.jit(advance), cuda.ones(20_000)
     kept = []
     for number, where in enumerate(["cuda"] * 5 + ["cpu"] * 3 + ["cuda"] * 3):
         total, x = np.full(20_000, 1.0 + number), (np.arange(20_000.0) % (3 + number))[::-1]
         w = cuda.full(20_000, 2.0) if number == 8 else w
         given = to_device(total, "cuda"), to_device(x, where), w
-        long_ways.clear()
         kept.append((given, function(*given)))
         np.testing.assert_equal(to_host((kept[-1][1], given[0])), (advance(total, x, to_host(w)), total))
-        assert bool(long_ways) == (number in (0, 1, 5, 6, 8)), number

@@ -78,7 +78,7 @@ class SpecRunner:
             stream.launch(launch.function, arguments)
 
     def __call__(self, *arrays):
-        self.binding.enter(arrays)
+        self.binding.enter(list(arrays))
         try:
             for index, ref in enumerate(self.results):
                 self.binding.place_result(index, ref.shape)

@@ -18,6 +18,10 @@ from opruntime.errors import AssumptionFailed
 cdef enum:
     KEPT_SHAPES = 128
 
+ctypedef fused Binding:  # so that the CPU's is called directly
+    CpuBinding
+    object
+
 
 cdef int _keep(dict entries, key, entry) except -1:
     entries[key] = entry
@@ -63,7 +67,7 @@ cdef class Placement:
     cdef SizeTable sizes
     cdef int64_t[::1] numbers
 
-    def __init__(self, list slots, SizeTable sizes not None, list positions, tuple results=(), int64_t bytes=0):
+    def __init__(self, list slots, SizeTable sizes not None, list positions, tuple results, int64_t bytes):
         cdef DeviceAddress slot
         self.slots, self.sizes, self.positions, self.results, self.bytes = slots, sizes, positions, results, bytes
         numbers = [0]
@@ -71,12 +75,12 @@ cdef class Placement:
             numbers += (slot.ptr, slot.size, slot.arena_offset)
         self.numbers = array("q", numbers + [sizes.at(position) for position in positions])
 
-    cdef int restore(self, bint with_bound_slots) except -1:
+    cdef int restore(self) except -1:
         cdef int64_t* number = &self.numbers[0] + 1
         cdef DeviceAddress slot
         for item in self.slots:
             slot = <DeviceAddress>item
-            if with_bound_slots or not slot.rebound_each_call:
+            if not slot.rebound_each_call:
                 slot.ptr = number[0]
             slot.size, slot.arena_offset = number[1], number[2]
             number += 3
@@ -104,7 +108,7 @@ cdef class Placements(ShapeCache):
     @cython.final
     cdef int restore(self, Placement placement) except -1:
         if placement is not self.current:
-            placement.restore(False)
+            placement.restore()
             self.current = placement
 
 
@@ -132,9 +136,8 @@ cdef class Route:
 
     cdef void* replayer
     cdef tuple parameters
-    cdef Placement placement, bound
+    cdef Placement placement
     cdef list steps  # for each segment, unless late sizes decide it
-    cdef object steady_run  # on a GPU; it leaves the inputs and results where `bound` says
 
 
 @cython.final
@@ -160,13 +163,9 @@ cdef class Replayer:
             route = _find_route(self, parameters)
         self.has_exchanged = False
         try:
-            if self.cpu is None:
-                return _run_on_gpu(self, executor, arrays, route)
-            self.cpu.enter(arrays)
-            for result in route.placement.results:
-                self.cpu.place_result((<tuple>result)[0], <tuple>(<tuple>result)[1])
-            _run_segments(self, executor, route)
-            return self.cpu.leave()
+            if self.cpu is not None:
+                return _run[CpuBinding](self, self.cpu, executor, arrays, route)
+            return _run[object](self, self.binding, executor, arrays, route)
         except BaseException as error:
             for undo in executor.graph.undoers:
                 undo()
@@ -198,27 +197,12 @@ cdef Route _find_route(Replayer replayer, tuple parameters):
     return route
 
 
-cdef list _run_on_gpu(Replayer replayer, executor, list arrays, Route route):
-    if route.steady_run is not None and (results := route.steady_run(arrays)) is not None:
-        route.bound.restore(True)
-        return results
-    binding = replayer.binding
-    binding.enter(arrays)
-    for index, shape in route.placement.results:
-        binding.place_result(index, shape)
-    _run_segments(replayer, executor, route)
-    if replayer.waits:
-        binding.wait()
-    results = binding.leave()
-    if len(route.steps) == 1 and replayer.keeps_routes:
-        route.steady_run = binding.steady_run(route.steps[0], [shape for _, shape in route.placement.results])
-        route.bound = Placement(binding.slots, route.placement.sizes, []) if route.steady_run else None
-    return results
-
-
-cdef int _run_segments(Replayer replayer, executor, Route route) except -1:
+cdef list _run(Replayer replayer, Binding binding, executor, list arrays, Route route):
     cdef Py_ssize_t position = 0
     cdef Segment segment
+    binding.enter(arrays)
+    for result in route.placement.results:
+        binding.place_result((<tuple>result)[0], <tuple>(<tuple>result)[1])
     while position < len(route.steps):
         segment, step = <Segment>replayer.segments[position], route.steps[position]
         replayer.has_exchanged |= segment.exchanges
@@ -236,3 +220,6 @@ cdef int _run_segments(Replayer replayer, executor, Route route) except -1:
         elif step():
             position = segment.target
         position += 1
+    if Binding is not CpuBinding and replayer.waits:  # on the CPU, a launch that faults has raised already
+        binding.wait()
+    return binding.leave()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends._slots import DeviceAddress
-from opruntime.backends.base import Array, Device, KernelMod, Launch
+from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch
 from opruntime.backends.cpu import indexing, journals, library, memory, numpy_routines, sizes
 from opruntime.backends.cpu._binding import CpuBinding, address, view
 from opruntime.backends.cpu._tape import JUMP
@@ -100,7 +100,7 @@ class CpuDevice(Device):
 
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
-    ) -> CpuBinding:
+    ) -> Binding:
         return CpuBinding(inputs, results, library.kernel("set_sharing"))
 
     def upload(self, array: Array) -> Array:

@@ -21,9 +21,9 @@ from opruntime.backends.cuda import (
     scan,
     sorting,
 )
-from opruntime.backends.cuda.binding import CudaBinding
+from opruntime.backends.cuda._binding import CudaBinding
+from opruntime.backends.cuda._staging import COPY_SPANS
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.staging import COPY_SPANS
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
 from opruntime.errors import DeviceError, at_line
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref

@@ -1,6 +1,0 @@
-from collections.abc import Sequence
-from typing import Any
-
-class Addresses:
-    def __init__(self, arrays: Sequence[Any], positions: list[int]) -> None: ...
-    def hold_for(self, arrays: Sequence[Any]) -> bool: ...

@@ -1,0 +1,3 @@
+from opruntime.backends.cuda.kernel import Kernel
+
+COPY_SPANS: Kernel
