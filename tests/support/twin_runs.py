@@ -22,7 +22,7 @@ import opruntime as rt
 
 _WORLD_FILE = Path(__file__).with_name("python_world.py")
 _WORLD = compile(_WORLD_FILE.read_text(), str(_WORLD_FILE), "exec")
-_IMPORTED = {"__name__", "__doc__", "__builtins__"} | {  # both runs have the same ones
+_IMPORTED = {"__name__", "__doc__", "__builtins__", "__warningregistry__"} | {  # both runs have the same ones
     alias.asname or alias.name
     for node in ast.parse(_WORLD_FILE.read_text()).body
     if isinstance(node, ast.Import | ast.ImportFrom)

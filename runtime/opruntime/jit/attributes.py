@@ -25,6 +25,7 @@ from opruntime.jit.containers import constant, item, items, place_of, real_type,
 from opruntime.jit.draws import is_generator
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
+from opruntime.jit.matrices import Matrix
 from opruntime.jit.operands import cell_contents, for_rule, taking_self, variables_of
 from opruntime.jit.packages import ARRAY_LIBRARIES
 from opruntime.jit.places import Place, Stop
@@ -92,7 +93,7 @@ def generic_get(t: Tracer, owner: Any, name: Any) -> Any:
 
 def _find(t: Tracer, owner: Any, name: str) -> Any:
     kind = real_type(owner)
-    if name == "__class__" and (kind in (Tensor, Symbolic) or kind in STAND_INS):
+    if name == "__class__" and (kind in (Tensor, Symbolic, Matrix) or kind in STAND_INS):
         return t.type_of(owner)
     if kind is Symbolic and name in ("real", "numerator") and owner.__class__ is not bool:
         return owner

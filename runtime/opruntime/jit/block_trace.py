@@ -75,7 +75,7 @@ class BlockTrace(Trace):
         self.symbols = Symbols(self.script, history, static)
         self.history, self.library_shapes_vary = history, history.has_failed
         self.sources: dict[Any, Source] = {}
-        self.places: dict[int, tuple[Tensor, Place]] = {}  # by the id of the tensor that stands for each
+        self.places: dict[int, tuple[Any, Place]] = {}  # by the id of the tensor or matrix that stands for each
         self.takes_tensors = False
         self.starts_call = True  # or else its arguments are what the frames hold after a host node
         self.writes = 0

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.jit import attributes, built_ins, draws, object_arrays, polyfills, reports  # noqa: F401 - the handlers
+from opruntime.jit import attributes, built_ins, draws, matrices, object_arrays, polyfills, reports  # noqa: F401 - the handlers
 from opruntime.jit._steps import ABSENT, is_generic_access, lookup
 from opruntime.jit.bytecode import decoded
 from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NULL, Frame, Generator
 from opruntime.jit.libraries import rule_for_call
+from opruntime.jit.matrices import Matrix
 from opruntime.jit.methods import call_method
 from opruntime.jit.operands import (
     Opening,
@@ -250,6 +251,9 @@ class CallTracer(Tracer):
             return self.unbuildable(self.finished_call(polyfills.Broadcast, arguments))
         if function is np.broadcast_shapes and is_plain(shapes := [for_rule(self, x) for x in arguments]):
             return compute(self, function, shapes, keywords)  # steps ask it whether shapes fit, and catch its error
+        for argument in arguments:
+            if type(argument) is Matrix or (type(argument) is Place and type(argument.value) is np.matrix):
+                return self._on_matrices(function, arguments, keywords)
         if (rule := rule_for_call(function)) is None:
             if package_of(function) == "scipy":
                 leave_to_numpy(self, function, arguments, keywords)
@@ -272,6 +276,24 @@ class CallTracer(Tracer):
         if function in _GIVE_A_PYTHON_BOOL and self.may_stop and type(result) is Tensor:
             return self.call(bool, [result]) if is_constant(result) else number_in(self, result, bool)
         return result
+
+    def _on_matrices(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if not any(type(self.value(argument)) is Matrix for argument in arguments) or state.tapes:
+            raise Stop("a matrix given to NumPy")
+        if function in matrices.CALL_METHODS and type(self.value(arguments[0])) is Matrix:
+            return self.call(
+                self.script.constant(getattr(Matrix, matrices.CALL_METHODS[function])), arguments, keywords
+            )
+        is_elementwise = (
+            type(function) is np.ufunc
+            and not function.signature
+            and (function.nin, function.nout) == (len(arguments), 1)
+        )
+        if keywords or not (is_elementwise or function in matrices.GIVE_MATRICES or function in matrices.GIVE_ARRAYS):
+            raise Stop("a matrix given to NumPy")
+        return self.call(
+            matrices.on_arrays if function in matrices.GIVE_ARRAYS else matrices.applied, [function, *arguments]
+        )
 
     def _on_arrays(self, rule: Any, arguments: Arguments, keywords: Keywords, *, first_as_array: bool = False) -> Any:
         given = [for_rule(self, x, as_array=first_as_array and not index) for index, x in enumerate(arguments)]
@@ -374,6 +396,20 @@ def _exit_autocast(t: Tracer, block: Any, *error: Any) -> None:
     if not t.autocasts:
         raise Stop
     _, state.autocast = t.autocasts.pop()
+
+
+@handles(np.asmatrix)
+def _as_matrix(t: Tracer, data: Any, /) -> Any:
+    if type(data := t.value(data)) is Matrix:
+        return data
+    is_plain_numpy = t.trace.device.name == "cpu" and not (state.tapes or t.trace.takes_tensors)
+    array = t.value(t.call(np.asarray, [data])) if is_plain_numpy and type(data) is not str else None
+    if type(array) is not Tensor or array.ndim > 2:
+        raise Stop("a call of asmatrix")
+    return t.made(matrices.standing_for(t.natively(array.__getitem__, [(*[None] * (2 - array.ndim), ...)])))
+
+
+handles(np.matrix)(lambda t, data, /: _as_matrix(t, t.call(np.array, [for_rule(t, data, as_array=True)])))
 
 
 @handles(np.isscalar)

@@ -23,4 +23,4 @@ def gain_of(block: Block, graph: Graph, operations: int, numpy_time: int, values
     if block.executor is not None:
         replay += _GRAPH + _INPUT * len(block.inputs) + _OUTPUT * len(graph.outputs)
         replay += _LAUNCH * len(block.executor.graph.execution_order)
-    return plain - replay
+    return plain - replay * 8 // 7  # in doubt, plain Python is the safer

@@ -23,6 +23,7 @@ from opruntime.jit.containers import (
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, NULL
+from opruntime.jit.matrices import Matrix
 from opruntime.jit.packages import package_of
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Bound, Closure, Range, Setting
@@ -247,7 +248,7 @@ class Opening:
             return self._function(item, depth) if type(item) is Place else item
         if (is_ours and getattr(kind, "is_sealed", False)) or kind is frozenset:
             return pinned(t, item) if type(item) is Place else item
-        if kind in (str, Range, slice):
+        if kind in (str, Range, slice, Matrix):
             return for_rule(t, item)
         if type(item) is MethodType:  # of an object that opruntime has made
             return MethodType(item.__func__, self.of(item.__self__, depth))

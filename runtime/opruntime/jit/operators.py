@@ -29,6 +29,7 @@ from opruntime.jit.containers import (
     subscript,
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
+from opruntime.jit.matrices import Matrix
 from opruntime.jit.operands import compute, for_rule, is_constant, taking_self
 from opruntime.jit.places import Place, Stop
 from opruntime.jit.stand_ins import STAND_INS, Range, Text, View
@@ -305,6 +306,10 @@ def _length(t: Tracer, item: Any) -> Any:
     return compute(t, len, [item])
 
 
+def _as_base(t: Tracer, item: Any) -> Any:
+    return item.A if type(item := t.value(item)) is Matrix else item
+
+
 def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: Any) -> Any:
     owner = t.value(owner)
     kind, name = real_type(owner), f"__{function.__name__}__"
@@ -313,7 +318,8 @@ def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: An
     if issubclass(kind, Overrides) and function is not operator.contains:
         key = t.value(key)
         is_tuple = real_type(key) is tuple
-        parts = [for_rule(t, part, as_array=True) for part in (items(t, key) if is_tuple else [key])]
+        parts = [for_rule(t, _as_base(t, part), as_array=True) for part in (items(t, key) if is_tuple else [key])]
+        rest = tuple([_as_base(t, part) for part in rest])
         return t.natively(function, [owner, tuple(parts) if is_tuple else parts[0], *[for_rule(t, x) for x in rest]])
     if id(owner) in libraries.INDEXERS and function is operator.getitem:
         return t.natively(libraries.indexed, [owner, for_rule(t, key)])

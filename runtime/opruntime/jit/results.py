@@ -16,6 +16,7 @@ from opruntime.jit.array_results import ArrayResults
 from opruntime.jit.containers import CONTAINERS
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import Generator
+from opruntime.jit.matrices import Matrix
 from opruntime.jit.operands import slots_of
 from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
 from opruntime.jit.places import Place, RunPlainly, Unbuildable
@@ -135,6 +136,8 @@ class Results:
             return _method, item.function, item.owner
         if kind is MethodType:
             return MethodType, item.__func__, item.__self__
+        if kind is Matrix:
+            return np.ndarray.view, item.A, np.matrix
         if kind is View:
             return item.method, item.mapping
         if kind is ObjectVector:

@@ -39,6 +39,7 @@ from opruntime.jit.block_trace import BlockTrace, is_traceable
 from opruntime.jit.heap import Heap
 from opruntime.jit.interpreter import NO_KEYWORDS, Frame, Generator, Interpreter, Raised
 from opruntime.jit.libraries import INDEXERS, is_array_function
+from opruntime.jit.matrices import Matrix, standing_for
 from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
 from opruntime.jit.places import Place, Stop, Unbuildable
 from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Cursor, Either, Range, Unknown
@@ -272,6 +273,10 @@ class Tracer(Operations, Interpreter):
             return first.shown
         if kind is Tensor:
             return self.trace.tensor(place)
+        if kind is np.matrix and type(array := self.value(self.derived(np.asarray, [place]))) is Tensor:
+            matrix = standing_for(array)
+            self.trace.places[id(matrix)] = matrix, place
+            return matrix
         return self.trace.array(place) if is_array(item) and is_traceable(item) else place
 
     def _first(self, place: Place) -> Place:
@@ -308,6 +313,8 @@ class Tracer(Operations, Interpreter):
             return Tensor if is_eager else item._apparent_type()
         if kind in WRAPPERS:
             return self.type_of(item.target)
+        if kind is Matrix:
+            return np.matrix
         return item.__class__ if kind is Symbolic else item.apparent_type if kind in STAND_INS else kind
 
     def is_same(self, a: Any, b: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
 from opruntime.jit.containers import entries, items, real_type
+from opruntime.jit.matrices import Matrix, standing_for
 from opruntime.jit.places import Unlike
 from opruntime.jit.stand_ins import Either, Unknown
 from opruntime.jit.tracer import Tracer, is_plain
@@ -37,6 +38,8 @@ class Sample:
     def _outline(self, t: Tracer, item: Any, depth: int) -> Outline:
         item = item if type(item) in (Either, Unknown) else t.value(item)
         kind = real_type(item)
+        if kind is Matrix and id(item) not in t.trace.places:
+            return kind, ("A",), (self._outline(t, item.A, depth + 1),)
         is_tuple = issubclass(kind, tuple) and not kind.__dictoffset__
         if depth > _DEEPEST or not (is_tuple or kind in (list, dict)):
             self.leaves.append(as_tensor(item) if issubclass(type(item), np.number | np.bool_) else item)
@@ -54,6 +57,8 @@ def assembled(outline: Outline, leaves: Iterator[Any], made: Any = lambda contai
         return next(leaves)
     kind, keys, outlines = outline
     parts = [assembled(part, leaves, made) for part in outlines]
+    if kind is Matrix:
+        return standing_for(*parts)
     if issubclass(kind, tuple):
         return tuple.__new__(kind, parts)
     return made(parts if kind is list else dict(zip(keys, parts, strict=True)))
