@@ -118,7 +118,7 @@ class Builder:
             out = self._known[key] = self.variable(dtype)
             self.depths[out] = depth
             self.scopes[depth].keys.append(key)
-            self.scopes[depth].steps.append(Step(op, out, *operands, number=number, detail=detail))
+            self.scopes[depth].steps.append(Step(op, out, *operands)._replace(number=number, detail=detail))
         return out
 
     def once(self, key: Any, make: Callable[[], int]) -> int:

@@ -10,7 +10,7 @@ from opruntime.backends.cpu.scalar.forwarding import forward_stores
 from opruntime.backends.cpu.scalar.memory import Element, Memory, offset_of
 from opruntime.backends.cpu.scalar.short_loops import are_short, run_short, short_loops
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
-from opruntime.ir.symbolic import Size, Symbol, expressions_in
+from opruntime.ir.symbolic import Size, Symbol, expressions_in, hint
 
 Part = tuple[KernelSpec, KernelMod]
 
@@ -45,7 +45,7 @@ class _Translator:
 
     def _promotable(self, cells: Mapping[Symbol, Ref]) -> tuple[set[Buffer], set[Buffer]]:
         """The buffers that are written at fixed places alone, and those that something reads from memory."""
-        met, unknown, read_from_memory = {ref.buffer for ref in cells.values()}, set(), set()
+        met, unknown, read_from_memory = {ref.buffer for ref in cells.values()}, set[Buffer](), set[Buffer]()
         for spec, _ in self.parts:
             if spec in self.spelled:
                 for ref, writes, is_indexed in accesses(spec):
@@ -81,15 +81,10 @@ class _Translator:
             at += 1
 
     def _written(self, start: int, end: int) -> list[Element]:
-        refs = [
-            ref
-            for spec, _ in self.parts[start:end]
-            if spec in self.spelled
-            for ref, writes, _ in accesses(spec)
-            if writes
-        ]
-        promoted = [ref for ref in refs if ref.buffer in self.code.promoted]
-        return [*{(ref.buffer, offset_of(ref, index)): None for ref in promoted for index in indices_of(ref.shape)}]  # type: ignore[misc]
+        """The promoted elements that these parts write."""
+        found = [access for spec, _ in self.parts[start:end] if spec in self.spelled for access in accesses(spec)]
+        refs = [ref for ref, writes, _ in found if writes and ref.buffer in self.code.promoted]
+        return [*{(ref.buffer, hint(offset_of(ref, index))): None for ref in refs for index in indices_of(ref.shape)}]
 
     def _loop(self, condition: Ref, start: int, end: int) -> None:
         code, calls = self.code, self.calls

@@ -60,7 +60,7 @@ class Memory(Arithmetic):
         add, multiply = (partial(self.integer, op, overflow=self._overflow) for op in (Op.ADD, Op.MULTIPLY))
         for part in in_order([size], lambda part: not self.is_late(part)) if isinstance(size, Expr) else ():
             if isinstance(part, Polynomial):
-                terms = [map(value_of, (*atoms, factor)) for atoms, factor in part.terms.items()]
+                terms = [[*map(value_of, atoms), value_of(factor)] for atoms, factor in part.terms.items()]
                 found[part] = reduce(add, [reduce(multiply, factors) for factors in terms])
             elif isinstance(part, Call):
                 found[part] = self._call(part, *map(value_of, part.arguments))

@@ -14,6 +14,7 @@ from opruntime.backends.cpu.scalar.elements import (
 )
 from opruntime.backends.cpu.scalar.memory import Memory
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
+from opruntime.ir.symbolic import Shape
 
 _LAUNCH_COST, _LONGEST = 320, 48  # in instructions, and in elements: each term of a sum waits for the last
 
@@ -28,7 +29,7 @@ def short_loops(spec: KernelSpec) -> list[Loop]:
 def _dot(spec: KernelSpec) -> Loop:
     (a, b, *addends), (c,), shape = operands_of(spec), spec.outputs, spec.inputs[0].shape[1:]
 
-    def access(op: str, arguments: tuple[int, ...], ref: Ref, strides: tuple[int, ...]) -> Instruction:
+    def access(op: str, arguments: tuple[int, ...], ref: Ref, strides: Shape) -> Instruction:
         level = Level.ELEMENT if any(strides) else Level.ROW
         return Instruction(op, c.dtype, arguments, Ref(ref.buffer, shape, strides, ref.offset), level)
 
@@ -42,7 +43,7 @@ def _dot(spec: KernelSpec) -> Loop:
 
 def _phases(loop: Loop) -> tuple[list[int], list[int], list[int]]:
     """The instructions that come before the elements, those for each element, and those that need a total."""
-    before, during, after = phases = [], [], []
+    before, during, after = phases = list[int](), list[int](), list[int]()
     for at, step in enumerate(loop.instructions):
         is_late = any(each in after or loop.instructions[each].op == "reduce" for each in step.arguments)
         varies = step.level is Level.ELEMENT or step.op == "reduce"
