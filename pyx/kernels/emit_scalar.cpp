@@ -73,6 +73,8 @@ private:
 
     void emit(const Instruction& step, int64_t at) {
         const bool gives_float = step.out != kAbsent && is_float(types_[step.out]);
+        const int64_t value = step.op == kStore ? step.c : step.out;
+        is_wide_ = value != kAbsent && program_.are_vectors[value];
         switch (step.op) {
             case kConstant: return set(rax, step.number), from_bits(step.out, rax);
             case kMove: return gives_float ? keep(step.out, fetched(step.a, target(step))) : move(step);
@@ -89,7 +91,7 @@ private:
             case kXor: return gives_float ? on_float_bits(step, 0x57) : on_integers(step, 6, true);
             case kShiftLeft: return shift(step, 4);
             case kShiftRight: return shift(step, 7);
-            case kSqrt: return on_one_float(step, scalar_opcode(step.a, 0x51), kNone);
+            case kSqrt: return on_one_float(step, float_opcode(step.a, 0x51), kNone);
             case kRound: return on_one_float(step, {k66, k0F3A, uint8_t(10 + is_double(step.a))}, step.number | 8);
             case kConvert: return convert(step);
             case kSelect: return gives_float ? select_float(step) : select_integer(step);
@@ -97,6 +99,8 @@ private:
             case kUfunc: return ufunc(step, at);
             case kCall: return call_kernel(step, at);
             case kFail: return fail(step.number, step.a, step.b);
+            case kSpread: return spread(step);
+            case kLeaveVectors: return put(0x77F8C5, 3);  // vzeroupper
             case kJump:
             case kSkip: jumps_.push_back({jump(step.a == kAbsent ? kAlways : Condition(compare(step))), step.detail});
         }
@@ -118,9 +122,12 @@ private:
         return number != kNone ? number : is_float(types_[step.out]) ? kScratch : rax;
     }
 
-    Opcode scalar_opcode(int64_t variable, uint8_t byte) const { return {is_double(variable) ? kF2 : kF3, k0F, byte}; }
+    Opcode float_opcode(int64_t variable, uint8_t byte) const {
+        return {is_wide_ ? (is_double(variable) ? k66 : kNoPrefix) : is_double(variable) ? kF2 : kF3, k0F, byte};
+    }
+
     void floats(Opcode opcode, int to, int first, Operand last, int immediate = kNone) {
-        vex(opcode, to, first, last, immediate, false);
+        vex(opcode, to, first, last, immediate, is_wide_);
     }
 
     void set(int to, int64_t number) {
@@ -136,7 +143,7 @@ private:
         if (from.number == to) return;
         if (registers_[variable].is_immediate) set(to, registers_[variable].immediate);
         else if (!is_float(types_[variable])) load(to, from);
-        else floats(from.is_register() ? Opcode{kNoPrefix, k0F, 0x28} : scalar_opcode(variable, 0x10), to, 0, from);
+        else floats(from.is_register() ? Opcode{kNoPrefix, k0F, 0x28} : float_opcode(variable, 0x10), to, 0, from);
     }
 
     // A register that holds the variable: its own, or else `scratch`.
@@ -150,7 +157,7 @@ private:
         if (to.number == from) return;
         if (!is_float(types_[variable])) store(to, from);
         else if (to.is_register()) floats({kNoPrefix, k0F, 0x28}, to.number, 0, from);
-        else floats(scalar_opcode(variable, 0x11), from, 0, to);
+        else floats(float_opcode(variable, 0x11), from, 0, to);
     }
 
     void to_bits(int64_t variable, int to) {
@@ -182,14 +189,14 @@ private:
 
     void load_element(const Instruction& step) {
         const Operand from = element(step, step.out);
-        if (is_float(types_[step.out])) floats(scalar_opcode(step.out, 0x10), target(step), 0, from);
+        if (is_float(types_[step.out])) floats(float_opcode(step.out, 0x10), target(step), 0, from);
         else widen(target(step), from, types_[step.out]);
         keep(step.out, target(step));
     }
 
     void store_element(const Instruction& step) {
         const Operand to = element(step, step.c);
-        if (is_float(types_[step.c])) floats(scalar_opcode(step.c, 0x11), fetched(step.c, kScratch), 0, to);
+        if (is_float(types_[step.c])) floats(float_opcode(step.c, 0x11), fetched(step.c, kScratch), 0, to);
         else store(to, fetched(step.c, rax), itemsize_of(types_[step.c]));
     }
 
@@ -223,7 +230,7 @@ private:
 
     void divide(const Instruction& step) {
         fetch(step.a, rax);
-        put(0x9948, 2);                   // cqo
+        put(0x9948, 2);                     // cqo
         general({0xF7}, 7, place(step.b));  // idiv
         keep(step.out, rax);
     }
@@ -235,7 +242,7 @@ private:
     }
 
     void on_floats(const Instruction& step, uint8_t byte) {
-        floats(scalar_opcode(step.a, byte), target(step), fetched(step.a, kScratch), place(step.b));
+        floats(float_opcode(step.a, byte), target(step), fetched(step.a, kScratch), place(step.b));
         keep(step.out, target(step));
     }
 
@@ -246,13 +253,18 @@ private:
 
     void on_one_float(const Instruction& step, Opcode opcode, int immediate) {
         const int a = fetched(step.a, kScratch);
-        floats(opcode, target(step), a, a, immediate), keep(step.out, target(step));
+        floats(opcode, target(step), is_wide_ ? 0 : a, a, immediate), keep(step.out, target(step));
+    }
+
+    void spread(const Instruction& step) {
+        floats({k66, k0F38, uint8_t(0x18 + is_double(step.a))}, target(step), 0, place(step.a));
+        keep(step.out, target(step));
     }
 
     void convert(const Instruction& step) {
         const Type from = types_[step.a], to = types_[step.out];
-        if (is_float(from) && is_float(to)) return on_one_float(step, scalar_opcode(step.a, 0x5A), kNone);
-        Opcode opcode = is_float(to) ? scalar_opcode(step.out, 0x2A) : scalar_opcode(step.a, 0x2C);
+        if (is_float(from) && is_float(to)) return on_one_float(step, float_opcode(step.a, 0x5A), kNone);
+        Opcode opcode = is_float(to) ? float_opcode(step.out, 0x2A) : float_opcode(step.a, 0x2C);
         opcode.vex_w = to != Type::i4;
         if (is_float(to)) {
             floats({kNoPrefix, k0F, 0x57}, kMask, kMask, kMask);  // or it would wait for the register's last use
@@ -270,7 +282,7 @@ private:
 
     void compare_floats_to_mask(const Instruction& step) {
         constexpr int kPredicates[] = {0, 4, 1, 2};
-        floats(scalar_opcode(step.a, 0xC2), kMask, fetched(step.a, kMask), place(step.b), kPredicates[step.number]);
+        floats(float_opcode(step.a, 0xC2), kMask, fetched(step.a, kMask), place(step.b), kPredicates[step.number]);
     }
 
     // Sets the flags, and gives the condition that stands for the step's relation. It may overwrite rdx and kMask.
@@ -323,7 +335,7 @@ private:
     void save_registers(int64_t at) {
         registers_.for_each_exposed(at, [&](int64_t variable) {
             const int number = place(variable).number;
-            if (is_float(types_[variable])) floats(scalar_opcode(variable, 0x11), number, 0, home(variable));
+            if (is_float(types_[variable])) floats(float_opcode(variable, 0x11), number, 0, home(variable));
             else store(home(variable), number);
         });
     }
@@ -333,7 +345,7 @@ private:
     void restore_registers(int64_t at) {
         registers_.for_each_exposed(at, [&](int64_t variable) {
             const int number = place(variable).number;
-            if (is_float(types_[variable])) floats(scalar_opcode(variable, 0x10), number, 0, home(variable));
+            if (is_float(types_[variable])) floats(float_opcode(variable, 0x10), number, 0, home(variable));
             else load(number, home(variable));
         });
     }
@@ -383,6 +395,7 @@ private:
     std::vector<Detour> detours_;
     std::vector<Overflow> overflows_;
     int64_t exit_ = 0;
+    bool is_wide_ = false;  // whether the current instruction is on vectors
 };
 
 }  // namespace

@@ -62,7 +62,10 @@ int64_t converted(Type from, Type to, int64_t bits) {
 
 int64_t rounded(int64_t how, Type type, int64_t bits) {
     return on_numbers(type, bits, bits, [=](auto x, auto) {
-        return how == kDown ? std::floor(x) : how == kUp ? std::ceil(x) : how == kToNearest ? std::rint(x) : std::trunc(x);
+        return how == kDown        ? std::floor(x)
+               : how == kUp        ? std::ceil(x)
+               : how == kToNearest ? std::rint(x)
+                                   : std::trunc(x);
     });
 }
 
@@ -129,8 +132,11 @@ int interpret(const Program& program, int64_t* frame, Status* status) {
                 if (step.a == kAbsent || holds(step.number, types[step.a], a, b)) next = step.detail;
                 break;
             case kCall:
-                if (const int outcome = reinterpret_cast<Kernel>(step.number)(words + step.detail, status)) return outcome;
+                if (const int outcome = reinterpret_cast<Kernel>(step.number)(words + step.detail, status))
+                    return outcome;
                 break;
+            case kSpread:
+            case kLeaveVectors: break;
             case kFail: return fail(step, status, a, b);
         }
     }

@@ -41,6 +41,9 @@ enum Op : int64_t {
     kSkip,        // a kJump forwards that is nearly always taken
     kCall,        // the kernel `number`, on the words from `detail` on. Any outcome but kDone ends the program
     kFail,        // it ends with the fault code `number`, the index a and the size b
+    // Only machine code has vectors, of 32 bytes. Loads, stores, kSelect and the floats' arithmetic take them too.
+    kSpread,        // out = the float a in every lane
+    kLeaveVectors,  // none is used from here on
 };
 
 // Floats have the first four alone.
@@ -60,6 +63,7 @@ struct Program {
     int64_t count;
     const Type* types;  // of each variable
     int64_t variables;
+    const int64_t* are_vectors;
 };
 
 using MachineCode = int (*)(int64_t* frame, Status* status);

@@ -199,6 +199,36 @@ def test_an_iteration_reads_what_the_last_one_stored():
     assert any(node.parts for node in step.graph(*ours).execution_order)
 
 
+def by_neighbouring_elements(a, b, c, shift):
+    for i in range(1, len(a)):
+        for j in range(1, a.shape[1]):
+            a[i, j] = np.sqrt(abs(a[i - 1, j] * b[j] - a[i, j])) / c[0] - np.maximum(b[j - 1], -b[i])
+    for j in range(len(b)):
+        last = b[j] = np.where(b[j] < c[j], b[j] * 2, c[j])
+        c[j] += b[j]
+    for j in range(len(b) - 9):
+        c[j + shift] = c[j] + 1
+    for j in range(len(b) - 9):
+        b[j + 8] = b[j] * 0.5
+    for j in range(len(b) - 9):
+        b[j + 3] = b[j] + c[j]
+    for j in range(len(b)):
+        terms = [b[j] * k for k in range(15)]  # more than there are registers
+        c[j] = sum(terms) * sum(terms[::-1])
+    return last
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_independent_iterations_give_the_same_bits_in_vectors(dtype):
+    rng, step = np.random.default_rng(0), rt.jit(by_neighbouring_elements, strict=True)
+    for length, shift in [(130, 0), (131, 1), (132, 3), (133, 4), (135, 7), (136, 8), (137, 9)]:
+        ours = [rng.normal(size=shape).astype(dtype) for shape in ((17, length), length, length)]
+        theirs = [x.copy() for x in ours]
+        assert_same_bits(step(*ours, shift), by_neighbouring_elements(*theirs, shift))
+        for got, want in zip(ours, theirs, strict=True):
+            assert_same_bits(got, want)
+
+
 def test_it_runs_where_executable_memory_is_refused(monkeypatch):
     def refuse(code):
         raise OSError(errno.EACCES, "executable memory was refused")

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import pytest
 
 from opruntime.backends.cpu.library import runnable_instruction_sets
-from support import poison, twin_runs
+from support import poison, random_loops, twin_runs
 from support.python_loops import LoopWriter
 from support.python_programs import CALLS, Writer, shortened
 from support.random_checks import LOOPING_MODES, MODES, ROUNDING_MODES, check, check_training
@@ -68,6 +68,11 @@ def try_python_program(writer, dynamic, seed):
     return f"{source}\n{difference(source)}"
 
 
+def try_nest(check, seed):
+    error = error_of(check, seed)
+    return error and "".join(traceback.format_exception(error, limit=-3))
+
+
 def array_trials(kind, modes, most_lines=32):
     return {mode: partial(try_array_program, kind, most_lines, partial(check, mode=mode)) for mode in modes}
 
@@ -82,6 +87,10 @@ KINDS = {
     "rounding": array_trials(RoundedProgram, ROUNDING_MODES),
     "array_loops": array_trials(LoopingProgram, LOOPING_MODES, 10),
     "networks": {"training": partial(try_array_program, Network, 10, check_training)},
+    "nests": {
+        "replayed": partial(try_nest, random_loops.check),
+        "gradient": partial(try_nest, random_loops.check_gradient),
+    },
     "statements": python_trials(Writer),
     "loops": python_trials(LoopWriter),
 }

@@ -49,13 +49,7 @@ def _bound(loop: Loop, emits: bool) -> _BoundLoop:
 
 def fused_kernels(specs: Sequence[KernelSpec]) -> list[KernelMod]:
     """The kernels of one graph, whose machine code lies together."""
-    if machine_code.is_enabled():
-        try:
-            return _kernels(specs, emits=True)
-        except OSError as error:  # no executable memory is to be had
-            if error.errno is None:  # such as a signal handler's TimeoutError
-                raise
-    return _kernels(specs, emits=False)
+    return machine_code.if_possible(lambda emits: _kernels(specs, emits))
 
 
 def _kernels(specs: Sequence[KernelSpec], emits: bool) -> list[KernelMod]:

@@ -3,15 +3,30 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from opruntime.backends.cpu.library import LIBRARY
+
+Built = TypeVar("Built")
 
 _HAS_EMITTER = hasattr(LIBRARY, "loop_emit")
 
 
 def is_enabled() -> bool:
     return _HAS_EMITTER and os.environ.get("OPRUNTIME_MACHINE_CODE") != "0"
+
+
+def if_possible(build: Callable[[bool], Built]) -> Built:
+    """`build(True)`, which loads machine code, or else `build(False)`."""
+    if is_enabled():
+        try:
+            return build(True)
+        except OSError as error:  # no executable memory is to be had
+            if error.errno is None:  # such as a signal handler's TimeoutError
+                raise
+    return build(False)
 
 
 _libc = ctypes.CDLL(None, use_errno=True)

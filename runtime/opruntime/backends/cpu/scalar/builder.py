@@ -19,6 +19,7 @@ ABSENT = -1
 class Op(IntEnum):
     CONSTANT, MOVE, WORD, SET_WORD, LOAD, STORE, ADD, SUBTRACT, MULTIPLY, DIVIDE, AND, OR, XOR = range(13)
     SHIFT_LEFT, SHIFT_RIGHT, SQRT, ROUND, CONVERT, SELECT, FUNCTION, UFUNC, JUMP, SKIP, CALL, FAIL = range(13, 25)
+    SPREAD, LEAVE_VECTORS = range(25, 27)
     LABEL = -1  # until the program is encoded, a jump's `detail` is that of a label
 
 
@@ -75,6 +76,7 @@ class Builder:
         self.dtypes: list[np.dtype[Any]] = []  # of each variable
         self.depths: list[int] = []  # the scope from which on each can be read
         self.integers: dict[int, int] = {}  # the constant ones
+        self.vectors: set[int] = set()
         self.scopes = [Scope(is_loop=False)]
         self._known: dict[Any, int] = {}
         self._tests: dict[int, Test] = {}  # that a bool stands for
@@ -85,6 +87,12 @@ class Builder:
         self.dtypes.append(dtype)
         self.depths.append(len(self.scopes) - 1)
         return len(self.dtypes) - 1
+
+    def vector(self, dtype: np.dtype[Any], size: int) -> int:
+        """A variable of `size` bytes, which takes the frame's words of several."""
+        first, *_ = [self.variable(dtype) for _ in range(size // INT.itemsize)]
+        self.vectors.add(first)
+        return first
 
     def add(self, op: Op, *fields: int, **named: int) -> None:
         self.scopes[-1].steps.append(step := Step(op, *fields, **named))
@@ -218,8 +226,8 @@ class Builder:
         self.scopes[-1].steps += yes.steps
         self.place(end)
 
-    def encoded(self) -> tuple["array[int]", "array[int]"]:
-        """The instructions that an effect needs, and the type of each variable."""
+    def encoded(self) -> tuple["array[int]", "array[int]", "array[int]"]:
+        """The instructions that an effect needs, the type of each variable, and whether it is a vector."""
         steps = self.scopes[0].steps
         writers: dict[int, list[Step]] = {}
         for step in steps:
@@ -241,4 +249,5 @@ class Builder:
         for step in kept:
             words.extend(step._replace(detail=positions[step.detail]) if step.op in (Op.JUMP, Op.SKIP) else step)
         types = {dtype: element_type("a loop", dtype) for dtype in set(self.dtypes)}
-        return words, array("q", map(types.__getitem__, self.dtypes))
+        are_vectors = array("q", map(self.vectors.__contains__, range(len(self.dtypes))))
+        return words, array("q", map(types.__getitem__, self.dtypes)), are_vectors

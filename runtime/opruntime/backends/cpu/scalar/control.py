@@ -9,6 +9,7 @@ from opruntime.backends.cpu.scalar.elements import accesses, indices_of, is_spel
 from opruntime.backends.cpu.scalar.forwarding import forward_stores
 from opruntime.backends.cpu.scalar.memory import Element, Memory, offset_of
 from opruntime.backends.cpu.scalar.short_loops import are_short, run_short, short_loops
+from opruntime.backends.cpu.scalar.vectors import vectorise
 from opruntime.ir.kernel import Buffer, KernelSpec, Ref
 from opruntime.ir.symbolic import Size, Symbol, expressions_in, hint
 
@@ -18,10 +19,12 @@ Part = tuple[KernelSpec, KernelMod]
 _FUEL_OF_CALL, _STEPS_PER_FUEL = 1024, 16
 
 
-def translate(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int, attends_to_signals: bool) -> Memory:
+def translate(
+    parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int, *, attends_to_signals: bool, has_vectors: bool
+) -> Memory:
     """`parts` run from a loop's first jump to its last."""
     translator = _Translator(parts, cells, overflow)
-    translator.attends_to_signals = attends_to_signals
+    translator.attends_to_signals, translator.has_vectors = attends_to_signals, has_vectors
     code = translator.code
     translator.run(0, len(parts))
     carried = {ref.buffer for ref in parts[0][0].outputs} - code.mirrored
@@ -32,7 +35,7 @@ def translate(parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int,
 
 
 class _Translator:
-    attends_to_signals = True
+    attends_to_signals = has_vectors = True
 
     def __init__(self, parts: Sequence[Part], cells: Mapping[Symbol, Ref], overflow: int) -> None:
         self.parts = parts
@@ -99,10 +102,11 @@ class _Translator:
             if repeats.a in own or repeats.b in own:  # it is tested once those have their next values
                 repeats = code.test_of(code.computed(Op.MOVE, condition.dtype, code.read(condition, ())))
             lasts = {variable: code.elements[key] for key, variable in carried.items()}
-            called = [spec for spec, _ in self.parts[start:end] if spec not in self.spelled and spec.op != "jump"]
-            loads = forward_stores(
-                code, body, lasts, {code.number_of(x.buffer) for spec in called for x in spec.outputs}
-            )
+            others = [spec for spec, _ in self.parts[start:end] if spec not in self.spelled]
+            written = [ref.buffer for spec in others if spec.op != "jump" for ref in spec.outputs]
+            loads = forward_stores(code, body, lasts, set(map(code.number_of, written)))
+            if self.has_vectors and not loads and all(spec.op == "save" for spec in others):
+                vectorise(code, body, lasts, repeats, [code.address(journal, 0) for journal in dict.fromkeys(written)])
             lasts = {to: code.computed(Op.MOVE, code.dtypes[x], x) if x in own else x for to, x in lasts.items()}
             for variable, last in lasts.items():
                 code.add(Op.MOVE, variable, last)
