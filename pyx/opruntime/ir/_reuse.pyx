@@ -23,8 +23,11 @@ cdef class Reuses:
     def __cinit__(self):
         self.kept = {}
 
-    cdef bint admit(self, Node earlier, long long now) except -1:
-        """Whether the outputs of `earlier` may stand in for a repeat of it. If so, they count as kept until now."""
+    cdef bint admit(self, Node earlier, long long now, bint counts_own=False) except -1:
+        """Whether the outputs of `earlier` may stand in for a repeat of it. If so, they count as kept until now.
+
+        One result of any size may be kept, unless it `counts_own` bytes too.
+        """
         cdef Value out = earlier.outputs[0]
         cdef double size, others = 0
         if not earlier.primitive.takes_memory:
@@ -36,6 +39,8 @@ cdef class Reuses:
         size = 0 if out.constant else sum([_bytes(x) for x in earlier.outputs])
         if size < SMALL_BYTES:
             return True
+        if counts_own and size > MOST_BYTES:
+            return False
         replaced = (out, *earlier.operands)  # of a repeated formula, only the end is kept
         since = self.kept.get(out, (out.serial,))[0]
         for value, (until, other_size) in reversed(self.kept.items()):

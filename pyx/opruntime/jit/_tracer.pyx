@@ -221,7 +221,11 @@ cdef _natively(Operations t, function, arguments, dict keywords, bint is_composi
     writes, outer_line, outer_may_stop = trace.writes, thread.line, trace.may_stop
     thread.line, trace.may_stop = _line(t), may_stop and not is_composite
     try:
-        result = trace.operation(function, arguments, keywords, is_composite=is_composite)
+        trace.has_operated = True
+        if trace.device.name != "cpu":
+            result = trace.operation_on_gpu(function, arguments, keywords, is_composite=is_composite)
+        else:
+            result = function(*arguments, **keywords) if keywords else function(*arguments)
         # Writes wait for the graph's last check, which here would take a copy of the array.
         if nodes is not None and trace.may_stop and any(map(_delays_writes, trace.graph.nodes[nodes:])):
             raise Stop

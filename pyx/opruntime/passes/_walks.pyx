@@ -49,8 +49,10 @@ def merged_nodes(list nodes not None, dict replacements not None):
             replacements.setdefault(node.outputs[0], node.operands[0])
             continue
         twin = seen.setdefault((primitive, node.operands, node.attributes), node) if primitive.mergeable else node
-        if twin is not node and node.outputs and not reuses.admit(twin, (<Value>node.outputs[0]).serial):
-            twin = seen[primitive, node.operands, node.attributes] = node
+        if twin is not node and node.outputs:
+            was_refused = node.outputs[0].node is node and twin.outputs[0].node is twin  # both are as they were traced
+            if not reuses.admit(twin, (<Value>node.outputs[0]).serial, was_refused):
+                twin = seen[primitive, node.operands, node.attributes] = node
         if twin is node:
             merged.append(node)
         else:

@@ -211,7 +211,9 @@ def elementwise_types(primitive, tuple operands, *attributes):
             shape = operand.shape
         elif operand.shape and operand.shape is not shape and operand.shape != shape:
             shape = stretched_shape(shape, operand.shape)
-    return [(shape, primitive.result_dtype(tuple([operand.dtype for operand in operands]), *attributes))]
+    dtypes = tuple([operand.dtype for operand in operands])
+    dtype = (<dict?>primitive.loops).get(dtypes)
+    return [(shape, primitive.result_dtype(dtypes, *attributes) if dtype is None else dtype)]
 
 
 cpdef tuple stretched_shape(tuple a, tuple b):

@@ -84,7 +84,7 @@ class KernelSpec:
 
     @property
     def is_host(self) -> bool:
-        return self.op == "host" or (isinstance(self.attributes, Jump) and self.attributes.is_host)
+        return self.op == "host" or (type(self.attributes) is Jump and self.attributes.is_host)
 
     @property
     def exchanges(self) -> bool:

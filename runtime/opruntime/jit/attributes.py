@@ -65,8 +65,9 @@ def _name(t: Tracer, name: Any) -> str:
 
 @handles(getattr)
 def get_attribute(t: Tracer, owner: Any, name: Any, default: Any = ABSENT, /) -> Any:
-    owner, name = t.value(owner), _name(t, name)
-    return _outcome(t, _find(t, owner, name), owner, name, default)
+    owner, name = t.value(owner), name if type(name) is str else _name(t, name)
+    found = _find(t, owner, name)
+    return _outcome(t, found, owner, name, default) if found is ABSENT or type(found) is _Deferred else found
 
 
 def _outcome(t: Tracer, found: Any, owner: Any, name: str, default: Any = ABSENT) -> Any:
@@ -350,7 +351,7 @@ def _special_method(t: Tracer, manager: Any, name: str) -> Any:
 
 @handles(ops.load_global)
 def _load_global(t: Tracer, scope: Place, name: str) -> Any:
-    if scope.value is vars(polyfills):
+    if scope.value is polyfills.__dict__:
         return ops.load_global(scope.value, name)
     found = item(t, t.value(scope), name, name)
     if found is ABSENT:

@@ -87,7 +87,7 @@ class BlockTrace(Trace):
         self.has_drawn_scalar = False  # in the graph, and outside its branches and loops
         self._drawn: set[Value] = set()  # likewise
         self._wanted_device = wanted
-        self._met_device_array = self._has_operated = False
+        self._met_device_array = self.has_operated = False
         self._is_cupys: dict[Storage, bool] = {}  # what is missing was made by opruntime's own functions
         self._from_tensors: set[Value] = set()
         self._nodes_followed = 0
@@ -102,13 +102,10 @@ class BlockTrace(Trace):
         self._is_cupys[tensor._storage] = is_cupys
         return tensor
 
-    def operation(
+    def operation_on_gpu(
         self, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], *, is_composite: bool
     ) -> Any:
         """One of the step's operations on arrays. A composite one is opruntime's own, and takes them in any tree."""
-        self._has_operated = True
-        if self.device.name == "cpu":
-            return function(*arguments, **keywords)
         if is_composite:
             result = call_following(False, function, *arguments, **keywords)
             return without_scalars(result) if self._met_device_array and not self.takes_tensors else result
@@ -142,9 +139,10 @@ class BlockTrace(Trace):
         return tensor
 
     def array(self, place: Place) -> Tensor:
-        self._note_device(place)
+        if type(place.value) is not np.ndarray:
+            self._note_device(place)
         layout, extent = self.symbols.layout(place)
-        self.has_symbols |= bool(self.symbols)
+        self.has_symbols = self.has_symbols or bool(self.symbols)
         return self._add(place, self.add_input(place.value, place.name, layout), extent)
 
     def tensor(self, place: Place) -> Tensor:
@@ -320,8 +318,8 @@ class BlockTrace(Trace):
         self.writes += 1
         if source := self.sources.get(storage.origin):
             source.exclusive_at = source.exclusive_at or self.tracer.number
-            is_large = hint(product(storage.layout.shape)) > _SMALL_ARRAY
-            self.has_large_partial_write |= is_partial and is_large and not self.device.undoes_writes
+            if is_partial and not self.device.undoes_writes:
+                self.has_large_partial_write |= hint(product(storage.layout.shape)) > _SMALL_ARRAY
 
     def from_cupy(self, tensor: Tensor) -> Tensor:
         if self._wanted_device == "cpu":
@@ -344,6 +342,6 @@ class BlockTrace(Trace):
         self._move_to(device)
 
     def _move_to(self, device: Device) -> None:
-        if device is not self.device and (self._has_operated or self._adopted):
+        if device is not self.device and (self.has_operated or self._adopted):
             raise OnAnotherDevice(device)
         self.device = device

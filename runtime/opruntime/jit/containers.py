@@ -107,6 +107,8 @@ def place_of(t: Tracer, key: Any) -> Place:
 
 def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:
     """What a dict or a sequence holds at `key`, or ABSENT. `name` is for an item that the user sees as a variable."""
+    if type(key) is str and (known := t.heap.unchanged(container, key)) is not ABSENT:
+        return known
     if type(container := t.heap.current(container)) is not Place:
         return item_of(container, key if name else _index(t, container, as_key(t, key)))
     if name is None:

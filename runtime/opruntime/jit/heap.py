@@ -78,6 +78,15 @@ class Heap:
             contents.found[identity] = find()
         return contents.found[identity]
 
+    def unchanged(self, owner: Any, name: str) -> Any:
+        """A quick `read`, of what has been read before and cannot have been stored to. Otherwise ABSENT."""
+        contents = self._contents.get(owner) if type(owner) is Place else None
+        if contents is None or owner in self._written:
+            return ABSENT
+        if owner not in self._suspects and (name in self._writers or WHOLE in self._writers):
+            return ABSENT
+        return contents.found.get(name, ABSENT)
+
     def found(self, owner: Place, key: Hashable, place: Place) -> Any:
         """The place of what was at `key` when the block began, which is `place` unless that has been read already."""
         return self._access(owner, key).found.setdefault(key, place)

@@ -34,7 +34,7 @@ from opruntime.tracing.protocols import Overrides
 from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, read
 
-_LEAVES = NUMBERS | {Tensor, Symbolic, str, type(None)}
+_LEAVES = NUMBERS | {Tensor, Symbolic, str, type(None), type(...)}
 _LONGEST_TAKEN_APART = 8  # numbers in a list; a longer one is converted to an array on each call
 _VARIABLES = object()
 

@@ -26,6 +26,7 @@ from opruntime.jit.containers import (
     length,
     real_type,
     shallow_copy,
+    store,
     subscript,
 )
 from opruntime.jit.heap import IMMUTABLE_TYPE
@@ -312,9 +313,12 @@ def _as_base(t: Tracer, item: Any) -> Any:
 
 def _subscripting(function: Function, t: Tracer, owner: Any, key: Any, *rest: Any) -> Any:
     owner = t.value(owner)
-    kind, name = real_type(owner), f"__{function.__name__}__"
+    kind = real_type(owner)
     if kind in (list, tuple, dict) and function is operator.getitem:
         return subscript(t, owner, key)
+    if kind is dict and function is operator.setitem:
+        return store(t, owner, key, *rest)
+    name = f"__{function.__name__}__"
     if issubclass(kind, Overrides) and function is not operator.contains:
         key = t.value(key)
         is_tuple = real_type(key) is tuple

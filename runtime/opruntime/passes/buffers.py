@@ -12,12 +12,8 @@ from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import Layout, channels_last, inverse_permutation
 from opruntime.ir.symbolic import hint, product
-from opruntime.passes._placing import Placer
-from opruntime.passes._placing import fresh as _fresh
-from opruntime.passes._placing import fresh_image as _fresh_image
+from opruntime.passes._placing import Placer, fresh, fresh_image, is_image, stretched
 from opruntime.passes._placing import fresh_like as fresh_like
-from opruntime.passes._placing import is_image as _is_image
-from opruntime.passes._placing import stretched as _stretched
 from opruntime.passes._walks import nodes_of, primitives_of
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
@@ -172,7 +168,7 @@ class _Assigner(Placer):
                 ref = self._update(node)
             elif primitive is EMPTY:
                 shape, dtype = node.attributes
-                ref = _fresh(shape, dtype, self.result_orders.get(node.outputs[0]))
+                ref = fresh(shape, dtype, self.result_orders.get(node.outputs[0]))
             elif primitive is IOTA or primitive is SIZE:
                 shape, dtype, *size = node.attributes
                 ref = Ref(Buffer(Home.SIZE if size else Home.IOTA, dtype, 0, *size), shape, (1,) * len(shape))
@@ -214,7 +210,7 @@ class _Assigner(Placer):
             return ref
         layout = primitive.layout(ref.layout, *node.attributes)
         if layout is None:
-            ref = self._copy(ref, _fresh(ref.shape, ref.dtype))
+            ref = self._copy(ref, fresh(ref.shape, ref.dtype))
             layout = primitive.layout(ref.layout, *node.attributes)
             assert layout is not None
         return Ref(ref.buffer, *layout)
@@ -224,14 +220,14 @@ class _Assigner(Placer):
         order = memory_order(source)
         rows, along = [a for a in order if a not in reduced], [a for a in order if a in reduced]
         rest = [axis for axis in range(len(source.shape)) if axis not in rows]
-        result = _fresh(node.outputs[0].shape, source.dtype, None if rows == sorted(rows) else rows + rest)
+        result = fresh(node.outputs[0].shape, source.dtype, None if rows == sorted(rows) else rows + rest)
         op = "reduce"
         if rows and order == along + rows and primitive.combine == "add" and self.device.sums_columns:
             width = hint(product([source.shape[axis] for axis in rows]))
             if source.dtype in (np.float32, np.float64) and 1 < width <= _LONGEST_SUMMED_ROW:
                 op, rows, along = "column_sum", along, rows
         statement = Statement(op, primitive.name, [source], [result], primitive.combine, node.line)
-        statement.loop_over([source], _stretched(result, source.shape), rows + along).row_rank = len(rows)
+        statement.loop_over([source], stretched(result, source.shape), rows + along).row_rank = len(rows)
         self.lowered.statements.append(statement)
         return result
 
@@ -242,7 +238,7 @@ class _Assigner(Placer):
         reads += [Ref(ref.buffer, shape, ref.strides + (0,) * (len(shape) - leading), ref.offset) for ref in indices]
         rest = reads[0].layout.axis_order() if len(shape) > leading + 1 else ()  # lies as it does in the table
         order = [*range(leading), *[axis for axis in rest if axis >= leading]]
-        result = _fresh(shape, table.dtype, order if rest and order != sorted(order) else None)
+        result = fresh(shape, table.dtype, order if rest and order != sorted(order) else None)
         statement = Statement("gather", "gather", [table, *indices], [result], table.strides[:count], node.line)
         self.lowered.statements.append(statement.loop_over(reads, result))
         return result
@@ -253,9 +249,7 @@ class _Assigner(Placer):
         if is_alone and self._may_overwrite(ref, node.outputs[0], len(self.graph.nodes)) and self._vacate(ref):
             return ref
         order = self.result_orders.get(node.outputs[0]) if node.primitive is UPDATE else None  # a scatter wants rows
-        return self._copy(
-            ref, _fresh(ref.shape, ref.dtype, order) if order else fresh_like(ref.shape, ref.dtype, [ref])
-        )
+        return self._copy(ref, fresh(ref.shape, ref.dtype, order) if order else fresh_like(ref.shape, ref.dtype, [ref]))
 
     def _vacate(self, ref: Ref) -> bool:
         """Free the buffer by copying out the views that are still needed, if they are less than all of `ref`."""
@@ -291,9 +285,9 @@ class _Assigner(Placer):
             whole.node is not None
             and whole.node.primitive is EMPTY
             and whole.ndim == len(part.shape)
-            and _is_image(part)
+            and is_image(part)
         ):
-            base = _fresh_image(whole.shape, whole.dtype)  # a concatenation stays in NHWC
+            base = fresh_image(whole.shape, whole.dtype)  # a concatenation stays in NHWC
         else:
             base = self._owned(self._ref(whole), node, [])
         self._write_at(base, node.attributes[0], part, base)
@@ -303,7 +297,7 @@ class _Assigner(Placer):
         for step, (view, attributes) in enumerate(path):
             layout = view.layout(target.layout, *attributes)
             if layout is None:  # a reshape that NumPy's strides allowed and ours do not
-                copy = self._copy(target, _fresh(target.shape, target.dtype))
+                copy = self._copy(target, fresh(target.shape, target.dtype))
                 self._write_at(copy, path[step:], source, copy)
                 source = copy
                 break
@@ -316,7 +310,7 @@ class _Assigner(Placer):
         if ref.buffer.home not in COMPUTED and (strided or ref.layout.is_row_major()):
             return ref if strided else ref._replace(strides=row_major_strides(ref.shape))
         if value not in self.row_major_copies:
-            self.row_major_copies[value] = self._copy(ref, _fresh(ref.shape, ref.dtype))
+            self.row_major_copies[value] = self._copy(ref, fresh(ref.shape, ref.dtype))
         return self.row_major_copies[value]
 
     def _image_operand(self, value: Value) -> Ref:
@@ -325,15 +319,15 @@ class _Assigner(Placer):
         if ref.buffer.home not in COMPUTED and same_elements(ref, wanted):
             return wanted
         if value not in self.image_copies:
-            self.image_copies[value] = self._copy(ref, _fresh_image(ref.shape, ref.dtype))
+            self.image_copies[value] = self._copy(ref, fresh_image(ref.shape, ref.dtype))
         return self.image_copies[value]
 
     def _matmul(self, node: Node) -> Ref:
         out = node.outputs[0]
         inputs = [self._operand(x, strided=True) for x in node.operands]
-        result = _fresh(out.shape, out.dtype)
+        result = fresh(out.shape, out.dtype)
         if len(inputs) == 3:
-            addend = inputs[2] = _stretched(inputs[2], out.shape)
+            addend = inputs[2] = stretched(inputs[2], out.shape)
             is_own = addend.buffer.home is Home.ARENA and self._ref(node.operands[2]).buffer is addend.buffer
             is_alone = addend.buffer is not inputs[0].buffer and addend.buffer is not inputs[1].buffer
             if is_own and is_alone and self._is_free(addend.buffer) and addend.strides == result.strides:
@@ -352,12 +346,12 @@ class _Assigner(Placer):
             for position, x in enumerate(node.operands)
             if position or not primitive.overwrites_first
         ]
-        fresh = _fresh_image if primitive.format == "NHWC" else _fresh
-        outputs = [fresh(out.shape, out.dtype) for out in node.outputs]
+        new = fresh_image if primitive.format == "NHWC" else fresh
+        outputs = [new(out.shape, out.dtype) for out in node.outputs]
         for position, model in enumerate(primitive.laid_out_like):
             out, last = node.outputs[position], node.outputs[position].ndim - 1
             order = [axis for axis in inputs[model].layout.axis_order() if axis != last]
-            outputs[position] = _fresh(out.shape, out.dtype, [*order, last])
+            outputs[position] = fresh(out.shape, out.dtype, [*order, last])
         if primitive.overwrites_first:
             outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
         if isinstance(primitive, Branch):
@@ -414,14 +408,14 @@ class _Assigner(Placer):
             ref = self._ref(value)
             fills_buffer = ref.offset == 0 and product(ref.shape) == ref.buffer.count and ref.layout.is_row_major()
             if not (ref.buffer.home is Home.ARENA and fills_buffer):
-                ref = self._copy(ref, _fresh(ref.shape, ref.dtype))
+                ref = self._copy(ref, fresh(ref.shape, ref.dtype))
             ref.buffer.home = Home.RESULT
             self.lowered.results.append(ref)
         moves = [(self._ref(value), self.refs[target]) for target, value in self.graph.writes.items()]
         moves = [(source, target) for source, target in moves if not same_elements(source, target)]
         overwritten = {target.buffer for _, target in moves}
         moves = [
-            (self._copy(source, _fresh(source.shape, source.dtype)) if source.buffer in overwritten else source, target)
+            (self._copy(source, fresh(source.shape, source.dtype)) if source.buffer in overwritten else source, target)
             for source, target in moves
         ]
         for source, target in moves:

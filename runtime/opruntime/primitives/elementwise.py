@@ -36,6 +36,7 @@ class Elementwise(Primitive):
         self.op = op
         self.name = name or op
         self.rules = rules
+        self.loops: dict[tuple[np.dtype[Any], ...], np.dtype[Any]] = {}  # what `result_dtype` need not be asked again
         self.reads = [
             () if rule is None else [_ROLES[n] for n in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]
             for rule in rules
@@ -144,16 +145,13 @@ class Ufunc(Elementwise):
     def __init__(self, ufunc: np.ufunc, *rules: Rule, name: str | None = None) -> None:
         super().__init__(ufunc.__name__, *rules, name=name)
         self.ufunc = ufunc
-        self.loops: dict[tuple[np.dtype[Any], ...], np.dtype[Any]] = {}
 
     def result_dtype(self, dtypes: tuple[np.dtype[Any], ...], *attributes: Any) -> np.dtype[Any]:
-        result = self.loops.get(dtypes)
-        if result is None:
-            *loop, result = self.ufunc.resolve_dtypes((*dtypes, None))
-            if tuple(loop) != dtypes:
-                given, needed = (" and ".join(map(str, group)) for group in (dtypes, loop))
-                raise TypeError(f"{self.name}: no kernel takes {given}; cast the operands to {needed}")
-            self.loops[dtypes] = result
+        *loop, result = self.ufunc.resolve_dtypes((*dtypes, None))
+        if tuple(loop) != dtypes:
+            given, needed = (" and ".join(map(str, group)) for group in (dtypes, loop))
+            raise TypeError(f"{self.name}: no kernel takes {given}; cast the operands to {needed}")
+        self.loops[dtypes] = result
         return result
 
 

@@ -120,7 +120,7 @@ class Loan:
 
 def is_state(array: Array) -> bool:
     """Whether it is ours, and so says nothing about the kind of array that the user works with."""
-    return any(array is word for words in list(_states.values()) for word in words)
+    return bool(_states) and any(array is word for words in list(_states.values()) for word in words)
 
 
 def host_state() -> list[int]:
