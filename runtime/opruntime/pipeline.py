@@ -72,4 +72,4 @@ def _by_numpy(nodes: list[Node], values: list[Value]) -> list[np.ndarray[Any, An
         for node in nodes:
             operands = [known.get(x, x.array) for x in node.operands]
             known[node.outputs[0]] = operands[0] if node.primitive is RESHAPE else _EXACT[node.primitive](*operands)
-    return [np.full(value.shape, known[value]) for value in values]  # type: ignore[type-var]
+    return [np.full(value.shape, known[value]) for value in values]

@@ -70,7 +70,9 @@ def describe(value: Any) -> str:
         return reprlib.repr(value)
     if is_array(value):
         strides = None if value.flags.c_contiguous else value.strides
-        return _describe_array(kind, value.dtype, value.shape, strides, getattr(value.flags, "writeable", True))
+        return _describe_array(
+            kind.__module__, value.dtype, value.shape, strides, getattr(value.flags, "writeable", True)
+        )
     if value is ABSENT:
         return "absent"
     if is_tensor(value):
@@ -83,9 +85,9 @@ def describe(value: Any) -> str:
 
 
 @lru_cache(maxsize=256)
-def _describe_array(kind: type, dtype: np.dtype[Any], shape: Any, strides: Any, is_writeable: bool) -> str:
+def _describe_array(library: str, dtype: np.dtype[Any], shape: Any, strides: Any, is_writeable: bool) -> str:
     order = "" if strides is None else f" with strides {strides}"
-    return f"a {'' if is_writeable else 'read-only '}{kind.__module__} {dtype.name} array of shape {shape}{order}"
+    return f"a {'' if is_writeable else 'read-only '}{library} {dtype.name} array of shape {shape}{order}"
 
 
 class ScriptWriter(Registers):

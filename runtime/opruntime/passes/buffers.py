@@ -12,8 +12,7 @@ from opruntime.ir.graph import Graph, Node, Primitive, Value
 from opruntime.ir.kernel import Buffer, Home, Ref
 from opruntime.ir.layout import Layout, channels_last, inverse_permutation
 from opruntime.ir.symbolic import hint, product
-from opruntime.passes._placing import Placer, fresh, fresh_image, is_image, stretched
-from opruntime.passes._placing import fresh_like as fresh_like
+from opruntime.passes._placing import Placer, fresh, fresh_image, fresh_like, is_image, stretched
 from opruntime.passes._walks import nodes_of, primitives_of
 from opruntime.passes.epilogues import GEMM
 from opruntime.passes.statements import (
