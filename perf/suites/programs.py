@@ -31,7 +31,8 @@ def measure() -> Iterator[Figure]:
     for program in cases_in(importlib.import_module("programs.everyday")):
         (plain, _, _), (replayed, step, arguments) = _runner(program, lambda f: f), _runner(program, rt.jit)
         has_library_nodes = any(
-            node.is_host and node.op not in ("read_size", "assume") for node in step.graph(*arguments).execution_order
+            node.is_host and node.op not in ("read_size", "assume", "allocate")
+            for node in step.graph(*arguments).execution_order
         )
         before, after = seconds_each(plain, replayed)
         name = f"{program.__name__}: {before * 1e6:.0f} µs in NumPy over {after * 1e6:.1f} µs"

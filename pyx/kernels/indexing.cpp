@@ -8,7 +8,8 @@ using threads::Range;
 
 constexpr double kNanosecondsPerByte = 0.04, kNanosecondsPerSlice = 2, kNanosecondsPerElement = 0.6;
 
-// The slices of `x` that `count` tuples of indices pick, and the row-major array `dense` of them all.
+// The slices of `x` that `count` tuples of indices pick, and the row-major array `dense` of them all,
+// or of just one if that serves for each.
 // Strides are in bytes. A slice has at least one axis, and its last is called a run.
 struct Selection {
     struct Index {
@@ -20,7 +21,7 @@ struct Selection {
         int64_t size, stride;
     };
 
-    int64_t x, dense, itemsize, count, index_count, rank;
+    int64_t x, dense, has_one_slice, itemsize, count, index_count, rank;
 
     const Index* indices() const { return reinterpret_cast<const Index*>(this + 1); }
     const Axis* axes() const { return reinterpret_cast<const Axis*>(indices() + index_count); }
@@ -43,6 +44,7 @@ struct Selection {
     template <class Visit>
     OPRUNTIME_INLINE void for_each_element(int64_t bytes, const Visit& visit) const {
         char *const start = pointer<char>(x), *const packed = pointer<char>(dense);
+        if (has_one_slice) bytes = 0;
         const auto each = [&](const auto& offset) __attribute__((always_inline)) {
 #pragma GCC unroll 4
             for (int64_t at = 0; at < count; ++at) visit(start + offset(at), packed + at * bytes);
@@ -58,11 +60,13 @@ struct Selection {
     OPRUNTIME_INLINE void for_each_run(int64_t first, const Visit& visit) const {
         const int64_t runs = runs_per_slice(), run_bytes = run().size * itemsize;
         char* const start = pointer<char>(x) + first * run().stride;
-        char* packed = pointer<char>(dense) + first * itemsize;
+        const int64_t slice_bytes = has_one_slice ? 0 : runs * run_bytes;
+        char* const first_slice = pointer<char>(dense) + first * itemsize;
         const int64_t* const leading = pointer<const int64_t>(indices()[0].values);
         const int64_t leading_stride = indices()[0].stride;
         const bool is_plain = index_count == 1 && runs == 1;
         for (int64_t slice = 0; slice < count; ++slice) {
+            char* packed = first_slice + slice * slice_bytes;
             for (int64_t number = 0; number < runs; ++number, packed += run_bytes) {
                 visit(start + leading[slice] * leading_stride + (is_plain ? 0 : further_offset(slice, number)), packed);
             }

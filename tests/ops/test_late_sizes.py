@@ -160,11 +160,17 @@ def test_a_buffer_with_a_vast_bound_takes_only_its_size(size):
         assert jitted.graph(x).arena_size < 4 * x.nbytes + 4096
 
 
-def test_wide_rows_under_a_mask_are_the_only_ones_visited():
-    def step(table, chosen):
-        table[chosen] += 1
-        table[~chosen[::-1] & chosen] = 0
+def update_rows(table, chosen):
+    table[chosen] += 1
+    table[~chosen[::-1] & chosen] = 0
 
+
+def update_by_a_costly_function(table, chosen):
+    table[:, 0][chosen] = np.exp(table[:, 0][chosen])
+
+
+@pytest.mark.parametrize("step", [update_rows, update_by_a_costly_function])
+def test_much_work_under_a_mask_is_done_only_where_it_is_true(step):
     arguments = np.ones((4096, 64)), np.arange(4096) % 1000 == 0
     jitted = rt.jit(step, strict=True)
     assert_same_outcome(jitted, step, arguments)

@@ -37,6 +37,7 @@ def test_a_selection_that_is_returned_needs_the_host():
 
 
 def test_a_constant_mask_has_a_static_size():
+    assert rt.jit(lambda x: x[np.arange(4) > 9])(np.ones(4)).shape == (0,)
     assert not needs_host(lambda x: x[np.arange(4) % 2 == 0], np.ones(4))
 
 

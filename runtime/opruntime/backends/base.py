@@ -89,6 +89,7 @@ class Device(ABC):
     xp: ModuleType  # numpy or cupy
     sums_columns = False  # whether loops may hold `column_sum`
     gathers_in_loops = False  # or `gather`
+    repeats_scattered_slices = False  # whether a scatter's values may be one slice, broadcast along the indices
     half_matmul = False
     has_epilogues = True  # whether matmul takes a broadcast addend and relu at no further launch
     panel_bytes = 0  # the width of the panels that `pack` makes, if it has that kernel

@@ -67,7 +67,8 @@ class KernelSpec:
     second attribute.
     gather, scatter: x has any strides. A device that `gathers_in_loops` sees no gather kernel.
     The indices are int64, in range, and of one shape. `combine` is
-    None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major.
+    None (the last write wins), add, multiply, maximum or minimum. Every other operand here is row-major,
+    but see `Device.repeats_scattered_slices`.
     Other primitives reach the back end under their own name, with their own attributes. Those of
     convolution and pooling are described in `primitives/convolution.py` and `primitives/pooling.py`, and those of
     attention in `ir/attention.py`.

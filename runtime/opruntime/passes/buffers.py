@@ -25,7 +25,7 @@ from opruntime.passes.statements import (
 from opruntime.primitives.control import Branch, Loop
 from opruntime.primitives.elementwise import CHECK_INDEX, Elementwise
 from opruntime.primitives.host import Opaque
-from opruntime.primitives.indexing import GATHER
+from opruntime.primitives.indexing import GATHER, SCATTER
 from opruntime.primitives.matmul import MATMUL
 from opruntime.primitives.reductions import Reduce
 from opruntime.primitives.views import (
@@ -68,12 +68,14 @@ def assign_buffers(graph: Graph, device: Device, checks: list[Check], places: Se
 
 
 def _result_orders(graph: Graph) -> dict[Value, list[int]]:
-    """For the arrays that updates build into a transposed result: the order of axes that needs no copy at the end."""
+    """For what updates or gathers make for a transposed result: the order of axes that needs no copy at the end."""
     orders: dict[Value, list[int]] = {}
     outputs = set(graph.outputs)
     for node in reversed(nodes_of(graph, {TRANSPOSE, UPDATE})):
         if node.primitive is TRANSPOSE and node.outputs[0] in outputs:
             orders[node.operands[0]] = list(node.attributes[0])
+        elif node.primitive is TRANSPOSE and node.outputs[0] in orders:
+            orders[node.operands[0]] = [node.attributes[0][axis] for axis in orders[node.outputs[0]]]
         elif node.primitive is UPDATE and node.outputs[0] in orders:
             orders |= {x: orders[node.outputs[0]] for x in node.operands if x.ndim == node.outputs[0].ndim}
     return orders
@@ -237,7 +239,7 @@ class _Assigner(Placer):
         reads += [Ref(ref.buffer, shape, ref.strides + (0,) * (len(shape) - leading), ref.offset) for ref in indices]
         rest = reads[0].layout.axis_order() if len(shape) > leading + 1 else ()  # lies as it does in the table
         order = [*range(leading), *[axis for axis in rest if axis >= leading]]
-        result = fresh(shape, table.dtype, order if rest and order != sorted(order) else None)
+        result = fresh(shape, table.dtype, self.result_orders.get(node.outputs[0], order if rest else None))
         statement = Statement("gather", "gather", [table, *indices], [result], table.strides[:count], node.line)
         self.lowered.statements.append(statement.loop_over(reads, result))
         return result
@@ -312,6 +314,14 @@ class _Assigner(Placer):
             self.row_major_copies[value] = self._copy(ref, fresh(ref.shape, ref.dtype))
         return self.row_major_copies[value]
 
+    def _scattered(self, values: Value, leading: int) -> Ref:
+        """Row-major; but if every index gets the same slice, only that is in memory."""
+        ref = self._ref(values)
+        if any(ref.strides[:leading]) or product(ref.shape[:leading]) in (0, 1):
+            return self._operand(values, strided=False)
+        one = Ref(ref.buffer, ref.shape[leading:], ref.strides[leading:], ref.offset)
+        return stretched(self._copy(one, fresh(one.shape, one.dtype)), ref.shape)
+
     def _image_operand(self, value: Value) -> Ref:
         ref = self._ref(value)
         wanted = ref._replace(strides=channels_last(ref.shape).strides)
@@ -341,6 +351,8 @@ class _Assigner(Placer):
         inputs = [
             self._image_operand(x)
             if position in primitive.image_operands and x.ndim > 2
+            else self._scattered(x, node.operands[2].ndim)
+            if position == 1 and primitive is SCATTER and self.device.repeats_scattered_slices
             else self._operand(x, is_host or position in primitive.strided_operands)
             for position, x in enumerate(node.operands)
             if position or not primitive.overwrites_first

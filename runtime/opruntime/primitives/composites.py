@@ -148,12 +148,24 @@ class _NumpyMatmul(Composite):
 
 
 class _Reinterpret(Composite):
-    """The operand's bytes as an array of another shape and dtype, which are its attributes."""
+    """The operand's bytes as an array of another shape and dtype, which are its attributes.
+
+    It is differentiated only between complex numbers and pairs of their parts.
+    """
 
     name = "reinterpret"
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(attributes[0], attributes[1])]
+
+    def differentiates_complex(self, *attributes: Any) -> bool:
+        return True
+
+    def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
+        (x,) = node.operands
+        if x.dtype.kind == "c":
+            return ew.conjugate(apply(self, (cotangent,), x.shape, x.dtype))
+        return apply(self, (ew.conjugate(cotangent),), x.shape, x.dtype)
 
     def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
         shape, dtype = node.attributes

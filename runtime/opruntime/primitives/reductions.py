@@ -31,7 +31,7 @@ from opruntime.primitives.views import (
 
 _NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _FLOAT64, _EXPONENT = np.dtype(np.float64), np.dtype(np.intc)
-_BAND_EDGE, _BAND_SHIFT = 900, 1200
+_TINY_EXPONENT, _HUGE_EXPONENT, _BAND_SHIFT = -900, 1000, 1200
 _WIDEST_EXPONENT = 2**20  # far beyond any float's
 
 
@@ -168,19 +168,23 @@ def _running_product_gradient(cotangent: Value, x: Value) -> Value:
     zero = ew.equal(x, 0)
     first_zero = ew.logical_and(zero, ew.equal(scan("add", ew.cast(zero, x.dtype)), 1))
     scaled, own, exponents = _balanced(x)
+    tiny, huge = ew.less(exponents, _TINY_EXPONENT), ew.greater(exponents, _HUGE_EXPONENT)
+    bands = {0: ew.logical_not(ew.logical_or(tiny, huge)), -_BAND_SHIFT: tiny, _BAND_SHIFT: huge}
 
     def later_terms(factors: Value) -> Value:
         terms = ew.multiply(cotangent, scan("multiply", factors))
-        bands = {0: terms}
-        if may_leave_range:
-            size = ew.absolute(_times_two_to(apply(STOP_GRADIENT, (terms,)), exponents))
-            tiny, huge = ew.less(size, 2.0**-_BAND_EDGE), ew.greater(size, 2.0**_BAND_EDGE)
-            bands = {0: ew.where(ew.logical_or(tiny, huge), 0, terms)}
-            bands |= {-_BAND_SHIFT: ew.where(tiny, terms, 0), _BAND_SHIFT: ew.where(huge, terms, 0)}
-        parts = []
-        for shift, band in bands.items():
-            sums = _suffix_sums(_times_two_to(band, ew.subtract(exponents, shift)))
-            parts.append(_times_two_to(ew.divide(sums, ew.where(zero, 1, scaled)), ew.subtract(shift, own)))
+
+        def quotients(terms: Value, shift: int) -> Value:
+            sums = _suffix_sums(_times_two_to(terms, ew.subtract(exponents, shift)))
+            return _times_two_to(ew.divide(sums, ew.where(zero, 1, scaled)), ew.subtract(shift, own))
+
+        if not may_leave_range:
+            return quotients(terms, 0)
+        # Where a band has no term, its shift would only make a further derivative overflow.
+        parts = [
+            ew.where(ew.greater(_suffix_sums(ew.cast(band, x.dtype)), 0), quotients(ew.where(band, terms, 0), shift), 0)
+            for shift, band in bands.items()
+        ]
         return functools.reduce(ew.add, parts)
 
     return ew.where(first_zero, later_terms(ew.where(first_zero, 1, scaled)), later_terms(scaled))

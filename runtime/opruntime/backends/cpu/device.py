@@ -62,6 +62,7 @@ class CpuDevice(Device):
     name = "cpu"
     xp = np
     sums_columns = gathers_in_loops = captures_jumps = joins_small_loops = undoes_writes = reads_sizes = True
+    repeats_scattered_slices = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
     panel_bytes, loop_threads = PANEL_BYTES, library.THREADS
     max_loop_operands = 1024  # what the registers cannot hold stays in the first-level cache

@@ -37,7 +37,16 @@ def _selection(x: Ref, indices: list[Ref], dense: Ref) -> list[Size | Ref]:
     """The words of a `Selection`: the slices of `x` that `indices` pick, and the row-major array of them."""
     itemsize = x.dtype.itemsize
     axes = merged_axes(x, range(len(indices), len(x.shape)))
-    words: list[Size | Ref] = [x, dense, itemsize, product(indices[0].shape), len(indices), len(axes)]
+    has_one_slice = not any(dense.strides[: len(indices[0].shape)])
+    words: list[Size | Ref] = [
+        x,
+        dense,
+        int(has_one_slice),
+        itemsize,
+        product(indices[0].shape),
+        len(indices),
+        len(axes),
+    ]
     for index, stride in zip(indices, x.strides, strict=False):
         words += [index, stride * itemsize]
     return words + [number for axis in axes for number in axis]

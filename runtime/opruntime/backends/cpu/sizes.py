@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu.library import kernel
 from opruntime.ir.kernel import Ref
-from opruntime.ir.symbolic import Call, Expr, Polynomial, Size, Symbol, from_end, in_order
+from opruntime.ir.symbolic import Call, Expr, Polynomial, Shape, Size, Symbol, from_end, in_order
 
 # As the enum `Operator`, after its first two.
 _NUMBER, _LOAD = range(2)
@@ -58,7 +58,7 @@ class _Terms:
             return self._term(_OPERATORS[expression.function], *map(self.position, expression.arguments))
         if isinstance(expression, Polynomial):
             add, multiply = (partial(self._term, _OPERATORS[function]) for function in (operator.add, operator.mul))
-            terms = [(*atoms, *[factor] * (factor != 1 or not atoms)) for atoms, factor in expression.terms.items()]
+            terms: list[Shape] = [(*atoms, *[n] * (n != 1 or not atoms)) for atoms, n in expression.terms.items()]
             return reduce(add, [reduce(multiply, map(self.position, factors)) for factors in terms])
         assert isinstance(expression, Symbol)
         return self._term(_LOAD, self.cells[expression])

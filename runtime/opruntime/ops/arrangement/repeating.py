@@ -177,6 +177,6 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
     old_places = ew.add(iota(size), searchsorted(ascending, iota(size), right=True))
     shape = replaced(x.shape, axis, size + count)
     result = wrap(full(shape, 0, x.dtype), order=order_of_result)
-    for places, part in ((new_places, new), (old_places, wrap(x))):
-        setitem(result, (*[slice(None)] * axis, wrap(places)), part)
+    for places, source in ((new_places, new), (old_places, wrap(x))):
+        setitem(result, (*[slice(None)] * axis, wrap(places)), source)
     return result

@@ -17,7 +17,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import REINTERPRET
 from opruntime.primitives.dispatch import apply, holds, shape_error, shown, state
 from opruntime.primitives.host import LibraryCall
-from opruntime.primitives.views import broadcast_to, full
+from opruntime.primitives.views import broadcast_to, full, reshape, take_slice
 from opruntime.tracing.eager import array_of, eager
 from opruntime.tracing.following import following
 from opruntime.tracing.tensor import Tensor, as_tensor, check_dtype, read, wrap, write
@@ -91,14 +91,13 @@ def imag(val: Any) -> Tensor:
         )
         zeros._writeable = False
         return zeros
-    # No arithmetic will do: multiplying by -1j turns an infinite real part into NaN.
-    types = [(x._layout.shape, real_dtype(x._dtype))]
-    copying = LibraryCall("imag", lambda z: [z.imag], types, vjp=_gradient_of_imag, takes_stacks=True)
-    return _part(x, lambda z: copying([z])[0], lambda z: z.imag)
+    return _part(x, _imaginary_part, lambda z: z.imag)
 
 
-def _gradient_of_imag(cotangents: Any, positions: Any, node: Any) -> list[Value]:
-    return [ew.multiply(ew.cast(cotangents[0], node.operands[0].dtype), -1j)]
+def _imaginary_part(z: Value) -> Value:
+    """No arithmetic will do: multiplying by -1j turns an infinite real part into NaN."""
+    pairs = apply(REINTERPRET, (z,), (*z.shape, 2), real_dtype(z.dtype))
+    return reshape(take_slice(pairs, (*[0] * z.ndim, 1), (1,) * pairs.ndim, (*z.shape, 1)), z.shape)
 
 
 def _set_part(name: str) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.graph import Value
+from opruntime.ir.graph import Value, concrete
 from opruntime.ir.symbolic import Expr, Shape, Size, Symbol, hint, product, symbols_of
 from opruntime.ops.registry import implements
+from opruntime.ops.shape_arguments import known_contents
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import TRUE_POSITIONS
 from opruntime.primitives.dispatch import apply, apply_many, state
@@ -27,7 +28,9 @@ from opruntime.primitives.views import (
 )
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
-_WIDE_ROW = 32  # from here on, it pays to pass over the rows that a mask leaves out
+_CHEAP = {"add", "subtract", "multiply", "divide", "negative", "absolute", "square", "sqrt", "maximum", "minimum"}
+_CHEAP |= {"where", "cast", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "sign"}
+_WIDE_ROW = 8  # from here on, it pays to pass over the rows that a mask leaves out
 
 
 def flat(x: Value) -> Value:
@@ -40,6 +43,8 @@ def truth(item: Any) -> Value:
 
 def true_positions(mask: Value) -> Value:
     """The row-major positions of a mask's true elements. Only the last step, a view, depends on their count."""
+    if (contents := known_contents(mask)) is not None:
+        return concrete(np.flatnonzero(contents))
     slots, total = apply_many(TRUE_POSITIONS, (mask,))
     count = state.context.size_from(total)
     if isinstance(count, Symbol):
@@ -122,6 +127,7 @@ class _Widening:
         source: Any = positions.node
         self.mask: Value = source.operands[0].node.operands[0]
         self.positions = positions
+        self.at_any_cost = not _is_count_cheap(positions)  # or else `exp` of a few would become `exp` of all
         self.count: Size = positions.shape[0]
         self.done: dict[Value, Value | None] = {}
 
@@ -147,8 +153,8 @@ class _Widening:
         if primitive is RESHAPE:
             whole = self.widened(node.operands[0])
             return whole and reshape(whole, shape)
-        is_elementwise = isinstance(primitive, ew.Elementwise) and not primitive.has_effect(*node.attributes)
-        if not (is_elementwise or primitive is BROADCAST):
+        is_elementwise = isinstance(primitive, ew.Elementwise) and (self.at_any_cost or primitive.op in _CHEAP)
+        if not (is_elementwise or primitive is BROADCAST) or primitive.has_effect(*node.attributes):
             return None
         operands = []
         for operand in node.operands:

@@ -10,7 +10,7 @@ from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, minimum, product
 from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
-from opruntime.ops.operands import require
+from opruntime.ops.operands import leave_large_to_numpy, require
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import checked
 from opruntime.ops.selection.masks import flat
@@ -91,6 +91,7 @@ def _is_worth_selecting(a: Any, axis: Any) -> bool:
 
 def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
     x, axis = with_axis(a, axis)
+    leave_large_to_numpy(x)  # which spares a copy of the result
     axes = _last(axis, x.ndim)
     rows, gives_indices = transpose(x, axes), function is np.argpartition
     call = HostPartition(function.__name__, [(rows.shape, INDEX if gives_indices else x.dtype)])

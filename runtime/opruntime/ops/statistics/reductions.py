@@ -169,7 +169,9 @@ def reduce_by(
         value = ew.where(mask, value, ignored)
     start = None if initial is None else ew.cast(value_as(as_operand(initial), dtype), value.dtype)
     if ufunc is np.multiply and value.dtype.kind in "fc":
-        total = _product(value, [axis for axis in x._layout.axis_order() if axis in axes], start)
+        order = x._layout.axis_order()
+        total = _product(transpose(value, order), [at for at, axis in enumerate(order) if axis in axes], start)
+        total = transpose(total, inverse_permutation(order))
     else:
         total = reducer(value, axes) if start is None else ew.primitive_for(ufunc)(reducer(value, axes), start)
     return reduced(x, ew.cast(total, dtype), axes, keepdims, out, where)
@@ -220,7 +222,7 @@ def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None,
     value = value_as(x, widened(x._dtype))
     count = size_along(value.shape, axes)
     require_elements(count, f"attempt to get arg{combine[:3]} of an empty sequence")
-    is_along_rows = axes[-1:] == (x.ndim - 1,) and x._layout.is_row_major()
+    is_along_rows = axes[-1:] == (x.ndim - 1,) and not order_like(value.shape, x._layout)
     if is_along_rows and not is_late(count) and hint(count) >= _LONG_ROW:
         first = apply(FIND_EXTREME[combine], (reshape(value, (*value.shape[: axes[0]], count)),))
     else:
