@@ -68,8 +68,11 @@ def _rearranging(name: str) -> Function:
     return lambda self, *arguments, **options: np.asmatrix(getattr(self.A, name)(*arguments, **options))
 
 
-def _left_to_host(function: Function) -> Function:
-    return lambda *operands: on_host(function, *operands)
+def _left_to_host(*functions: Function) -> list[Function]:
+    def method(function: Function) -> Function:
+        return lambda *operands: on_host(function, *operands)
+
+    return list(map(method, functions))
 
 
 class Matrix:
@@ -92,8 +95,8 @@ class Matrix:
     __le__, __ge__ = _operator(operator.le)
     __eq__, __ne__ = _operator(operator.eq)[0], _operator(operator.ne)[0]
     __iadd__, __isub__, __itruediv__ = map(_in_place, (operator.iadd, operator.isub, operator.itruediv))
-    __imul__, __bool__, __iter__, __contains__ = map(_left_to_host, (operator.imul, bool, iter, operator.contains))
-    __getattr__, __setattr__, __delattr__ = map(_left_to_host, (getattr, setattr, delattr))
+    __imul__, __bool__, __iter__, __contains__ = _left_to_host(operator.imul, bool, iter, operator.contains)
+    __getattr__, __setattr__, __delattr__ = _left_to_host(getattr, setattr, delattr)
     __mul__ = _product
 
     def __rmul__(self, other: Any) -> Any:
