@@ -47,6 +47,7 @@ template <class T>
 OPRUNTIME_INLINE double cycles(const Problem<T>& problem) {
     constexpr int64_t lanes = simd::kLanes<T>;
     const double rows = problem.rows, depth = problem.depth, vectors = ceil_div(problem.columns, lanes);
+    if (suits_narrow_rows(problem)) return rows * (0.5 * depth + 1);
     if (suits_dot_products(problem)) {
         const double per_copy = problem.a.column_stride != 1 ? 1 : 0;
         return rows * (round_up(problem.columns, kDotColumns) * (depth / lanes * (rows == 1 ? 1 : 0.6) + 4) +

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm_dots.h"
+#include "gemm_narrow.h"
 #include "gemm_packing.h"
 #include "gemm_streams.h"
 
@@ -196,6 +197,8 @@ void multiply_serially(const Problem<T>& problem, Scratch<T>& scratch) {
         for (int64_t column = 0; column < problem.columns; column += kPanel<T>) {
             finish(zeros, 0, problem.rows, std::min(kPanel<T>, problem.columns - column), problem.out.from(0, column));
         }
+    } else if (suits_narrow_rows(problem)) {
+        multiply_narrow(problem);
     } else if (suits_dot_products(problem)) {
         scratch.in_panels = {};
         multiply_by_dot_products(problem, scratch.panels);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm_dots.h"
+#include "gemm_narrow.h"
 #include "gemm_tiles.h"
 
 namespace gemm {
@@ -25,6 +26,7 @@ OPRUNTIME_INLINE bool is_small(const Problem<T>& problem) {
     if (packed.data && depth > kBlockDepth) return false;
     const int64_t vectors = ceil_div(columns, simd::kLanes<T>), multiplies = round_up(rows, 4) * vectors * (depth + 4);
     if (multiplies > kSmallMultiplies || depth * vectors * simd::kVectorBytes > kSmallCopyBytes) return false;
+    if (suits_narrow_rows(problem)) return false;
     if (multiplies <= kTinyMultiplies && !must_copy_b(problem)) return true;
     // Otherwise the transposed product may fill more lanes, or dot products may spare the copy.
     return (multiplies <= kTinyMultiplies || 2 * columns > simd::kLanes<T>) && !suits_dot_products(problem);

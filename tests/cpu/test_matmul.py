@@ -74,6 +74,9 @@ def test_every_tile_shape_and_edge(depth, dtype):
         (3, 9, 40000),  # in several runs of columns
         (5, 40001, 5),  # dot products of several rows
         (14, 2500, 75),
+        (200, 3, 1),  # narrow rows
+        (131, 8, 4),
+        (9001, 2, 7),
         (5, 0, 70),
         (0, 4, 5),
     ],
@@ -144,7 +147,7 @@ def test_random_sizes_and_layouts():
 @pytest.mark.parametrize("addend", [None, "itself", "row", "column", "strided"])
 @pytest.mark.parametrize("relu", [False, True])
 def test_addends_and_relu(addend, relu):
-    for sizes in [(13, 9, 70), (8, 600, 67), (2, 40, 19), (4, 0, 3)]:
+    for sizes in [(13, 9, 70), (8, 600, 67), (2, 40, 19), (4, 0, 3), (150, 5, 3), (150, 2, 1)]:
         for orders in [(ROWS, ROWS, ROWS), (ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, COLUMNS)]:
             check(*sizes, np.float32, orders, addend, relu)
 
