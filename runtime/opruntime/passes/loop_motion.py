@@ -74,9 +74,10 @@ class _Mover:
 
     def __init__(self, node: Node, numbers: dict[Value, Any]) -> None:
         self.node, self.numbers = node, numbers
-        self.loop: Any = node.primitive
+        loop: Any = node.primitive
+        self.loop = loop
         self.body: Graph = self.loop.subgraphs[0]
-        width, length = self.loop.width, self.loop.length
+        width, length = loop.width, loop.length
         is_short = length is None or _is_late((length,)) or (type(length) is int and length < _FEWEST_ITERATIONS)
         self.length: Any = None if is_short else length
         inputs = [given.value for given in self.body.inputs]
@@ -251,7 +252,7 @@ class _Mover:
         terms = {addition: term for _, addition, term in sums}
         nodes = [node_for(following, ew.add, (index, size_value(1)), (), self.node)]
         for node in self.body.nodes:
-            out = node.outputs[0] if node.outputs else None
+            out: Any = node.outputs[0] if node.outputs else None
             if node in terms:
                 node = node_for(out, IDENTITY, tuple([x for x in node.operands if x is not terms[node]]), (), node)
             elif out in inputs and out in self.fixed:
