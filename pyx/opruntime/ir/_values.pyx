@@ -47,16 +47,9 @@ cdef class Value:
 
 @cython.auto_pickle(False)
 cdef class Node:
-    def __init__(self, primitive, tuple operands, tuple attributes, line):
-        fill(self, primitive, operands, attributes, line)
-
-
-cdef inline void fill(Node node, object primitive, tuple operands, tuple attributes, object line) noexcept:
-    node.primitive = primitive
-    node.operands = operands
-    node.attributes = attributes
-    node.line = line
-    node.outputs = ()
+    def __init__(self, primitive, tuple operands, tuple attributes, line, tuple outputs=()):
+        self.primitive, self.operands, self.attributes = primitive, operands, attributes
+        self.line, self.outputs = line, outputs
 
 
 cdef Value new_value(tuple shape, object dtype, object array, bint constant):
@@ -71,5 +64,5 @@ cdef Value new_value(tuple shape, object dtype, object array, bint constant):
 
 cdef Node new_node(object primitive, tuple operands, tuple attributes, object line):
     cdef Node node = Node.__new__(Node)
-    fill(node, primitive, operands, attributes, line)
+    node.primitive, node.operands, node.attributes, node.line, node.outputs = primitive, operands, attributes, line, ()
     return node

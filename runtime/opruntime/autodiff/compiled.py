@@ -9,7 +9,7 @@ from opruntime.ir.graph import Input, Node, Primitive, Value
 from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import compile_expressions, evaluate, expressions_in, symbols_of
 from opruntime.kernels.arena import Arena
-from opruntime.passes.simplify import needed_nodes
+from opruntime.passes.simplify import has_effect, needed_nodes
 from opruntime.pipeline import build
 from opruntime.primitives.dispatch import Recorder, apply_many, is_tracing, state, using
 from opruntime.primitives.views import full
@@ -25,7 +25,7 @@ class Backward:
     """`nodes` compute `gradients` from `cotangents` and from `residuals`, which are values of the forward graph."""
 
     def __init__(self, nodes: list[Node], cotangents: list[Value], gradients: list[Value], device: Device) -> None:
-        self.nodes = needed_nodes(nodes, gradients, lambda node: node.primitive.has_effect(*node.attributes))
+        self.nodes = needed_nodes(nodes, gradients, has_effect)
         self.cotangents, self.gradients = cotangents, gradients
         made = {*cotangents, *(output for node in self.nodes for output in node.outputs)}
         used = dict.fromkeys([*(operand for node in self.nodes for operand in node.operands), *gradients])

@@ -41,6 +41,7 @@ class _Journal(Primitive):
 
     name = "recompute"
     foldable = False
+    differentiates_complex = True
 
     def __init__(self, tracked: Container[int]) -> None:
         self._tracked = tracked
@@ -77,13 +78,8 @@ class _Journal(Primitive):
             for values in (self._inputs, self._made)
         )
         if operands and outputs:
-            node = Node(self, operands, (), user_line())
-            node.outputs = outputs
-            tape.entries[start:] = [(node, tuple(range(len(operands))))]
+            tape.entries[start:] = [(Node(self, operands, (), user_line(), outputs), tuple(range(len(operands))))]
         self._made.clear()
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         again = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import at_line, is_from_signal
-from opruntime.ir.graph import Node, Value
+from opruntime.ir.graph import Node, Value, refuse_complex
 from opruntime.primitives.dispatch import using
 from opruntime.primitives.reductions import sum_to
 from opruntime.primitives.views import Fold, View
@@ -14,12 +14,6 @@ from opruntime.tracing._recipes import Recipe
 from opruntime.tracing.recipes import Rehearsal
 
 _REMEDY = "Give it one with rt.custom_vjp, or put rt.stop_gradient around its input."
-
-
-def check_complex(node: Node) -> None:
-    is_complex = any(value.dtype.kind == "c" for value in node.operands + node.outputs)
-    if is_complex and not node.primitive.differentiates_complex(*node.attributes):
-        raise NotImplementedError(f"{node.primitive.name} has no gradient rule for complex numbers")
 
 
 def with_remedy(error: NotImplementedError, node: Node) -> NotImplementedError:
@@ -31,7 +25,8 @@ def with_remedy(error: NotImplementedError, node: Node) -> NotImplementedError:
 def gradient_terms(node: Node, cotangents: Sequence[Value | None], positions: Sequence[int]) -> list[Any]:
     """A term of the cotangent of each operand at `positions`, or None for zero."""
     try:
-        check_complex(node)
+        if not node.primitive.differentiates_complex:
+            refuse_complex(node)
         terms = node.primitive.backward(cotangents, positions, node)
     except NotImplementedError as error:
         raise with_remedy(error, node) from None

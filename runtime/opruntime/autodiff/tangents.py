@@ -5,10 +5,10 @@ from typing import Any
 
 from opruntime.autodiff._backward import run_backward
 from opruntime.autodiff.cotangents import Cotangent
-from opruntime.autodiff.rules import check_complex, with_remedy
+from opruntime.autodiff.rules import with_remedy
 from opruntime.autodiff.tape import GradientTape, stray_error
 from opruntime.errors import TraceError, user_line
-from opruntime.ir.graph import Node, Primitive, Value
+from opruntime.ir.graph import Node, Primitive, Value, refuse_complex
 from opruntime.primitives._dispatch import AutocastBlock
 from opruntime.primitives.dispatch import apply, state, using
 from opruntime.primitives.elementwise import is_differentiable
@@ -45,8 +45,7 @@ class TangentTape(GradientTape):
         new = [output for output in outputs if is_differentiable(output.dtype) and output.serial not in tracked]
         if not new:
             return
-        node = Node(primitive, operands, attributes, state.line or user_line())
-        node.outputs = outputs
+        node = Node(primitive, operands, attributes, state.line or user_line(), outputs)
         tapes = state.tapes
         try:
             with using(state.context, tapes[: tapes.index(self)] if self in tapes else tapes), AutocastBlock(None):
@@ -72,7 +71,8 @@ class TangentTape(GradientTape):
         tangents = [self.tangent_of(operand) for operand in node.operands]
         if not any(tangents):
             return [None] * len(node.outputs)
-        check_complex(node)
+        if not node.primitive.differentiates_complex:
+            refuse_complex(node)
         return node.primitive.tangent(tangents, node) or _transposed_gradient(node, tangents)
 
     def _filled(self, node: Node) -> Cotangent:

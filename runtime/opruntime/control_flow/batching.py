@@ -93,12 +93,10 @@ class _MappedRule(Primitive):
     """A custom gradient rule for one example, applied to each. `ranks` are those of its operands."""
 
     foldable = False
+    differentiates_complex = True
 
     def __init__(self, rule: Primitive, ranks: list[int]) -> None:
         self.name, self._rule, self._ranks = rule.name, rule, ranks
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return staged_values(lambda: self._backward(cotangents, positions, node))

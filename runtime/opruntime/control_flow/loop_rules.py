@@ -90,9 +90,7 @@ def _recorded(name: str, body: Program, width: int, length: Size | None, operand
     types = [(value.shape, value.dtype) for value in body.inputs[:width]]
     types += [((found[0] if length is None else length, *row.shape), row.dtype) for row in rows]
     primitive = _Loop(name, (body.graph(),), types, width, length, found, body, saves)
-    node = Node(primitive, tuple(operands), (), state.line)
-    node.outputs = primitive(operands, [] if length is None else [length])
-    return node
+    return Node(primitive, tuple(operands), (), state.line, primitive(operands, [] if length is None else [length]))
 
 
 def _residuals(body: Program, width: int) -> list[Value]:

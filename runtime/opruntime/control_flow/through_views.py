@@ -17,11 +17,10 @@ Step = tuple[Primitive, tuple[Value, ...], tuple[Any, ...]]  # with its operands
 class _Through(Primitive):
     """Another primitive, on the view of its first operand at the path in its first attribute."""
 
+    differentiates_complex = True
+
     def __init__(self, inner: Primitive) -> None:
         self.name = inner.name
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
 
 class _Slice(_Through):
@@ -41,8 +40,7 @@ class _Scatter(_Through):
         (whole,), (path, combine) = cotangents, node.attributes
         assert whole is not None
         part = follow(whole, path)
-        inner = Node(SCATTER, (part, *node.operands[1:]), (combine,), node.line)
-        inner.outputs = (part,)
+        inner = Node(SCATTER, (part, *node.operands[1:]), (combine,), node.line, (part,))
         found = dict(zip(positions, SCATTER.backward([part], positions, inner), strict=True))
         if 0 in found:
             found[0] = whole if found[0] is part else update(whole, path, found[0])

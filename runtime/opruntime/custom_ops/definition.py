@@ -69,9 +69,6 @@ class _Custom(Primitive):
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return attributes[1]
 
-    def has_effect(self, *attributes: Any) -> bool:
-        return True
-
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return self.vjp(cotangents, positions, node)
 

@@ -29,5 +29,10 @@ class Node:
     line: Line | None
     outputs: tuple[Value, ...]
     def __init__(
-        self, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], line: Line | None
+        self,
+        primitive: Primitive,
+        operands: tuple[Value, ...],
+        attributes: tuple[Any, ...],
+        line: Line | None,
+        outputs: tuple[Value, ...] = (),
     ) -> None: ...

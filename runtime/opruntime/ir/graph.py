@@ -43,19 +43,19 @@ class Primitive:
     assumes = False
     # After its outputs' cotangents, its `backward` gets what each of the `positions` has so far, and adds to that.
     accumulates = False
+    checks = False  # it may fail an index check
+    differentiates_complex = False  # its rules hold there too. A gradient is the derivative's transpose, unconjugated
     defines: Sequence[Symbol] = ()  # the late sizes that it finds
     subgraphs: tuple["Graph", ...] = ()
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        raise NotImplementedError
+        """The shape and dtype of each output. By default there is one, like the first operand."""
+        return [(operands[0].shape, operands[0].dtype)]
 
-    def has_effect(self, *attributes: Any) -> bool:
-        """Whether a node must run even if nothing uses its outputs."""
-        return False
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        """Whether its rules hold for complex numbers. A gradient is the derivative's transpose, unconjugated."""
-        return False
+    @property
+    def must_run(self) -> bool:
+        """Even if nothing uses a node's outputs."""
+        return self.effect or self.exchanges or self.checks
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         """The operands (the outputs follow them) whose contents the gradient for `position` reads. None is all."""
@@ -98,9 +98,12 @@ class Composite(Primitive):
 
 def with_primitive(node: Node, primitive: Primitive, attributes: tuple[Any, ...]) -> Node:
     """A node that makes the same values from the same operands."""
-    twin = Node(primitive, node.operands, attributes, node.line)
-    twin.outputs = node.outputs
-    return twin
+    return Node(primitive, node.operands, attributes, node.line, node.outputs)
+
+
+def refuse_complex(node: Node) -> None:
+    if any(value.dtype.kind == "c" for value in node.operands + node.outputs):
+        raise NotImplementedError(f"{node.primitive.name} has no gradient rule for complex numbers")
 
 
 class Input(NamedTuple):

@@ -271,9 +271,7 @@ class _Match:
 
         def launch(kernel: Primitive, operands: Sequence[Value], like: Node, **shapes: tuple[Size, ...]) -> Node:
             made.update({name: Value(shape, self.dtype) for name, shape in shapes.items()})
-            node = Node(kernel, (*operands, *extras), attributes, like.line)
-            node.outputs = tuple([made[name] for name in shapes])
-            return node
+            return Node(kernel, (*operands, *extras), attributes, like.line, tuple([made[name] for name in shapes]))
 
         for product, name, is_turned in self.ends:
             nodes = replaced[product] = []

@@ -69,6 +69,4 @@ def _narrowed(node: Node, kept: list[int], graphs: list[Graph], carried: Any = (
     subgraphs = tuple([replace(graph, inputs=[graph.inputs[place] for place in places]) for graph in graphs])
     primitive = replace(control, subgraphs=subgraphs, types=[control.types[place] for place in kept], **changes)
     operands = (node.operands[0], *[node.operands[place + 1] for place in places])
-    twin = Node(primitive, operands, node.attributes, node.line)
-    twin.outputs = tuple([node.outputs[place] for place in kept])
-    return twin
+    return Node(primitive, operands, node.attributes, node.line, tuple([node.outputs[place] for place in kept]))

@@ -228,8 +228,7 @@ class _Mover:
         results += [Value((self.length, *x.shape), x.dtype) for x in added]
         primitive = replace(self.loop, subgraphs=(body,), types=[(x.shape, x.dtype) for x in results], width=width + 1)
         operands = (*self.node.operands[: 1 + width], size_value(0), *self.node.operands[1 + width :], *given.values())
-        nodes.append(Node(primitive, operands, self.node.attributes, self.node.line))
-        nodes[-1].outputs = tuple(results)
+        nodes.append(Node(primitive, operands, self.node.attributes, self.node.line, tuple(results)))
         del results[width]
         stacks = zip([*self.rows, *added], results[width:], strict=True)
         self.outside |= {row: stack for row, stack in stacks if row not in self.fixed and row.array is None}

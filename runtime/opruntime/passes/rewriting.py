@@ -17,9 +17,7 @@ def node_for(
     out: Value, primitive: Primitive, operands: tuple[Value, ...], attributes: tuple[Any, ...], like: Node
 ) -> Node:
     """A node that computes `out`, with the source line of `like`."""
-    node = Node(primitive, operands, attributes, like.line)
-    node.outputs = (out,)
-    return node
+    return Node(primitive, operands, attributes, like.line, (out,))
 
 
 def is_plus_zero(value: Value) -> bool:

@@ -18,7 +18,7 @@ _MOST_WIDENING = 8  # of the arrays that they are made from, as when 4-bit weigh
 
 
 def has_effect(node: Node) -> bool:
-    return node.primitive.has_effect(*node.attributes)
+    return node.primitive.must_run
 
 
 def producers_of(constants: Iterable[Value]) -> list[Node]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from opruntime.ir.collective import Collective
-from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.graph import Node, Primitive, Value
 from opruntime.ir.symbolic import Shape
 from opruntime.primitives.dispatch import Recorder, apply, state
 from opruntime.primitives.host import HostPrimitive
@@ -48,12 +48,6 @@ class _Collective(Primitive):
     exchanges = True
     overwrites_first = True
     mergeable = foldable = False
-
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
-
-    def has_effect(self, *attributes: Any) -> bool:
-        return True
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return ()

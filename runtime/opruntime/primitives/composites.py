@@ -48,9 +48,6 @@ class _Sort(_OnRows):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
-
     def formula(self, node: Node) -> Sequence[Value]:
         return [reordered(node.operands[0], argsort(node.operands[0]))]
 
@@ -128,6 +125,7 @@ class _NumpyMatmul(Composite):
 
     name = "numpy_matmul"
     strided_operands = (0, 1)
+    differentiates_complex = True
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         a, b = operands
@@ -135,9 +133,6 @@ class _NumpyMatmul(Composite):
 
     def formula(self, node: Node) -> Sequence[Value]:
         return [product_by_sums(*node.operands)]
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         a, b = node.operands
@@ -154,12 +149,10 @@ class _Reinterpret(Composite):
     """
 
     name = "reinterpret"
+    differentiates_complex = True
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return [(attributes[0], attributes[1])]
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value:
         (x,) = node.operands

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from opruntime.errors import trace_error
 from opruntime.ir.graph import ArrayType, Graph, Node, Value, with_primitive
 from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
-from opruntime.primitives.elementwise import CHECK_INDEX
 from opruntime.primitives.host import Opaque
 
 
@@ -37,22 +36,21 @@ class Control(Opaque):
     name: str
     subgraphs: tuple[Graph, ...] = ()
     types: Sequence[ArrayType] = ()
+    differentiates_complex = True
 
     def __post_init__(self) -> None:
         inner = [node.primitive for graph in self.subgraphs for node in graph.nodes]
         self.effect = any(primitive.effect for primitive in inner)
         self.assumes = any(primitive.assumes for primitive in inner)
-        self.checks: bool = any(each is CHECK_INDEX or (isinstance(each, Control) and each.checks) for each in inner)
+        self.checks = any(primitive.checks for primitive in inner)
 
     def __call__(self, operands: Sequence[Value], sizes: Sequence[Size] = ()) -> tuple[Value, ...]:
         symbols = symbols_of(sizes).union(*map(_outer_symbols, self.subgraphs))
         return super().__call__(operands, sorted(symbols, key=lambda symbol: symbol.serial))
 
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
-
-    def has_effect(self, *attributes: Any) -> bool:
-        return self.assumes or self.checks or super().has_effect()
+    @property
+    def must_run(self) -> bool:
+        return self.assumes or super().must_run
 
 
 class Branch(Control):

@@ -37,6 +37,7 @@ class Elementwise(Primitive):
         self.name = name or op
         self.rules = rules
         self.loops: dict[tuple[np.dtype[Any], ...], np.dtype[Any]] = {}  # what `result_dtype` need not be asked again
+        self.differentiates_complex = op in _RIGHT_FOR_COMPLEX
         self.reads = [
             () if rule is None else [_ROLES[n] for n in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]
             for rule in rules
@@ -57,9 +58,6 @@ class Elementwise(Primitive):
         return dtypes[-1]
 
     infer = elementwise_types
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return self.op in _RIGHT_FOR_COMPLEX
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return self.reads[position] if self.rules else ()
@@ -176,9 +174,7 @@ class _CheckIndex(Elementwise):
     """Attributes: the exception type, and its message as a format of `index` and `size`."""
 
     foldable = False
-
-    def has_effect(self, *attributes: Any) -> bool:
-        return True
+    checks = True
 
 
 CAST, CHECK_INDEX = _Cast("cast"), _CheckIndex("check_index")

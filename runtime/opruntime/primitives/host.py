@@ -30,8 +30,9 @@ class Opaque(Primitive):
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         return self.types
 
-    def has_effect(self, *attributes: Any) -> bool:
-        return self.effect or bool(self.defines) or not self.types
+    @property
+    def must_run(self) -> bool:
+        return super().must_run or bool(self.defines) or not self.types
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         raise NotImplementedError(f"{self.name} has no gradient rule")
@@ -60,12 +61,10 @@ class LibraryCall(HostPrimitive):
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
     takes_stacks: bool = False  # it treats a further leading axis of all its operands as a batch
     routine: str = ""  # on the CPU, the function of `numpy.linalg` that it calls on just its operands, if a kernel can
+    differentiates_complex = True
 
     def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
         return self.function(*arrays_and_sizes)
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return (self.vjp or super().backward)(cotangents, positions, node)

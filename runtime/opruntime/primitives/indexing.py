@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opruntime.errors import AssumptionFailed
-from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.graph import ArrayType, Node, Primitive, Value, refuse_complex
 from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
@@ -46,9 +46,7 @@ class _Scatter(Primitive):
     name = "scatter"
     strided_operands = (0,)
     overwrites_first = True
-
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
+    differentiates_complex = True
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         """The values come first, so that the cotangent can then be overwritten in place."""
@@ -63,14 +61,12 @@ class _Scatter(Primitive):
                 return scatter(cotangent, indices, full(values.shape, 0, x.dtype))
             written = gather(cotangent, indices)
             return ew.where(_is_last_write(x, indices), written, 0) if indices[0].shape else written
+        refuse_complex(node)
         if combine == "multiply":
             raise NotImplementedError("multiply.at has no gradient rule")
         kept, won = (ew.cast(ew.equal(a, b), x.dtype) for a, b in ((x, out), (values, gather(out, indices))))
         share = ew.divide(cotangent, scatter(kept, indices, won, "add"))
         return ew.multiply(won, gather(share, indices)) if position else ew.multiply(kept, share)
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return attributes[0] in ("add", None)
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value] | None:
         if node.attributes[0] not in ("add", None):
@@ -106,10 +102,7 @@ class _AssumeIndex(ew.Elementwise):
     """A `check_index` whose fault has the step traced again, as a failed guard does."""
 
     foldable = False
-    assumes = True
-
-    def has_effect(self, *attributes: Any) -> bool:
-        return True
+    assumes = checks = True
 
 
 ASSUME_INDEX = _AssumeIndex("check_index")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.graph import ArrayType, Node, Primitive, Value
+from opruntime.ir.graph import ArrayType, Node, Primitive, Value, refuse_complex
 from opruntime.ir.symbolic import Shape, Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply
@@ -41,13 +41,11 @@ class Reduce(Primitive):
     def __init__(self, combine: str) -> None:
         self.combine = combine
         self.name = _NAMES[combine]
+        self.differentiates_complex = combine == "add"
 
     def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
         (x,), (axes,) = operands, attributes
         return [(tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]), x.dtype)]
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return self.combine == "add"
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         return () if self.combine == "add" else None
@@ -125,12 +123,7 @@ class _Scan(Primitive):
     """Along the last axis. Its attribute is the combining ufunc's name."""
 
     name = "scan"
-
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return attributes[0] == "add"
+    differentiates_complex = True
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int] | None:
         return () if attributes[0] == "add" else None
@@ -139,6 +132,7 @@ class _Scan(Primitive):
         (x,), (out,), (combine,) = node.operands, node.outputs, node.attributes
         if combine == "add":
             return _suffix_sums(cotangent)
+        refuse_complex(node)
         if combine == "multiply":
             return ew.cast(_running_product_gradient(ew.cast(cotangent, _FLOAT64), x), x.dtype)
         holder = scan("maximum", ew.where(ew.equal(x, out), iota(x.shape[-1]), 0))

@@ -39,8 +39,7 @@ class Fold(NamedTuple):
 class Linear(Primitive):
     """It is linear in its first operand, and has no gradient for the others."""
 
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
+    differentiates_complex = True
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value | None] | None:
         return [tangents[0] and apply(self, (tangents[0], *node.operands[1:]), *node.attributes)]
@@ -190,6 +189,7 @@ class Alias(View):
     """The operand under a new identity."""
 
     mergeable = False
+    infer = Primitive.infer
 
     def __init__(self, name: str, *, differentiable: bool = True) -> None:
         self.name = name
@@ -197,9 +197,6 @@ class Alias(View):
 
     def layout(self, base: Layout, *attributes: Any) -> Layout:
         return base
-
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
 
     def gradient(self, cotangent: Value, position: int, node: Node) -> Value | None:
         return cotangent if self.differentiable else None
@@ -209,9 +206,7 @@ class _Update(Primitive):
     """A copy of the first operand whose view at `path` holds the second, which has that view's shape."""
 
     name = "update"
-
-    def infer(self, operands: tuple[Value, ...], *attributes: Any) -> Sequence[ArrayType]:
-        return [(operands[0].shape, operands[0].dtype)]
+    differentiates_complex = True
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return ()
@@ -220,9 +215,6 @@ class _Update(Primitive):
         (path,) = node.attributes
         part = follow(cotangent, path)  # first for either position, so that nothing reads the whole after the update
         return part if position else update(cotangent, path, full(part.shape, 0, cotangent.dtype))
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def tangent(self, tangents: Sequence[Value | None], node: Node) -> Sequence[Value]:
         base, part = map(or_zeros, tangents, node.operands)

@@ -93,6 +93,7 @@ class _Rule(Primitive):
     """
 
     foldable = False
+    differentiates_complex = True
 
     def __init__(self, name: str, rule: Function, arguments: tuple[Any, ...], static: Sequence[int]) -> None:
         self.name, self._rule, self._arguments = name, rule, arguments
@@ -135,9 +136,6 @@ class _Rule(Primitive):
         self._count = len(operands)
         outputs = iter(attach_rule(self, tape, operands, copies, self._first_residual - len(copies)))
         return trees.map_leaves(output, self._output)
-
-    def differentiates_complex(self, *attributes: Any) -> bool:
-        return True
 
     def saves(self, position: int, *attributes: Any) -> Sequence[int]:
         return range(self._first_residual, self._count)

@@ -154,7 +154,7 @@ class _Widening:
             whole = self.widened(node.operands[0])
             return whole and reshape(whole, shape)
         is_elementwise = isinstance(primitive, ew.Elementwise) and (self.at_any_cost or primitive.op in _CHEAP)
-        if not (is_elementwise or primitive is BROADCAST) or primitive.has_effect(*node.attributes):
+        if not (is_elementwise or primitive is BROADCAST) or primitive.must_run:
             return None
         operands = []
         for operand in node.operands:
