@@ -40,9 +40,9 @@ class KernelMod:
 
     __slots__ = ("keep_alive", "launches", "work", "workspaces", "zeroed")
 
-    def __init__(self, work: Size = 1) -> None:
+    def __init__(self, work: Size = 1, *launches: Launch) -> None:
         self.work = work  # when this is 0 the node is skipped
-        self.launches: list[Launch] = []
+        self.launches = list(launches)
         self.workspaces: list[Buffer] = []
         self.zeroed: list[Buffer] = []  # cleared whole before every launch and replay
         self.keep_alive: Any = None  # owns whatever the words point to outside the graph's buffers
@@ -87,6 +87,7 @@ class Binding(Protocol):
 class Device(ABC):
     name: str  # "cpu" or "cuda:N"
     xp: ModuleType  # numpy or cupy
+    zeroing: Any  # the function of a launch that takes an address and a number of bytes
     sums_columns = False  # whether loops may hold `column_sum`
     gathers_in_loops = False  # or `gather`
     repeats_scattered_slices = False  # whether a scatter's values may be one slice, broadcast along the indices
@@ -120,8 +121,8 @@ class Device(ABC):
         """If it `reads_sizes`: free the module's words and work of these symbols. An overflow gives the fault."""
         raise NotImplementedError
 
-    @abstractmethod
-    def zero_fill(self, buffer: Buffer) -> Launch: ...
+    def zero_fill(self, buffer: Buffer) -> Launch:
+        return Launch(self.zeroing, [Ref(buffer, (buffer.count,), (1,)), buffer.count * buffer.dtype.itemsize])
 
     def program_kernel(
         self, parts: Sequence[tuple[KernelSpec, KernelMod]], cells: Mapping[Symbol, Ref], overflow: int

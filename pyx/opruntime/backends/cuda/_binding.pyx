@@ -38,14 +38,14 @@ cdef class CudaBinding:
     cdef object callers_device  # during a run
     cdef object readable  # the type of array whose fields can be read
     cdef list inputs, results
-    cdef list staged  # the inputs that are, during a run
+    cdef list held  # during a run, the inputs that are not simply where they were before
     cdef Copies copies_in, copies_out
     cdef bint is_fixed
 
     def __init__(self, gpu, timeline, inputs, written, results):
         self.gpu, self.index, self.timeline, self.stream = gpu, gpu.index, timeline, CudaStream(gpu, timeline)
         self.replays = Replays(self.stream)
-        self.capture, self.staged = self.replays.capture, []
+        self.capture, self.held = self.replays.capture, []
         self.copies_in, self.copies_out = Copies(self.stream, guarded=False), Copies(self.stream, guarded=True)
         self.inputs = [BoundArray(slot, is_written) for slot, is_written in zip(inputs, written, strict=True)]
         self.results = [BoundArray(slot, True) for slot in results]
@@ -77,10 +77,13 @@ cdef class CudaBinding:
                 address = fields_of(array).data.ptr
             else:
                 address = ON_HOST if isinstance(array, ndarray) else array.data.ptr
+            if address == bound.own_address and address > 0 and not bound.moves:  # a model has many of these
+                bound.slot.ptr = address
+                continue
+            self.held.append(bound)
             if address != bound.own_address:
                 self.note_address(bound, array, address)
             if address == ON_HOST or (bound.moves and self.is_fixed):
-                self.staged.append(bound)
                 bound.array = array
                 bound.measure()
                 self.make_room(bound)
@@ -89,7 +92,7 @@ cdef class CudaBinding:
                 elif bound.size:
                     on_host.append(bound)
                 address, array = bound.address, bound.memory
-            bound.slot.ptr, bound.slot.owner = address or <intptr_t>self.gpu.spare.data.ptr, array
+            point_at(bound.slot, address or <intptr_t>self.gpu.spare.data.ptr, array)
         return copies.add_from_host(on_host) if on_host else copies.launch()
 
     cdef int note_address(self, BoundArray bound, array, intptr_t address) except -1:
@@ -148,8 +151,8 @@ cdef class CudaBinding:
             if bound.array is not None:
                 # After a fault, floats become NaN, lest they pass for an answer, and integers 0, which is a safe index.
                 copies.add(bound.own_address, bound.slot.ptr, bound.size, 0 if bound.slot.dtype.kind in "biu" else 0xFF)
-        for bound in self.staged:
-            if bound.written and bound.size:
+        for bound in self.held:
+            if bound.array is not None and bound.written and bound.size:
                 if bound.own_address == ON_HOST:
                     on_host.append(bound)
                 else:
@@ -168,11 +171,9 @@ cdef class CudaBinding:
         callers_device, self.callers_device = self.callers_device, None
         self.copies_in.discard()
         self.copies_out.discard()
-        for item in self.inputs:  # nothing here may keep the caller's arrays alive
-            (<BoundArray>item).slot.owner = None
-        for bound in self.staged + self.results:
+        for bound in self.held + self.results:  # nothing here may keep the caller's arrays alive
             bound.array = bound.slot.owner = None
-        self.staged.clear()
+        self.held.clear()
         try:
             self.timeline.end_run(self.stream.current)
         finally:

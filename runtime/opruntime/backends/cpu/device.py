@@ -14,15 +14,13 @@ from opruntime.backends.cpu._tape import JUMP
 from opruntime.backends.cpu.loops import fused_kernels
 from opruntime.backends.cpu.matmul import PANEL_BYTES, matmul_kernel, pack_kernel
 from opruntime.ir.graph import Node
-from opruntime.ir.kernel import Buffer, KernelSpec, Ref
+from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.symbolic import Symbol
 
 
 def _jump_kernel(spec: KernelSpec) -> KernelMod:
     label, target, when, _ = spec.attributes
-    module = KernelMod()
-    module.launches.append(Launch(JUMP, [spec.inputs[0] if spec.inputs else 0, label, target, int(when)]))
-    return module
+    return KernelMod(1, Launch(JUMP, [spec.inputs[0] if spec.inputs else 0, label, target, int(when)]))
 
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
@@ -61,6 +59,7 @@ def _builder(op: str) -> Callable[[KernelSpec], KernelMod]:
 class CpuDevice(Device):
     name = "cpu"
     xp = np
+    zeroing = library.kernel("zero_fill")
     sums_columns = gathers_in_loops = captures_jumps = joins_small_loops = undoes_writes = reads_sizes = True
     repeats_scattered_slices = True
     shortest_blocked_attention = 32 if library.VECTOR_BYTES == 64 else 64
@@ -84,10 +83,6 @@ class CpuDevice(Device):
 
     can_evaluate = staticmethod(sizes.can_evaluate)
     read_sizes_at_launch = staticmethod(sizes.read_sizes_at_launch)
-
-    def zero_fill(self, buffer: Buffer) -> Launch:
-        whole = Ref(buffer, (buffer.count,), (1,))
-        return Launch(library.kernel("zero_fill"), [whole, buffer.count * buffer.dtype.itemsize])
 
     def program_kernel(
         self, parts: Sequence[tuple[KernelSpec, KernelMod]], cells: Mapping[Symbol, Ref], overflow: int

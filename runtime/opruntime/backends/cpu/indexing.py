@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from opruntime.backends.axes import Axis, merged
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu.library import single_launch
 from opruntime.ir.kernel import KernelSpec, Ref
@@ -23,14 +24,8 @@ def element_type(op: str, dtype: np.dtype) -> int:
 
 def merged_axes(ref: Ref, order: Iterable[int]) -> list[tuple[Size, Size]]:
     """The size and the byte stride of these axes, as few as describe them, and at least one."""
-    axes: list[tuple[Size, Size]] = []
-    for axis in order:
-        size, stride = ref.shape[axis], ref.strides[axis] * ref.dtype.itemsize
-        if size != 1 and axes and axes[-1][1] == size * stride:
-            axes[-1] = (axes[-1][0] * size, stride)
-        elif size != 1:
-            axes.append((size, stride))
-    return axes or [(1, ref.dtype.itemsize)]
+    axes = merged([Axis(ref.shape[axis], (ref.strides[axis] * ref.dtype.itemsize,)) for axis in order])
+    return [(size, stride) for size, (stride,) in axes] or [(1, ref.dtype.itemsize)]
 
 
 def _selection(x: Ref, indices: list[Ref], dense: Ref) -> list[Size | Ref]:

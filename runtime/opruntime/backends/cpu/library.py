@@ -69,6 +69,4 @@ def kernel(name: str) -> int:
 
 
 def single_launch(name: str, words: Sequence[Size | Ref], work: Size) -> KernelMod:
-    module = KernelMod(work)
-    module.launches.append(Launch(kernel(name), words))
-    return module
+    return KernelMod(work, Launch(kernel(name), words))

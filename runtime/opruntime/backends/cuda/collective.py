@@ -73,6 +73,5 @@ def _communicator(ranks: Ranks, index: int) -> driver.Nccl | None:
 
 def collective(spec: KernelSpec) -> KernelMod:
     (vector,), (details, sizes) = spec.outputs, spec.attributes
-    mod = KernelMod()  # an empty vector is work too, since the other ranks wait
-    mod.launches.append(Launch(Exchange(details, vector.dtype), [vector, vector.shape[0], *sizes]))
-    return mod
+    # An empty vector is work too, since the other ranks wait.
+    return KernelMod(1, Launch(Exchange(details, vector.dtype), [vector, vector.shape[0], *sizes]))

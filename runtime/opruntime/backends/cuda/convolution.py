@@ -13,7 +13,8 @@ from opruntime.backends.base import KernelMod
 from opruntime.backends.cuda.expressions import c_type
 from opruntime.backends.cuda.kernel import ceil_divide
 from opruntime.backends.cuda.matmul import matmul
-from opruntime.backends.cuda.sliding import image_words, per_element
+from opruntime.backends.cuda.sliding import image_words
+from opruntime.backends.cuda.stream import per_element
 from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.layout import channels_last
 from opruntime.ir.sliding import Slide, Slides, named

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from opruntime.backends._slots import DeviceAddress
-from opruntime.backends.base import Array, Binding, Device, KernelMod, Launch
+from opruntime.backends.base import Array, Binding, Device, KernelMod
 from opruntime.backends.cuda import (
     attention,
     collective,
@@ -26,7 +26,7 @@ from opruntime.backends.cuda._staging import COPY_SPANS
 from opruntime.backends.cuda.gpu import Gpu
 from opruntime.backends.cuda.stream import Timeline, ZeroFill
 from opruntime.errors import DeviceError, at_line
-from opruntime.ir.kernel import Buffer, KernelSpec, Ref
+from opruntime.ir.kernel import KernelSpec
 
 BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
     "fused": loops.fused,
@@ -47,6 +47,7 @@ BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
 
 class CudaDevice(Device):
     xp = driver.xp
+    zeroing = ZeroFill()
     has_epilogues = False
     has_costly_launches = True
     runs_before_capture = 1
@@ -70,9 +71,6 @@ class CudaDevice(Device):
             if any(operation.multiplies for operation in operations):
                 _ = self._gpu.blas  # a missing cuBLAS is reported before anything is written
         return mods
-
-    def zero_fill(self, buffer: Buffer) -> Launch:
-        return Launch(ZeroFill(), [Ref(buffer, (buffer.count,), (1,)), buffer.count * buffer.dtype.itemsize])
 
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any

@@ -4,26 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opruntime.backends.axes import merged_layout
 from opruntime.backends.base import KernelMod, Launch
-from opruntime.backends.cuda.axes import merged_layout
 from opruntime.backends.cuda.expressions import COMBINERS, c_type
-from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
-from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.backends.cuda.stream import per_element
 from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.symbolic import Size, minimum, product
-
-
-class _OverSelection(Operation):
-    kernel: Kernel
-
-    def __init__(self, kernel: Kernel, guarded: bool, per_element: bool) -> None:
-        self.kernel = kernel
-        self.guarded = guarded
-        self._per_element = per_element
-
-    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        count, inner = words[:2]
-        stream.run(self.kernel, blocks_for(count * inner if self._per_element else count), words, self.guarded)
 
 
 class _Selection:
@@ -42,18 +28,15 @@ class _Selection:
         self._type = f"Selection<{indexed}, {len(axes)}>"
         self._guarded = guarded
 
-    def launch(self, function: str, template_arguments: str = "", *, per_element: bool = True) -> Launch:
+    def launch(self, function: str, types: str = "", *, counts: Sequence[int] = (0, 1)) -> Launch:
+        """By default with a thread for each element of each selected slice."""
         words = [*self._head, self.claims, *self._tail]
-        body = f"{function}<{template_arguments}>(words.as<{self._type}>());"
-        kernel = define_kernel(function, "indexing.cuh", len(words), body)
-        return Launch(_OverSelection(kernel, self._guarded, per_element), words)
+        return per_element("indexing.cuh", function, types, self._type, words, counts=counts, guarded=self._guarded)
 
 
 def gather(spec: KernelSpec) -> KernelMod:
     (x, *indices), (out,) = spec.inputs, spec.outputs
-    mod = KernelMod(work=product(out.shape))
-    mod.launches.append(_Selection(x, indices, out, spec.after_check).launch("gather", _bits_type(x)))
-    return mod
+    return KernelMod(product(out.shape), _Selection(x, indices, out, spec.after_check).launch("gather", _bits_type(x)))
 
 
 def scatter(spec: KernelSpec) -> KernelMod:
@@ -66,7 +49,7 @@ def scatter(spec: KernelSpec) -> KernelMod:
     if selection.count != 1:
         # Threads run in no order, so the last position that names each place is found first.
         selection.claims = mod.workspace(np.dtype(np.uint64), 2 * selection.count, zeroed=True)
-        mod.launches.append(selection.launch("claim_places", per_element=False))
+        mod.launches.append(selection.launch("claim_places", counts=(0,)))
     mod.launches.append(selection.launch("scatter_last", _bits_type(x)))
     return mod
 

@@ -1,6 +1,6 @@
 """Decides how threads walk a fused loop: its axes, its passes over a row, and how many elements move at once."""
 
-from opruntime.backends.cuda.axes import Axis, merged
+from opruntime.backends.axes import Axis, merged
 from opruntime.ir.kernel import Instruction, Level, Loop
 from opruntime.ir.symbolic import Size, hint, product
 

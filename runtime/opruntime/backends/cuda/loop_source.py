@@ -10,7 +10,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from opruntime.backends.cuda.axes import Axis
+from opruntime.backends.axes import Axis
 from opruntime.backends.cuda.expressions import COMBINERS, arithmetic_type, c_type, converted, ufunc_call
 from opruntime.backends.cuda.loop_plan import LoopPlan
 from opruntime.ir.kernel import Level, Ref

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.backends.axes import merged_layout
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda import driver
-from opruntime.backends.cuda.axes import merged_layout
 from opruntime.backends.cuda.expressions import c_type
 from opruntime.backends.cuda.loops import add_loops
 from opruntime.backends.cuda.stream import CudaStream, Operation
@@ -29,7 +29,7 @@ class _Gemm(Operation):
 
     def __init__(self, operands: list[_Placed], accumulate: bool, tf32: bool) -> None:
         self._forms = [(operand.ref.dtype.name, operand.by_rows) for operand in operands]
-        self._options = accumulate, tf32
+        self._adds, self._tf32 = accumulate, tf32
 
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
         batch, m, n, k = words[:4]
@@ -43,10 +43,8 @@ class _Gemm(Operation):
                 self._forms, words[4::3], words[5::3], words[6::3], strict=True
             )
         )
-        if flipped:
-            stream.gemm((batch, n, m, k), (b, a, c), *self._options)
-        else:
-            stream.gemm((batch, m, n, k), (a, b, c), *self._options)
+        sizes, matrices = ((batch, n, m, k), (b, a, c)) if flipped else ((batch, m, n, k), (a, b, c))
+        stream.gpu.blas.gemm(sizes, matrices, self._adds, stream.current, stream.timeline.blas_workspace, self._tf32)
 
 
 def matmul(spec: KernelSpec) -> KernelMod:

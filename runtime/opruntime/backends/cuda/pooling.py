@@ -6,7 +6,8 @@ import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import c_type
-from opruntime.backends.cuda.sliding import image_words, per_element
+from opruntime.backends.cuda.sliding import image_words
+from opruntime.backends.cuda.stream import per_element
 from opruntime.ir.kernel import KernelSpec, Ref
 from opruntime.ir.sliding import Slides, window_counts
 from opruntime.ir.symbolic import product
@@ -22,9 +23,7 @@ def _launch(
 
 def _pool(spec: KernelSpec) -> KernelMod:
     (images,), (out,), (slides,) = spec.inputs, spec.outputs, spec.attributes
-    mod = KernelMod(product(out.shape))
-    mod.launches.append(_launch(spec.op, slides, images, out))
-    return mod
+    return KernelMod(product(out.shape), _launch(spec.op, slides, images, out))
 
 
 def _gradient(spec: KernelSpec) -> KernelMod:

@@ -3,7 +3,7 @@
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import COMBINERS, arithmetic_type, c_type, ufunc_call
 from opruntime.backends.cuda.kernel import BLOCK, BLOCKS_TO_FILL_GPU, Kernel, blocks_for, define_kernel
-from opruntime.backends.cuda.stream import CudaStream, Operation
+from opruntime.backends.cuda.stream import CudaStream, Operation, per_element
 from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import call, product
 
@@ -39,24 +39,10 @@ class _Scan(Operation):
             stream.run(self.kernel, rows * splits or blocks_for(rows), [*words, splits, False])
 
 
-class _Product(Operation):
-    kernel: Kernel
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-
-    def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        outer, _, inner = words[:3]
-        stream.run(self.kernel, blocks_for(outer * inner), words)
-
-
 def ordered_product(spec: KernelSpec) -> KernelMod:
     (x,), (out,) = spec.inputs, spec.outputs
-    words = [*x.shape, x, out]
-    body = f"multiply_in_order<{c_type(x.dtype)}>(words.as<Product>());"
-    mod = KernelMod(work=product(out.shape))
-    mod.launches.append(Launch(_Product(define_kernel("product", "scan.cuh", len(words), body)), words))
-    return mod
+    launch = per_element("scan.cuh", "multiply_in_order", c_type(x.dtype), "Product", [*x.shape, x, out], counts=(0, 2))
+    return KernelMod(product(out.shape), launch)
 
 
 def scan(spec: KernelSpec) -> KernelMod:

@@ -1,19 +1,8 @@
-"""The words of `Images` in sliding.cuh, and launches of the kernels that take them."""
+"""The words of `Images` in sliding.cuh."""
 
-from collections.abc import Sequence
-
-from opruntime.backends.base import Launch
-from opruntime.backends.cuda.kernel import define_kernel
-from opruntime.backends.cuda.stream import PerElement
 from opruntime.ir.kernel import Ref
 from opruntime.ir.sliding import Slides, named
 from opruntime.ir.symbolic import Shape, Size, product
-
-
-def per_element(header: str, function: str, types: str, struct: str, words: Sequence[Size | Ref]) -> Launch:
-    """`function<types>(struct)`, with as many threads as the first word says."""
-    body = f"{function}<{types}>(words.as<{struct}>());"
-    return Launch(PerElement(define_kernel(function, header, len(words), body)), words)
 
 
 def image_words(images: Ref, slides: Slides, counts: Shape) -> list[Size | Ref]:

@@ -3,7 +3,7 @@
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import c_type
 from opruntime.backends.cuda.kernel import Kernel, blocks_for, define_kernel
-from opruntime.backends.cuda.stream import CudaStream, Operation, PerElement
+from opruntime.backends.cuda.stream import CudaStream, Operation, per_element
 from opruntime.ir.kernel import KernelSpec
 from opruntime.ir.symbolic import is_nonnegative, product
 
@@ -39,7 +39,5 @@ def argsort(spec: KernelSpec) -> KernelMod:
 
 def searchsorted(spec: KernelSpec) -> KernelMod:
     (haystack, x), (out,), (right,) = spec.inputs, spec.outputs, spec.attributes
-    mod = KernelMod(work=product(x.shape))
-    kernel = define_kernel("search", "sorting.cuh", 6, f"search_sorted<{c_type(x.dtype)}>(words.as<Search>());")
-    mod.launches.append(Launch(PerElement(kernel), [mod.work, haystack.shape[0], haystack, x, out, int(right)]))
-    return mod
+    words = [product(x.shape), haystack.shape[0], haystack, x, out, int(right)]
+    return KernelMod(product(x.shape), per_element("sorting.cuh", "search_sorted", c_type(x.dtype), "Search", words))

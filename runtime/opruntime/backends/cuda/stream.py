@@ -1,6 +1,7 @@
 """Launches on the caller's current stream, or into a CUDA graph."""
 
 import copy
+import math
 import warnings
 import weakref
 from abc import ABC, abstractmethod
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from opruntime.backends._arguments import PackedArguments
-from opruntime.backends.base import Array, Fault
+from opruntime.backends.base import Array, Fault, Launch
 from opruntime.backends.cuda import driver
 from opruntime.backends.cuda.gpu import Gpu
-from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel, blocks_for
+from opruntime.backends.cuda.kernel import BLOCK, STATUS_WORDS, Kernel, blocks_for, define_kernel
 
 _NO_STATUS = (0,) * STATUS_WORDS
 
@@ -91,7 +92,7 @@ class CudaStream:
         self.current: driver.Stream = None  # CuPy's stream, during a run
         self.is_capturing = False
         self.status: Status | None = None  # made when a launch first needs it
-        self._timeline = timeline
+        self.timeline = timeline
 
     def launch(self, function: Operation, arguments: PackedArguments) -> None:
         self.provide_memory(function)
@@ -110,15 +111,6 @@ class CudaStream:
             return _NO_STATUS
         return self.status.flag_address * guarded, self.status.flag_address, self.status.report_address
 
-    def gemm(
-        self,
-        sizes: tuple[int, int, int, int],
-        matrices: tuple[driver.Matrix, driver.Matrix, driver.Matrix],
-        accumulate: bool,
-        tf32: bool,
-    ) -> None:
-        self.gpu.blas.gemm(sizes, matrices, accumulate, self.current, self._timeline.blas_workspace, tf32)
-
     def capture(self, launches: Launches) -> driver.Graph:
         """The launches as a CUDA graph, with the addresses and sizes that they have now."""
 
@@ -132,24 +124,30 @@ class CudaStream:
 
     def provide_memory(self, operation: Operation) -> None:
         # A capture needs a workspace. cuBLAS picks its algorithm by the size of that, so plain launches use it too.
-        if operation.multiplies and self._timeline.blas_workspace is None:
-            self._timeline.blas_workspace = self.gpu.allocate(self.gpu.blas_workspace_size)
+        if operation.multiplies and self.timeline.blas_workspace is None:
+            self.timeline.blas_workspace = self.gpu.allocate(self.gpu.blas_workspace_size)
         if self.status is None and (operation.checks or operation.guarded):
-            status = Status(self.gpu, self._timeline)
+            status = Status(self.gpu, self.timeline)
             status.lower_flag(self.current)
             self.status = status
 
 
 class PerElement(Operation):
-    """A kernel with as many threads as its first word says."""
+    """A kernel with as many threads as the product of its words at `counts`."""
 
     kernel: Kernel
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, counts: Sequence[int] = (0,), guarded: bool = False) -> None:
+        self.kernel, self._counts, self.guarded = kernel, counts, guarded
 
     def enqueue(self, stream: CudaStream, words: list[int]) -> None:
-        stream.run(self.kernel, blocks_for(words[0]), words)
+        stream.run(self.kernel, blocks_for(math.prod([words[place] for place in self._counts])), words, self.guarded)
+
+
+def per_element(header: str, function: str, types: str, struct: str, words: Sequence[Any], **options: Any) -> Launch:
+    """Of `function<types>(struct)`, with the `options` of `PerElement`."""
+    body = f"{function}<{types}>(words.as<{struct}>());"
+    return Launch(PerElement(define_kernel(function, header, len(words), body), **options), words)
 
 
 class ZeroFill(Operation):

@@ -1,4 +1,4 @@
-"""Merges axes that every operand walks as one, since each axis costs a kernel a division."""
+"""Merges axes that every operand walks as one, since each axis costs a kernel a loop or a division."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
