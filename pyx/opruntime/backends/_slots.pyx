@@ -10,6 +10,7 @@ from opruntime.ir.symbolic import evaluate
 
 @cython.final
 @cython.auto_pickle(False)
+@cython.no_gc
 cdef class DeviceAddress:
     """A slot for one buffer. Binding or resizing changes `ptr` in place, and every holder sees it."""
 

@@ -17,20 +17,19 @@ cdef class OpRuntimeInfo:
 
     cdef readonly tuple launches
     cdef str op
-    cdef tuple input_refs, output_refs
-    cdef tuple input_slots, output_slots, workspace_slots
+    cdef object input_refs, output_refs, workspaces
     cdef SizeTable sizes
     cdef int64_t fixed_work
     cdef Py_ssize_t work_position  # in the size table, or -1
 
     def __cinit__(self):
-        self.input_refs = self.output_refs = self.input_slots = self.output_slots = self.workspace_slots = ()
+        self.input_refs = self.output_refs = self.workspaces = ()
         self.launches, self.work_position = (), -1
 
     def __init__(self):
         raise TypeError("an OpRuntimeInfo comes from cache_graph_op_runtime_info, and cannot be made directly")
 
-    cdef object pick(self, tuple items, index, str noun):
+    cdef object pick(self, items, index, str noun):
         if not 0 <= index < len(items):
             raise IndexError(f"{self.op}: {noun} index {index} is out of range; the {noun} count is {len(items)}")
         return items[index]
@@ -42,15 +41,15 @@ cdef class OpRuntimeInfo:
 
     @property
     def input_count(self):
-        return len(self.input_slots)
+        return len(self.input_refs)
 
     @property
     def output_count(self):
-        return len(self.output_slots)
+        return len(self.output_refs)
 
     @property
     def workspace_count(self):
-        return len(self.workspace_slots)
+        return len(self.workspaces)
 
     def output_format(self, index):
         return self.output_device_address(index).format
@@ -69,14 +68,14 @@ cdef class OpRuntimeInfo:
         return size
 
     def output_device_address(self, index):
-        return self.pick(self.output_slots, index, "output")
+        return slot_of(self.pick(self.output_refs, index, "output").buffer)
 
     def workspace_device_address(self, index):
-        return self.pick(self.workspace_slots, index, "workspace")
+        return slot_of(self.pick(self.workspaces, index, "workspace"))
 
     def input_device_address(self, index):
         """The producer's own slot, whatever no-op nodes lie between."""
-        return self.pick(self.input_slots, index, "input")
+        return slot_of(self.pick(self.input_refs, index, "input").buffer)
 
     def input_layout(self, index):
         """How the node reads that slot: (shape, byte strides, byte offset)."""
@@ -93,10 +92,7 @@ cdef OpRuntimeInfo describe(node, SizeTable sizes):
     cdef OpRuntimeInfo info = OpRuntimeInfo.__new__(OpRuntimeInfo)
     spec, kernel = node.spec, node.kernel
     info.op, info.sizes = node.op, sizes
-    info.input_refs, info.output_refs = tuple(spec.inputs), tuple(spec.outputs)
-    info.input_slots = tuple([slot_of(ref.buffer) for ref in info.input_refs])
-    info.output_slots = tuple([slot_of(ref.buffer) for ref in info.output_refs])
-    info.workspace_slots = tuple([slot_of(buffer) for buffer in kernel.workspaces])
+    info.input_refs, info.output_refs, info.workspaces = spec.inputs, spec.outputs, kernel.workspaces
     info.launches = tuple([(function, PackedArguments(words, sizes)) for function, words in kernel.launches])
     if isinstance(kernel.work, int):
         info.fixed_work = min(kernel.work, INT64_MAX)

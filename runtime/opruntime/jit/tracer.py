@@ -318,6 +318,8 @@ class Tracer(Operations, Interpreter):
         return item.__class__ if kind is Symbolic else item.apparent_type if kind in STAND_INS else kind
 
     def is_same(self, a: Any, b: Any) -> bool:
+        if b is operations.EXHAUSTED and type(a) in (int, str, tuple):
+            return False
         if self.watched and a is not b:
             self._check_identities(a, b)
         a, b = self._outside(a), self._outside(b)

@@ -97,14 +97,15 @@ class KernelGraph:
         self.has_guards = any(spec.names == ["guard"] for spec in specs)
         for node, ref in zip(self._inputs, lowered.inputs, strict=True):
             node.spec, node.kernel = KernelSpec("input", [], [ref]), KernelMod()
-        kernels = iter(device.kernels([spec for spec in specs if not spec.is_host]))
+        launched = [spec for spec in specs if not spec.is_host]
+        kernels = dict(zip(launched, device.kernels(launched), strict=True))
         # A declared node is the last kernel that came from it. Its `line` object tells which those are.
         last = {id(spec.line): spec for spec in specs} if self._declared else {}
         own_nodes, self._nodes = {last.get(id(node.line)): node for node in self._declared}, []
         for node in self._declared:
             node.runtime_info = None  # type: ignore[assignment]
         for spec in specs:
-            kernel = KernelMod() if spec.is_host else next(kernels)
+            kernel = kernels.get(spec) or KernelMod()
             if kernel.work != 0:
                 node = own_nodes.get(spec) or KernelNode(op_name(spec), f"kernel{len(self._nodes)}", spec.line)
                 if kernel.zeroed:

@@ -5,6 +5,7 @@ in stages: stage 0 from the call's parameters, and one more after each node that
 """
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from opruntime.backends._slots import SizeTable, point_at, set_size, slot_of
@@ -16,6 +17,8 @@ from opruntime.kernels._replay import Placement, Placements, ShapeCache
 from opruntime.kernels.arena import Arena
 from opruntime.kernels.nodes import KernelNode
 from opruntime.primitives.host import SizeGuard
+
+_buffer_of = attrgetter("buffer")
 
 
 class Stage(Placements):
@@ -151,7 +154,7 @@ class Plan:
 
 
 def _buffers(node: KernelNode) -> list[Buffer]:
-    return [ref.buffer for ref in node.spec.inputs + node.spec.outputs] + node.kernel.workspaces
+    return [*map(_buffer_of, node.spec.inputs), *map(_buffer_of, node.spec.outputs), *node.kernel.workspaces]
 
 
 def _steps(nodes: Sequence[KernelNode]) -> list[KernelNode]:
