@@ -105,7 +105,7 @@ def permutation(n: Any, *, device: str | None = None) -> Any:
     """The integers from 0 to `n - 1` in a random order."""
     if isinstance(n, list | tuple) or getattr(n, "shape", None):
         raise TypeError("permutation: n must be a number; shuffle an array with x[rt.random.permutation(len(x))]")
-    order: Any = np.argsort(wrap(_bits(sizes_of((n,)), device)))
+    order: Any = np.argsort(wrap(_bits(sizes_of((n,)), device)), stable=True)
     return _handed_over(order)
 
 

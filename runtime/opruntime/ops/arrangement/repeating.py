@@ -10,7 +10,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.shaping import broadcast_arrays, moveaxis, reshaped
 from opruntime.ops.conversion import array, asarray
-from opruntime.ops.operands import require
+from opruntime.ops.operands import leave_large_to_numpy, require
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.indexing import getitem, setitem, with_rank
 from opruntime.ops.selection.keys import checked, index_tensor, is_counter
@@ -162,6 +162,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
         part = broadcast_to(with_rank(part, x.ndim), replaced(x.shape, axis, part.shape[axis]))
         parts = [segment(x, axis, 0, at), part, segment(x, axis, at, size - at)]
         return wrap(concatenate(parts, axis), order=order_of_result)
+    leave_large_to_numpy(x)
     if before.ndim > 1:
         raise shape_error("index array argument obj to insert must be one dimensional or scalar")
     before = ew.where(ew.less(before, 0), ew.add(before, size_value(size)), before)
