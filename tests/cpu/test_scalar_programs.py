@@ -166,7 +166,7 @@ def of_each_length(run, x, y):
 
 
 def test_a_computed_length_may_be_zero_short_or_long():
-    x, y = np.random.default_rng(0).integers(-9, 9, (2, 70)).astype(float)
+    x, y = np.random.default_rng(0).integers(-9, 9, (2, 150)).astype(float)
     step = rolled(of_each_length)
     assert_trees_close(*both_ways(of_each_length, step, [x, y]))
     assert is_one_program(step, x, y)

@@ -65,9 +65,18 @@ def before_a_check(run, table, rows):
     return table[(table[5, 1] * rows).astype(int) // 3].sum()
 
 
+def through_views(run, table, rows):
+    def column(j):
+        table[1:90, j] += table[1:90, j - 1]
+        table[rows[:2]] = table[20:22]
+        np.add.at(table[:80].T, rows[j] % 8, table[80:160, 0])
+
+    run.count(0, 8, column)
+
+
 PROGRAMS = [
     *(in_nested_loops, in_both_branches, in_a_loop_in_a_branch),
-    *(beside_an_old_row, before_a_library_call, before_a_check),
+    *(beside_an_old_row, before_a_library_call, before_a_check, through_views),
 ]
 
 
@@ -77,13 +86,37 @@ def arguments(length=2000):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_it_is_the_plain_program(program, device):
-    assert_trees_close(*both_ways(program, rolled(program, device), arguments(70), device))
+    assert_trees_close(*both_ways(program, rolled(program, device), arguments(170), device))
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_table_is_never_copied(program):
     table, rows = arguments()
     assert rolled(program).graph(table, rows).arena_size < table.nbytes // 10
+
+
+def test_a_loop_reads_and_writes_rows_where_they_lie():
+    def smooth(run, table, weights):
+        def row(i):
+            table[i] = 0.5 * table[i - 1] + table[i] * (table[0] @ weights[i])
+
+        run.count(1, len(table), row)
+
+    step, arrays = (
+        rt.jit(lambda *given: smooth(Rolled, *given)),
+        np.random.default_rng(0).normal(size=(2, 9, 5000)) / 70,
+    )
+    assert_trees_close(*both_ways(smooth, step, arrays))
+    parts = [part for node in step.graph(*[x.copy() for x in arrays]).execution_order for part in node.parts or [node]]
+    assert not any({"gather", "scatter"} & {*part.spec.names} or part.is_host for part in parts)
+
+
+def test_a_product_with_a_slice_that_the_loop_moves():
+    def windows(run, x, weights):
+        return run.count(0, 9, lambda i, y: (np.tanh(y + x @ weights[i : i + 300].T),), np.zeros((16, 300)))
+
+    arrays = [np.random.default_rng(0).normal(size=shape) / 20 for shape in [(16, 200), (320, 200)]]
+    assert_trees_close(*both_ways(windows, rolled(windows), arrays))
 
 
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.T.copy().T, lambda x: np.repeat(x[::-1], 2, 1)[::-1, ::2]])

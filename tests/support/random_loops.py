@@ -8,8 +8,8 @@ import opruntime as rt
 from support.arrays import assert_same_bits, to_device, to_host
 from support.rolled import Plain, Rolled, rolled
 
-SHAPES = {"a": (6, 7), "b": (40,), "c": (9,), "d": (5, 3), "e": (3,), "m": (8,)}
-DTYPES = {"a": "float64", "b": "float32", "c": "int64", "d": "int32", "e": "float64", "m": "bool"}
+SHAPES = {"a": (6, 7), "b": (40,), "c": (9,), "d": (5, 3), "e": (3,), "m": (8,), "w": (6, 40)}
+DTYPES = {"a": "float64", "b": "float32", "c": "int64", "d": "int32", "e": "float64", "m": "bool", "w": "float32"}
 NUMBERS = ("float64", "float32", "int64", "int32")
 
 
@@ -92,6 +92,10 @@ class _Writer:
             f"c[{i}] = (d[:, {k}] * d[{j}].max()).sum()",
             f"np.add.at(c, d[{i}] % 9, 1)",
             f"b[...] = b * b[{i}] + 1",
+            f"w[{i}] = w[{j}] * b + w[{i} + 1][::-1]",
+            f"w.reshape(40, 6)[2:, {i}] -= w.reshape(40, 6)[:-2, {j}]",
+            f"w[{i}], w[{j}] = w[{j}].copy(), w[{i}].copy()",
+            f"old = w[{i}].copy(); w[{j}] -= old * 2; b[...] = w[{i}] - old",
         ]
         self.lines.append(indent + self.random.choice(forms))
 
@@ -133,7 +137,7 @@ class _Writer:
 
     def program(self):
         names = dict(zip(("x", "y", "i", "j"), NUMBERS, strict=True))
-        self.lines += ["def program(run, a, b, c, d, e, m):", "    x, y, i, j = a[0, 0], b[1], c[2], d[0, 1]"]
+        self.lines += ["def program(run, a, b, c, d, e, m, w):", "    x, y, i, j = a[0, 0], b[1], c[2], d[0, 1]"]
         self.loop(names, "    ", 0)
         self.lines.append(f"    return {', '.join(names)}")
         return "\n".join(self.lines)
@@ -185,7 +189,7 @@ class _SmoothWriter(_Writer):
 
 def _arguments(rng):
     arrays = [(rng.normal(size=shape) * 4).astype(DTYPES[name]) for name, shape in SHAPES.items()]
-    return [*arrays[:-1], rng.random(SHAPES["m"]) < 0.5]
+    return [rng.random(array.shape) < 0.5 if array.dtype == bool else array for array in arrays]
 
 
 def _outcome(function, arrays):
@@ -217,7 +221,7 @@ def check_gradient(seed, device="cpu"):
     """Against the plain loops, whose every op is on the tape."""
     source, scope = _SmoothWriter(seed, may_fail=False).program(), {"np": np}
     exec(compile(source, "<loops>", "exec"), scope)
-    a, b, c, d, e, m = _arguments(np.random.default_rng(seed))
+    a, b, c, d, e, m, _ = _arguments(np.random.default_rng(seed))
     program, arrays = scope["program"], (a / 8, e / 8, b, c, d, m)
     want = rt.grad(lambda *given: program(Plain, *given), (0, 1))(*arrays)
     got = rt.jit(rt.grad(lambda *given: program(Rolled, *given), (0, 1)), strict=True, device=device)(*arrays)

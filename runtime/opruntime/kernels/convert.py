@@ -33,11 +33,16 @@ from opruntime.primitives.reductions import REDUCTIONS
 from opruntime.primitives.views import BARRIER, INDEX
 
 
-def convert(graph: Graph, device: Device, may_share: Policy | None = None) -> tuple[LoweredGraph, list[KernelSpec]]:
-    """`may_share` limits fusion to the statements that it allows in one kernel."""
+def convert(
+    graph: Graph, device: Device, may_share: Policy | None = None, reads_sizes: bool = False
+) -> tuple[LoweredGraph, list[KernelSpec]]:
+    """`may_share` limits fusion to the statements that it allows in one kernel.
+
+    `reads_sizes` says that late sizes will stay on the device where they can.
+    """
     if os.environ.get("OPRUNTIME_FUSE") == "0":
         may_share = lambda statement, other: False  # noqa: E731
-    lowered, specs = _Converter(device, may_share).convert(graph)
+    lowered, specs = _Converter(device, may_share, reads_sizes).convert(graph)
     if device.panel_bytes and not may_share:
         specs = pack_shared_operands(specs, device.panel_bytes)
     if graph.writes and device.undoes_writes:
@@ -60,8 +65,9 @@ def _may_hold_attention(graph: Graph, shortest: int) -> bool:
 class _Converter:
     """The passes see a guard, a branch or a loop as a host node. Afterwards its own kernels take that node's place."""
 
-    def __init__(self, device: Device, may_share: Policy | None) -> None:
+    def __init__(self, device: Device, may_share: Policy | None, reads_sizes: bool) -> None:
         self.device, self.may_share = device, may_share
+        self.may_view_rows, self.views_rows = reads_sizes and not may_share, False
         self.checks: list[Check] = []
         self.labels = count()
 
@@ -79,6 +85,10 @@ class _Converter:
             from opruntime.passes.loop_rows import carry_rows
 
             graph = carry_rows(graph if may_share else move_out_of_loops(graph), device.xp)
+        if self.views_rows:
+            from opruntime.passes.row_views import view_rows  # nor this
+
+            graph = view_rows(graph)
         if may_share is None:
             if any(primitive.image_operands for primitive in primitives):
                 from opruntime.passes.convolutions import fuse_into_convolutions  # nor this
@@ -113,7 +123,13 @@ class _Converter:
             return [spec]
         condition, *operands = spec.inputs
         is_branch = isinstance(primitive, Branch)
+        outer = self.views_rows
+        if self.may_view_rows and not is_branch:
+            from opruntime.passes.row_views import suits_row_views  # most steps never load it
+
+            self.views_rows = suits_row_views(primitive.subgraphs[0])
         bodies = [self._inlined(graph, operands, spec.outputs, is_branch) for graph in primitive.subgraphs]
+        self.views_rows = outer
         on_host = not self.device.captures_jumps or any(part.is_host for body in bodies for part in body)
         start, middle, end = (next(self.labels) for _ in range(3))
 

@@ -90,7 +90,7 @@ class KernelGraph:
         """The inputs and the execution order, each with its spec and kernel. None if that must wait for a run."""
         graph, device, self._source = self._source, self.device, None
         assert graph is not None
-        lowered, specs = convert(graph, device, self._may_share)
+        lowered, specs = convert(graph, device, self._may_share, device.reads_sizes and not self._reports_sizes)
         self.guards, self.checks, self._results = graph.guards, lowered.checks, lowered.results
         self.written = [given.value in graph.writes for given in graph.inputs]
         self.undoers = [device.undoer(ref) for spec in specs[-1:] if spec.op == "forget" for ref in spec.outputs]

@@ -244,10 +244,9 @@ class _Assigner(Placer):
         self.lowered.statements.append(statement.loop_over(reads, result))
         return result
 
-    def _owned(self, ref: Ref, node: Node, others: list[Ref]) -> Ref:
-        """`ref`, or a copy of it, that `node` may overwrite while it reads `others`."""
-        is_alone = all(other.buffer is not ref.buffer for other in others)
-        if is_alone and self._may_overwrite(ref, node.outputs[0], len(self.graph.nodes)) and self._vacate(ref):
+    def _owned(self, ref: Ref, node: Node) -> Ref:
+        """`ref`, or a copy of it, that `node` may overwrite."""
+        if self._may_overwrite(ref, node.outputs[0], len(self.graph.nodes)) and self._vacate(ref):
             return ref
         order = self.result_orders.get(node.outputs[0]) if node.primitive is UPDATE else None  # a scatter wants rows
         return self._copy(ref, fresh(ref.shape, ref.dtype, order) if order else fresh_like(ref.shape, ref.dtype, [ref]))
@@ -266,14 +265,14 @@ class _Assigner(Placer):
             self._bind(view, self._copy(old, fresh_like(old.shape, old.dtype, [old])))
         return True
 
-    def _view_written_back(self, node: Node, others: list[Ref]) -> Ref | None:
+    def _view_written_back(self, node: Node) -> Ref | None:
         """The view that `node` overwrites, if the next node only puts the result back there: `x[:, i] = v`."""
         ref, result = self._ref(node.operands[0]), node.outputs[0]
         update = self.graph.nodes[min(self.now + 1, len(self.graph.nodes) - 1)]
         if update.primitive is not UPDATE or update.operands[1] is not result or self.last_use[result] > self.now + 1:
             return None
         base = self.refs.get(update.operands[0])
-        if base is None or base.buffer is not ref.buffer or any(other.buffer is ref.buffer for other in others):
+        if base is None or base.buffer is not ref.buffer:
             return None
         layout: Layout | None = base.layout
         for view, attributes in update.attributes[0]:
@@ -290,7 +289,7 @@ class _Assigner(Placer):
         ):
             base = fresh_image(whole.shape, whole.dtype)  # a concatenation stays in NHWC
         else:
-            base = self._owned(self._ref(whole), node, [])
+            base = self._owned(self._ref(whole), node)
         self._write_at(base, node.attributes[0], part, base)
         return base
 
@@ -364,7 +363,9 @@ class _Assigner(Placer):
             order = [axis for axis in inputs[model].layout.axis_order() if axis != last]
             outputs[position] = fresh(out.shape, out.dtype, [*order, last])
         if primitive.overwrites_first:
-            outputs[0] = self._view_written_back(node, inputs) or self._owned(self._ref(node.operands[0]), node, inputs)
+            first = self._ref(node.operands[0])
+            inputs = [self._copy(x, fresh(x.shape, x.dtype)) if x.buffer is first.buffer else x for x in inputs]
+            outputs[0] = self._view_written_back(node) or self._owned(first, node)
         if isinstance(primitive, Branch):
             self._keep_in_place(node, inputs[1:], outputs)
         op, detail = ("host", (primitive, *node.attributes)) if is_host else (primitive.name, node.attributes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opruntime.ir.kernel import Buffer, Home, KernelSpec, Ref
 from opruntime.ir.panels import PANELS, panel_count
-from opruntime.ir.symbolic import hint
+from opruntime.ir.symbolic import expressions_in, hint, symbols_of
 
 _FEWEST_SHARING = 4
 _FEWEST_ROWS = 4  # packing takes about as long as a product with so many rows
@@ -36,7 +36,11 @@ def _sharers(specs: list[KernelSpec]) -> list[tuple[int, list[KernelSpec]]]:
     labels = {spec.attributes[0]: position for position, spec in enumerate(specs) if spec.op == "jump"}
     jumps = [(labels[specs[position].attributes[1]], position) for position in labels.values()]
     loops = [(start, end) for start, end in sorted(jumps) if start < end]  # the outermost first
-    written = [{ref.buffer for spec in specs[start:end] for ref in spec.outputs} for start, end in loops]
+    written: list[set[Any]] = [
+        {ref.buffer for spec in specs[start:end] for ref in spec.outputs} for start, end in loops
+    ]
+    for own, (start, end) in zip(written, loops, strict=True):  # a late size may move a view, too
+        own.update(*[spec.attributes[0].defines for spec in specs[start:end] if spec.op == "host"])
     groups: dict[tuple[Any, ...], tuple[int, list[KernelSpec]]] = {}
     changes: dict[Buffer, int] = {}  # when each was last written
     last_jump = -1
@@ -49,7 +53,8 @@ def _sharers(specs: list[KernelSpec]) -> list[tuple[int, list[KernelSpec]]]:
         if spec.op == "matmul" and spec.outputs[0].strides[-1] == 1 and hint(spec.outputs[0].shape[-2]) >= _FEWEST_ROWS:
             b = spec.inputs[1]
             if b.buffer.home is not Home.CONSTANT:  # which the back end packs ahead of time
-                around = [at for at in open_loops if b.buffer not in written[at]]
+                sources = [b.buffer, *symbols_of(expressions_in(b.layout))]
+                around = [at for at in open_loops if written[at].isdisjoint(sources)]
                 start = loops[around[0]][0] if around else position
                 scope = (start,) if start < position else (last_jump, changes.get(b.buffer))
                 groups.setdefault((b, scope), (start, []))[1].append(spec)

@@ -16,7 +16,9 @@ from opruntime.backends.cpu.scalar.memory import Memory
 from opruntime.ir.kernel import Instruction, KernelSpec, Level, Loop, Ref
 from opruntime.ir.symbolic import Shape
 
-_LAUNCH_COST, _LONGEST = 320, 48  # in instructions, and in elements: each term of a sum waits for the last
+# In instructions. A kernel also pays for each step outside its elements, and each term of a sum waits for the last.
+_LAUNCH_COST, _STEP_COST, _LEAST_COST = 400, 80, 7
+_LONGEST = 128  # beyond it, a sum in order would round worse than NumPy's
 
 
 def short_loops(spec: KernelSpec) -> list[Loop]:
@@ -60,14 +62,20 @@ def _is_one_pass(loop: Loop) -> bool:
     return all(totals.isdisjoint(steps[at].arguments) for at in during)
 
 
+def _has_total(loop: Loop) -> bool:
+    return any(step.op == "reduce" for step in loop.instructions)
+
+
 def are_short(code: Memory, loops: list[Loop]) -> Test:
-    """That none has too many elements, and none is empty."""
+    """That none has too many elements. An empty one has nothing to do, unless it has a total."""
     tests = []
     for loop in loops:
         if not is_spelled_out(loop):
-            cost = sum([cost_of(loop.instructions[at]) for at in _phases(loop)[1]])
-            last = code.integer(Op.SUBTRACT, code.size(loop.shape[0]), code.constant(1))
-            tests.append(Test(Relation.UNSIGNED_LESS, last, code.constant(min(_LAUNCH_COST // max(cost, 1), _LONGEST))))
+            before, during, after = _phases(loop)
+            cost = max(sum([cost_of(loop.instructions[at]) for at in during]), _LEAST_COST)
+            longest = min((_LAUNCH_COST + _STEP_COST * len(before + after)) // cost, _LONGEST)
+            last = code.integer(Op.SUBTRACT, code.size(loop.shape[0]), code.constant(not _has_total(loop)))
+            tests.append(Test(Relation.UNSIGNED_LESS, last, code.constant(longest)))
     test = tests.pop()
     for other in tests:
         test = code.test_of(code.select(other, code.boolean(test), code.constant(0, np.dtype(bool))))
@@ -113,6 +121,7 @@ def _one_pass(code: Memory, loop: Loop) -> None:
     for variable, first in zip([index, *map(values.__getitem__, folds)], [zero, *firsts], strict=True):
         code.add(Op.MOVE, variable, first)
         code.depths[variable] = len(code.scopes) - 1
-    code.place(top)
-    code.scopes[-1].steps += body.steps
+    with code.unless(Test(Relation.EQUAL, length, zero), is_rare=False):
+        code.place(top)
+        code.scopes[-1].steps += body.steps
     compute(after, zero)
