@@ -344,3 +344,19 @@ def test_a_bad_index_keeps_the_rows_written_before_it():
     with pytest.raises(IndexError, match="5000"):
         f(table, np.array([0, 5000]))
     assert table[:3, 0].tolist() == [2, 1, 0]
+
+
+def test_token_ids_in_a_list_need_two_traces_and_no_resize():
+    table = np.arange(40.0).reshape(20, 2)
+
+    def step(ids):
+        hot = np.zeros((20, 1))
+        hot[ids[0]] = 1
+        return table[ids[1]] + table[ids[2]] * table[ids[3]] + hot.T @ table, table[ids[4]]
+
+    f, ids = rt.jit(step), [0] * 5
+    for call in range(15):
+        ids[call % 5] = call + 1
+        (found, row), (expected, _) = f(ids), step(ids)
+        assert (found == expected).all() and np.shares_memory(row, table[ids[4]])
+    assert f.cache_info()[1:3] == (2, 0)

@@ -31,6 +31,7 @@ from opruntime.tracing.ranges import is_provable
 from opruntime.tracing.scalars import Symbolic, as_size, scalar_value, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_array, is_tensor, read, view, wrap
 
+_LONGEST_GATHERED_ROW = 8192
 _VALID_KEYS = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays "
     "are valid indices"
@@ -222,6 +223,17 @@ def is_counter(item: Any) -> bool:
     return isinstance(item, Expr) and not all(symbol.is_dimension or symbol.is_late for symbol in item.symbols)
 
 
+def _is_worth_gathering(sizes: Shape, axis: int, items: list[Any]) -> bool:
+    """Copying a short row costs less than a resize, and token ids would need one on every call.
+
+    A GPU could not return such a row as a view.
+    """
+    if len(items) == len(sizes) and all(type(item) is not slice and _axes_used(item) == 1 for item in items):
+        return True
+    is_short = hint(product(sizes[:axis] + sizes[axis + 1 :])) <= _LONGEST_GATHERED_ROW
+    return is_short and state.context.device.name == "cpu"
+
+
 def select(tensor: Tensor, key: Any) -> Selection:
     items = list(key) if isinstance(key, tuple) else [key]
     sizes = tensor._layout.shape
@@ -275,7 +287,7 @@ def select(tensor: Tensor, key: Any) -> Selection:
                         checked(read(item), sizes[axis], axis, wraps=state.follows_cupy and not item._is_scalar)
                     )
                 is_view = is_view and item._is_scalar and not is_mask
-            elif used == len(items) == len(sizes) and is_counter(item) and slice not in map(type, items):
+            elif is_counter(item) and _is_worth_gathering(sizes, axis, items):
                 covered = sizes[axis : axis + 1]
                 picks.append(scalar_value(Symbolic(_position(item, sizes[axis], axis)), INDEX))  # type: ignore[arg-type]
             else:
