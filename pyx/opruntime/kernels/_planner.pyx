@@ -27,6 +27,7 @@ cdef class MemoryPlanner:
     cdef list slots
     cdef SizeTable sizes
     cdef Py_ssize_t count
+    cdef int64_t most_live  # bytes at any time, which no plan can go below
     cdef int64_t[::1] position, first, last, by_last, extent, offset, trial, starts, ends
 
     def __init__(self, list buffers, SizeTable sizes not None):
@@ -57,6 +58,8 @@ cdef class MemoryPlanner:
                 self.extent[index] += STAGGER
         total = self.place_in_time_order()
         for attempt in range(2 if 2 < self.count <= MOST_PLACED_BY_PRIORITY else 0):
+            if total == self.most_live:
+                break
             tighter = self.place_by_priority(self.last if attempt else self.extent)
             if tighter < total:
                 total, self.offset, self.trial = tighter, self.trial, self.offset
@@ -73,12 +76,15 @@ cdef class MemoryPlanner:
     cdef int64_t place_in_time_order(self) noexcept:
         """Best fit among the holes `starts`..`ends`, which are sorted. The last hole has no end."""
         cdef Py_ssize_t holes = 1, freed = 0, index, hole, best
-        cdef int64_t total = 0
-        self.starts[0], self.ends[0] = 0, INT64_MAX
+        cdef int64_t total = 0, live = 0
+        self.starts[0], self.ends[0], self.most_live = 0, INT64_MAX, 0
         for index in range(self.count):
             while self.last[self.by_last[freed]] < self.first[index]:
                 holes = self.release(self.by_last[freed], holes)
+                live -= self.extent[self.by_last[freed]]
                 freed += 1
+            live += self.extent[index]
+            self.most_live = max(self.most_live, live)
             best = holes - 1
             for hole in range(holes - 1):
                 if self.extent[index] <= self.ends[hole] - self.starts[hole] < self.ends[best] - self.starts[best]:
