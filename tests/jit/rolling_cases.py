@@ -399,6 +399,144 @@ def a_list_of_ints_from_outside(xs, w):
     return h
 
 
+@rolled
+def a_while_with_a_continue_and_an_else(xs, w):
+    h, t = np.zeros(4), 0
+    while t < len(xs):
+        t += 1
+        if xs[t - 1, 0] < 0:
+            continue
+        h = cell(h, xs[t - 1], w)
+        if xs[t - 1, 1] > 1.7:
+            break
+    else:
+        t = -1
+    return h, t
+
+
+@rolled
+def a_break_from_a_zip(xs, w):
+    h = np.zeros(4)
+    for x, y in zip(xs, xs[2:], strict=False):
+        h = cell(h, x, w)
+        if x[0] > y[0] + 3:
+            break
+    return h
+
+
+@rolled
+def wide_ints_and_powers(xs, w):
+    seed, total, digest, length = 1, 0, 0, 0.0
+    for t, x in enumerate(xs):
+        seed = (seed * 1103515245 + 12345) % 2**31
+        total += seed * (t % 5) // -3
+        digest = (digest * 31 + int(x[0] * 100)) % 1_000_000_007
+        length += (float(cell(x, x, w)[0]) ** 2 + seed / 2**31) ** 0.5
+    return seed, total, digest, length
+
+
+@rolled
+def a_last_array_whose_size_goes_by_the_counter(xs, w):
+    prefix = None
+    for t in range(len(xs)):
+        prefix = cell(xs[: t + 1], xs[t], w)
+    return prefix
+
+
+@unrolled
+def items_whose_size_goes_by_the_counter(xs, w):
+    return [cell(xs[: t + 1], xs[t], w) for t in range(len(xs))]
+
+
+@unrolled
+def what_a_zip_does_at_its_end(xs, w):
+    numbers = iter(range(100))
+    for number, x in zip(numbers, xs, strict=False):
+        w += cell(x, x, w) / (number + 1)
+        if x[0] > 100:
+            break
+    try:
+        for x, y in zip(xs, xs[2:], strict=True):
+            w += cell(x, y, w)
+            if x[0] > 100:
+                break
+    except ValueError:
+        return next(numbers)
+
+
+@unrolled
+def two_arrays_that_may_stay_one(xs, w):
+    a = b = w * 2
+    for x in xs:
+        if x[0] > 100:
+            a = cell(a, x, w)
+        if x[1] > 100:
+            b = cell(b, x, w)
+    print(end="")
+    a += 1
+    return b
+
+
+def _kept(first, other, xs, w):
+    found = first
+    for x in xs:
+        if cell(x, x, w)[0] > 100:
+            found = other(x)
+    return found
+
+
+@unrolled
+def the_memory_of_an_array_that_is_kept(xs, w):
+    return np.shares_memory(first := w[0] * 2, _kept(first, np.negative, xs, w))
+
+
+@unrolled
+def the_identity_of_a_tuple_that_is_kept(xs, w):
+    return (first := (w[0, 0], 0)) is _kept(first, lambda x: (x[0], 1), xs, w)
+
+
+@unrolled
+def the_identity_of_an_item_in_a_slice(xs, w):
+    hs = [cell(x, x, w) for x in xs]
+    return hs[1:][-1] is hs[-1]
+
+
+@unrolled
+def a_list_that_an_inner_loop_may_leave_alone(xs, w):
+    for t, x in enumerate(xs):
+        own = first = [x[0]]
+        for _ in range(t % 2 * 5):
+            own = [own[0] + 1]
+        own[0] *= 2
+        w += cell(x, x, w) * first[0] / 100
+
+
+@unrolled
+def a_new_set_in_each_item(xs, w):
+    items = [(cell(x, x, w), {1}) for x in xs]
+    items[0][1].add(2)
+    return items
+
+
+@rt.custom_vjp
+def with_scaled_gradient(x, scale):
+    return x * 1
+
+
+with_scaled_gradient.defvjp(lambda x, scale: (x * 1, scale), lambda scale, cotangent: (cotangent * scale, None))
+
+
+@unrolled
+def a_gradient_rule_that_needs_the_counter(xs, w):
+    def loss(w):
+        h = w[0]
+        for t, x in enumerate(xs):
+            h = with_scaled_gradient(cell(h, x, w), 1 + t / 10)
+        return h.sum()
+
+    return np.asarray(rt.grad(loss)(w))
+
+
 @unrolled
 def a_break_past_an_else(xs, w):
     for t, x in enumerate(xs):

@@ -79,6 +79,38 @@ def test_the_items_of_a_list_are_the_arrays_that_variables_hold():
     np.testing.assert_array_equal(hs[4], before)
 
 
+def test_they_still_are_when_the_length_changes():
+    def step(xs, w):
+        hs = [h := w * 2]
+        for x in xs:
+            hs.append(h := cell(h, x, w))
+        return list(hs), h
+
+    jitted = rt.jit(step, strict=True)
+    for n in (64, 65, 66):
+        hs, h = jitted(*arguments(n))
+        assert hs[-1] is h
+
+
+def test_branches_that_keep_parting_are_not_traced_for_every_path():
+    source = "def step(xs):\n    for x in xs:\n        x *= 2\n"
+    source += "        if x[0] > 0:\n            if x[1] > 1:\n                continue\n" * 40 + "        x += 1\n"
+    exec(source, scope := {})
+    check(scope["step"], rt.jit(scope["step"]), arguments(20)[:1])
+
+
+def test_a_long_list_is_not_converted_for_a_few_of_its_items():
+    tokens = [index % 4 for index in range(5000)]
+
+    def step(xs, w):
+        h = np.zeros(4)
+        for t in range(len(xs)):
+            h = cell(h, w[tokens[t]], w)
+        return h
+
+    assert kernels(step, 1000) < 50 < kernels(step, 60)
+
+
 class Model:
     def __init__(self):
         self.w, self.steps, self.losses, self.rng = np.eye(4), 0, [], np.random.default_rng(0)

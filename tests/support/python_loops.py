@@ -1,4 +1,4 @@
-"""Random steps whose `for` loops have many turns that are alike, as a recurrent network's have.
+"""Random steps whose loops have many turns that are alike, as a recurrent network's have.
 
 Every loop sets the counter `j`, the row `e` or the number `r`. What a turn carries is taken modulo a small number, so
 that it stays exact. A few statements come from `python_programs.py`, to break the likeness in every way that it knows.
@@ -31,12 +31,17 @@ _CHANGES = choices(
     codes[5] = 1.0 | rates[7] = call | series[:] = series[::-1] | inputs[6] = inputs[5] | inputs[8] = weights
     inputs[9] = np.ones(3, np.float32) | inputs[7] = np.ones(1) | inputs.reverse() | cells[8] = cells[3]
     cells[6].rate = 3 | cells[9].w = bias | named['k7'] = bias | mixer[0] += 1 | globals().update(T=T - 1)
-    kept.fill(call) | globals().update(kept=rows)"""
+    kept.fill(call) | globals().update(kept=rows) | globals().update(rows=rows[:-1], series=series[:-1])
+    globals().update(rows=rows[: call % 3]) | globals().update(T=call % 3) | globals().update(series=series + 1)"""
 )
 _LOCALS = {
     "h": "x | x + 0 | np.zeros(3) | np.zeros(3, np.float32) | weights | model.w",
     "g": "np.zeros(3) | np.ones(3) | y * 2 | y",
-    "loss": "0 | 0.0 | t | x[0]",
+    "loss": "0 | 0.0 | t | x[0] | np.float32(1)",
+    "turns": "0",
+    "left": "0",
+    "source": "iter(rows) | enumerate(rows) | iter(range(2 * T))",
+    "pair": "(y, 0) | [y + 0, 0]",
     "count": "0 | n",
     "j": "0",
     "k": "0",
@@ -54,14 +59,25 @@ _HEADINGS = choices(
     e in named.values() | r in series | r in rates | r in codes | r in tokens | j, e in enumerate(rows)
     j, e in enumerate(inputs) | j, r in enumerate(series[1:], 1) | j, o in enumerate(cells) | o in cells
     e, r in zip(rows, series) | e, r in zip(inputs, codes) | j, (e, r) in enumerate(zip(rows, tokens))
-    j, e in zip(range(T), rows[2:]) | j, e in reversed(list(enumerate(rows)))"""
+    j, e in zip(range(T), rows[2:]) | j, e in reversed(list(enumerate(rows)))
+    e in rows.astype(np.float32) | r in series.astype(np.float32) | r in tokens.astype(np.int8) | _ in source
+    _, e in zip(source, rows[3:]) | e, r in zip(rows, series[n:], strict=True) | j in range(tokens[n + 1] * 3)"""
 )
-_LATER_HEADINGS = choices("e in outputs[:] | e in outputs[::-1] | j, e in enumerate(buffer[:T]) | e in states.values()")
-_INNER_HEADINGS = choices("k in range(3) | k in range(12) | k in range(j % 3) | k, r in enumerate(e) | e in rows[:12]")
+# The test of a `while` also counts, so that no shortened program is endless.
+_WHILE_LIMITS = choices("T | len(rows) | T and not ($test) | T and loss < 30 | series.sum()")
+_LATER_HEADINGS = choices(
+    """e in outputs[:] | e in outputs[::-1] | j, e in enumerate(buffer[:T]) | e in states.values() | e in outputs[2:-1]
+    e, g in zip(outputs[:-1], outputs[1:]) | e in reversed(outputs[-9:]) | _ in source"""
+)
+_INNER_HEADINGS = choices(
+    """k in range(3) | k in range(12) | k in range(j % 3) | k, r in enumerate(e) | e in rows[:12] | k in range(j)
+    k in range(j, 3, -2) | k in range(tokens[j]) | e in rows[j // 2 : j] | k in reversed(range(j - 4, 5))"""
+)
 _EXPRESSIONS = {
     "count": (
         "j | j | j | k | count | n | 1 | 2 | ticks | model.count",
-        "($count + $count) | ($count * 2) | ($count // 2) | ($count % 3) | (T - 1 - j) | codes[$turn] | len(outputs)",
+        "($count + $count) | ($count * 2) | ($count // 2) | ($count % 3) | (T - 1 - j) | codes[$turn] | len(outputs)"
+        " | min($count, 7) | max($count - 5, $count) | abs($count - 6) | (($count - 9) // -4) | int($row[0]) | pair[1]",
     ),
     "turn": ("j", "j | j | j | j - 1 | T - 1 - j | -j | j // 2 | (j + 1) % T | j * 2 % T | k | 0 | count % T"),
     "number": (
@@ -76,6 +92,7 @@ _EXPRESSIONS = {
         grid[codes[$turn]] | rows[j : j + 2].sum(0) | rows[: j + 1].sum(0) | $row[::-1] | $row.copy() | o($row)
         np.where($row > 1, $row, $number) | np.concatenate([$row, $row])[2:5] | ($row if $test else $row)
         states.get(j - 1, x) | (outputs[-1] if outputs else x) | cells[$turn].w | np.eye(3)[$count % 3]
+        rows[j - 2 : $count].sum(0) | rows[$count::-3].sum(0) | pair[0] | $row.astype(np.float32)
         rng.integers(0, 4, 3) * $row | (legacy.rand(3) // 0.25) | np.zeros(3)""",
     ),
     "test": (
@@ -95,12 +112,19 @@ _STATEMENTS = choices(
     gradient += np.outer($row % 3, $row % 3) | weights -= $row % 2 | weights = ($row + weights) % 7
     model.w = (model.w + $row) % 7 | model.count += 1 | model.bump() | o.last = h | o.w = (o.w + $row) % 5 | tick()
     space.v = h | params['w'] = $row % 5 | inputs[$turn] = h % 5 | recent.append($count) | total += $number % 3
-    h = (h + rng.integers(0, 3, 3)) % 7 | outputs.append(Vec(h).data) | np.add.at(g, [0, 0, j % 3], 1)"""
+    h = (h + rng.integers(0, 3, 3)) % 7 | outputs.append(Vec(h).data) | np.add.at(g, [0, 0, j % 3], 1)
+    pair = type(pair)([$row % 7, $count % 9]) | pair = (h, j) | count = (count * 1103515245 + $count) % 2**31
+    total += count * count * count % 7 | outputs.append(g) | h = g = $row % 7 | loss = min($number % 9, loss)"""
 )
 _COMPOUND_STATEMENTS = [
     *["if $test:\n$body", "if $test:\n$body\nelse:\n$body"] * 2,
     *["if $test:\n    break", "if $test:\n    continue", "if $test:\n    return h, j"],
     "if $test:\n    raise ValueError(j)",
+    "if $test:\n$body\n    break",
+    "if $test:\n$body\n    if $test:\n        continue",
+    "if $test or $test:\n$body\nelif $test:\n$body",
+    "left = $count % 4\nwhile (left := left - 1) >= 0:\n$body",
+    "try:\n    if $test:\n        break\nfinally:\n$body",
     "assert not ($test), j",
     "h = h + grid[j // 3]",  # each of these three fails midway
     "count += 12 // (j - 8 - n)",
@@ -113,14 +137,17 @@ _COMPREHENSIONS = [
     "loss = sum($number % 9 for $heading)",
     "buffer = np.stack([$row % 7 for $heading])",
 ]
-_RESULTS = choices("np.stack(outputs) | np.array(outputs) | sum(outputs) | states[T - 1] | buffer.sum(0)")
+_RESULTS = choices(
+    """np.stack(outputs) | np.array(outputs) | sum(outputs) | states[T - 1] | buffer.sum(0) | np.hstack(outputs[1:])
+    next(source, None) | h is g | outputs[-1] is h | np.shares_memory(h, g)"""
+)
 
 
 class LoopWriter(Writer):
     expressions = Writer.expressions | {kind: tuple(map(choices, forms)) for kind, forms in _EXPRESSIONS.items()}
 
     def _draft(self):
-        rng, is_nested = self._rng, self._rng.random() < 0.15
+        rng, is_nested = self._rng, self._rng.random() < 0.25
         loops = [self._loop(_HEADINGS, is_nested)]
         if rng.random() < 0.3:
             loops.append(self._loop(_HEADINGS + _LATER_HEADINGS * 3, False))
@@ -129,7 +156,7 @@ class LoopWriter(Writer):
             body = f"try:\n{_indented(body)}\nexcept Exception as error:\n    history.append(error.args)"
         results = [result for result in _RESULTS if _names(result) & _names(body) & _LOCALS.keys()]
         results = rng.sample(results, min(len(results), rng.randrange(2)))
-        results += [name for name in _LOCALS if name in _names(body) and rng.random() < 0.75]
+        results += [name for name in _LOCALS if name in _names(body) - {"source"} and rng.random() < 0.75]
         body += f"\nreturn [{', '.join(results)}]"
         starts = [f"{name} = {rng.choice(choices(forms))}" for name, forms in _LOCALS.items() if name in _names(body)]
         body = "\n".join([*starts, body])
@@ -146,16 +173,20 @@ class LoopWriter(Writer):
             return self._filled(rng.choice(_COMPREHENSIONS).replace("$heading", heading))
         statements = [self._in_loop() for _ in range(rng.randint(1, 4))]
         if is_nested:
-            inner = f"for {rng.choice(_INNER_HEADINGS)}:\n{_indented(self._in_loop())}"
+            body = self._in_loop() + self._filled("\nif $test:\n    break") * (rng.random() < 0.3)
+            inner = f"for {rng.choice(_INNER_HEADINGS)}:\n{_indented(body)}"
             statements.insert(rng.randint(0, len(statements)), inner)
         ending = f"\nelse:\n{_indented(self._plain())}" * (rng.random() < 0.05)
+        if rng.random() < 0.2:
+            heading = f"(turns := turns + 1) < {self._filled(rng.choice(_WHILE_LIMITS))}"
+            return f"turns = -1\nwhile {heading}:\n" + _indented("\n".join(["j = turns", *statements])) + ending
         return f"for {heading}:\n" + _indented("\n".join(statements)) + ending
 
     def _in_loop(self):
         draw = self._rng.random()
         if draw < 0.03:
             return self._statement(1)
-        if draw < 0.18:
+        if draw < 0.25:
             template = self._filled(self._rng.choice(_COMPOUND_STATEMENTS))
             return re.sub(r"\$body", lambda _: _indented(self._plain()), template)
         return self._plain()

@@ -6,8 +6,10 @@ from opruntime.autodiff.tangents import TangentTape
 from opruntime.autodiff.tape import GradientTape, hidden_from
 from opruntime.control_flow.programs import Program, Replay, distinct
 from opruntime.control_flow.through_views import Shortcuts
+from opruntime.errors import trace_error
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.symbolic import hint, product
+from opruntime.primitives.dispatch import is_tracing, state
 from opruntime.primitives.views import SLICE
 
 _SMALL_PART = 4
@@ -48,6 +50,8 @@ class Taped(Replay):
         sums: dict[int, Value] | None = None,
     ) -> dict[int, Value | None]:
         """The cotangents of the inputs at the `watched` places, added to any `sums` so far."""
+        own = {x for x, now in zip(self.program.inputs, inputs, strict=True) if x is not now}
+        own.update(x for node in self.program.nodes for x in node.outputs)
         inputs = distinct(inputs)
         with self.tape as tape:
             for place in watched:
@@ -55,7 +59,12 @@ class Taped(Replay):
             outputs = self(inputs)
         seeds = [(inputs[place], total) for place, total in (sums or {}).items()]
         seeds += [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if cotangent]
+        nodes = state.context.graph.nodes if is_tracing() else []
+        start = len(nodes)
         found = tape.backward(seeds, [inputs[place] for place in watched], once=True, zeros=False)
+        if any(x in own and not x.constant for node in nodes[start:] for x in node.operands):
+            problem = "A gradient rule uses a value of a loop's body or of a branch that is not among its residuals"
+            raise trace_error(problem, "Have `fwd` return it, as an array.")
         return dict(zip(watched, found, strict=True))
 
     def outputs_of(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:

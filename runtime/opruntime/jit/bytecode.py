@@ -127,7 +127,7 @@ class Code:
             or not code.co_flags & inspect.CO_OPTIMIZED
         ):
             raise UnsupportedError("a coroutine or a class's body")
-        found = list(bytecode)
+        found = _with_one_head(list(bytecode))
         kept = [item for item in found if item.opname not in _IGNORED]
         starts, index, line = {}, 0, (code.co_filename, code.co_firstlineno)
         heads = {item.argval for item in kept if "JUMP_BACKWARD" in item.opname and "INTERRUPT" not in item.opname}
@@ -351,6 +351,19 @@ class Code:
                 is_changing |= bits != live[at]
                 live[at] = bits
         return live
+
+
+def _with_one_head(items: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Up to Python 3.13 a `while` ends with a copy of its test. A `continue` goes there, so that the loop can roll."""
+    places = {item.offset: index for index, item in enumerate(items)}
+    jumps = {index: places[item.argval] for index, item in enumerate(items) if "JUMP_BACKWARD" in item.opname}
+    for index, head in jumps.items():
+        end = max([at for at, inner in jumps.items() if head < inner <= index < at], default=index)
+        test = items[head].opname, items[head].positions
+        if copy := next((item for item in items[index + 1 : end] if (item.opname, item.positions) == test), None):
+            forward = items[index].opname.replace("_BACKWARD", "")
+            items[index] = items[index]._replace(opname=forward, argval=copy.offset)
+    return items
 
 
 def _jump(name: str, target: int, *, is_bool: bool) -> list[Instruction]:

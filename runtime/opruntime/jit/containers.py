@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir.symbolic import Size, traced_value
+from opruntime.ir.symbolic import Size, hint, traced_value
 from opruntime.jit import polyfills
 from opruntime.jit._steps import (
     ABSENT,
@@ -38,6 +38,7 @@ SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*SEQUENCES, dict, OrderedDict, defaultdict, set, frozenset)
 _LONGEST_UNROLLED = 2048  # items of a container from outside; the host goes through a longer one
 _LONGEST_REWRITTEN = 256
+_ITEMS_FOR_A_READ = 16
 _LENGTH, _KEYS, _ITEMS = object(), object(), object()
 ELEMENTS = object()  # as a key: all that a vector of objects holds
 
@@ -332,7 +333,11 @@ def over_compiled(t: Tracer, compiled: Iterator[Any]) -> Cursor:
 
 def iterator(t: Tracer, iterable: Any) -> Iterator[Any]:
     """One that compiled code can advance, inside the current operation."""
-    found = t.value(t.finished_call(iter, [iterable]) if is_lazy(t, iterable) else cursor(t, iterable))
+    if not is_lazy(t, iterable):
+        made = cursor(t, iterable)
+        made.is_private = True
+        return made
+    found = t.value(t.finished_call(iter, [iterable]))
     if is_iterator(found):
         t.is_undone &= type(found) is Cursor and found is not iterable
         return found
@@ -516,7 +521,7 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
         bounds = [place_of(t, as_key(t, part, run_time=True)) for part in (key.start, key.stop, key.step)]
         return t.derived(_base(container.value).__getitem__, [container, t.derived(slice, bounds)])
     is_by_counter = t.is_rolling and type(key) is Symbolic and key.expr.late and type(container) is Place
-    if is_by_counter and not t.heap.is_changed(container) and _numbers_in(container.value) is not None:
+    if is_by_counter and not t.heap.is_changed(container) and _is_worth_converting(t, container.value):
         numbers = t.value(t.heap.read(container, _numbers_in, lambda: t.derived(_numbers_in, [container])))
         return wrapped(held(read(t.natively(numbers.__getitem__, [key]))))
     found = item(t, container, key)
@@ -527,6 +532,12 @@ def subscript(t: Tracer, container: Any, key: Any) -> Any:
     if is_run_time(key := as_key(t, key, run_time=type(container) is Place)):
         raise Stop
     raise t.raising(KeyError(key) if is_mapping else IndexError(f"{real_type(container).__name__} index out of range"))
+
+
+def _is_worth_converting(t: Tracer, items: Any) -> bool:
+    """Each call converts the whole list, so the loops around have to read a fair part of it."""
+    reads = math.prod(max(hint(x.counter.count or 1), 1) if x.counter else math.inf for x in t.iterations)
+    return type(items) is list and len(items) <= _ITEMS_FOR_A_READ * reads and _numbers_in(items) is not None
 
 
 def _numbers_in(items: Any) -> Any:

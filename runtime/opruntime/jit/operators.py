@@ -383,6 +383,8 @@ def _conversion(function: Function, name: str, t: Tracer, *operands: Any, **keyw
             return t.natively(float, [item])  # it refuses
         if function is float or (item.dtype.kind in "iu" and function is not complex):
             return number_in(t, item, function)
+        if function is int and t.is_rolling and item.dtype.kind in "bf":
+            item = number_in(t, item, float)
     if type(item) is Symbolic and function is not complex:
         if function is item.expr.kind or (function is operator.index and item.expr.kind is int):
             return item

@@ -22,12 +22,11 @@ from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
 from opruntime.jit.places import Place, RunPlainly, Unbuildable
 from opruntime.jit.rolling.lists import Rows
 from opruntime.jit.stand_ins import WRAPPERS, Bound, Closure, Cursor, Either, ObjectVector, Range, Super, View
-from opruntime.jit.tracer import DESCRIPTORS, Tracer, is_plain, is_stateless
+from opruntime.jit.tracer import DESCRIPTORS, Tracer, is_immutable, is_stateless
 from opruntime.tracing.eager import is_eager
 from opruntime.tracing.scalars import Symbolic, wrapped
 from opruntime.tracing.tensor import Tensor
 
-_LIKES = {range: range(0), list: [], tuple: (), np.ndarray: np.empty(0)}  # for the types of their iterators
 _MUTABLE_BASES = (object, list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
 
 
@@ -83,7 +82,7 @@ class Results:
             trace = self._t.trace
             as_tensor = trace.takes_tensors or (not self._is_result and trace.comes_from_tensor(item))
             return self.arrays.register_for(item, as_tensor=as_tensor)
-        if kind is Tensor or item is operations.EXHAUSTED or is_stateless(item) or _is_immutable(item):
+        if kind is Tensor or item is operations.EXHAUSTED or is_stateless(item) or is_immutable(item):
             return script.constant(item).register
         if kind is FunctionType and package_of(item) in ARRAY_LIBRARIES:  # a compiled class's decorated method
             return script.constant(item).register
@@ -121,10 +120,7 @@ class Results:
         register = self._call(base.__iter__ if cursor.step > 0 else reversed, source)
         operands = [register, self._of(wrapped(cursor.position))]
         if base in (list, tuple, range, str, np.ndarray):
-            make: Any = iter if cursor.step > 0 else reversed
-            self._script.call(
-                type(make(source if type(source) is range else _LIKES.get(base, source))).__setstate__, operands
-            )
+            self._script.call(_set_position, operands)
         elif cursor.position:
             self._script.call(_skip, operands)
         return register
@@ -197,12 +193,6 @@ class Results:
             self._filled_later(variables, self._call(dict_of, item))
 
 
-def _is_immutable(item: Any) -> bool:
-    if type(item) in (tuple, frozenset):
-        return all(map(_is_immutable, item))
-    return type(item) not in (list, dict, set) and is_plain(item)
-
-
 def _either(is_number: bool, number: Any, scalar: Any) -> Any:
     return number if is_number else scalar
 
@@ -233,6 +223,10 @@ def _object_vector(*elements: Any) -> Any:
 
 def _dead_reference() -> Any:
     return weakref.ref(set[int]())
+
+
+def _set_position(iterator: Any, position: int) -> None:
+    iterator.__setstate__(position)
 
 
 def _skip(iterator: Iterator[Any], count: int) -> None:

@@ -83,6 +83,7 @@ class Cursor:
         self.source, self.position, self.step = source, position, step
         self.size: Size | None = None  # where it ends, if any position will do for `fetch`
         self.is_positional = False  # whether `position` is all that advancing changes in it
+        self.is_private = False  # whether only the iterator that it was made for can advance it
         self._fetch = fetch
         self.is_intact: Callable[[], bool] = lambda: True  # whether a new iterator over `source` could take its place
         self.number = 0  # of the operation that made it

@@ -42,7 +42,7 @@ from opruntime.jit.libraries import INDEXERS, is_array_function
 from opruntime.jit.matrices import Matrix, standing_for
 from opruntime.jit.packages import ARRAY_LIBRARIES, package_of
 from opruntime.jit.places import Place, Stop, Unbuildable
-from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Cursor, Either, Range, Unknown
+from opruntime.jit.stand_ins import STAND_INS, WRAPPERS, Callback, Cursor, Range
 from opruntime.primitives.dispatch import decide, holds, is_tracing, state
 from opruntime.tracing.following import Follower
 from opruntime.tracing.scalars import Symbolic
@@ -64,6 +64,12 @@ def handles(*functions: Any) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+def is_immutable(item: Any) -> bool:
+    if type(item) in (tuple, frozenset):
+        return all(map(is_immutable, item))
+    return type(item) not in (list, dict, set) and is_plain(item)
 
 
 def is_stateless(item: Any) -> bool:
@@ -105,6 +111,7 @@ class Tracer(Operations, Interpreter):
         self.trial: Any = None  # the innermost `rolling.trials.Trial`
         self.iterations: list[Any] = []  # each `rolling.iterations.Iteration` that is on trial
         self.exits: dict[Any, Any] = {}  # a `rolling.trials.Exit`, by the frame and the head of its loop
+        self.forks: dict[Any, Counter[int]] = {}  # how often each jump is traced in an open branch, by frame and loop
         self.growths: dict[int, Any] = {}  # a `rolling.lists.Growth` by the id of each list that has one
         self.merged_arrays: dict[Any, int] = {}  # the storages that a branch has merged, with their operations
         self._splits = splits
@@ -148,6 +155,9 @@ class Tracer(Operations, Interpreter):
 
     def before_use(self, item: Any) -> None:
         """Of something that is watched, by a handler that knows nothing of that."""
+
+    def before_comparing_identities(self, a: Any, b: Any) -> None:
+        """Of two different objects, once anything is watched."""
 
     def watching(self, item: Any) -> Any:
         self.watched[id(item)] = item
@@ -321,7 +331,7 @@ class Tracer(Operations, Interpreter):
         if b is operations.EXHAUSTED and type(a) in (int, str, tuple):
             return False
         if self.watched and a is not b:
-            self._check_identities(a, b)
+            self.before_comparing_identities(a, b)
         a, b = self._outside(a), self._outside(b)
         if a is b:
             return True
@@ -340,18 +350,6 @@ class Tracer(Operations, Interpreter):
         if b is None or b is operations.EXHAUSTED or is_stateless(b) or is_plain(b):
             self.script.guard((Is if a.value is b else IsNot)(a.register, b), a)
         return a.value is b
-
-    def _check_identities(self, a: Any, b: Any) -> None:
-        """What a rolled loop carries or a branch merges is a copy."""
-        for own, other in ((a, b), (b, a)):
-            if type(own) is Unknown or (
-                type(own) is Either and other is not None and other is not operations.EXHAUSTED
-            ):
-                self.before_use(own)
-            real = type(other.value if type(other) is Place else other)
-            is_copy = type(own) is Tensor and (self.is_rolling or own._storage in self.merged_arrays)
-            if (is_copy and real in (Tensor, np.ndarray)) or (self.is_rolling and type(own) is real in (list, dict)):
-                raise Stop("`is` on what a loop or a branch has changed")
 
     def _outside(self, item: Any) -> Any:
         item = item.target if type(item) in WRAPPERS else item

@@ -20,7 +20,7 @@ from opruntime.primitives.control import guard
 from opruntime.primitives.dispatch import apply, holds, state
 from opruntime.primitives.host import ReadNumber
 from opruntime.primitives.views import size_value
-from opruntime.tracing.ranges import NARROW, Held, is_late, is_within
+from opruntime.tracing.ranges import Held, is_late, is_within
 from opruntime.tracing.scalars import scalar_value, wrapped
 
 _BOOL, _INT, _FLOAT = map(np.dtype, (bool, int, float))
@@ -31,6 +31,7 @@ _EXACT: dict[Any, np.ufunc] = {
     operator.mod: np.remainder, operator.eq: np.equal, operator.ne: np.not_equal, operator.lt: np.less,
     operator.le: np.less_equal, operator.gt: np.greater, operator.ge: np.greater_equal,
 }  # fmt: skip
+_GROWING = (operator.add, operator.sub, operator.mul, operator.neg, operator.pow, abs)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _RAISING_UNLESS_FINITE: dict[Any, np.ufunc] = {
     **{getattr(math, name): getattr(np, name) for name in ("sqrt", "exp", "log", "log1p", "sin", "cos", "tanh")},
@@ -47,12 +48,11 @@ def _ufunc(ufunc: np.ufunc, *operands: Value) -> Value:
     return apply(ew.primitive_for(ufunc), operands)
 
 
-def held(value: Value, *, is_narrow: bool = False) -> Held:
+def held(value: Value) -> Held:
     """The Python number in a 0-d value. It goes to the host only if more than arithmetic needs it."""
     kind = {"b": bool, "f": float}.get(value.dtype.kind, int)
     limits = np.iinfo(value.dtype.name if kind is int else np.int64)
-    lowest, highest = (-NARROW, NARROW) if is_narrow else (int(limits.min), int(limits.max))
-    return holding(Held(f"{kind.__name__}{len(state.context.held)}", kind, lowest, highest), value)
+    return holding(Held(f"{kind.__name__}{len(state.context.held)}", kind, int(limits.min), int(limits.max)), value)
 
 
 def holding(symbol: Held, value: Value) -> Held:
@@ -91,7 +91,7 @@ def value_of(number: Any, dtype: np.dtype[Any] | None = None) -> Value:
     return ew.cast(known[number], dtype)
 
 
-def bounded(number: Any, lowest: int = -NARROW, highest: int = NARROW) -> Value:
+def bounded(number: Any, lowest: int, highest: int) -> Value:
     """An int as an int64 that lies in this range."""
     if not is_late(number):
         if holds(number, operator.lt, lowest) or holds(number, operator.gt, highest):
@@ -102,6 +102,10 @@ def bounded(number: Any, lowest: int = -NARROW, highest: int = NARROW) -> Value:
         is_inside = _ufunc(np.logical_and, ew.greater_equal(value, lowest), ew.less_equal(value, highest))
         expect(is_inside, f"an int is at most {highest:,} in size")
     return value
+
+
+def _within_bits(number: Any, bits: int) -> Value:
+    return bounded(number, 1 - 2**bits, 2**bits - 1)
 
 
 def _computed(expression: Expr) -> Value:
@@ -120,15 +124,26 @@ def _computed(expression: Expr) -> Value:
 
 
 def _sum_of_terms(polynomial: Polynomial) -> Value:
-    terms, largest = [], 0
+    """Each term gets an equal share of an int64's bits, and each of its factors an equal share of those."""
+    terms, bits = [], 63 - (len(polynomial.terms) - 1).bit_length()
     for atoms, factor in polynomial.terms.items():
         early = symbolic.product(atom for atom in atoms if not atom.late)
-        factors = [bounded(atom) for atom in (early, *[atom for atom in atoms if atom.late]) if atom != 1]
-        largest += abs(factor) * NARROW ** len(factors)
-        if largest >= 2**63:
+        parts = [atom for atom in (early, *[atom for atom in atoms if atom.late]) if atom != 1]
+        spare = bits - (abs(factor) - 1).bit_length()
+        if spare <= len(parts):
             raise NotHeld
+        factors = [_within_bits(part, spare // len(parts)) for part in parts]
         terms.append(reduce(ew.multiply, factors + [value_of(factor)] * (factor != 1 or not factors)))
     return reduce(ew.add, terms)
+
+
+def _bits_for(function: Callable[..., Any], arguments: tuple[Any, ...], kind: type, *, is_real: bool) -> int | None:
+    """How large an int argument may be for the kernel to give what Python does. None is for any int64."""
+    if is_real:
+        return None if kind is float and function is not operator.truediv else 53  # Python rounds it first, or never
+    if function is operator.floordiv:
+        return 63 if isinstance(arguments[1], Expr) or arguments[1] < 0 else None
+    return 31 if function in _GROWING else None
 
 
 def _called(function: Callable[..., Any], arguments: tuple[Any, ...], kind: type) -> Value:
@@ -137,9 +152,9 @@ def _called(function: Callable[..., Any], arguments: tuple[Any, ...], kind: type
         raise NotHeld
     is_real = float in kinds or kind is float
     dtype = _FLOAT if is_real else _BOOL if set(kinds) == {kind} == {bool} else _INT
-    rounds_as_python = kind is float and function is not operator.truediv
+    bits = _bits_for(function, arguments, kind, is_real=is_real)
     operands = [
-        ew.cast(bounded(x), dtype) if own is int and not rounds_as_python else value_of(x, dtype)
+        ew.cast(_within_bits(x, bits), dtype) if own is int and bits else value_of(x, dtype)
         for x, own in zip(arguments, kinds, strict=True)
     ]
     if function in _DIVISIONS and is_late(arguments[1]) and not (kinds[1] is int and is_within(arguments[1], 1, None)):
@@ -152,7 +167,7 @@ def _called(function: Callable[..., Any], arguments: tuple[Any, ...], kind: type
         beats = np.less if function is min else np.greater
         return reduce(lambda best, x: ew.where(_ufunc(beats, x, best), x, best), operands)
     if function in _ROUNDING:
-        expect(ew.less_equal(_ufunc(np.absolute, *operands), NARROW), f"an int is at most {NARROW:,} in size")
+        expect(ew.less(_ufunc(np.absolute, *operands), 2.0**63), "a float's whole part fits an int64")
         return ew.cast(_ufunc(_ROUNDING[function], *operands), _INT)
     if function is operator.pow and not is_real and arguments[1] == 2:
         return ew.multiply(operands[0], operands[0])

@@ -12,7 +12,7 @@ from opruntime.ir import symbolic
 from opruntime.ir.symbolic import Call, Expr, Polynomial, Size, Symbol, hint
 from opruntime.primitives.dispatch import holds, state
 
-NARROW = 2**30  # a sum of a few products of two such ints fits an int64
+MOST_ITERATIONS = 2**30  # so that a sum of a few products of two counters fits an int64, with no guard
 FEWEST_AFTER_SHORTENING = 4
 
 Range = tuple[Size | None, Size | None]
@@ -35,7 +35,7 @@ class Counter(Held):
     __slots__ = ("count", "may_shorten")
 
     def __init__(self, *, may_shorten: bool = True) -> None:
-        super().__init__("iteration", int, 0, NARROW - 1)
+        super().__init__("iteration", int, 0, MOST_ITERATIONS - 1)
         self.count: Size | None = None
         self.may_shorten = may_shorten
 
@@ -134,7 +134,7 @@ def _highest(size: Size, sign: int) -> Size | None:
 
 
 def is_within(number: Size, lowest: int, highest: int | None) -> bool:
-    if type(number) is Counter and lowest <= 0 and (highest is None or highest >= NARROW):
+    if type(number) is Counter and lowest <= 0 and (highest is None or highest >= MOST_ITERATIONS):
         return True  # its loop sees to that
     return is_nonnegative(number - lowest) and (highest is None or is_nonnegative(highest - number))
 

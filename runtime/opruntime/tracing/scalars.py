@@ -40,9 +40,14 @@ def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if function is operator.pow:
         if kind is int and holds(b, operator.lt, 0):
             kind = float
-        elif kinds[1] is float and holds(a, operator.lt, 0):
+        elif kinds[1] is float and not _is_guarded(a) and holds(a, operator.lt, 0):
             return decide(a) ** decide(b)  # it may be complex
     return attempted(function, a, b, kind=kind)
+
+
+def _is_guarded(item: Any) -> bool:
+    """Whether the graph computes with it, and leaves to plain Python the runs on which a result is not finite."""
+    return isinstance(item, Expr) and item.late and state.context.is_rolling
 
 
 def attempted(function: Callable[..., Any], *arguments: Any, kind: type) -> Expr:

@@ -19,13 +19,13 @@ from opruntime.jit.rolling.iterations import Iteration
 from opruntime.jit.rolling.samples import Form, Sample, assembled, form_of, memories_of
 from opruntime.jit.rolling.trials import Spot
 from opruntime.jit.stand_ins import Either, Unknown
-from opruntime.jit.tracer import Tracer, is_plain
+from opruntime.jit.tracer import Tracer, is_immutable
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply, holds
 from opruntime.primitives.views import CARRIED, full, size_value
 from opruntime.tracing.following import Follower
 from opruntime.tracing.held_numbers import bounded, expect, held, holding, value_of
-from opruntime.tracing.ranges import NARROW, Counter, is_late, is_nonnegative, split
+from opruntime.tracing.ranges import MOST_ITERATIONS, Counter, is_late, is_nonnegative, split
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
 from opruntime.tracing.tensor import Storage, Tensor, handle, read, storage_of, write
 
@@ -83,12 +83,11 @@ class Body:
         self._firsts = {spot: samples[0] for spot, samples in changes.samples.items()}
         self._starts: dict[Spot, Sample] = {}
         self._at_times_unchanged: set[Leaf] = set()
-        self._counter = Counter(may_shorten=not changes.may_leave)
         contents = [storage_of(handle(storage)).value for storage in changes.written]
         firsts = [size_value(0), *contents, *_values(changes.forms, self._firsts)]
         self._carried = [apply(CARRIED, (value,)) for value in firsts]
         self.iteration = Iteration(t, frame, extent, self._carried)
-        self.iteration.counter = self._counter
+        self._counter = self.iteration.counter = Counter(may_shorten=not changes.may_leave)  # as one of its symbols
         self.growths = [lists.Growth(x, 0 if type(x) is Place else len(x)) for x in changes.lists.values()]
 
     def trace(self) -> None:
@@ -163,9 +162,9 @@ class Body:
     def _loop(self) -> Iterator[Value]:
         changes, iteration, count, region = self._changes, self.iteration, self._count, self.iteration.trial.region
         is_counted = count is not None and not is_late(count) and not changes.may_leave
-        if is_counted and holds(count, operator.gt, NARROW):  # type: ignore[arg-type]
+        if is_counted and holds(count, operator.gt, MOST_ITERATIONS):  # type: ignore[arg-type]
             raise Stop("a loop of too many iterations")
-        limit = None if is_counted or count is None else bounded(count, -(2**62), NARROW)
+        limit = None if is_counted or count is None else bounded(count, -(2**62), MOST_ITERATIONS)
         writes = dict(region.writes)
 
         def goes_on(done: Value, has_left: Any) -> Value:
@@ -176,7 +175,7 @@ class Body:
         def results() -> list[Value]:
             done, *contents = self._carried[: 1 + len(changes.written)]
             if count is None:
-                expect(ew.less(done, NARROW - 1), f"it ends within {NARROW:,} iterations")
+                expect(ew.less(done, MOST_ITERATIONS - 1), f"it ends within {MOST_ITERATIONS:,} iterations")
             ends = [ew.add(done, 1), *map(writes.get, changes.written, contents), *_values(self._forms, iteration.ends)]
             return [goes_on(ends[0], iteration.way_out.is_taken), *ends]
 
@@ -199,7 +198,7 @@ class Body:
         for spot in self._firsts:
             if spot in self._changes.hidden and type(spot) is not Tail and self._has_own_containers(spot):
                 try:
-                    forms = [None if is_plain(x) else form_of(self._t, [x]) for x in iteration.ends[spot].leaves]
+                    forms = [None if is_immutable(x) else form_of(self._t, [x]) for x in iteration.ends[spot].leaves]
                 except Unlike:
                     continue
                 if iteration.is_fixed(tuple([form.array.shape for form in forms if form and form.array])):
@@ -251,7 +250,7 @@ class Body:
         """Leave the frames and the objects as the loop does."""
         t, changes, iteration, results = self._t, self._changes, self.iteration, self._results
         trips = next(results)
-        count = done = held(trips, is_narrow=True) if changes.may_leave or self._count is None else self._count
+        count = done = held(trips) if changes.may_leave or self._count is None else self._count
         if not (changes.is_sure or changes.may_leave):
             done = symbolic.maximum(count, 0)
         lasts: dict[int, Any] = {}  # by the id of the leaf that stands for each in any iteration

@@ -38,7 +38,8 @@ def loop_around(code: Code, at: int) -> range | None:
 def exit_of(code: Code, loop: range) -> tuple[int, int]:
     """Where the loop goes on when it ends, and how much of the stack is gone by then."""
     if not code.instructions[loop.start][1]:
-        return loop.stop, 0
+        jumps = [at for at in loop if code.instructions[at][0] in (do.jump, do.jump_if)]
+        return max([loop.stop, *[to for at in jumps for to in _successors(code, at)]]), 0
     target, dropped = next(code.instructions[at][1] for at in loop if code.instructions[at][0] is do.jump_if_exhausted)
     return target + 2 - dropped, 1
 
@@ -59,8 +60,8 @@ def is_like(code: Code, at: int, other: int) -> bool:
             return True
         if len({repr((code.instructions[x], code.lines[x])) for x in (at, other)}) > 1:
             return False
-        if _successors(code, at) != [at + 1]:
-            return code.instructions[at][0] is do.return_
+        if (returns := code.instructions[at][0] is do.return_) or _successors(code, at) != [at + 1]:
+            return returns
         at, other = at + 1, other + 1
     return False
 

@@ -26,6 +26,8 @@ from opruntime.tracing.held_numbers import expect
 from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor, handle, write
 
+_MOST_COPIES = 8  # of one branch; each path that has yet to meet the others has its own
+
 
 def fork(t: Tracer, frame: Frame, jumps: Value, target: int) -> Frame | None:
     """The jump that the frame has just passed, which goes to `target` on the runs where `jumps` is true."""
@@ -45,7 +47,15 @@ def fork(t: Tracer, frame: Frame, jumps: Value, target: int) -> Frame | None:
         frame.pc = start
         run_until(t, frame, ends, loop, way_out)
 
-    merge(t, frame, jumps, [partial(arm, target), partial(arm, at + 1)], way_out)
+    outer, copies = t.forks, t.forks.get((frame, loop)) or Counter[int]()
+    copies[at] += 1
+    if copies[at] > _MOST_COPIES:
+        raise Stop("branches that part again and again before they meet")
+    t.forks = outer | {(frame, loop): copies}
+    try:
+        merge(t, frame, jumps, [partial(arm, target), partial(arm, at + 1)], way_out)
+    finally:
+        t.forks = outer
     return frame if frame.pc == len(code.instructions) else None
 
 

@@ -11,7 +11,7 @@ from opruntime.jit.places import Place, Stop, Unlike
 from opruntime.jit.rolling.lists import Rows
 from opruntime.jit.rolling.samples import ArrayForm, Form, Sample, assembled, form_of, is_same
 from opruntime.jit.rolling.trials import Trial
-from opruntime.jit.tracer import Tracer, is_plain
+from opruntime.jit.tracer import Tracer, is_immutable
 from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import concatenate, full, reshape
 from opruntime.tracing.ranges import Counter, is_nonnegative, split
@@ -80,7 +80,7 @@ class Gain:
         for place, leaf in enumerate(first.sample.leaves):
             leaves = [entry.sample.leaves[place] for entry in self.entries]
             is_outer = type(leaf) is Tensor and not first.rows and trial.is_older(leaf) and is_fixed(leaf._layout)
-            if (is_plain(leaf) or is_outer) and all(is_same(leaf, other) for other in leaves):
+            if (is_immutable(leaf) or is_outer) and all(is_same(leaf, other) for other in leaves):
                 self._forms.append(None)
                 continue
             if counter and len(self.entries) == 1 and (picked := self._picking(place, counter, is_fixed)):

@@ -6,7 +6,7 @@ The tracer watches such a list. It does the operations here as they come, and be
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -105,7 +105,19 @@ def _items(
         found[place][index] = array
     if outline is None:
         return [_leaves(item_form, row, len(row)) for row in found[0]] if item_form else list(found[0])
-    return [assembled(outline, iter(row)) for row in (zip(*found, strict=True) if found else repeat((), count))]
+    return list(_all_assembled(outline, iter(found), count))
+
+
+def _all_assembled(outline: Outline, columns: Iterator[Any], count: int) -> Any:
+    """As `assembled` for each item, but with no Python call for any."""
+    if outline is None:
+        return next(columns)
+    kind, keys, outlines = outline
+    parts = [_all_assembled(part, columns, count) for part in outlines]
+    rows: Any = zip(*parts, strict=True) if parts else repeat((), count)
+    if kind is dict:
+        return map(dict, map(zip, repeat(keys), rows))
+    return rows if kind is tuple else map(list if kind is list else partial(tuple.__new__, kind), rows)
 
 
 @dataclass(eq=False)
@@ -147,7 +159,8 @@ def put_items_in(t: Tracer, owner: list[Any]) -> None:
 def _items_of(t: Tracer, entry: Any) -> Iterator[Any]:
     if type(entry) is not Rows:
         return iter([entry])
-    return (entry.item(t, index) for index in range(constant(t, wrapped(entry.count))))
+    rows = replace(entry, taken={(at, constant(t, wrapped(index))): x for (at, index), x in entry.taken.items()})
+    return (rows.item(t, index) for index in range(constant(t, wrapped(entry.count))))
 
 
 def last(t: Tracer, owner: list[Any], back: Size) -> Any:

@@ -13,6 +13,7 @@ loop that fails all this is simply unrolled.
 
 from typing import Any
 
+from opruntime.ir.symbolic import hint
 from opruntime.jit.interpreter import NULL, Frame
 from opruntime.jit.places import Place, Stop, Unlike
 from opruntime.jit.rolling.bodies import Body, Changes, Tail, int_in
@@ -23,6 +24,7 @@ from opruntime.jit.rolling.trials import Spot
 from opruntime.jit.tracer import Tracer
 
 _MOST_TRIALS = 7
+_LONGEST_STEP = 2**24  # a longer one is likelier a hash, whose products would outgrow an int64
 _DEEPEST_READ = 8  # items back in a list that grows
 
 
@@ -85,7 +87,8 @@ class Roller:
             if type(spot.owner) in (dict, Place) and first.item is NULL:
                 raise Stop if type(spot.key) is int else Unlike  # a new key, which may be another each time
             changes.samples[spot], before, after = [first, end], int_in(first), int_in(end)
-            if counter is None and before is not None and after is not None and iteration.is_fixed(after):
+            is_int = counter is None and before is not None and after is not None
+            if is_int and iteration.is_fixed(after) and abs(hint(after - before)) < _LONGEST_STEP:
                 changes.steps[spot] = after - before
             return True
         if spot in changes.hidden:
@@ -112,8 +115,8 @@ class Roller:
                     changes.hidden.add(spot)
         if may_peel and any(form and form.array and form.kind for forms in changes.forms.values() for form in forms):
             raise Unlike  # as a sum that starts at 0
-        if changes.hidden and not changes.is_sure:
-            raise Unlike
+        if not changes.is_sure and (changes.hidden or any(changes.samples[x][0].containers for x in changes.forms)):
+            raise Unlike  # with no iteration, each has to stay the very object that it is
 
     def _carry_tail(self, owner: list[Any], more: int) -> None:
         t, samples = self._t, self._changes.samples

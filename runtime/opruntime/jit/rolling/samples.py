@@ -14,7 +14,7 @@ from opruntime.jit.stand_ins import Either, Unknown
 from opruntime.jit.tracer import Tracer, is_plain
 from opruntime.ops.selection.indexing import Row
 from opruntime.tracing.following import Follower
-from opruntime.tracing.held_numbers import bounded, held, value_of
+from opruntime.tracing.held_numbers import held, value_of
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
@@ -97,7 +97,7 @@ class Form(NamedTuple):
         if self.kind is None:
             return [value]  # type: ignore[list-item]
         number = unwrapped(leaf.number if type(leaf) is Either else self.kind() if value else leaf)
-        own = bounded(number) if self.kind is int else value_of(number)
+        own = value_of(number)
         if self.array is None:
             return [own]
         is_number = unwrapped(leaf.is_number) if type(leaf) is Either else value is None
@@ -107,7 +107,7 @@ class Form(NamedTuple):
         tensor = self.array and self.array.tensor(t, next(values))
         if self.kind is None:
             return tensor
-        number = wrapped(held(next(values), is_narrow=True))
+        number = wrapped(held(next(values)))
         return number if tensor is None else t.watching(Either(tensor, number, wrapped(held(next(values)))))
 
 

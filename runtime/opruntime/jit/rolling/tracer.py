@@ -12,19 +12,22 @@ from opruntime.errors import DeviceError, LimitError, is_from_signal
 from opruntime.ir.symbolic import Expr, Size, hint, symbols_of
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
-from opruntime.jit.interpreter import Frame, Generator, Raised
-from opruntime.jit.places import Place, Stop, Unbuildable, Unlike
+from opruntime.jit.containers import real_type
+from opruntime.jit.interpreter import Frame, Raised
+from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable, Unlike
 from opruntime.jit.rolling import either, flow, lists
 from opruntime.jit.rolling.bodies import Body
 from opruntime.jit.rolling.forks import fork
 from opruntime.jit.rolling.iterations import iterate
+from opruntime.jit.rolling.iterators import ends_quietly, items_expected, items_left
 from opruntime.jit.rolling.loops import Roller
 from opruntime.jit.rolling.samples import memories_of
-from opruntime.jit.stand_ins import Bound, Cursor, Either
+from opruntime.jit.stand_ins import Bound, Cursor, Either, Unknown
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import logical_not
 from opruntime.tracing.held_numbers import value_of
 from opruntime.tracing.ranges import Counter, is_late, is_nonnegative, split
+from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 
@@ -46,23 +49,15 @@ class _Visit:
     may_roll: bool = True
 
 
-def _remaining(item: Any) -> Size | None:
-    """How many items an iterator has left, as far as that shows. It is 0 for one that no loop can roll over."""
-    if type(item) is Cursor and item.size is not None:
-        return item.size - item.position
-    if type(item) is Cursor:
-        return _remaining(item.source) if item.apparent_type is enumerate else 0
-    if type(item) is zip:
-        sizes = [size for size in map(_remaining, item.__reduce__()[1]) if size is not None]
-        return min(sizes, key=hint, default=None)
-    return 0 if type(item) is Place else None
-
-
-def _expected(item: Any) -> Size | None:
-    if type(item) is not Generator or item.frame is None:
-        return _remaining(item)
-    found = [_remaining(part) for part in (*item.frame.stack, *item.frame.slots[:1]) if type(part) in (Cursor, zip)]
-    return max(filter(None, found), key=hint, default=None)
+def _kinds(item: Any) -> set[type]:
+    """What it may be in plain Python, if that is something that a loop can carry. All tuples count as one kind."""
+    if type(item) is Either:
+        return _kinds(item.number) | _kinds(item.tensor)
+    if type(item) is Tensor:
+        return {item.dtype.type if item._is_scalar else np.ndarray}
+    kind = item.__class__ if type(item) is Symbolic else real_type(item)
+    is_carried = kind in (bool, int, float, list, dict, np.ndarray) or issubclass(kind, np.generic)
+    return {kind} if is_carried else {tuple} if issubclass(kind, tuple) else {np.ndarray} if kind is Tensor else set()
 
 
 def _has_room(gap: Size, counter: Counter | None) -> bool:
@@ -94,7 +89,7 @@ class RollingTracer(CallTracer):
     def begin_iteration(self, frame: Frame, is_for: bool) -> None:
         visit = self._visits.get((frame, frame.pc)) or self._visits.setdefault((frame, frame.pc), _Visit(self._work()))
         done, visit.iterations = visit.iterations, visit.iterations + 1
-        remaining = _expected(frame.stack[-1]) if is_for else None
+        remaining = items_expected(frame.stack[-1]) if is_for else None
         if remaining == 0:
             return
         expected = done if remaining is None else hint(remaining)
@@ -121,7 +116,7 @@ class RollingTracer(CallTracer):
         if isinstance(remaining, Expr):
             return 0  # or each new length would need a trace
         held = [item for outer in self.frames for item in outer.stack if type(item) in (Cursor, zip)]
-        around = [_remaining(item) or 0 for item in held if not (frame.stack and item is frame.stack[-1])]
+        around = [items_left(item) or 0 for item in held if not (frame.stack and item is frame.stack[-1])]
         repeats = math.prod(_TRIALS_FOR_A_LOOP if is_late(size) else hint(size) + 1 for size in around)
         return min(
             _WORK_FOR_FEW_ITERATIONS / max(repeats, 1), _LEAST_WORK if expected >= self.fewest_iterations else math.inf
@@ -143,7 +138,7 @@ class RollingTracer(CallTracer):
         with self._rolling():
             for peeled in range(_MOST_PEELED + 1):
                 roller = Roller(self, frame, extent, has_left)
-                remaining = _remaining(frame.stack[-1]) if is_for else None
+                remaining = items_left(frame.stack[-1]) if is_for else None
                 try:
                     before = self._work()
                     roller.try_next()
@@ -152,12 +147,15 @@ class RollingTracer(CallTracer):
                         visit.may_roll = True
                         return False
                     body = roller.body(has_peeled=peeled > 0)
-                    following = body.record(-1 if is_for and remaining is None else remaining)
+                    if body.may_leave and is_for and not ends_quietly(frame.stack[-1]):
+                        raise Stop
+                    following = body.record(remaining)
                 except BaseException as error:
                     if not self._is_failure(error):
                         raise
                     if type(error) is Unlike and roller.may_peel and peeled < _MOST_PEELED:
                         has_left = iterate(self, frame, extent).is_taken
+                        self.trace.history.has_rolled = True  # its branches are merged
                         continue
                     if has_left is not False or (self.iterations and is_late(remaining)):
                         raise Unlike if type(error) is Unlike else Stop(str(error)) from None  # nor can it be unrolled
@@ -204,7 +202,7 @@ class RollingTracer(CallTracer):
             trace.is_rolling, trace.guards_numbers, trace.may_stop, state.line = outer
 
     def has_item(self, cursor: Cursor) -> bool:
-        gap = _remaining(cursor) - 1  # type: ignore[operator]
+        gap = items_left(cursor) - 1  # type: ignore[operator]
         if not (self.is_rolling and is_late(gap)):
             return super().has_item(cursor)
         iteration = self.iterations[-1] if self.iterations else None
@@ -235,12 +233,37 @@ class RollingTracer(CallTracer):
         elif type(item) is not Place or id(item) in self.growths or lists.Rows in map(type, self.heap.appended(item)):
             raise Stop if type(item) in (Place, Either) else Unlike
 
+    def before_comparing_identities(self, a: Any, b: Any) -> None:
+        """What a loop carries or a branch merges is a copy, so two objects here may be one in plain Python."""
+        if Unknown in (type(a), type(b)):
+            raise Unlike
+        if type(a) is type(b) is Place or _kinds(a).isdisjoint(_kinds(b)):
+            return
+        if _kinds(a) & _kinds(b) & {bool}:
+            if Either in (type(a), type(b)):
+                raise Stop
+        elif self.is_rolling or not _kinds(a) & {np.ndarray, list, dict}:
+            self._refuse_identity()
+        else:
+            arrays = [x for x in (a, b) if type(x) is Tensor]
+            if any(map(self._is_merged, arrays)) or (arrays[1:] and a._storage is b._storage):
+                self._refuse_identity()
+
+    def _is_merged(self, item: Any) -> bool:
+        return type(item) is Tensor and any(x._storage in self.merged_arrays for x in memories_of(item, None))
+
+    def _refuse_identity(self) -> None:
+        if self.trial is not None:
+            raise Stop("`is` on what a loop or a branch has changed")
+        if self.trace.history.has_rolled:
+            raise RunPlainly("`is` on what a loop or a branch has changed")  # the block is then traced unrolled
+
     def call_watching(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         function = self.value(function)
         if type(function) is Bound and function.function is list.append:
             function, operands = list.append, [function.owner, *operands]
-        if self.is_rolling and any(function is asking for asking in _ASK_FOR_IDENTITY):
-            raise Stop
+        if any(function is x for x in _ASK_FOR_IDENTITY) and (self.is_rolling or any(map(self._is_merged, operands))):
+            self._refuse_identity()
         shown = [x.shown if type(x) is Place and x.shown is not ABSENT else x for x in operands]
         is_on_list = shown and type(shown[0]) in (list, Place) and id(shown[0]) in self.watched
         result = lists.operate(self, function, shown[0], operands[1:], keywords) if is_on_list else NotImplemented
@@ -264,9 +287,11 @@ class RollingTracer(CallTracer):
 
     def check_merged_arrays(self, built: Sequence[Tensor]) -> None:
         """A merged array is built as a copy, which will not do if the array that it may be outlives the block too."""
-        storages = {tensor._storage for tensor in built}
-        for tensor in built:
-            for merged in [x._storage for x in memories_of(tensor, None) if x._storage in self.merged_arrays][:1]:
-                sources = [x._storage for x in memories_of(tensor, None) if x._storage is not merged]
-                if any(source.origin is not None or source in storages for source in sources):
-                    raise Unbuildable(tensor, self.merged_arrays[merged])
+        holders: dict[Any, set[Any]] = {}
+        for tensor in built if self.merged_arrays else ():
+            for source in memories_of(tensor, None):
+                holders.setdefault(source._storage, set()).add(tensor._storage)
+        for tensor in filter(self._is_merged, built):
+            memories = [x._storage for x in memories_of(tensor, None)]
+            if any(storage.origin is not None or len(holders[storage]) > 1 for storage in memories):
+                raise Unbuildable(tensor, next(self.merged_arrays[x] for x in memories if x in self.merged_arrays))
