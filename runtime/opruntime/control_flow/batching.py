@@ -10,8 +10,8 @@ from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Node, Primitive, Value
-from opruntime.ir.symbolic import Size, expressions_in, symbols_of
-from opruntime.primitives.control import defined_symbols
+from opruntime.ir.symbolic import Size
+from opruntime.primitives.control import defined_symbols, is_sized_by
 from opruntime.primitives.dispatch import apply, apply_many, holds, state
 from opruntime.primitives.indexing import gather
 from opruntime.primitives.reductions import sum_to
@@ -44,8 +44,7 @@ def batched(program: Program, inputs: Values, size: Size) -> list[Value]:
     ragged = [node for node in program.nodes if node.primitive.defines and not varying.isdisjoint(node.operands)]
     if not ragged:
         return _Batching(program, size)(inputs)
-    sizes = symbols_of(expressions_in(tuple([output.shape for output in program.outputs])))
-    if not sizes.isdisjoint(defined_symbols(program.nodes)):
+    if is_sized_by(program.outputs, defined_symbols(program.nodes)):
         problem = "vmap: the size of a result depends on values, so the results cannot be stacked"
         raise trace_error(problem, "Keep its size fixed, with np.where in place of a mask.")
     for node in program.nodes:

@@ -12,10 +12,10 @@ from opruntime.control_flow.programs import Program
 from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
 from opruntime.ir.graph import Node, Value
-from opruntime.ir.symbolic import Size, expressions_in, symbols_of
+from opruntime.ir.symbolic import Size
 from opruntime.passes.simplify import needed_nodes
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.control import Branch, defined_symbols
+from opruntime.primitives.control import Branch, defined_symbols, is_sized_by
 from opruntime.primitives.dispatch import apply, is_tracing, state
 from opruntime.primitives.indexing import GATHER
 from opruntime.primitives.views import STOP_GRADIENT, Alias, full, mapped, or_zeros, reshape
@@ -46,8 +46,7 @@ def _residuals(arm: Program) -> list[Value]:
     late, found = defined_symbols(arm.nodes), []
     for node in arm.nodes:
         takes_part = node.primitive is GATHER or node.primitive.subgraphs or is_small_slice(node)
-        is_fixed = late.isdisjoint(symbols_of(expressions_in(tuple([output.shape for output in node.outputs]))))
-        if takes_part and is_fixed and not node.primitive.defines:
+        if takes_part and not (node.primitive.defines or is_sized_by(node.outputs, late)):
             found += [output for output in node.outputs if not output.constant]
     return found
 

@@ -21,10 +21,10 @@ from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged_values
 from opruntime.ir.bounds import upper_bound
 from opruntime.ir.graph import Node, Value
-from opruntime.ir.symbolic import Size, Symbol, expressions_in, symbols_of
+from opruntime.ir.symbolic import Size, Symbol, symbols_of
 from opruntime.passes.simplify import has_effect
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.control import Loop, defined_symbols
+from opruntime.primitives.control import Loop, defined_symbols, is_sized_by
 from opruntime.primitives.dispatch import apply, is_tracing, literal, state
 from opruntime.primitives.indexing import GATHER, gather
 from opruntime.primitives.matmul import MATMUL
@@ -109,8 +109,7 @@ def _residuals(body: Program, width: int) -> list[Value]:
         if (primitive is GATHER or primitive is SLICE) and node.operands[0] not in varying:
             continue
         is_worth_keeping = (not recomputed and not varying.isdisjoint(node.outputs)) or has_effect(node)
-        sizes = symbols_of(expressions_in(tuple([output.shape for output in node.outputs]))) if late else ()
-        if is_worth_keeping and not primitive.defines and late.isdisjoint(sizes):
+        if is_worth_keeping and not (primitive.defines or is_sized_by(node.outputs, late)):
             found += [_last_sum(node.outputs[0], users)] if primitive is MATMUL else node.outputs
     return list(dict.fromkeys(found))
 

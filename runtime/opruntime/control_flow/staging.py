@@ -167,7 +167,7 @@ class _Stage(Trace):
         outputs = [*map(self._own, outputs), *written.values()]
         program = Program.of(self.graph.nodes, outputs, list(self._inputs.values()))
         try:
-            if any(node.primitive.subgraphs for node in program.nodes) and not self._is_differentiated(program):
+            if any(node.primitive.subgraphs for node in program.nodes) and not any(map(is_tracked, program.inputs)):
                 found = self._compiled(program)
             else:
                 given = {own: self._placed(value) for value, own in self._inputs.items()}
@@ -178,10 +178,6 @@ class _Stage(Trace):
         for storage, value in zip(written, found[len(found) - len(written) :], strict=True):
             write(handle(storage), value)
         return found
-
-    @staticmethod
-    def _is_differentiated(program: Program) -> bool:
-        return any(map(is_tracked, program.inputs))
 
     def _placed(self, value: Value) -> Value:
         """On the stage's device, for which its library calls were prepared."""

@@ -11,11 +11,10 @@ from opruntime.control_flow.regions import Region
 from opruntime.errors import TraceError
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import expressions_in, symbols_of
 from opruntime.onnx.limits import check_count
 from opruntime.onnx.sizes import known, number
 from opruntime.primitives import views
-from opruntime.primitives.control import defined_symbols
+from opruntime.primitives.control import defined_symbols, is_sized_by
 from opruntime.primitives.dispatch import apply, is_tracing, same_shape, state
 from opruntime.primitives.elementwise import cast
 from opruntime.tracing.scalars import as_size
@@ -84,11 +83,10 @@ class _Replayed:
         except NOT_GENERAL:
             self.is_general = False
             return
-        sizes = symbols_of(expressions_in(tuple([value.shape for value in self._ends + self._rows])))
         ends = zip(self._starts, self._ends, strict=True)
         self.is_general = (
             not (region.writes or any(node.primitive.assumes for node in region.nodes))
-            and sizes.isdisjoint(defined_symbols(region.nodes))
+            and not is_sized_by(self._ends + self._rows, defined_symbols(region.nodes))
             and all(start.dtype == end.dtype and same_shape(start.shape, end.shape) for start, end in ends)
         )
 

@@ -36,7 +36,7 @@ from opruntime.primitives.views import (
     iota,
     reshape,
     size_value,
-    take_slice,
+    sliced,
 )
 
 _SPARE_BYTES = 8 << 20
@@ -210,9 +210,7 @@ class _Mover:
 
     def _moved(self, node: Node) -> Value:
         if found := self._range_of(node):
-            table = self._operand(node.operands[0])
-            rest = table.ndim - 1
-            return take_slice(table, (found[0], *[0] * rest), (found[1], *[1] * rest), (self.length, *table.shape[1:]))
+            return sliced(self._operand(node.operands[0]), 0, found[0], self.length, found[1])
         operands = tuple(map(self._operand, node.operands))
         if node.outputs[0] in self.fixed:
             return apply(node.primitive, operands, *node.attributes)

@@ -75,6 +75,10 @@ def defined_symbols(nodes: Sequence[Node]) -> set[Symbol]:
     return {symbol for node in nodes for symbol in node.primitive.defines}
 
 
+def is_sized_by(values: Sequence[Value], symbols: set[Symbol]) -> bool:
+    return bool(symbols) and not symbols.isdisjoint(symbols_of([size for value in values for size in value.shape]))
+
+
 def _outer_symbols(graph: Graph) -> frozenset[Symbol]:
     values = [*graph.outputs, *(value for node in graph.nodes for value in node.operands + node.outputs)]
     sizes = (*(node.attributes for node in graph.nodes), *(value.shape for value in values))

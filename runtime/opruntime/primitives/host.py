@@ -1,7 +1,8 @@
 """Primitives that run in Python, between replayed segments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,21 @@ class Opaque(Primitive):
 
 
 class HostPrimitive(Opaque):
+    takes_stacks = False  # it treats a further leading axis of all its operands as a batch
+
     def run(self, *arrays_and_sizes: Any) -> Sequence[Any]:
         """An array for each of `types`, then a number for each of `defines`, which may appear in `types`.
 
         The arrays are the device's own. They view cached addresses, and must not be kept.
         """
         raise NotImplementedError
+
+    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
+        if not self.takes_stacks:
+            return None
+        stacked = copy(self)
+        stacked.types = [((size, *shape), dtype) for shape, dtype in self.types]
+        return stacked(all_mapped(operands, node.operands, size), *node.attributes)
 
 
 @dataclass(eq=False, repr=False)
@@ -59,7 +69,7 @@ class LibraryCall(HostPrimitive):
     assumes: bool = False
     rehearsal: Callable[..., Sequence[Any]] | None = None  # stands in for one with an effect while tracing evaluates
     vjp: Callable[[Sequence[Value | None], Sequence[int], Node], list[Any]] | None = None  # as `Primitive.backward`
-    takes_stacks: bool = False  # it treats a further leading axis of all its operands as a batch
+    takes_stacks: bool = False
     routine: str = ""  # on the CPU, the function of `numpy.linalg` that it calls on just its operands, if a kernel can
     differentiates_complex = True
 
@@ -69,16 +79,6 @@ class LibraryCall(HostPrimitive):
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         return (self.vjp or super().backward)(cotangents, positions, node)
 
-    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value] | None:
-        return _on_stacks(self, operands, node, size) if self.takes_stacks else None
-
-
-def _on_stacks(
-    call: "LibraryCall | HostPartition", operands: Sequence[Value], node: Node, size: Size
-) -> Sequence[Value]:
-    stacked = replace(call, types=[((size, *shape), dtype) for shape, dtype in call.types])
-    return stacked(all_mapped(operands, node.operands, size), *node.attributes)
-
 
 @dataclass(eq=False, repr=False)
 class HostPartition(HostPrimitive):
@@ -86,12 +86,10 @@ class HostPartition(HostPrimitive):
 
     name: str  # partition or argpartition
     types: Sequence[ArrayType]
+    takes_stacks = True
 
     def run(self, rows: Any, *positions: int) -> Sequence[Any]:
         return [getattr(np, self.name)(rows, np.array(positions, np.intp))]
-
-    def batch(self, operands: Sequence[Value], node: Node, size: Size) -> Sequence[Value]:
-        return _on_stacks(self, operands, node, size)
 
 
 class ReadNumber(HostPrimitive):

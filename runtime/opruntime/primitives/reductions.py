@@ -22,6 +22,7 @@ from opruntime.primitives.views import (
     batch_by_merging,
     broadcast_to,
     concatenate,
+    flipped,
     full,
     iota,
     reshape,
@@ -148,10 +149,7 @@ class _Scan(Primitive):
 
 
 def _suffix_sums(x: Value) -> Value:
-    def flipped(value: Value) -> Value:
-        return take_slice(value, (0,) * (x.ndim - 1) + (x.shape[-1] - 1,), (1,) * (x.ndim - 1) + (-1,), x.shape)
-
-    return flipped(scan("add", flipped(x)))
+    return flipped(scan("add", flipped(x, -1)), -1)
 
 
 def _running_product_gradient(cotangent: Value, x: Value) -> Value:

@@ -277,6 +277,17 @@ def take_slice(x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
     return apply(SLICE, (x,), starts, steps, shape)
 
 
+def sliced(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+    """A slice of one axis that is known to be within bounds."""
+    starts, steps, shape = list[Size]([0] * x.ndim), list[Size]([1] * x.ndim), list(x.shape)
+    starts[axis], steps[axis], shape[axis] = start, step, count
+    return take_slice(x, tuple(starts), tuple(steps), tuple(shape))
+
+
+def flipped(x: Value, axis: int = 0) -> Value:
+    return sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
 def stretchable(shape: Shape, target: Shape) -> Shape | None:
     """`shape` with a literal 1 for each size that stretches to `target`, or None if it does not broadcast."""
     if len(shape) > len(target):

@@ -86,7 +86,7 @@ class Carry:
     def _carry(self, path: Path, before: Any, after: Any) -> None:
         tensors = [as_tensor(leaf) for leaf in (before, after) if type(leaf) not in PYTHON_NUMBERS]
         if len(tensors) == 2 and tensors[0].dtype != tensors[1].dtype:
-            check_same_type(self._both, path, read(tensors[0]), read(tensors[1]), defined=())
+            check_same_type(self._both, path, read(tensors[0]), read(tensors[1]), defined=set())
         numbers = [leaf.__class__() for leaf in (before, after) if type(leaf) in PYTHON_NUMBERS]
         dtype = np.result_type(*[tensor.dtype for tensor in tensors], *numbers)
         self.carried[path] = dtype, all(tensor._is_scalar for tensor in tensors)

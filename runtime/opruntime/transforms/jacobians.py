@@ -14,7 +14,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, product
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply, state
-from opruntime.primitives.views import BASIS, iota, mapped, moved, or_zeros, reshape, size_value, take_slice
+from opruntime.primitives.views import BASIS, iota, mapped, moved, or_zeros, reshape, size_value, sliced
 from opruntime.tracing.eager import placed_like
 from opruntime.tracing.tensor import as_tensor, is_array, is_tensor, read, wrap
 from opruntime.transforms.gradients import (
@@ -89,10 +89,6 @@ def _basis(values: Sequence[Value]) -> tuple[list[Value], list[Size]]:
     return parts, starts
 
 
-def _rows(x: Value, start: Size, count: Size) -> Value:
-    return take_slice(x, (start, *[0] * (x.ndim - 1)), (1,) * x.ndim, (count, *x.shape[1:]))
-
-
 def _require_real(name: str, what: str, values: Sequence[Value]) -> None:
     for value in values:
         if value.dtype.kind in "biuc":
@@ -145,7 +141,7 @@ def jacfwd(fun: Function, argnums: Numbers = 0, has_aux: bool = False) -> Functi
 
         def blocks(tangents: Any) -> Any:
             x = read(tangents)
-            parts = [_rows(x, start, product(value.shape)) for value, start in zip(values, starts, strict=False)]
+            parts = [sliced(x, 0, start, product(value.shape)) for value, start in zip(values, starts, strict=False)]
             found = [
                 reshape(moved(p, 0, x.ndim - 1), x.shape[1:] + v.shape) for p, v in zip(parts, values, strict=True)
             ]
@@ -185,7 +181,7 @@ def jacrev(fun: Function, argnums: Numbers = 0, has_aux: bool = False) -> Functi
             if path not in first_rows:
                 return None
             shape = forward.outputs[path].shape
-            parts = [reshape(_rows(x, first_rows[path], product(shape)), shape + x.shape[1:]) for x in gradients]
+            parts = [reshape(sliced(x, 0, first_rows[path], product(shape)), shape + x.shape[1:]) for x in gradients]
             return _like_inputs(forward.inputs, parts, argnums)
 
         jacobian = trees.map_with_paths(blocks, result[0] if has_aux else result)

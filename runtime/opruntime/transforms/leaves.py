@@ -1,7 +1,6 @@
 """The conditions of branches and loops, and the trees of arrays that pass through them."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import numpy as np
 from opruntime import trees
 from opruntime.errors import at_line, trace_error, user_line
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Symbol, expressions_in, symbols_of
+from opruntime.ir.symbolic import Symbol
+from opruntime.primitives.control import is_sized_by
 from opruntime.primitives.dispatch import decide, same_shape, shown
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import reshape
@@ -48,10 +48,10 @@ def paired_leaves(what: str, ours: Leaves, theirs: Leaves) -> dict[trees.Path, t
     return {path: (leaf, theirs[path]) for path, leaf in ours.items()}
 
 
-def check_same_type(what: str, path: tuple[Any, ...], first: Value, second: Value, defined: Iterable[Symbol]) -> None:
+def check_same_type(what: str, path: tuple[Any, ...], first: Value, second: Value, defined: set[Symbol]) -> None:
     """`defined` are the sizes that only a run of the region finds."""
     place = trees.spell("result", path)
-    if not symbols_of(expressions_in((first.shape, second.shape))).isdisjoint(defined):
+    if is_sized_by([first, second], defined):
         problem = f"{what}: the size of {place} depends on values"
         raise trace_error(problem, "Keep its size fixed, with np.where in place of a mask.")
     if first.dtype != second.dtype or not same_shape(first.shape, second.shape):

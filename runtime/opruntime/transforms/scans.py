@@ -12,13 +12,13 @@ from opruntime.control_flow.regions import Region
 from opruntime.control_flow.staging import staged
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size, expressions_in, symbols_of
+from opruntime.ir.symbolic import Size
 from opruntime.jit.under_gradient import call_under_gradient
 from opruntime.ops.selection.indexing import Row
 from opruntime.primitives import elementwise as ew
-from opruntime.primitives.control import defined_symbols
+from opruntime.primitives.control import defined_symbols, is_sized_by
 from opruntime.primitives.dispatch import apply, holds, shape_error, shown, state
-from opruntime.primitives.views import CARRIED, full, size_value, take_slice
+from opruntime.primitives.views import CARRIED, flipped, full, size_value
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import as_tensor, handle, is_array, is_tensor, read, wrap
 from opruntime.transforms.carry import Carry, for_body
@@ -125,12 +125,8 @@ def _rolled(f: Body, init: Any, xs: Any, count: Size, reverse: bool) -> tuple[An
     carry = Carry("scan", "f", init, step)
     region, starts, (*ends, following) = carry.trace(iteration)
     rows = list(filter(None, trees.leaves(ys)))
-    if not symbols_of(expressions_in(tuple([row.shape for row in rows]))).isdisjoint(defined_symbols(region.nodes)):
+    if is_sized_by(rows, defined_symbols(region.nodes)):
         raise trace_error("scan: the size of y depends on values", "Keep it fixed, with np.where in place of a mask.")
     results = loop("rt.scan", region.nodes, always(), [*starts, index], always(), [*ends, following], rows, count)
-    stacks = iter(map(_flipped, results[len(starts) + 1 :]) if reverse else results[len(starts) + 1 :])
+    stacks = iter(map(flipped, results[len(starts) + 1 :]) if reverse else results[len(starts) + 1 :])
     return carry.finish(results, None), trees.map_leaves(lambda row: row and wrap(next(stacks)), ys)
-
-
-def _flipped(x: Value) -> Value:
-    return take_slice(x, (x.shape[0] - 1, *[0] * (x.ndim - 1)), (-1, *[1] * (x.ndim - 1)), x.shape)

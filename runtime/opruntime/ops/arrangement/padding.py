@@ -8,7 +8,7 @@ import numpy as np
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size
-from opruntime.ops.arrangement.repeating import order_kept_by, segment
+from opruntime.ops.arrangement.repeating import order_kept_by
 from opruntime.ops.conversion import converted
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import progression
@@ -16,7 +16,7 @@ from opruntime.ops.selection.taking import in_range, taken
 from opruntime.ops.shape_arguments import is_sequence, listed, replaced, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, shape_error
-from opruntime.primitives.views import SLICE, broadcast_to, concatenate, size_value, update
+from opruntime.primitives.views import SLICE, broadcast_to, concatenate, size_value, sliced, update
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 
@@ -52,14 +52,12 @@ def _extended(x: Value, axis: int, before: Size, after: Size, mode: str) -> Valu
         return x
     if mode == "edge":
         ends = ((0, before), (size - 1, after))
-        return _with_sides(
-            x, axis, *[broadcast_to(segment(x, axis, i, 1), replaced(x.shape, axis, n)) for i, n in ends]
-        )
+        return _with_sides(x, axis, *[broadcast_to(sliced(x, axis, i, 1), replaced(x.shape, axis, n)) for i, n in ends])
     skipped = int(mode == "reflect")  # it does not repeat the edge
     if holds(symbolic.maximum(before, after), operator.le, size - skipped):
         if mode == "wrap":
-            return _with_sides(x, axis, segment(x, axis, size - before, before), segment(x, axis, 0, after))
-        mirrored = segment(x, axis, before - 1 + skipped, before, -1), segment(x, axis, size - 1 - skipped, after, -1)
+            return _with_sides(x, axis, sliced(x, axis, size - before, before), sliced(x, axis, 0, after))
+        mirrored = sliced(x, axis, before - 1 + skipped, before, -1), sliced(x, axis, size - 1 - skipped, after, -1)
         return _with_sides(x, axis, *mirrored)
     period = size if mode == "wrap" else symbolic.maximum(2 * (size - skipped), 1)
     source = in_range(progression(-before, 1, before + size + after), period, "wrap")

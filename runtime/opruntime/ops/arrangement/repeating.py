@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size, hint, product
+from opruntime.ir.symbolic import hint, product
 from opruntime.ops.arrangement.shaping import broadcast_arrays, moveaxis, reshaped
 from opruntime.ops.conversion import array, asarray
 from opruntime.ops.operands import leave_large_to_numpy, require
@@ -21,17 +21,20 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown, state
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
 from opruntime.primitives.reductions import reduce, scan
-from opruntime.primitives.views import INDEX, broadcast_to, concatenate, full, iota, reshape, size_value, take_slice
+from opruntime.primitives.views import (
+    INDEX,
+    broadcast_to,
+    concatenate,
+    full,
+    iota,
+    reshape,
+    size_value,
+    sliced,
+)
 from opruntime.tracing.scalars import as_size, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, read, wrap
 
 _FEWEST_WORTH_SLICES = 4096  # elements; fewer are gathered, which fuses
-
-
-def segment(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
-    """A slice of one axis that is known to be within bounds."""
-    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
-    return take_slice(x, starts, steps, replaced(x.shape, axis, count))
 
 
 def order_kept_by(tensor: Tensor, ndim: int) -> Any:
@@ -68,7 +71,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     # An element's source is the number of runs that have ended at its place or before.
     places = ew.check_index(scan("add", counts), total + 1, "repeat: the result is too large", ValueError)
     ends = scatter(full((total + 1,), 0, INDEX), [places], full((size,), 1, INDEX), "add")
-    return wrap(taken(x, scan("add", segment(ends, 0, 0, total)), axis))
+    return wrap(taken(x, scan("add", sliced(ends, 0, 0, total)), axis))
 
 
 @implements(np.resize)
@@ -88,9 +91,7 @@ def _rolled(x: Value, shift: Any, axis: int) -> Value:
             return taken(x, ew.where(ew.less(source, 0), ew.add(source, size_value(size)), source), axis)
         shift = wrapped(state.context.size_from(reshape(steps, ())))
     tail = as_size(shift) % period
-    return (
-        x if tail == 0 else concatenate([segment(x, axis, size - tail, tail), segment(x, axis, 0, size - tail)], axis)
-    )
+    return x if tail == 0 else concatenate([sliced(x, axis, size - tail, tail), sliced(x, axis, 0, size - tail)], axis)
 
 
 @implements(np.roll)
@@ -135,7 +136,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
         raise shape_error(f"delete: a boolean index must have shape {shown((size,))}")
     if type(obj) is int and isinstance(size, int) and -size <= obj < size:
         at = obj % size
-        rest = concatenate([segment(x, axis, 0, at), segment(x, axis, at + 1, size - at - 1)], axis)
+        rest = concatenate([sliced(x, axis, 0, at), sliced(x, axis, at + 1, size - at - 1)], axis)
         return wrap(rest, order=order_kept_by(as_tensor(arr), x.ndim))
     if is_tensor(key) and not key.ndim:
         dropped, kept = checked(integers(key), size, axis), iota(size - 1)
@@ -160,7 +161,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
     if type(at := obj[0] if type(obj) is list and len(obj) == 1 else obj) is int and holds(abs(at), operator.le, size):
         part, at = read(new if before.ndim else moveaxis(new, 0, axis)), at + size * (at < 0)
         part = broadcast_to(with_rank(part, x.ndim), replaced(x.shape, axis, part.shape[axis]))
-        parts = [segment(x, axis, 0, at), part, segment(x, axis, at, size - at)]
+        parts = [sliced(x, axis, 0, at), part, sliced(x, axis, at, size - at)]
         return wrap(concatenate(parts, axis), order=order_of_result)
     leave_large_to_numpy(x)
     if before.ndim > 1:

@@ -7,7 +7,6 @@ import numpy as np
 
 from opruntime.ir.graph import Value
 from opruntime.ops.arrangement.joining import append
-from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.operands import leave_large_to_numpy
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.masks import compressed, flat, true_positions
@@ -18,7 +17,7 @@ from opruntime.primitives.composites import SORT
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
 from opruntime.primitives.reductions import scan
-from opruntime.primitives.views import INDEX, full, iota, reshape
+from opruntime.primitives.views import INDEX, full, iota, reshape, sliced
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 _MOST_COMPARED = 16  # with so few members, comparing with each fuses and beats searching
@@ -56,7 +55,7 @@ def unique(
         if return_inverse:
             results.append(reshape(scatter(zeros, [order], group), x.shape))
         if return_counts:
-            results.append(segment(scatter(zeros, [group], full(line.shape, 1, INDEX), "add"), 0, 0, firsts.shape[0]))
+            results.append(sliced(scatter(zeros, [group], full(line.shape, 1, INDEX), "add"), 0, 0, firsts.shape[0]))
     return tuple(map(wrap, results)) if results[1:] else wrap(results[0])
 
 
@@ -90,7 +89,7 @@ def isin(
 def _is_among(x: Value, members: Value) -> Value:
     (count,) = members.shape
     if isinstance(count, int) and 0 < count <= _MOST_COMPARED:
-        return reduce(ew.logical_or, [ew.equal(x, reshape(segment(members, 0, at, 1), ())) for at in range(count)])
+        return reduce(ew.logical_or, [ew.equal(x, reshape(sliced(members, 0, at, 1), ())) for at in range(count)])
     leave_large_to_numpy(x, members)  # it looks integers up in a table, and merges the rest
     members = apply(SORT, (members,))
     if isinstance(count, int) and count:

@@ -8,7 +8,6 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import inverse_permutation
 from opruntime.ir.symbolic import hint, minimum, product
-from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
 from opruntime.ops.operands import leave_large_to_numpy, require
 from opruntime.ops.registry import NoNativeRule, implements
@@ -22,7 +21,7 @@ from opruntime.primitives.composites import SORT, STABLE_SORT, UNSTABLE_ARGSORT,
 from opruntime.primitives.dispatch import apply, holds, same_shape, shape_error, state
 from opruntime.primitives.host import HostPartition
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import INDEX, concatenate, reshape, size_value, transpose
+from opruntime.primitives.views import INDEX, concatenate, reshape, size_value, sliced, transpose
 from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
 
@@ -38,7 +37,7 @@ def orderable(x: Value) -> Value:
 def predecessors(line: Value) -> Value:
     """The element before each one. The first stands in for its own."""
     first = minimum(line.shape[0], 1)
-    return concatenate([segment(line, 0, 0, first), segment(line, 0, 0, line.shape[0] - first)], 0)
+    return concatenate([sliced(line, 0, 0, first), sliced(line, 0, 0, line.shape[0] - first)], 0)
 
 
 def _last(axis: int, ndim: int) -> tuple[int, ...]:
@@ -164,7 +163,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
         raise shape_error(f"digitize: bins must be 1-d, not {edges.ndim}-d")
     (count,) = edges.shape
     falls = reshape(reduce("maximum", ew.less(edges, predecessors(edges)), [0]), ())
-    rising = ew.where(falls, segment(edges, 0, count - 1, count, -1), edges)
+    rising = ew.where(falls, sliced(edges, 0, count - 1, count, -1), edges)
     require(
         ew.logical_not(ew.less(rising, predecessors(rising))), "bins must be monotonically increasing or decreasing"
     )

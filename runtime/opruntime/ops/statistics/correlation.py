@@ -11,7 +11,7 @@ from opruntime.ops.algebra.products import conjugated, promoted_pair
 from opruntime.ops.operands import FLOAT64, require_elements
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.primitives.dispatch import apply, holds, shape_error, shown
-from opruntime.primitives.views import WINDOWS, concatenate, full, take_slice
+from opruntime.primitives.views import WINDOWS, concatenate, flipped, full
 from opruntime.tracing.tensor import Tensor, as_tensor, wrap
 
 
@@ -58,10 +58,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return (covariance / deviations[:, None] / deviations).clip(-1, 1)
 
 
-def _reversed(x: Value) -> Value:
-    return take_slice(x, (x.shape[0] - 1,), (-1,), x.shape)
-
-
 def _sequences(name: str, a: Any, v: Any) -> tuple[Value, Value, bool]:
     """The longer, the shorter, and whether that swapped them."""
     x, y = (regrouped(value, (1,)) if name == "convolve" and not value.ndim else value for value in promoted_pair(a, v))
@@ -89,10 +85,10 @@ def _slid(signal: Value, taps: Value, mode: Any) -> Value:
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: Any = "full") -> Tensor:
     signal, taps, _ = _sequences("convolve", a, v)
-    return wrap(_slid(signal, _reversed(taps), mode))
+    return wrap(_slid(signal, flipped(taps), mode))
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Tensor:
     signal, taps, swapped = _sequences("correlate", a, v)
-    return wrap(_reversed(_slid(conjugated(signal), taps, mode)) if swapped else _slid(signal, conjugated(taps), mode))
+    return wrap(flipped(_slid(conjugated(signal), taps, mode)) if swapped else _slid(signal, conjugated(taps), mode))

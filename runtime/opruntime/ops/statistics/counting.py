@@ -8,7 +8,6 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
-from opruntime.ops.arrangement.repeating import segment
 from opruntime.ops.conversion import asarray
 from opruntime.ops.operands import elementwise_result, require, size_as, widened
 from opruntime.ops.registry import NoNativeRule, implements
@@ -21,7 +20,7 @@ from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, is_tracing, same_shape, shape_error, state
 from opruntime.primitives.indexing import assume_below, gather, scatter, searchsorted
 from opruntime.primitives.reductions import reduce
-from opruntime.primitives.views import INDEX, full, reshape, size_value
+from opruntime.primitives.views import INDEX, full, reshape, size_value, sliced
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 _DOUBLE = np.dtype(np.float64)
@@ -94,7 +93,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 
 
 def _edge(edges: Value, place: Size) -> Value:
-    return reshape(segment(edges, 0, place, 1), ())
+    return reshape(sliced(edges, 0, place, 1), ())
 
 
 def _is_counted(edges: Value, x: Value) -> Value:
@@ -104,7 +103,7 @@ def _is_counted(edges: Value, x: Value) -> Value:
 def _searched_slots(edges: Value, x: Value) -> Value:
     """The bin of each element. One more slot, after the bins, takes what lies in none."""
     count = edges.shape[0] - 1
-    found = ew.subtract(searchsorted(segment(edges, 0, 0, count), x, right=True), 1)
+    found = ew.subtract(searchsorted(sliced(edges, 0, 0, count), x, right=True), 1)
     return ew.where(_is_counted(edges, x), found, size_value(count))
 
 
@@ -118,7 +117,7 @@ def _even_slots(edges: Value, x: Value) -> Value:
     last = size_value(count - 1)
     guess = ew.minimum(ew.cast(place, INDEX), last)
     is_below = ew.less(x, gather(edges, [guess]))
-    is_above = ew.greater_equal(x, gather(segment(edges, 0, 1, count), [guess]))
+    is_above = ew.greater_equal(x, gather(sliced(edges, 0, 1, count), [guess]))
     found = ew.minimum(ew.add(ew.subtract(guess, ew.cast(is_below, INDEX)), ew.cast(is_above, INDEX)), last)
     return ew.where(is_counted, found, size_value(count))
 
@@ -130,7 +129,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     count = ordered.shape[0] - 1
     slots = _searched_slots(ordered, x) if is_sequence(bins) else _even_slots(ordered, x)
     amounts = None if weights is None else read(as_tensor(weights))
-    totals = wrap(segment(_tallied(slots, count + 1, amounts), 0, 0, count))
+    totals = wrap(sliced(_tallied(slots, count + 1, amounts), 0, 0, count))
     if density:
         totals = totals / (edges[1:] - edges[:-1]).astype(float) / totals.sum()
     return totals, edges
