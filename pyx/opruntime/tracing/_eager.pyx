@@ -51,7 +51,7 @@ cpdef layout_of(array):
 
 
 @cython.final
-cdef class Launch:
+cdef class SizedGraph:
     """A graph's executor, and the parameters that fit it to one set of shapes."""
 
     cdef readonly object executor
@@ -112,7 +112,7 @@ cdef class Launcher:
         describe(&key, primitive, attributes, device, in_place, arrays, None)
         found = self.launches.get(&key)
         if found is not None:
-            self.hits += type(found) is Launch
+            self.hits += type(found) is SizedGraph
         elif (found := self.prepare(primitive, attributes, device, in_place, arrays)) is not None:
             named = [primitive, device]
             describe(&key, primitive, attributes, device, in_place, arrays, named)
@@ -125,7 +125,7 @@ cdef class Launcher:
                 self.spare = type(self)()
             return self.spare.run(primitive, attributes, device, arrays, in_place)
         try:
-            return (<Launch>self.find(primitive, attributes, device, in_place, arrays)).run(arrays)
+            return (<SizedGraph>self.find(primitive, attributes, device, in_place, arrays)).run(arrays)
         finally:
             release(self.lock)
 
@@ -183,8 +183,8 @@ cdef class HostDispatch:
             return self.apply_general(primitive, operands, attributes)
         try:
             target = self.launcher.find(primitive, attributes, None, False, arrays)
-            if type(target) is Launch:
-                return (<Launch>target).values(arrays, constant)
+            if type(target) is SizedGraph:
+                return (<SizedGraph>target).values(arrays, constant)
         finally:
             release(self.launcher.lock)
         if target is None:

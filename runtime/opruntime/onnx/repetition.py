@@ -32,19 +32,18 @@ class Iteration(NamedTuple):
 
 
 Body = Callable[..., Iteration]  # of the iteration's index and the carried tensors
+Results = tuple[list[Any], list[Any]]
 
 
-def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) -> tuple[list[Any], list[Any]]:
+def repeat(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any = True) -> Results:
     """The carried tensors after the last iteration, and the collected ones, stacked. `limit` may be None."""
     is_short = type(limit) is int and limit <= _MOST_UNROLLED
     if is_tracing() and not state.tapes and all(map(is_tensor, carried)) and not (is_short and goes_on is True):
-        replayed = _Replayed(body, carried, limit)
-        if replayed.is_general and not (is_short and replayed.never_breaks and known(goes_on) == [True]):
-            return replayed.record(limit, goes_on)
+        return _rolled(body, carried, limit, goes_on, is_short) or _unrolled(body, carried, limit, goes_on)
     return _unrolled(body, carried, limit, goes_on)
 
 
-def _unrolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
+def _unrolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any) -> Results:
     """It has a gradient, and its shapes may change. The trace holds only for this number of iterations."""
     rows = []
     is_counted = goes_on is True and limit is not None
@@ -72,37 +71,31 @@ def _scalar(item: Any) -> Value:
     return views.reshape(read(as_tensor(item)), ())
 
 
-class _Replayed:
-    """One iteration, traced for any index and any carried values."""
+def _rolled(body: Body, carried: Sequence[Any], limit: Any, goes_on: Any, is_short: bool) -> Results | None:
+    """From one iteration, traced for any index and any carried values. None if that cannot stand for them all."""
+    starts, region = [read(_any_index()), *[apply(views.CARRIED, (read(x),)) for x in carried]], Region()
 
-    def __init__(self, body: Body, carried: Sequence[Any], limit: Any) -> None:
-        self._starts = [read(_any_index()), *[apply(views.CARRIED, (read(x),)) for x in carried]]
-        self._region = region = Region()
-        try:
-            region.run(lambda: self._iterate(body, limit))
-        except NOT_GENERAL:
-            self.is_general = False
-            return
-        ends = zip(self._starts, self._ends, strict=True)
-        self.is_general = (
-            not (region.writes or any(node.primitive.assumes for node in region.nodes))
-            and not is_sized_by(self._ends + self._rows, defined_symbols(region.nodes))
-            and all(start.dtype == end.dtype and same_shape(start.shape, end.shape) for start, end in ends)
-        )
+    def iterate() -> tuple[list[Value], list[Value], Value, bool]:
+        index, *given = map(wrap, starts)
+        following, collected, again = body(index, *given)
+        ends, rows = ([read(as_tensor(x)) for x in part] for part in ((index + 1, *following), collected))
+        return ends, rows, _is_due(index + 1, limit, again), known(again) == [True]
 
-    def _iterate(self, body: Body, limit: Any) -> None:
-        index, *given = map(wrap, self._starts)
-        carried, collected, goes_on = body(index, *given)
-        self.never_breaks = known(goes_on) == [True]
-        self._goes_on = _is_due(index + 1, limit, goes_on)
-        self._ends, self._rows = ([read(as_tensor(x)) for x in part] for part in ((index + 1, *carried), collected))
-
-    def record(self, limit: Any, goes_on: Any) -> tuple[list[Any], list[Any]]:
-        is_counted = limit is not None and self.never_breaks and known(goes_on) == [True]
-        length = symbolic.maximum(as_size(limit), 0) if is_counted and self._rows else None
-        going, width = _is_due(0, limit, goes_on), len(self._starts)
-        found = loop("Loop", self._region.nodes, going, self._starts, self._goes_on, self._ends, self._rows, length)
-        return list(map(wrap, found[1:width])), list(map(wrap, found[width:]))
+    try:
+        ends, rows, next_test, never_breaks = region.run(iterate)
+    except NOT_GENERAL:
+        return None
+    is_general = (
+        not (region.writes or any(node.primitive.assumes for node in region.nodes))
+        and not is_sized_by(ends + rows, defined_symbols(region.nodes))
+        and all(x.dtype == y.dtype and same_shape(x.shape, y.shape) for x, y in zip(starts, ends, strict=True))
+    )
+    is_counted = limit is not None and never_breaks and known(goes_on) == [True]
+    if not is_general or (is_short and is_counted):
+        return None
+    length = symbolic.maximum(as_size(limit), 0) if is_counted and rows else None
+    found = loop("Loop", region.nodes, _is_due(0, limit, goes_on), starts, next_test, ends, rows, length)
+    return list(map(wrap, found[1 : len(starts)])), list(map(wrap, found[len(starts) :]))
 
 
 def _is_due(index: Any, limit: Any, goes_on: Any) -> Value:

@@ -11,14 +11,15 @@ A family keeps a graph for each of its first few shapes, and then one resizable 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.backends import get_device
 from opruntime.backends.base import Array, Device
-from opruntime.ir.graph import Graph, Input, Primitive, Value
+from opruntime.executor import Executor
+from opruntime.ir.graph import Input, Primitive, Value
 from opruntime.ir.layout import Layout, row_major
 from opruntime.ir.symbolic import Size, Symbol, compile_expressions
 from opruntime.kernels.arena import Arena
@@ -27,7 +28,7 @@ from opruntime.primitives.dispatch import Recorder, using
 from opruntime.primitives.host import Opaque
 from opruntime.primitives.views import COMMIT, EMPTY, UPDATE, View
 from opruntime.tracing._cache_key import IS_CACHING
-from opruntime.tracing._eager import HostView, Launch, Launcher, layout_of
+from opruntime.tracing._eager import HostView, Launcher, SizedGraph, layout_of
 from opruntime.tracing._recipes import RECIPES
 
 MAX_GRAPHS = 1024 if IS_CACHING else 0
@@ -98,35 +99,29 @@ def _filled(pattern: tuple[Any, ...], sizes: Sequence[Size]) -> list[Layout]:
     return layouts
 
 
-class _Entry:
-    """One graph, for the sizes `numbers` alone or, if it is resizable, for all that pass its guards."""
+def _executor_for(op: Op, dtypes: Sequence[np.dtype[Any]], layouts: Sequence[Layout], arena: Arena) -> Executor:
+    recorder = Recorder()
+    recorder.has_symbols = True
+    graph, inputs = recorder.graph, [Value(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
+    operands = inputs[1:] if op.in_place and not op.primitive.overwrites_first else inputs
+    with using(recorder):
+        outputs = recorder.apply(op.primitive, tuple(operands), op.attributes)
+        if op.in_place:
+            graph.writes = {inputs[0]: recorder.apply(COMMIT, outputs, (inputs[0],))[0]}
+        else:
+            graph.outputs = list(outputs)
+    for node in graph.nodes:
+        node.line = None  # the graph serves every line that runs this op
+    graph.inputs = [Input(x, layout.strides, "") for x, layout in zip(inputs, layouts, strict=True)]
+    # A GPU capture is tied to addresses, and those of an eager op are new each time.
+    return build(graph, op.device, arena=arena, replay=op.device.name == "cpu", simplify=False, defer_faults=True)
 
-    def __init__(self, op: Op, dtypes: Sequence[np.dtype[Any]], layouts: Sequence[Layout], arena: Arena) -> None:
-        recorder = Recorder()
-        recorder.has_symbols = True
-        inputs = [Value(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
-        operands = inputs[1:] if op.in_place and not op.primitive.overwrites_first else inputs
-        with using(recorder):
-            outputs = recorder.apply(op.primitive, tuple(operands), op.attributes)
-            self.graph: Graph = recorder.graph
-            if op.in_place:
-                self.graph.writes = {inputs[0]: recorder.apply(COMMIT, outputs, (inputs[0],))[0]}
-            else:
-                self.graph.outputs = list(outputs)
-        for node in self.graph.nodes:
-            node.line = None  # the graph serves every line that runs this op
-        self.graph.inputs = [Input(x, layout.strides, "") for x, layout in zip(inputs, layouts, strict=True)]
-        # A GPU capture is tied to addresses, and those of an eager op are new each time.
-        replay = op.device.name == "cpu"
-        self.executor = build(self.graph, op.device, arena=arena, replay=replay, simplify=False, defer_faults=True)
 
-    def bind(self, symbols: Sequence[Symbol]) -> None:
-        self._expected = tuple(self.graph.guards.values())
-        self._guards = compile_expressions(symbols, list(self.graph.guards))
-        self._parameters = compile_expressions(symbols, self.executor.graph.parameters)
-
-    def launch_for(self, numbers: tuple[int, ...]) -> Launch | None:
-        return Launch(self.executor, self._parameters(*numbers)) if self._guards(*numbers) == self._expected else None
+def _resizer(executor: Executor, symbols: Sequence[Symbol]) -> Callable[..., SizedGraph | None]:
+    """What fits the graph to any values of `symbols` that pass its guards."""
+    guards, expected = compile_expressions(symbols, list(executor.graph.guards)), tuple(executor.graph.guards.values())
+    parameters = compile_expressions(symbols, executor.graph.parameters)
+    return lambda *numbers: SizedGraph(executor, parameters(*numbers)) if guards(*numbers) == expected else None
 
 
 class OpCache(Launcher):
@@ -138,7 +133,7 @@ class OpCache(Launcher):
 
     def clear(self) -> None:
         self.forget_launches()
-        self._families: OrderedDict[Any, dict[tuple[int, ...] | None, _Entry]] = OrderedDict()
+        self._families: OrderedDict[Any, dict[Any, Any]] = OrderedDict()  # graphs by sizes, and by None a `_resizer`
         self._arenas: dict[Device, Arena] = {}
         self.hits = self.traces = self.resizes = self.size = 0
 
@@ -149,7 +144,7 @@ class OpCache(Launcher):
         device: Device | None,
         in_place: bool,
         arrays: list[Array],
-    ) -> Launch | HostView | None:
+    ) -> SizedGraph | HostView | None:
         if device is None and isinstance(primitive, View):
             layout = primitive.layout(layout_of(arrays[0]), *attributes)
             return layout and HostView(layout, arrays[0].itemsize)
@@ -160,12 +155,12 @@ class OpCache(Launcher):
         dtypes = tuple([array.dtype for array in arrays])
         name = (op, dtypes, pattern)
         family = self._families.get(name, {})
-        launch = family[None].launch_for(numbers) if None in family else None
+        launch = family[None](*numbers) if None in family else None
         if launch is not None:
             self.resizes += 1
         elif numbers in family:
             self.hits += 1
-            launch = Launch(family[numbers].executor, ())
+            launch = family[numbers]
         else:
             launch = self._add(family, op, dtypes, pattern, numbers)
         self._families[name] = family
@@ -174,21 +169,21 @@ class OpCache(Launcher):
             self._drop(self._families.popitem(last=False)[1])
         return launch
 
-    def _add(self, family: Any, op: Op, dtypes: Any, pattern: Any, numbers: tuple[int, ...]) -> Launch:
+    def _add(self, family: Any, op: Op, dtypes: Any, pattern: Any, numbers: tuple[int, ...]) -> SizedGraph:
         if op.device not in self._arenas:
             self._arenas[op.device] = Arena(op.device)
         resizable = len(family) >= STATIC_SHAPES and None not in family
         symbols = [Symbol(f"n{index}", number) for index, number in enumerate(numbers)] if resizable else []
-        entry = _Entry(op, dtypes, _filled(pattern, symbols or numbers), self._arenas[op.device])
-        if resizable:
-            entry.bind(symbols)
-            self._drop(family)
-        family[None if resizable else numbers] = entry
+        executor = _executor_for(op, dtypes, _filled(pattern, symbols or numbers), self._arenas[op.device])
         self.traces += 1
         self.size += 1
-        return (entry.launch_for(numbers) if resizable else None) or Launch(entry.executor, ())
+        if not resizable:
+            return family.setdefault(numbers, SizedGraph(executor, ()))
+        self._drop(family)
+        family[None] = _resizer(executor, symbols)
+        return SizedGraph(executor, executor.graph.examples)
 
-    def _drop(self, family: dict[Any, _Entry]) -> None:
+    def _drop(self, family: dict[Any, Any]) -> None:
         """Ops that are still in use come back through `prepare`, which marks their families as recent."""
         self.size -= len(family)
         family.clear()

@@ -24,7 +24,7 @@ WORD = np.dtype(np.uint64)
 _STRIDE = 0x9E3779B97F4A7C15
 _LEAP = WORD.type((_STRIDE << 32) % 2**64)
 
-Words = tuple[int, int]  # a key and a counter
+KeyAndCounter = tuple[int, int]
 
 
 class RandomState(NamedTuple):
@@ -34,18 +34,18 @@ class RandomState(NamedTuple):
     counter: Array
 
 
-def words_for(seed: int) -> Words:
+def words_for(seed: int) -> KeyAndCounter:
     """Philox's key has only 32 bits, so the seed chooses the first counter too."""
     return _hashed(hex(seed))
 
 
-def _hashed(text: str) -> Words:
+def _hashed(text: str) -> KeyAndCounter:
     import hashlib  # it takes milliseconds to import
 
     return _words_in(hashlib.sha256(text.encode()).digest())
 
 
-def _words_in(noise: bytes) -> Words:
+def _words_in(noise: bytes) -> KeyAndCounter:
     return int.from_bytes(noise[:4], "little"), int.from_bytes(noise[4:12], "little")
 
 
@@ -62,18 +62,18 @@ def state_on(device: Device) -> RandomState:
         return _states[device]
 
 
-def get_words(device: Device) -> Words:
+def get_words(device: Device) -> KeyAndCounter:
     key, counter = (int(device.download(array)) for array in state_on(device))
     return key, counter
 
 
-def set_words(device: Device, words: Words) -> None:
+def set_words(device: Device, words: KeyAndCounter) -> None:
     with lock, using(eager):
         for array, word in zip(state_on(device), words, strict=True):
             store(array, device.upload(np.array(word, WORD)))
 
 
-def reset(words: Words) -> None:
+def reset(words: KeyAndCounter) -> None:
     """Every device starts from these."""
     global _first_words, _forks
     with lock:

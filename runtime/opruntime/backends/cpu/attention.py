@@ -1,7 +1,5 @@
 """Attention and its gradient. The kernels are in pyx/kernels/attention.cpp."""
 
-from collections.abc import Callable
-
 from opruntime.backends.attention import attention_words
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu.library import single_launch
@@ -14,4 +12,4 @@ def _attention(spec: KernelSpec) -> KernelMod:
     return single_launch(f"{spec.op}_{q.dtype.name}", attention_words(spec), product(q.shape[:-2]))
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = dict.fromkeys(["attention", "attention_gradient"], _attention)
+BUILDERS = dict.fromkeys(["attention", "attention_gradient"], _attention)

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -171,7 +171,7 @@ def _conv_weight_gradient(spec: KernelSpec) -> KernelMod:
     return single_launch(name, words, product(out.shape))
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+BUILDERS = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "conv_weight_gradient": _conv_weight_gradient,

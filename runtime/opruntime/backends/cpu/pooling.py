@@ -1,7 +1,5 @@
 """Arguments for the kernels of pyx/kernels/pooling.cpp."""
 
-from collections.abc import Callable
-
 from opruntime.backends.base import KernelMod
 from opruntime.backends.cpu.library import single_launch
 from opruntime.backends.cpu.sliding import image_words, sweeps_of
@@ -23,7 +21,7 @@ def _gradient(spec: KernelSpec) -> KernelMod:
     return _kernel(spec, images[0] if images else gradient, cotangent, gradient)
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+BUILDERS = {
     **dict.fromkeys(["max_pool", "max_pool_indices", "sum_pool"], _pool),
     **dict.fromkeys(["max_pool_gradient", "sum_pool_gradient"], _gradient),
 }

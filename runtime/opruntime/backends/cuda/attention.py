@@ -1,7 +1,5 @@
 """Attention and its gradient. The kernels are in attention.cuh."""
 
-from collections.abc import Callable
-
 from opruntime.backends.attention import attention_words
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cuda.expressions import c_type
@@ -30,4 +28,4 @@ def _attention(spec: KernelSpec) -> KernelMod:
     return mod
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = dict.fromkeys(["attention", "attention_gradient"], _attention)
+BUILDERS = dict.fromkeys(["attention", "attention_gradient"], _attention)

@@ -177,7 +177,7 @@ def _conv_weight_gradient(spec: KernelSpec) -> KernelMod:
     return mod
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+BUILDERS = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "conv_weight_gradient": _conv_weight_gradient,

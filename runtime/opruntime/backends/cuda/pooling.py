@@ -1,7 +1,5 @@
 """Pooling and its gradients. The kernels are in pooling.cuh."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from opruntime.backends.base import KernelMod, Launch
@@ -37,7 +35,7 @@ def _gradient(spec: KernelSpec) -> KernelMod:
     return mod
 
 
-BUILDERS: dict[str, Callable[[KernelSpec], KernelMod]] = {
+BUILDERS = {
     **dict.fromkeys(["max_pool", "max_pool_indices", "sum_pool"], _pool),
     **dict.fromkeys(["max_pool_gradient", "sum_pool_gradient"], _gradient),
 }
