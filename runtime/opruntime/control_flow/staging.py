@@ -33,25 +33,19 @@ def staged(function: Callable[[], Any]) -> Any:
     """The tree that `function` gives, which is run in a trace: the current one, if there is one."""
     if is_tracing():
         return function()
-    stage, outputs = _Stage(), []
-
-    def result(leaf: Any) -> Any:
-        if not is_tensor(leaf):
-            return leaf
-        outputs.append(read(leaf))
-        return _Result(len(outputs) - 1, leaf._is_scalar)
-
+    stage = _Stage()
     with stage.open():
-        tree = models.map_leaves(result, function())
-    found = stage.run(outputs)
+        tree = function()
+        outputs = {path: read(leaf) for path, leaf in models.leaves_by_path(tree).items() if is_tensor(leaf)}
+    found = dict(zip(outputs, stage.run(list(outputs.values())), strict=True))
 
-    def handed_back(leaf: Any) -> Any:
-        if type(leaf) is not _Result:
+    def handed_back(path: tuple[Any, ...], leaf: Any) -> Any:
+        if path not in found:
             return leaf
-        tensor = wrap(found[leaf.place], scalar=leaf.is_scalar)
+        tensor = wrap(found[path], scalar=leaf._is_scalar)
         return tensor if state.tapes or stage.has_met_tensor else plain(tensor)
 
-    return models.map_leaves(handed_back, tree)
+    return models.map_with_paths(handed_back, tree)
 
 
 def staged_values(function: Callable[[], Sequence[Value | None]]) -> list[Value | None]:
@@ -63,13 +57,6 @@ def staged_values(function: Callable[[], Sequence[Value | None]]) -> list[Value 
         outputs = function()
     found = iter(stage.run(list(filter(None, outputs))))
     return [output and next(found) for output in outputs]
-
-
-class _Result:
-    dtype = None  # to `models`, it is an array
-
-    def __init__(self, place: int, is_scalar: bool) -> None:
-        self.place, self.is_scalar = place, is_scalar
 
 
 class _Stage(Trace):
@@ -177,7 +164,7 @@ class _Stage(Trace):
         found = [eager.detached(value) if value.borrowed else value for value in found]
         for storage, value in zip(written, found[len(found) - len(written) :], strict=True):
             write(handle(storage), value)
-        return found
+        return found[: len(found) - len(written)]
 
     def _placed(self, value: Value) -> Value:
         """On the stage's device, for which its library calls were prepared."""

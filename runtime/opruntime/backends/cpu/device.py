@@ -81,6 +81,7 @@ class CpuDevice(Device):
     def has_kernel(self, node: Node) -> bool:
         return not numpy_routines.lacks_routine(node.primitive.name, node.operands[0].dtype)
 
+    undoer = staticmethod(journals.undoer)
     can_evaluate = staticmethod(sizes.can_evaluate)
     read_sizes_at_launch = staticmethod(sizes.read_sizes_at_launch)
 
@@ -90,9 +91,6 @@ class CpuDevice(Device):
         from opruntime.backends.cpu.scalar import program_kernel  # most steps have no loop
 
         return program_kernel(parts, cells, overflow)
-
-    def undoer(self, journal: Ref) -> Callable[[], object]:
-        return journals.undoer(journal)
 
     def binding(
         self, inputs: Sequence[DeviceAddress], written: Sequence[bool], results: Sequence[DeviceAddress], arena: Any
