@@ -30,7 +30,7 @@ _WHOLE = 1 << 40
 
 
 @cython.final
-cdef class Program:
+cdef class LoopProgram:
     cdef list template
     cdef list addresses  # which word takes which of the kernel's addresses
     cdef list memory  # what the words point to
@@ -152,7 +152,7 @@ def encode(piece, list stages not None, bint emits):
     cdef Nest nest = piece.nest
     cdef Value value, each
     cdef Place place
-    cdef Program result = Program.__new__(Program)
+    cdef LoopProgram result = LoopProgram.__new__(LoopProgram)
     values = [value for _, steps in stages for step in steps for value in step]
     places = [*{each.place: None for value in values for each in (*value.arguments, value) if each.place is not None}]
     operands = [place for place in places if place.operand is not None and not place.operand.partial]

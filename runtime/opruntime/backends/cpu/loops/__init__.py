@@ -13,7 +13,7 @@ import numpy as np
 from opruntime.backends.base import KernelMod, Launch
 from opruntime.backends.cpu import library
 from opruntime.backends.cpu.loops import machine_code
-from opruntime.backends.cpu.loops._encoding import Program, encode
+from opruntime.backends.cpu.loops._encoding import LoopProgram, encode
 from opruntime.backends.cpu.loops._lowering import lower
 from opruntime.backends.cpu.loops._nest import is_plain, nest_of, outline_of
 from opruntime.backends.cpu.loops._schedule import schedule
@@ -23,7 +23,7 @@ from opruntime.ir.symbolic import Shape, Size, product
 
 
 class Compiled(NamedTuple):
-    programs: list[Program]  # each needs the one before it to have finished
+    programs: list[LoopProgram]  # each needs the one before it to have finished
     workspaces: list[tuple[np.dtype[Any], Size]]
     is_plain: bool
 

@@ -3,8 +3,8 @@ from opruntime.backends.cpu.loops.splitting import Piece
 from opruntime.ir.kernel import Ref
 from opruntime.ir.symbolic import Size
 
-class Program:
+class LoopProgram:
     code: bytes
     def words(self, addresses: list[Size | Ref], code_address: int) -> list[Size | Ref]: ...
 
-def encode(piece: Piece, stages: list[tuple[int, list[list[Value]]]], emits: bool) -> Program: ...
+def encode(piece: Piece, stages: list[tuple[int, list[list[Value]]]], emits: bool) -> LoopProgram: ...
