@@ -34,14 +34,13 @@ cdef extern from "Python.h":
     void Py_LeaveRecursiveCall()
 
 cdef enum:
-    IDLE_LIMIT = 40_000  # operations beyond those that come with array work; more are not worth tracing
+    MOST_IDLE_OPERATIONS = 150_000  # beyond those that come with array work; so many take a fifth of a second to trace
     OPERATIONS_FOR_EACH_NODE = 100
     SCALAR_CALL = 60  # nanoseconds in NumPy, for few elements
     INDEXING = 120
     OPERATOR = 450
     FUNCTION = 700
 
-MOST_IDLE_OPERATIONS = IDLE_LIMIT
 HANDLERS = {}  # by the id of a function; each takes the tracer, then the function's arguments
 PLAIN = frozenset({bool, int, float, complex, str, bytes, range, np.finfo, np.iinfo})
 PLAIN |= {type(None), type(...), type(NotImplemented)}
@@ -122,7 +121,7 @@ cdef class Operations:
     def apply(self, function, operands, dict keywords not None):
         cdef Py_ssize_t nodes = len(self.trace.graph.nodes)
         self.operations += 1
-        if self.operations > IDLE_LIMIT + OPERATIONS_FOR_EACH_NODE * nodes:
+        if self.operations > MOST_IDLE_OPERATIONS + OPERATIONS_FOR_EACH_NODE * nodes:
             raise RunPlainly("a long loop with little array work")
         if not self.depth:
             self.number += 1

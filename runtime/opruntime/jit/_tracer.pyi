@@ -6,7 +6,6 @@ from opruntime.jit.block_trace import BlockTrace
 from opruntime.jit.interpreter import Frame
 from opruntime.jit.places import Place, ScriptWriter
 
-MOST_IDLE_OPERATIONS: int
 HANDLERS: dict[int, Callable[..., Any]]
 PLAIN: frozenset[type]
 

@@ -16,7 +16,6 @@ from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line,
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph
 from opruntime.jit._dispatcher import Block, Dispatcher, Point
-from opruntime.jit._tracer import MOST_IDLE_OPERATIONS
 from opruntime.jit.blocks import Job, trace_block
 from opruntime.jit.misses import reason_for_miss
 from opruntime.jit.packages import package_of
@@ -39,7 +38,8 @@ MISSES_BEFORE_GIVING_UP = 32
 _MOST_POINTS = 1024
 _FREE_LOSSES, _HITS_FOR_A_LOSS = 4, 8
 _GREAT_LOSS = 20_000_000  # nanoseconds, which count as two losses
-_IDLE_OPERATIONS_FOR_A_HIT = 100
+_SETTLING_TRACES = 3  # in which counters become run-time values, and dtypes settle
+_FREE_IDLE_OPERATIONS, _IDLE_OPERATIONS_FOR_A_HIT = 30_000, 100  # in all traces, for there to be one beyond those
 _KEPT_REASONS = 100
 
 
@@ -225,8 +225,9 @@ class Jitted(Dispatcher):
             return True
         if self._strict and not point.blocks:
             return False
-        if self._history.idle_operations > MOST_IDLE_OPERATIONS + _IDLE_OPERATIONS_FOR_A_HIT * self._hits:
-            return bool(point.blocks) and not self._strict
+        is_wasteful = self._history.idle_operations > _FREE_IDLE_OPERATIONS + _IDLE_OPERATIONS_FOR_A_HIT * self._hits
+        if is_wasteful and call > _SETTLING_TRACES and point.blocks and not self._strict:
+            return True
         if point.last_traced == call:  # a loop may come by with each layer of a model
             return len(point.blocks) >= MOST_BLOCKS
         return point.traces >= FREE_TRACES + math.isqrt(point.hits)
