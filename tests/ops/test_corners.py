@@ -74,3 +74,13 @@ def test_ndmax_limits_the_axes():
     assert rt.jit(lambda x: np.array([x], ndmax=2))(np.ones(3)).shape == (1, 3)
     with pytest.raises(ValueError, match="maximum number of dimension"):
         rt.jit(lambda x: np.array([x], ndmax=1))(np.ones(3))
+
+
+@pytest.mark.parametrize("length", [7, 40, 300])
+def test_a_partition_has_numpys_order_and_ties(length):
+    def nearest(x):
+        return np.argpartition(x, 3)[:, :3], np.partition(x, 3), np.argpartition(x[0][x[0] < 9], 1)
+
+    x = np.random.default_rng(0).integers(5, size=(4, length)).astype(float)
+    for found, expected in zip(rt.jit(nearest, strict=True)(x), nearest(x), strict=True):
+        np.testing.assert_array_equal(found, expected)

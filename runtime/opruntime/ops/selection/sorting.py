@@ -14,7 +14,7 @@ from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import checked
 from opruntime.ops.selection.masks import flat
 from opruntime.ops.selection.taking import integers, with_axis
-from opruntime.ops.shape_arguments import is_late, listed, memory_order, one_axis
+from opruntime.ops.shape_arguments import listed, memory_order, one_axis
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives import indexing
 from opruntime.primitives.composites import SORT, STABLE_SORT, UNSTABLE_ARGSORT, reordered
@@ -24,8 +24,6 @@ from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, concatenate, reshape, size_value, sliced, transpose
 from opruntime.tracing.scalars import as_shape, as_size
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap, write
-
-_LONG_ROW = 256
 
 
 def orderable(x: Value) -> Value:
@@ -81,11 +79,10 @@ def _check_partition(a: Any, kth: Any, axis: Any, kind: Any) -> None:
             raise shape_error(f"kth(={hint(position)}) out of bounds ({hint(x.shape[axis])})")
 
 
-def _is_worth_selecting(a: Any, axis: Any) -> bool:
-    """A sorted row is a partitioned one. But on the CPU, NumPy's selection in a long row is several times faster."""
-    x, axis = with_axis(a, axis)
-    is_long = not is_late(x.shape[axis]) and hint(x.shape[axis]) >= _LONG_ROW
-    return is_long and x.dtype.kind in "biuf" and state.context.device_for("partition", x).name == "cpu"
+def _is_numpys_to_do(a: Any) -> bool:
+    """A sorted row is a partitioned one, but only NumPy's own selection leaves its order, and picks its ties."""
+    x = read(as_tensor(a))
+    return x.dtype.kind in "biuf" and state.context.device_for("partition", x).name == "cpu"
 
 
 def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
@@ -101,7 +98,7 @@ def _selected(function: Any, a: Any, kth: Any, axis: Any) -> Value:
 def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
     _check_partition(a, kth, axis, kind)
     tensor = as_tensor(a)
-    if order is not None or tensor._is_tracked() or not _is_worth_selecting(tensor, axis):
+    if order is not None or tensor._is_tracked() or not _is_numpys_to_do(tensor):
         return sort(a, axis, order=order)
     layout = None if axis is None else memory_order("K", tensor.ndim, tensor._layout)
     return wrap(_selected(np.partition, tensor, kth, axis), order=layout)
@@ -115,7 +112,7 @@ def _partition_in_place(tensor: Tensor, kth: Any, axis: Any = -1, kind: Any = "i
 @implements(np.argpartition, method="argpartition")
 def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
     _check_partition(a, kth, axis, kind)
-    if order is not None or not _is_worth_selecting(a, axis):
+    if order is not None or not _is_numpys_to_do(a):
         return argsort(a, axis, order=order)
     return wrap(_selected(np.argpartition, a, kth, axis))
 
