@@ -13,7 +13,7 @@ from contenders import opruntime_step, training_state
 from workloads import WORKLOADS
 
 # The most launches, and arena bytes with room for more threads' partial sums. Lower them when a change does.
-COUNTS = {"mlp_tiny": (15, 13_500), "mlp_small": (15, 145_000), "lstm": (202, 1_900_000), "gpt": (51, 6_400_000)}
+COUNTS = {"mlp_tiny": (15, 13_500), "mlp_small": (15, 145_000), "lstm": (33, 1_600_000), "gpt": (51, 6_400_000)}
 
 
 @pytest.mark.parametrize("name", COUNTS)
