@@ -75,7 +75,8 @@ public:
         : first(first_problem<T>(arguments)), axes_(arguments.batch_axes()), rank_(arguments.batch_rank) {
         for (; rank_ > 0 && continues_rows(axes_[rank_ - 1]); --rank_) first.rows *= axes_[rank_ - 1].size;
         for (int64_t axis = 0; axis < rank_; ++axis) count *= axes_[axis].size;
-        is_transposed_ = !first.packed.data && !is_small(first) && cycles(first.transposed()) < 0.9 * cycles(first);
+        const bool is_best_as_it_is = is_small(first) || (suits_narrow_rows(first) && first.a.column_stride == 1);
+        is_transposed_ = !first.packed.data && !is_best_as_it_is && cycles(first.transposed()) < 0.9 * cycles(first);
         if (is_transposed_) first = first.transposed();
     }
 

@@ -10,13 +10,12 @@
 namespace gemm {
 
 constexpr int kMostNarrowDepth = 8;
-constexpr int64_t kNarrowBytes = std::min(32, simd::kVectorBytes);
 
 template <class T>
 bool suits_narrow_rows(const Problem<T>& problem) {
     const auto& [rows, columns, depth, a, b, out, packed] = problem;
     const bool is_dense = out.c.row_stride == columns && (columns == 1 || out.has_adjacent_columns());
-    const bool fits = columns * int64_t{sizeof(T)} <= kNarrowBytes && 0 < depth && depth <= kMostNarrowDepth;
+    const bool fits = columns <= simd::kLanes<T> && 0 < depth && depth <= kMostNarrowDepth;
     return fits && is_dense && rows >= 128 && (!out.addend.data || out.addend.row_stride == 0);
 }
 
@@ -42,9 +41,10 @@ void multiply_narrow_rows(const Problem<T>& problem) {
     };
     T* c = problem.out.c.data;
     int64_t row = 0;
-    for (const int64_t last = rows - kNarrowBytes / int64_t{sizeof(T)}; row < last; ++row, c += columns) {
+    for (; row < rows - simd::kLanes<T>; ++row, c += columns) {
         const V sum = product(row);
-        std::memcpy(c, &sum, kNarrowBytes);
+        if (2 * columns <= simd::kLanes<T>) std::memcpy(c, &sum, sizeof sum / 2);  // which crosses fewer cache lines
+        else simd::store(c, sum);
     }
     for (; row < rows; ++row, c += columns) present.store(c, product(row));
 }
