@@ -128,6 +128,7 @@ def test_cupy_ufuncs_take_eager_tensors(cuda):
     assert_same(cuda.asarray(cuda.add(cuda.exp(x), cuda.ones(3))), np.exp(floats(3)) + 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*more calls for the host")  # the simulated RawKernel is Python, and is traced
 def test_a_raw_kernel_is_launched_on_every_call(cuda):
     kernel = cuda.RawKernel('extern "C" __global__ void bump(double* x) { x[threadIdx.x] += 1; }', "bump")
 

@@ -16,7 +16,7 @@ from opruntime.jit.bytecode import decoded
 from opruntime.jit.containers import CONTAINERS, constant, entries, item, items, real_type
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NULL, Frame, Generator
-from opruntime.jit.libraries import rule_for_call
+from opruntime.jit.libraries import is_array_function, rule_for_call
 from opruntime.jit.matrices import Matrix
 from opruntime.jit.methods import call_method
 from opruntime.jit.operands import (
@@ -109,6 +109,8 @@ class CallTracer(Tracer):
         return self._call_object(function, kind, arguments, keywords)
 
     def _call_object(self, function: Any, kind: type, arguments: Arguments, keywords: Keywords) -> Any:
+        if type(function) is MethodType and is_array_function(function.__self__):  # as `cupy.add.at` is
+            return self._call_library(function, arguments, keywords)
         if kind in (MethodType, BuiltinMethodType, MethodWrapperType):
             owner = self.value(self.field(function, "__self__"))
             if kind is MethodType and not draws.is_generator(real_type(owner)):
