@@ -32,7 +32,7 @@ def add_where_positive(x):
 
 REDUCED = [
     lambda x: x[x > 0].mean(),
-    lambda x: (x[x > 0].sum(), x[x > 0].prod(), x[x > 0].std(ddof=1), np.count_nonzero(x[x > 0] > 1)),
+    lambda x: (x[x > 0].sum(), x[x > 0].prod(), x[x > 0].std(ddof=1), np.count_nonzero(x[x > 0] > 1, 0)),
     lambda x: np.log(x[x > 0] * (2 * x)[x > 0]).sum() / 3,
     lambda x: x[x[:, 0] > 0].mean(0),
     lambda x: (x[x[:, 0] > 0] * x[0]).max(0, initial=0),

@@ -1,5 +1,6 @@
 """Where a function's instructions lead: the extent of its loops, and where the two arms of a branch meet."""
 
+import sys
 from functools import lru_cache
 
 from opruntime.jit import _instructions as do
@@ -39,7 +40,10 @@ def exit_of(code: Code, loop: range) -> tuple[int, int]:
     """Where the loop goes on when it ends, and how much of the stack is gone by then."""
     if not code.instructions[loop.start][1]:
         jumps = [at for at in loop if code.instructions[at][0] in (do.jump, do.jump_if)]
-        return max([loop.stop, *[to for at in jumps for to in _successors(code, at)]]), 0
+        end = max([loop.stop, *[to for at in jumps for to in _successors(code, at)]])
+        if sys.version_info >= (3, 14):  # a last `break` lies behind the loop, and leads past the `else` at `end`
+            end = next((at for at in range(end, len(code.instructions)) if is_like(code, loop.stop, at)), end)
+        return end, 0
     target, dropped = next(code.instructions[at][1] for at in loop if code.instructions[at][0] is do.jump_if_exhausted)
     return target + 2 - dropped, 1
 
