@@ -84,12 +84,13 @@ def test_they_still_are_when_the_length_changes():
         hs = [h := w * 2]
         for x in xs:
             hs.append(h := cell(h, x, w))
-        return list(hs), h
+        return hs[2:], hs[::-1], list(hs), h
 
     jitted = rt.jit(step, strict=True)
     for n in (64, 65, 66):
-        hs, h = jitted(*arguments(n))
-        assert hs[-1] is h
+        part, back, hs, h = jitted(*arguments(n))
+        assert hs[-1] is back[0] is part[-1] is h
+        assert hs[5] is back[-6] is part[3]
 
 
 def test_branches_that_keep_parting_are_not_traced_for_every_path():
@@ -109,6 +110,32 @@ def test_a_long_list_is_not_converted_for_a_few_of_its_items():
         return h
 
     assert kernels(step, 1000) < 50 < kernels(step, 60)
+
+
+def test_a_while_writes_to_an_array_that_it_reads_by_another_name():
+    def step(xs, first, w):
+        t = 0
+        while t < xs[1] @ xs[1] + 20:
+            xs[0], t = t, t + 1
+            w = cell(w, first / 100, w)
+        return w
+
+    jitted = rt.jit(step)
+    for seed in range(2):
+        (xs, w), (own, _) = arguments(2, seed), arguments(2, seed)
+        assert_same(jitted(own, own[0], w), step(xs, xs[0], w))
+
+
+def test_the_check_passes_on_an_exception_that_comes_after_a_rolled_loop(monkeypatch):
+    def step(xs, w):
+        for x in xs:
+            w = cell(w, x, w)
+        print(end="")
+        raise KeyError
+
+    monkeypatch.setenv("OPRUNTIME_CHECK", "1")
+    with pytest.raises(KeyError), pytest.warns(RuntimeWarning, match="cannot check"):
+        rt.jit(step)(*arguments(64))
 
 
 class Model:

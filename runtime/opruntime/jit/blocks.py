@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from opruntime.backends import clusters
 from opruntime.backends.base import Device
-from opruntime.errors import DeviceError, LimitError, Line, TraceError, at_line, is_from_signal
+from opruntime.errors import AssumptionFailed, DeviceError, LimitError, Line, TraceError, at_line, is_from_signal
 from opruntime.executor import Executor
 from opruntime.ir.graph import Graph, Value
 from opruntime.jit import costs, draws, polyfills
@@ -100,7 +100,7 @@ def _rolled_or_else_unrolled(job: Job) -> Block:
         block = _traced(job)
         if not history.has_rolled or block.fallback is None or block.fallback[2]:
             return block
-    except Obstacle as signal:
+    except (Obstacle, AssumptionFailed, IndexError) as signal:  # a check may fail where the trace runs its graph
         if not history.has_rolled or signal.args == (None,):
             raise
     history.rolls = False

@@ -46,6 +46,10 @@ def run_plainly(point: Point, values: list[Any], block: Block, package: str) -> 
         result = follower.resume()
     except _Arrival as arrival:
         operation = arrival.args
+    except Exception as error:
+        if min(block.route or [0]) >= 0:
+            raise
+        raise Lost(partial(ops.throw, error)) from None  # past a rolled loop, it cannot tell where the block ends
     else:
         if block.successor is not None:
             raise Lost(lambda: result)

@@ -6,7 +6,7 @@ The tracer watches such a list. It does the operations here as they come, and be
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -25,6 +25,7 @@ from opruntime.jit.stand_ins import Bound
 from opruntime.jit.tracer import Tracer
 from opruntime.ops.shape_arguments import one_axis
 from opruntime.primitives import views
+from opruntime.primitives.dispatch import holds
 from opruntime.tracing.held_numbers import held, value_of
 from opruntime.tracing.ranges import is_late, is_nonnegative
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
@@ -46,7 +47,8 @@ class Rows:
     count: Size
     item_form: Form | None = None  # if each item is a list, of what lies along the next axis of the one column
     mask: Tensor | None = None  # if only some of the items are there
-    taken: dict[tuple[int, Size], Tensor] = field(default_factory=dict)  # by column and index
+    part_of: "tuple[Rows, Size, int] | None" = None  # for a slice, also its first index and its step
+    taken: dict[tuple[int, int], tuple[Size, Tensor]] = field(default_factory=dict)  # by column and likely index
 
     @property
     def is_flat(self) -> bool:
@@ -64,21 +66,33 @@ class Rows:
         return assembled(self.outline, iter(leaves), t.made)
 
     def leaf(self, t: Tracer, place: int, index: Size) -> Any:
-        form, column = self.forms[place], self.columns[place]
-        if form is None or (place, index) in self.taken:
-            return column if form is None else self.taken[place, index]
-        row = t.natively(column.__getitem__, [(wrapped(index), ...) if not is_late(index) else wrapped(index)])
+        if self.part_of:
+            whole, first, step = self.part_of
+            return whole.leaf(t, place, first + step * index)
+        if (form := self.forms[place]) is None:
+            return self.columns[place]
+        known = None if is_late(index) else self.taken.get((place, hint(index)))
+        if known and t.natively(holds, [known[0], operator.eq, index]):
+            return known[1]
+        row = t.natively(
+            self.columns[place].__getitem__, [(wrapped(index), ...) if not is_late(index) else wrapped(index)]
+        )
         if form.array is None:
             return wrapped(held(read(row)))
         if form.array.is_scalar:
             return form.array.tensor(t, read(row))
         if row._is_scalar:
             raise Stop
-        return row if is_late(index) else self.taken.setdefault((place, index), row)
+        if not is_late(index):
+            self.taken[place, hint(index)] = index, row
+        return row
 
     def recipe(self) -> tuple[Any, ...]:
         """A function that makes the items on each call, and its arguments."""
-        taken = tuple([((place, wrapped(index)), row) for (place, index), row in self.taken.items()])
+        if self.part_of:
+            whole, first, step = self.part_of
+            return _part_of_items, whole, wrapped(first), step, wrapped(self.count)
+        taken = tuple([((place, wrapped(index)), row) for (place, _), (index, row) in self.taken.items()])
         return (
             partial(_items, self.outline, self.forms, self.item_form),
             wrapped(self.count),
@@ -86,6 +100,10 @@ class Rows:
             taken,
             *self.columns,
         )
+
+
+def _part_of_items(items: list[Any], first: int, step: int, count: int) -> list[Any]:
+    return items[first : first + count] if step > 0 else items[::-1]
 
 
 def _leaves(form: Form | None, column: Any, count: int) -> Any:
@@ -159,8 +177,7 @@ def put_items_in(t: Tracer, owner: list[Any]) -> None:
 def _items_of(t: Tracer, entry: Any) -> Iterator[Any]:
     if type(entry) is not Rows:
         return iter([entry])
-    rows = replace(entry, taken={(at, constant(t, wrapped(index))): x for (at, index), x in entry.taken.items()})
-    return (rows.item(t, index) for index in range(constant(t, wrapped(entry.count))))
+    return (entry.item(t, index) for index in range(constant(t, wrapped(entry.count))))
 
 
 def last(t: Tracer, owner: list[Any], back: Size) -> Any:
@@ -242,7 +259,8 @@ def _part(t: Tracer, rows: Rows, start: Any, stop: Any, step: int) -> Rows:
     columns = [
         t.natively(x.__getitem__, [key]) if form else x for form, x in zip(rows.forms, rows.columns, strict=True)
     ]
-    return Rows(rows.outline, rows.forms, columns, stop - start if step > 0 else rows.count)
+    first, count = (start, stop - start) if step > 0 else (rows.count - 1, rows.count)
+    return Rows(rows.outline, rows.forms, columns, count, part_of=(rows, first, step))
 
 
 def _stacked(t: Tracer, entry: Any) -> tuple[Value, Form | None]:

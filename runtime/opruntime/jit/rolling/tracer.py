@@ -39,6 +39,7 @@ _WORK_FOR_A_LOOP = 200
 _FEWEST_ITERATIONS = 4
 _OPERATIONS_FOR_A_NODE = 16
 _MOST_PEELED = _TRIALS_FOR_A_LOOP = 3
+_UNCOUNTED = -(2**62)  # operations of a frame: a plain run does more, so no count leads it to the block's end
 _ASK_FOR_IDENTITY = (id, np.shares_memory, np.may_share_memory)
 
 
@@ -134,6 +135,10 @@ class RollingTracer(CallTracer):
         visit.may_roll = False
         if not extent or flow.yields(frame.code, extent) or route in self._unrolled:
             return False
+        if not self.depth:  # it counts as an operation, so that a block can be made to end before it
+            if self.stop_at == self.number + 1:
+                return False
+            self.number += 1
         is_for, has_left = frame.code.instructions[extent.start][1], False
         with self._rolling():
             for peeled in range(_MOST_PEELED + 1):
@@ -154,8 +159,8 @@ class RollingTracer(CallTracer):
                     if not self._is_failure(error):
                         raise
                     if type(error) is Unlike and roller.may_peel and peeled < _MOST_PEELED:
+                        self._note_rolled(frame)  # since its branches are merged
                         has_left = iterate(self, frame, extent).is_taken
-                        self.trace.history.has_rolled = True  # its branches are merged
                         continue
                     if has_left is not False or (self.iterations and is_late(remaining)):
                         raise Unlike if type(error) is Unlike else Stop(str(error)) from None  # nor can it be unrolled
@@ -165,8 +170,12 @@ class RollingTracer(CallTracer):
         self._unrolled.add(route)
         return False
 
-    def _finish(self, frame: Frame, extent: range, body: Body, following: int) -> None:
+    def _note_rolled(self, frame: Frame) -> None:
         self.trace.history.has_rolled = True
+        frame.operations = _UNCOUNTED
+
+    def _finish(self, frame: Frame, extent: range, body: Body, following: int) -> None:
+        self._note_rolled(frame)
         self._work_of_loops += _WORK_FOR_A_LOOP
         body.finish()
         if any(iterate(self, frame, extent).is_taken is not False for _ in range(following)):
@@ -185,14 +194,13 @@ class RollingTracer(CallTracer):
 
     @contextmanager
     def _rolling(self) -> Iterator[None]:
-        trace, frame = self.trace, self.frames[-1]
+        trace = self.trace
         outer = trace.is_rolling, trace.guards_numbers, trace.may_stop, state.line
         state.line = self.line()
         trace.is_rolling, trace.guards_numbers, trace.may_stop = True, not trace.history.has_failed, False
         self.depth += 1
         self.watching(self)  # so that `call_watching` is asked at all
         self.is_undone = False
-        frame.operations = -(2**62)  # a plain run does more of them, so no count leads it to the block's end
         try:
             yield
         except Raised as raised:
@@ -237,17 +245,13 @@ class RollingTracer(CallTracer):
         """What a loop carries or a branch merges is a copy, so two objects here may be one in plain Python."""
         if Unknown in (type(a), type(b)):
             raise Unlike
-        if type(a) is type(b) is Place or _kinds(a).isdisjoint(_kinds(b)):
-            return
-        if _kinds(a) & _kinds(b) & {bool}:
-            if Either in (type(a), type(b)):
-                raise Stop
-        elif self.is_rolling or not _kinds(a) & {np.ndarray, list, dict}:
+        kinds = set() if type(a) is type(b) is Place else _kinds(a) & _kinds(b)
+        if bool in kinds and Either in (type(a), type(b)):
+            raise Stop
+        if not (self.is_rolling or self._is_merged(a) or self._is_merged(b)):
+            kinds -= {np.ndarray, list, dict}  # a loop that ends takes care of these
+        if kinds - {bool}:
             self._refuse_identity()
-        else:
-            arrays = [x for x in (a, b) if type(x) is Tensor]
-            if any(map(self._is_merged, arrays)) or (arrays[1:] and a._storage is b._storage):
-                self._refuse_identity()
 
     def _is_merged(self, item: Any) -> bool:
         return type(item) is Tensor and any(x._storage in self.merged_arrays for x in memories_of(item, None))
