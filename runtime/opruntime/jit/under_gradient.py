@@ -143,7 +143,8 @@ class Intercepting(Interpreter):
         if type(function) is np.ufunc:
             return first is Tensor and last in _NUMERIC
         if id(function) in SPECIAL_METHODS:
-            return first in _COMMON and last in _COMMON and not (first is np.ndarray and function is operator.getitem)
+            is_indexing = function is operator.getitem or (function is operator.setitem and last is Tensor)
+            return first in _COMMON and last in _COMMON and not (first is np.ndarray and is_indexing)
         return id(function) in _UNFOLLOWED or (function is getattr and (first in _COMMON or first is ModuleType))
 
     def _with_cupy(self, function: Function, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -135,7 +135,7 @@ def value_of(code: Memory, step: Instruction, index: Index, arguments: list[int]
         case "where":
             return code.select(code.test_of(arguments[0]), arguments[1], arguments[2])
         case "check_index":
-            return code.checked(arguments[0], arguments[1], detail)
+            return code.checked(arguments[0], arguments[1], detail or 0)  # an assumption has no fault code
     return code.apply(op, dtype, *arguments)
 
 
