@@ -99,7 +99,11 @@ class ufunc:
 
 
 def _ufunc_method(name):
-    return lambda self, *args, **kwargs: computed(getattr(self._function, name), args, kwargs)
+    def method(self, *args, **kwargs):
+        return computed(getattr(self._function, name), args, kwargs)
+
+    method.__name__ = name
+    return method
 
 
 for _name in ("reduce", "accumulate", "reduceat", "outer", "at"):
