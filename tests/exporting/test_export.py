@@ -9,7 +9,6 @@ import pytest
 
 import opruntime as rt
 from opruntime import trees
-from opruntime.onnx.exporting import tracing
 
 
 def sample(*shape, dtype="float32"):
@@ -243,7 +242,9 @@ def test_a_python_branch_on_a_value_is_refused(tmp_path):
         rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), tmp_path / "model.onnx")
 
 
-def test_a_timeout_is_no_reason_to_trace_again(monkeypatch, tmp_path):
+def test_a_timeout_is_no_reason_to_trace_again(monkeypatch, path):
+    from opruntime.onnx.exporting import tracing
+
     def time_out(number, frame):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         raise TimeoutError
@@ -256,6 +257,6 @@ def test_a_timeout_is_no_reason_to_trace_again(monkeypatch, tmp_path):
     before = signal.signal(signal.SIGUSR1, time_out)
     try:
         with pytest.raises(TimeoutError):
-            rt.onnx.export(lambda x: x * 2, (sample(2, 3),), tmp_path / "model.onnx")
+            rt.onnx.export(lambda x: x * 2, (sample(2, 3),), path)
     finally:
         signal.signal(signal.SIGUSR1, before)
