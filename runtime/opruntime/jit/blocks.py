@@ -37,6 +37,7 @@ from opruntime.jit.packages import is_users
 from opruntime.jit.places import Obstacle, Place, RunPlainly, Stop, Unbuildable
 from opruntime.jit.points import point_after
 from opruntime.jit.results import Results
+from opruntime.jit.rolling.identities import check_merged_arrays
 from opruntime.jit.rolling.tracer import RollingTracer
 from opruntime.jit.stand_ins import Bound, Closure
 from opruntime.jit.symbols import History
@@ -227,7 +228,7 @@ def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
         _leave_to_host(job, t, results, block)
         block.summary = [at_line(f"host node: {_operation_name(t)}", t.line()) + (plan.cause and f", for {plan.cause}")]
         block.fallback = plan.fallback
-    t.check_merged_arrays([tensor for tensor, _ in results.arrays.tensors()])
+    check_merged_arrays(t, [tensor for tensor, _ in results.arrays.tensors()])
     if isinstance(trace, DifferentiatedTrace):
         trace.add_backward(t, results.arrays)
     uses, t.script.steps = t.script.steps, []

@@ -36,7 +36,8 @@ def ends_quietly(item: Any) -> bool:
         return item.size is not None or (item.apparent_type is enumerate and ends_quietly(item.source))
     if type(item) is not zip:
         return False
-    (_, parts, *is_strict), least = item.__reduce__(), items_left(item)
+    recipe: Any = item.__reduce__()
+    parts, is_strict, least = recipe[1], recipe[2:], items_left(item)
     others = [part for part in parts if is_strict or not (type(part) is Cursor and part.is_private and part.size)]
     if not all(map(ends_quietly, others)):
         return False

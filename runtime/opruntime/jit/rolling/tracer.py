@@ -6,29 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from opruntime.errors import DeviceError, LimitError, is_from_signal
 from opruntime.ir.symbolic import Expr, Size, hint, symbols_of
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
-from opruntime.jit.containers import real_type
 from opruntime.jit.interpreter import Frame, Raised
-from opruntime.jit.places import Place, RunPlainly, Stop, Unbuildable, Unlike
-from opruntime.jit.rolling import either, flow, lists
+from opruntime.jit.places import Place, Stop, Unlike
+from opruntime.jit.rolling import either, flow, identities, lists
 from opruntime.jit.rolling.bodies import Body
 from opruntime.jit.rolling.forks import fork
 from opruntime.jit.rolling.iterations import iterate
 from opruntime.jit.rolling.iterators import ends_quietly, items_expected, items_left
 from opruntime.jit.rolling.loops import Roller
-from opruntime.jit.rolling.samples import memories_of
-from opruntime.jit.stand_ins import Bound, Cursor, Either, Unknown
+from opruntime.jit.stand_ins import Bound, Cursor, Either
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import logical_not
 from opruntime.tracing.held_numbers import value_of
 from opruntime.tracing.ranges import Counter, is_late, is_nonnegative, split
-from opruntime.tracing.scalars import Symbolic
-from opruntime.tracing.tensor import Tensor
 from opruntime.tracing.trace import SizeMustBeStatic
 
 # Work is counted in nodes. Unrolled iterations fuse with each other, so rolling has to save enough of the first call.
@@ -40,7 +34,6 @@ _FEWEST_ITERATIONS = 4
 _OPERATIONS_FOR_A_NODE = 16
 _MOST_PEELED = _TRIALS_FOR_A_LOOP = 3
 _UNCOUNTED = -(2**62)  # operations of a frame: a plain run does more, so no count leads it to the block's end
-_ASK_FOR_IDENTITY = (id, np.shares_memory, np.may_share_memory)
 
 
 @dataclass
@@ -48,17 +41,6 @@ class _Visit:
     work: int  # of the trace, when the loop began
     iterations: int = 0
     may_roll: bool = True
-
-
-def _kinds(item: Any) -> set[type]:
-    """What it may be in plain Python, if that is something that a loop can carry. All tuples count as one kind."""
-    if type(item) is Either:
-        return _kinds(item.number) | _kinds(item.tensor)
-    if type(item) is Tensor:
-        return {item.dtype.type if item._is_scalar else np.ndarray}
-    kind = item.__class__ if type(item) is Symbolic else real_type(item)
-    is_carried = kind in (bool, int, float, list, dict, np.ndarray) or issubclass(kind, np.generic)
-    return {kind} if is_carried else {tuple} if issubclass(kind, tuple) else {np.ndarray} if kind is Tensor else set()
 
 
 def _has_room(gap: Size, counter: Counter | None) -> bool:
@@ -242,32 +224,13 @@ class RollingTracer(CallTracer):
             raise Stop if type(item) in (Place, Either) else Unlike
 
     def before_comparing_identities(self, a: Any, b: Any) -> None:
-        """What a loop carries or a branch merges is a copy, so two objects here may be one in plain Python."""
-        if Unknown in (type(a), type(b)):
-            raise Unlike
-        kinds = set() if type(a) is type(b) is Place else _kinds(a) & _kinds(b)
-        if bool in kinds and Either in (type(a), type(b)):
-            raise Stop
-        if not (self.is_rolling or self._is_merged(a) or self._is_merged(b)):
-            kinds -= {np.ndarray, list, dict}  # a loop that ends takes care of these
-        if kinds - {bool}:
-            self._refuse_identity()
-
-    def _is_merged(self, item: Any) -> bool:
-        return type(item) is Tensor and any(x._storage in self.merged_arrays for x in memories_of(item, None))
-
-    def _refuse_identity(self) -> None:
-        if self.trial is not None:
-            raise Stop("`is` on what a loop or a branch has changed")
-        if self.trace.history.has_rolled:
-            raise RunPlainly("`is` on what a loop or a branch has changed")  # the block is then traced unrolled
+        identities.check_comparison(self, a, b)
 
     def call_watching(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         function = self.value(function)
         if type(function) is Bound and function.function is list.append:
             function, operands = list.append, [function.owner, *operands]
-        if any(function is x for x in _ASK_FOR_IDENTITY) and (self.is_rolling or any(map(self._is_merged, operands))):
-            self._refuse_identity()
+        identities.check_call(self, function, operands)
         shown = [x.shown if type(x) is Place and x.shown is not ABSENT else x for x in operands]
         is_on_list = shown and type(shown[0]) in (list, Place) and id(shown[0]) in self.watched
         result = lists.operate(self, function, shown[0], operands[1:], keywords) if is_on_list else NotImplemented
@@ -288,14 +251,3 @@ class RollingTracer(CallTracer):
         is_watched = type(item) is list and id(item) in self.watched
         found = lists.operate(self, iter, item, (), {}) if is_watched else NotImplemented
         return item if found is NotImplemented else found
-
-    def check_merged_arrays(self, built: Sequence[Tensor]) -> None:
-        """A merged array is built as a copy, which will not do if the array that it may be outlives the block too."""
-        holders: dict[Any, set[Any]] = {}
-        for tensor in built if self.merged_arrays else ():
-            for source in memories_of(tensor, None):
-                holders.setdefault(source._storage, set()).add(tensor._storage)
-        for tensor in filter(self._is_merged, built):
-            memories = [x._storage for x in memories_of(tensor, None)]
-            if any(storage.origin is not None or len(holders[storage]) > 1 for storage in memories):
-                raise Unbuildable(tensor, next(self.merged_arrays[x] for x in memories if x in self.merged_arrays))
