@@ -21,6 +21,7 @@ from opruntime.tracing.eager import eager as _eager
 
 cdef enum:
     LARGEST_LOSS = 15_000  # nanoseconds in a call
+    UNBEARABLE_LOSS = 50_000_000  # after which the rest of the call is plain Python
     MISFIT = 150  # nanoseconds to try a block that does not fit
 
 cdef object eager = _eager
@@ -287,6 +288,8 @@ cdef class Dispatcher:
             if block.fallback is not None:
                 is_hit = False
                 self._notice(*block.fallback)
+            if call.gain < -UNBEARABLE_LOSS and watcher is None and not self._strict:
+                break
         try:
             if point is self._start and error is None and not thread.tapes:
                 return self._function(*arguments, **keywords)

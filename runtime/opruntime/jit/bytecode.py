@@ -54,6 +54,7 @@ def _push(constant: Any) -> Instruction:
 
 
 _TRUTH, _NOT, _NULL = _apply(operator.truth, 1), _apply(operator.not_, 1), _push(NULL)
+_AS_METHOD = [_NULL, (do.swap, 2)] if _VERSION == (3, 12) else [_NULL]  # as CPython has it around a comprehension
 _NEXT = [(do.copy, 1), _push(ops.EXHAUSTED), _apply(next, 2)]
 _FIXED: dict[str, list[Instruction]] = {
     **{name: [] for name in ("KW_NAMES", "SET_FUNCTION_ATTRIBUTE", "CLEANUP_THROW", "INTRINSIC_STOPITERATION_ERROR")},
@@ -112,6 +113,7 @@ class Code:
         self.instructions: list[Instruction] = []
         self.lines: list[Line] = []
         self.handlers: dict[int, tuple[int, int, bool]] = {}
+        self.heads: dict[int, int] = {}  # the offset in the bytecode for each `begin_iteration`
         self.problem: str | None = None  # why it cannot be interpreted
         self.problem_line: Line = code.co_filename, code.co_firstlineno
         self._callers: dict[int, CodeType] = {}
@@ -134,6 +136,7 @@ class Code:
         for item in found:
             starts[item.offset] = len(self.instructions)
             if item.offset in heads:
+                self.heads[len(self.instructions) + 1] = item.offset
                 self.instructions += [(do.enter_loop, None), (do.begin_iteration, kept[index].opname == "FOR_ITER")]
             if item.opname not in _IGNORED:
                 if item.positions and item.positions.lineno not in (None, line[1]):
@@ -198,9 +201,9 @@ class Code:
                 return [(do.push_scope, None), _push(value), _apply(ops.delete_global, 2), _POP]
             case "LOAD_ATTR" | "LOAD_METHOD":
                 is_method = name == "LOAD_METHOD" or (_VERSION >= (3, 12) and number & 1)
-                return [_push(value), _apply(getattr, 2), *[_NULL] * is_method]
+                return [_push(value), _apply(getattr, 2), *_AS_METHOD * is_method]
             case "LOAD_SUPER_ATTR":
-                return [_apply(operator.call, 3), _push(value), _apply(getattr, 2), *[_NULL] * (number & 1)]
+                return [_apply(operator.call, 3), _push(value), _apply(getattr, 2), *_AS_METHOD * (number & 1)]
             case "LOAD_SPECIAL":
                 return [_push(item.argrepr), _apply(ops.special_method, 2), _NULL]
             case "STORE_ATTR":

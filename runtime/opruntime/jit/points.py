@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.jit import costs, polyfills
+from opruntime.jit import costs, polyfills, resuming
 from opruntime.jit._dispatcher import Point
 from opruntime.jit.bytecode import Code, decoded
 from opruntime.jit.interpreter import NULL, Frame, Interpreter
@@ -18,6 +18,7 @@ from opruntime.tracing.scalars import Symbolic
 from opruntime.tracing.tensor import Tensor, is_array
 
 _DEEPEST_LOOK = 4
+_MOST_INTERPRETED = 100  # operations, which take about as long as handing a frame back to CPython
 
 
 class Position(NamedTuple):
@@ -89,22 +90,50 @@ def _has_lifetime(t: Tracer, item: Any, depth: int = 0) -> bool:
     return not is_plain(item)
 
 
-class _Counting(Interpreter):
+class _AtLoop(BaseException):
+    """The innermost frame has come to a loop, which CPython runs many times faster."""
+
+
+class _Finishing(Interpreter):
     operations = 0
 
     def apply(self, function: Any, operands: Sequence[Any], keywords: dict[str, Any]) -> Any:
         self.operations += 1
         return super().apply(function, operands, keywords)
 
+    def begin_iteration(self, frame: Frame, is_for: bool) -> None:
+        if self.operations > _MOST_INTERPRETED and self.handled is None and resuming.IS_SUPPORTED:
+            raise _AtLoop
+
+    def caught(self, error: BaseException) -> BaseException:
+        if type(error) is _AtLoop:
+            raise error
+        return super().caught(error)
+
+    def finish(self, error: BaseException | None) -> Any:
+        while True:
+            try:
+                return self.resume(0, error)
+            except _AtLoop:
+                rest = resuming.resumed(self.frames.pop())
+            finally:
+                error = None  # or its traceback would hold it
+            if not self.frames:
+                return rest()
+            try:
+                self.frames[-1].stack.append(self.frames[-1].caller()(rest, (), {}))
+            except BaseException as raised:
+                error = raised
+
 
 def finish_plainly(point: Point, values: list[Any], error: BaseException | None, is_from_call: bool) -> tuple[Any, int]:
     """The call's result by plain Python, and what interpreting cost. `error` is from the host's call, or just after."""
-    interpreter = _Counting()
+    interpreter = _Finishing()
     interpreter.frames = point.frames.frames(values)
     values.clear()
     if error is not None and not is_from_call:
         interpreter.frames[-1].pc += 1
     try:
-        return interpreter.resume(0, error), interpreter.operations * costs.INTERPRETED_OPERATION
+        return interpreter.finish(error), interpreter.operations * costs.INTERPRETED_OPERATION
     finally:
         del error  # or its traceback would hold it
