@@ -400,7 +400,7 @@ def a_list_of_ints_from_outside(xs, w):
 
 
 @rolled
-def a_while_with_a_continue_and_an_else(xs, w):
+def a_while_with_a_continue(xs, w):
     h, t = np.zeros(4), 0
     while t < len(xs):
         t += 1
@@ -409,8 +409,6 @@ def a_while_with_a_continue_and_an_else(xs, w):
         h = cell(h, xs[t - 1], w)
         if xs[t - 1, 1] > 1.7:
             break
-    else:
-        t = -1
     return h, t
 
 

@@ -138,6 +138,17 @@ def test_the_check_passes_on_an_exception_that_comes_after_a_rolled_loop(monkeyp
         rt.jit(step)(*arguments(64))
 
 
+def test_a_loop_overwrites_an_entry_of_an_outside_dict_whose_key_varies():
+    def step(xs, w, table, key):
+        table[key] = None
+        for x in xs:
+            table[key] = w = cell(w, x, w)
+
+    jitted = rt.jit(step)
+    for key in range(4):
+        check(step, jitted, (*arguments(64), {}, key))
+
+
 class Model:
     def __init__(self):
         self.w, self.steps, self.losses, self.rng = np.eye(4), 0, [], np.random.default_rng(0)

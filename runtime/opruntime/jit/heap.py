@@ -153,9 +153,10 @@ class Heap:
             for operands, item in items:
                 operands[-1] = item
 
-        # Once it is blurred, a change shows only in the effects.
+        # Once it is blurred, a change shows only in the effects, or in the last operand of an earlier store.
         changes = [f for f, operands in self.effects if operands[0] is owner] if contents.is_blurred else []
-        return (len(contents.deleted), len(changes) - changes.count(list.append), contents.is_blurred), restore
+        stored = [id(item) for _, item in items] if contents.is_blurred else None
+        return (len(contents.deleted), len(changes) - changes.count(list.append), stored), restore
 
     def delete(self, owner: Place, key: Any) -> None:
         if _is_vague(key):
