@@ -65,7 +65,7 @@ def cython_module(source: Path) -> Extension:
         [str(source)],
         include_dirs=[numpy.get_include(), str(SOURCES)],
         define_macros=[(name, "NPY_2_0_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")],
-        extra_compile_args=["-O2", "-g0", *user_flags()],
+        extra_compile_args=[os.environ.get("OPRUNTIME_BUILD_CYTHON_LEVEL", "-O2"), "-g0", *user_flags()],
     )
 
 
