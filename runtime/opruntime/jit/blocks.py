@@ -14,8 +14,7 @@ starts from those values as the first did from the arguments. Three things follo
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -119,8 +118,7 @@ def _traced(job: Job) -> Block:
         trace = kind(job.history, job.device, plan.device, plan.static)
         t = RollingTracer(trace, job.package, splits=splits, is_single=job.is_single, stop_at=plan.stop_at)
         try:
-            with tracing(t):
-                block, graph = _attempt(job, t, plan)
+            block, graph = while_tracing(t, _attempt, job, t, plan)
             return _completed(job, t, block, graph)
         except OnAnotherDevice as signal:
             plan.device = signal.args[0]
@@ -150,12 +148,12 @@ def _traced(job: Job) -> Block:
             t.close()
 
 
-@contextmanager
-def tracing(t: Tracer) -> Iterator[None]:
+def while_tracing(t: Tracer, function: Callable[..., Any], *arguments: Any) -> Any:
+    """It is no context manager, since Ctrl-C can come before one's `__exit__` has begun."""
     outer = state.context, state.tapes, state.line, state.autocast
     try:
         t.trace.__enter__()
-        yield
+        return function(*arguments)
     finally:
         state.context, state.tapes, state.line, state.autocast = outer
 

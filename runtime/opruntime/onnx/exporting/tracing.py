@@ -16,7 +16,7 @@ from opruntime.ir.layout import row_major
 from opruntime.ir.symbolic import Expr, symbols_of
 from opruntime.jit._steps import ABSENT, item_of
 from opruntime.jit.block_trace import BlockTrace, OnAnotherDevice
-from opruntime.jit.blocks import parameter_names, tracing
+from opruntime.jit.blocks import parameter_names, while_tracing
 from opruntime.jit.calls import CallTracer
 from opruntime.jit.function import Jitted
 from opruntime.jit.packages import package_of
@@ -129,7 +129,8 @@ class _Call:
 def _attempt(call: _Call, dimensions: Dimensions, t: CallTracer) -> Traced:
     trace, t.skips_reports = t.trace, True
     trace.has_symbols = bool(dimensions.free())
-    with tracing(t):
+
+    def run() -> tuple[Any, ...]:
         tensors = {
             name: trace.add_input(array, name, row_major(dimensions.shapes[name]))
             for name, array in call.arrays.items()
@@ -140,7 +141,9 @@ def _attempt(call: _Call, dimensions: Dimensions, t: CallTracer) -> Traced:
         t.frames += first_point().frames.frames([trace.script.constant(call.function, call.name), arguments, keywords])
         outputs, refusals = _outputs(t.opened(t.resume()))
         kept = {id(leaf) for leaf in trees.leaves(given)}
-        graph = trace.finish([value for _, value in outputs])
+        return tensors, inputs, outputs, refusals, kept, trace.finish([value for _, value in outputs])
+
+    tensors, inputs, outputs, refusals, kept, graph = while_tracing(t, run)
     scalars = {value: expression for (expression, _), value in trace.scalars.items()}
     pure = drop_dead_work(replace(graph, writes={}))
     names = call.output_names if len(call.output_names) == len(outputs) else [name for name, _ in outputs]
