@@ -47,6 +47,8 @@ ROWS = [
     Row(lambda x: np.interp(x * 1j, [0, 1], [0, 1]), X, raises=TypeError),
     Row(lambda x: np.partition(x, 0, kind="stable"), X, raises=ValueError),
 ]
+if np.lib.NumpyVersion(np.__version__) >= "2.3.0":  # earlier ones only warn of a bad index if the result is empty
+    ROWS.append(Row(lambda x, i: x[i, 4:] + 1, X, np.array([0, 3]), raises=IndexError))
 if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # later ones take no vectors of two components
     ROWS.append(Row(lambda x, y: (np.cross(x, y), np.cross(y, x)), np.array([np.inf, 2]), np.array([1.0, 2, 3])))
 

@@ -50,6 +50,8 @@ def fuse(list statements not None, Py_ssize_t max_operands, may_share):
                 refused = candidate
                 if candidate.operand_count + 4 > max_operands or len(candidate.streams) + 4 > MOST_STREAMS:
                     continue
+                if statement.op == "check_index" and _may_skip(candidate.shape, statement.shape):
+                    continue
                 if not budget.allows(position, candidate.number):
                     continue
                 if (may_share is None or may_share(statement, candidate.root)) and candidate.admit(statement, usages):
@@ -73,6 +75,14 @@ def fuse(list statements not None, Py_ssize_t max_operands, may_share):
         if statement.op == "host" or (statement.outputs and (<Ref>statement.outputs[0]).buffer.home is INPUT):
             fence = min(fence, group.position)
     return groups[::-1]
+
+
+cdef bint _may_skip(loop_shape, shape) except -1:
+    """Whether the loop may be empty while `shape` is not. A check in it would then not run."""
+    for size in loop_shape:
+        if (type(size) is not int or size == 0) and size not in shape:
+            return True
+    return False
 
 
 cdef list _families(list statements, Usages usages):
