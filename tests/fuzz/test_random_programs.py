@@ -15,7 +15,8 @@ from support.random_networks import Network
 from support.random_programs import RandomProgram, RoundedProgram
 
 # Before 2.3, NumPy only warns of a bad index where the result is empty.
-pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "error:Out of bound index found")
+# A call whose empty selection makes conv2d raise leaves that op to the host for the calls after it.
+pytestmark = pytest.mark.filterwarnings("ignore:.*traced", "ignore:.*in part. conv2d", "error:Out of bound index found")
 
 
 def programs(count, kind=RandomProgram, most_lines=40):

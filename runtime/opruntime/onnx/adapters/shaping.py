@@ -8,6 +8,7 @@ import numpy as np
 
 from opruntime.onnx.adapters.common import Array, DType, along, axes_in, axis_in
 from opruntime.onnx.body import constant_value
+from opruntime.onnx.limits import check_size
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import fixed, known, number, numbers
 from opruntime.ops.arrangement import creation
@@ -50,6 +51,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: DType | None
         return creation.arange(number(start), number(limit), number(delta), start.dtype)
     first, last, step = (x.reshape(()).astype(np.float64) for x in (start, limit, delta))
     count = number(np.minimum(np.ceil((last - first) / step), 2.0**62).astype(np.int64))  # beyond, the cast would wrap
+    check_size("the range", [max(count, 0)] if type(count) is int else [], start.dtype.itemsize)
     return (first + creation.arange(count) * step).astype(start.dtype)
 
 
