@@ -197,3 +197,21 @@ def test_a_long_loop_rolls_on_any_device(xp):
         assert type(found) is type(expected)
         np.testing.assert_allclose(found.tolist(), expected.tolist())
     assert len(rt.jit(step).graph(x).execution_order) < 50
+
+
+def test_explain_says_why_a_loop_did_not_roll_and_where_python_computes():
+    def by_key(xs, w):
+        hs = {-1: np.zeros(4)}
+        for t in range(len(xs)):
+            hs[t] = cell(hs[t - 1], xs[t], w)
+        return hs[t]
+
+    def share(xs, w):
+        count = 0
+        for x in xs:
+            count += 1 if cell(x, x, w)[0] > 0 else 0
+        return count / len(xs)
+
+    for step, line, note in ((by_key, 2, "loop not rolled"), (share, 4, "depends on values")):
+        check(step, jitted := rt.jit(step), arguments(64))
+        assert f"{note} (at {__file__}, line {step.__code__.co_firstlineno + line})" in jitted.explain()

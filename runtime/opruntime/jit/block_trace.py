@@ -79,6 +79,7 @@ class BlockTrace(Trace):
         self.takes_tensors = False
         self.starts_call = True  # or else its arguments are what the frames hold after a host node
         self.writes = 0
+        self._lines: dict[Expr, Line | None] = {}  # that computed each number, which the graph may need much later
         self.lines_that_read: list[Line | None] = []  # a computed value in Python, for which the graph is then kept
         self.has_large_partial_write = False
         self.has_python_kernel = False  # which may draw, and so must not find a generator locked
@@ -230,10 +231,18 @@ class BlockTrace(Trace):
 
     def attempt(self, expression: Expr) -> None:
         super().attempt(expression)
+        self._lines[expression] = state.line
         if expression.late and self.is_rolling:
             value_of(expression)  # with a guard, if it can raise
         if not expression.late:
             self.script.number(expression)
+
+    def scalar(self, expression: Expr, dtype: np.dtype[Any]) -> Value:
+        outer, state.line = state.line, self._lines.get(expression) or state.line
+        try:
+            return super().scalar(expression, dtype)
+        finally:
+            state.line = outer
 
     def apparent_type(self, tensor: Tensor) -> type:
         if self.is_cupys(tensor):

@@ -330,12 +330,12 @@ def _keep_writes_apart(trace: BlockTrace, graph: Graph) -> None:
         trace.script.guard(step, None, "an array that the step writes overlaps another")
 
 
-def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
+def _completed(job: Job, t: RollingTracer, block: Block, graph: Graph) -> Block:
     trace, script = t.trace, t.script
     block.has_effects = any(primitive.effect or primitive.exchanges for primitive in primitives_of(graph))
     block.draws_from_state = any(is_state(source.place.value) for source in trace.sources.values())
     block.locks = tuple(trace.generator_locks.values())
-    executor, block.inputs = None, ()
+    executor, block.inputs, notes = None, (), t.unrolled_notes[:]
     if graph.nodes or graph.outputs or job.is_single:
         executor = job.build(graph, trace.device)
         sizes = [script.number(size) for size in executor.graph.parameters]
@@ -344,16 +344,20 @@ def _completed(job: Job, t: Tracer, block: Block, graph: Graph) -> Block:
             script.steps.append(Gather(sizes, block.parameters))
         scalars = {value: expression for (expression, _), value in trace.scalars.items()}
         block.inputs = tuple([_input_register(trace, given.value, scalars) for given in graph.inputs])
-        nodes = [node for node in executor.graph.execution_order if node.is_host]
-        block.summary = [
-            *dict.fromkeys(at_line(f"library node: {n.op}", n.line) for n in nodes),
-            *(block.summary or ()),
-        ]
+        notes += [at_line(_described(node.op), node.line) for node in executor.graph.execution_order if node.is_host]
+    block.summary = [*dict.fromkeys(notes), *(block.summary or ())]
     block.check, block.notes, block.rewind = Script(script.steps), script.notes(), draws.rewinder(t)
     block.gain = costs.gain_of(block, graph, t.operations, t.numpy_time, len(job.values))
     block.autocast, block.is_differentiated = state.autocast, bool(state.tapes)
     block.complete(executor, script.blank)
     return block
+
+
+def _described(op: str) -> str:
+    """A node that Python runs in the middle of a graph."""
+    if op in ("read_size", "read_number", "scalar", "assume"):
+        return "in Python: a number or a size that depends on values"
+    return "in Python: the test of a loop or a branch" if op in ("loop", "repeat", "branch") else f"library call: {op}"
 
 
 def _input_register(trace: BlockTrace, value: Value, scalars: dict[Value, Any]) -> int:

@@ -14,6 +14,7 @@ from opruntime.ir.symbolic import Expr, Polynomial
 from opruntime.jit._places import Place as Place
 from opruntime.jit._places import Registers
 from opruntime.jit._steps import ABSENT, Call, Step
+from opruntime.jit.operations import EXHAUSTED
 from opruntime.tracing.tensor import is_array, is_tensor
 
 
@@ -75,6 +76,8 @@ def describe(value: Any) -> str:
         )
     if value is ABSENT:
         return "absent"
+    if value is EXHAUSTED:
+        return "the end of a loop"
     if is_tensor(value):
         return "a Tensor"
     if kind is dict and len(value) < 100 and all(type(key) is str for key in value):

@@ -85,7 +85,7 @@ class Roller:
         if spot not in changes.samples:
             first = Sample(t, spot.get(t))
             if type(spot.owner) in (dict, Place) and first.item is NULL:
-                raise Stop if type(spot.key) is int else Unlike  # a new key, which may be another each time
+                raise (Stop if type(spot.key) is int else Unlike)("new keys in a dict, where a list would roll")
             changes.samples[spot], before, after = [first, end], int_in(first), int_in(end)
             is_int = counter is None and before is not None and after is not None
             if is_int and iteration.is_fixed(after) and abs(hint(after - before)) < _LONGEST_STEP:

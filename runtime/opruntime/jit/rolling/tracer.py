@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.errors import DeviceError, LimitError, is_from_signal
+from opruntime.errors import DeviceError, LimitError, at_line, is_from_signal
 from opruntime.ir.symbolic import Expr, Size, hint, symbols_of
 from opruntime.jit._steps import ABSENT
 from opruntime.jit.calls import CallTracer
@@ -60,6 +60,7 @@ class RollingTracer(CallTracer):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._work_of_loops = 0
+        self.unrolled_notes: list[str] = []  # for `explain`
         self._visits: dict[tuple[Frame, int], _Visit] = {}
         self._unrolled: set[Any] = set()  # the loops that have failed to roll, by the calls that lead to each
 
@@ -146,6 +147,10 @@ class RollingTracer(CallTracer):
                         continue
                     if has_left is not False or (self.iterations and is_late(remaining)):
                         raise Unlike if type(error) is Unlike else Stop(str(error)) from None  # nor can it be unrolled
+                    if not self.iterations and (remaining is not None or roller.next.has_forked):
+                        reason = str(error) if isinstance(error, Stop) else ""
+                        note = at_line("loop not rolled", frame.code.lines[extent.start + 1])
+                        self.unrolled_notes.append(f"{note}, for {reason or 'iterations that are not alike'}")
                     break
                 self._finish(frame, extent, body, following)
                 return True
