@@ -54,7 +54,7 @@ def test_an_empty_selection_has_no_maximum(device):
     jitted = rt.jit(lambda x: float(x[x > 0].max()), strict=True)
     some, none, *_ = samples()
     assert jitted(to_device(some, device)) == some.max()
-    with pytest.raises(ValueError, match="zero-size array to reduction operation (maximum|cupy_max)"):
+    with pytest.raises(ValueError, match=r"zero-size array to reduction operation (maximum|cupy_max)"):
         jitted(to_device(none, device)), jitted(to_device(none, device))  # a GPU reports it with the next call
 
 
