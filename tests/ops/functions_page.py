@@ -65,8 +65,8 @@ Ufuncs take `out=`, `where=`, `dtype=`, `casting=` and `order=`. These of their 
 
 Any other function is [called as it is](libraries.md#library-calls). So is a native function with a rare option, such
 as `linalg.norm(a, "nuc")`, `quantile(weights=)` or `cov(aweights=)`, which then has no gradient. Outside a transform,
-so are `apply_along_axis` and `piecewise`, and on the CPU `partition` and `argpartition`, and large `isin`
-and `reduceat` calls, or an `insert` at computed places.
+so are `apply_along_axis` and `piecewise`, and on the CPU `partition` and `argpartition`, and large `isin`,
+`histogram` and `reduceat` calls, or an `insert` at computed places.
 
 {library}
 

@@ -86,3 +86,9 @@ def test_a_partition_has_numpys_order_and_ties(length):
     x = np.random.default_rng(0).integers(5, size=(4, length)).astype(float)
     for found, expected in zip(rt.jit(nearest, strict=True)(x), nearest(x), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_a_large_histogram_takes_no_memory_for_each_sample():
+    x, counts = np.random.default_rng(0).random(2_000_000), rt.jit(lambda x: np.histogram(x, 100)[0], strict=True)
+    np.testing.assert_array_equal(counts(x), np.histogram(x, 100)[0])
+    assert "host node" in counts.explain() and counts.cache_info().size == 0

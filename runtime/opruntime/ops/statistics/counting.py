@@ -9,7 +9,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.conversion import asarray
-from opruntime.ops.operands import elementwise_result, require, size_as, widened
+from opruntime.ops.operands import elementwise_result, leave_large_to_numpy, require, size_as, widened
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import index_tensor
 from opruntime.ops.selection.masks import flat, unravelled
@@ -24,6 +24,7 @@ from opruntime.primitives.views import INDEX, full, reshape, size_value, sliced
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 _DOUBLE = np.dtype(np.float64)
+_MOST_SAMPLES = 2**20  # of a histogram. Each takes 16 bytes here, where NumPy goes through them in blocks
 
 
 def _tallied(bins: Value, count: Size, weights: Value | None) -> Value:
@@ -124,6 +125,8 @@ def _even_slots(edges: Value, x: Value) -> Value:
 
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+    if hint(product((samples := read(as_tensor(a))).shape)) > _MOST_SAMPLES:
+        leave_large_to_numpy(samples)
     edges = histogram_bin_edges(a, bins, range)
     ordered, x = in_common_dtype(edges, a)
     count = ordered.shape[0] - 1
