@@ -1,5 +1,6 @@
 """An exception from a signal handler reaches the caller, and leaves what the plain function could have left."""
 
+import gc
 import inspect
 import itertools
 import signal
@@ -81,6 +82,7 @@ def signal_at_call(index, also=None):
 @pytest.mark.parametrize("step", [one_block, several_blocks])
 def test_at_any_moment_of_a_trace_or_a_run(step, earlier_calls, replay, error):
     rt.jit(step)(fresh_state(), X)  # loads what a first trace loads
+    gc.collect()  # or the signal may come in a finaliser of what an earlier test left
     for index in itertools.accumulate(itertools.count(), lambda index, _: index + 1 + index // 8):
         f, state, raised = rt.jit(step, replay=replay), fresh_state(), []
         for _ in range(earlier_calls):
