@@ -15,12 +15,13 @@ from opruntime.ir.symbolic import Shape, Size, product
 from opruntime.ops.conversion import asarray, converted
 from opruntime.ops.operands import WEAK
 from opruntime.ops.selection.taking import taken
-from opruntime.ops.shape_arguments import is_late, one_axis, sizes_of
+from opruntime.ops.shape_arguments import one_axis, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import apply_many, holds, literal
 from opruntime.primitives.draws import DRAW, Sampler
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, broadcast_to, reshape, size_value, take_slice
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import Symbolic, as_size, wrapped
 from opruntime.tracing.tensor import Tensor, is_tensor, read, wrap, write
 

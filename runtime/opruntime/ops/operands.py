@@ -13,10 +13,11 @@ from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, common_axis_order
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, product
 from opruntime.ops.registry import NoNativeRule
-from opruntime.ops.shape_arguments import check_cast, distinct_axes, is_column_major, is_late, known_contents
+from opruntime.ops.shape_arguments import check_cast, distinct_axes, is_column_major, known_contents
 from opruntime.primitives.dispatch import holds, literal, same_shape, shape_error, shown, state
 from opruntime.primitives.elementwise import cast, check_index, equal, logical_not
 from opruntime.primitives.views import INDEX, size_value
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import Symbolic, is_size_polynomial, scalar_value, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_array, is_tensor, read, wrap, write
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Expr, Shape, Size
+from opruntime.ir.symbolic import Shape, Size
 from opruntime.primitives.dispatch import decide, holds, is_tracing, shape_error, state
 from opruntime.tracing.scalars import as_size
 from opruntime.tracing.tensor import is_array, is_tensor
@@ -50,10 +50,6 @@ def sizes_of(shape: Any) -> Shape:
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     """`shape` with `sizes` in place of the size of `axis`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def is_late(size: Size) -> bool:
-    return isinstance(size, Expr) and size.late
 
 
 def is_column_major(layout: Layout) -> bool:

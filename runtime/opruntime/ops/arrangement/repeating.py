@@ -16,7 +16,7 @@ from opruntime.ops.selection.indexing import getitem, setitem, with_rank
 from opruntime.ops.selection.keys import checked, index_tensor, is_counter
 from opruntime.ops.selection.masks import flat, true_positions
 from opruntime.ops.selection.taking import cycled, in_range, integers, is_within, taken, with_axis
-from opruntime.ops.shape_arguments import is_late, is_sequence, listed, memory_order, one_axis, replaced, sizes_of
+from opruntime.ops.shape_arguments import is_sequence, listed, memory_order, one_axis, replaced, sizes_of
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.dispatch import holds, same_shape, shape_error, shown, state
 from opruntime.primitives.indexing import argsort, gather, scatter, searchsorted
@@ -31,6 +31,7 @@ from opruntime.primitives.views import (
     size_value,
     sliced,
 )
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import as_size, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, read, wrap
 

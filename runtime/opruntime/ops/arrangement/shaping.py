@@ -18,7 +18,6 @@ from opruntime.ops.selection.masks import flat
 from opruntime.ops.shape_arguments import (
     distinct_axes,
     fixed_int,
-    is_late,
     is_sequence,
     listed,
     one_axis,
@@ -31,6 +30,7 @@ from opruntime.primitives.dispatch import apply, holds, shape_error, shown, stat
 from opruntime.primitives.elementwise import where
 from opruntime.primitives.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE, stretchable
 from opruntime.tracing.following import following
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import as_shape, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, read, storage_of, view, wrap
 

@@ -11,7 +11,7 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import Expr, Shape, Size, hint, product
-from opruntime.ops.shape_arguments import is_late, known_contents
+from opruntime.ops.shape_arguments import known_contents
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import UNSTABLE_ARGSORT
 from opruntime.primitives.dispatch import holds, is_tracing, state
@@ -27,7 +27,7 @@ from opruntime.primitives.views import (
     reshape,
     size_value,
 )
-from opruntime.tracing.ranges import is_provable
+from opruntime.tracing.ranges import is_late, is_provable
 from opruntime.tracing.scalars import Symbolic, as_size, scalar_value, unwrapped, wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, handle, is_array, is_tensor, read, view, wrap
 

@@ -27,9 +27,10 @@ from opruntime.ops.operands import (
 )
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.masks import flat
-from opruntime.ops.shape_arguments import is_late, replaced
+from opruntime.ops.shape_arguments import replaced
 from opruntime.primitives.dispatch import holds
 from opruntime.primitives.views import INDEX, concatenate, full, transpose
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import wrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 

@@ -27,7 +27,7 @@ from opruntime.ops.operands import (
 )
 from opruntime.ops.registry import NoNativeRule, implements, ufunc_method
 from opruntime.ops.selection.masks import before_selection, flat
-from opruntime.ops.shape_arguments import is_late, one_axis, replaced
+from opruntime.ops.shape_arguments import one_axis, replaced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import FIND_EXTREME, first_extreme
 from opruntime.primitives.dispatch import apply
@@ -42,6 +42,7 @@ from opruntime.primitives.views import (
     reshape,
     transpose,
 )
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor, as_tensor, read
 
 Axes = tuple[int, ...]
