@@ -4,6 +4,7 @@ A seed decides the program, its mode and the kernels that run it, so `--first SE
 """
 
 import argparse
+import contextlib
 import faulthandler
 import gc
 import json
@@ -35,7 +36,9 @@ from support.random_programs import LoopingProgram, RandomProgram, RoundedProgra
 
 BATCH = 500  # seeds in a row that share a process, and so an instruction set
 SECONDS_FOR_A_PROGRAM = 120
+SECONDS_FOR_PLAIN_PYTHON = 1  # a program that takes longer is replaced
 FAILURES_SHOWN = 10
+REPORT_EVERY = 5000
 
 
 def error_of(check, program):
@@ -60,12 +63,11 @@ def try_array_program(kind, most_lines, check, seed):
 
 def try_python_program(writer, dynamic, seed):
     def difference(source):
-        return twin_runs.compare(source, CALLS, dynamic=dynamic).difference
+        return twin_runs.compare(source, CALLS, SECONDS_FOR_PLAIN_PYTHON, dynamic=dynamic).difference
 
-    if not difference(source := writer(seed).program()):
-        return None
-    source = shortened(source, difference)
-    return f"{source}\n{difference(source)}"
+    for source in iter(writer(seed).program, None):
+        with contextlib.suppress(twin_runs.Endless):
+            return difference(source) and f"{(source := shortened(source, difference))}\n{difference(source)}"
 
 
 def try_nest(check, seed):
@@ -156,6 +158,8 @@ def run(options):
         batch = partial(run_batch, options, start + 60 * options.minutes)
         for outcomes in pool.map(batch, map(range, edges, edges[1:])):
             programs += len(outcomes)
+            if programs // REPORT_EVERY > (programs - len(outcomes)) // REPORT_EVERY:
+                print(f"{programs} programs so far, {len(failed)} failed", flush=True)
             for seed, failure, reason in outcomes:
                 reasons[reason] += 1
                 if failure:

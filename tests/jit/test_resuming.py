@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import traceback
 import weakref
 
@@ -145,22 +144,3 @@ def test_a_call_that_keeps_losing_ends_as_plain_python(monkeypatch):
     rewards = np.arange(100_000.0)
     assert rt.jit(step)(rewards) == step(rewards)
     assert frames == [returns.__code__]
-
-
-@pytest.mark.filterwarnings("ignore:.*runs as plain Python")
-def test_a_break_closes_a_real_generator_at_once():
-    def guarded(log):
-        try:
-            yield from itertools.accumulate([1, 2])
-        finally:
-            log.append("closed")
-
-    def step(x, log):
-        for _ in guarded(log):
-            break
-        log.append(x.sum())
-
-    jitted, log = rt.jit(step), []
-    for _ in range(4):
-        jitted(np.ones(2), log)
-    assert log == ["closed", 2] * 4

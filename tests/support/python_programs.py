@@ -11,6 +11,8 @@ import textwrap
 from itertools import takewhile
 from operator import methodcaller
 
+from support.twin_runs import Endless
+
 CALLS = 8
 _DEEPEST_EXPRESSION, _DEEPEST_STATEMENT = 2, 2
 
@@ -362,7 +364,7 @@ def shortened(source, still_fails):
                 if still_fails("\n".join(candidate)):
                     lines = candidate
                     break
-            except (SyntaxError, NameError, KeyError, TypeError):  # what is left is no program
+            except (SyntaxError, NameError, KeyError, TypeError, Endless):  # what is left is no program
                 continue
         else:
             index += 1

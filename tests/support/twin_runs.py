@@ -8,6 +8,7 @@ import itertools
 import linecache
 import random
 import re
+import signal
 import warnings
 import weakref
 from collections import deque
@@ -31,6 +32,12 @@ _IMPORTED = {"__name__", "__doc__", "__builtins__", "__warningregistry__"} | {  
 _FILE = "<program>"
 _ATOMS = (int, bool, str, bytes, type(None))
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
+_EXTREMUM = re.compile(r"\.max\(|np\.maximum|np\.clip")  # which zero those give is open
+_NEGATIVE_ZERO = re.compile(r"-(?=0\.0*(?!\d))")
+
+
+class Endless(BaseException):
+    """The program takes too long even without `rt.jit`."""
 
 
 class Outcome(NamedTuple):
@@ -40,21 +47,39 @@ class Outcome(NamedTuple):
     raises: int
 
 
-def compare(source, calls, **options):
+def compare(source, calls, plain_seconds=0, **options):
     """`source` defines `step`, and `arguments(call)`, which may also change what the step can reach."""
     linecache.cache[_FILE] = len(source), None, source.splitlines(keepends=True), _FILE
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", ".*a fault in opruntime")
         code = compile(source, _FILE, "exec")
-        expected, raises, _ = _run(code, calls, lambda step: step)
+        with _limited(plain_seconds):
+            expected, raises, _ = _run(code, calls, lambda step: step)
         found, _, step = _run(code, calls, functools.partial(rt.jit, **options))
+    spelled = (lambda seen: _NEGATIVE_ZERO.sub("", repr(seen))) if _EXTREMUM.search(source) else repr
     differences = (
         f"{name}:\n  plain: {expected.get(name)}\n  jit:   {found.get(name)}"
         for name in expected | found
-        if expected.get(name) != found.get(name)
+        if expected.get(name) != found.get(name) and spelled(expected.get(name)) != spelled(found.get(name))
     )
     return Outcome(next(differences, None), calls, step.cache_info().hits, raises)
+
+
+@contextlib.contextmanager
+def _limited(seconds):
+    """To that much processor time, unless it is 0. The signal repeats, since a program may swallow it."""
+
+    def give_up(number, frame):
+        raise Endless
+
+    before = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def _run(code, calls, wrap):

@@ -244,7 +244,9 @@ cdef class Dispatcher:
                 block = self.started(thread, point, values, &call, watcher)
                 if block is None:
                     break
-                if point is self._start and not call.has_traced and watcher is None:
+                if call.has_traced:
+                    values.clear()  # a traceback from the trace may hold the list until a collection
+                elif point is self._start and watcher is None:
                     put(values, 1, None)
                     put(values, 2, None)
                     self.spare_values = values

@@ -99,11 +99,12 @@ cdef class Operations:
     cdef public tuple operation
     cdef public bint is_undone  # the current operation has changed nothing yet, so the host can still do it
     cdef public bint runs_users_code  # the current operation does
+    cdef public frozenset finalisable  # by id, what runs Python code as soon as the frames drop it
     cdef readonly dict watched  # by id, what only `call_watching` can use as it is
 
     def __init__(self, trace, package, bint is_single, stop_at):
         self.trace, self.script, self.package = trace, trace.script, package
-        self.is_single, self.stop_at, self.is_undone = is_single, stop_at, True
+        self.is_single, self.stop_at, self.is_undone, self.finalisable = is_single, stop_at, True, frozenset()
         self.frames, self.watched, self.operation = [], {}, (None, (), NO_KEYWORDS)
 
     def close(self):
@@ -120,6 +121,7 @@ cdef class Operations:
 
     def apply(self, function, operands, dict keywords not None):
         cdef Py_ssize_t nodes = len(self.trace.graph.nodes)
+        cdef bint follows_finaliser = self.finalisable and not self.depth and _has_dropped(self, function, operands)
         self.operations += 1
         if self.operations > MOST_IDLE_OPERATIONS + OPERATIONS_FOR_EACH_NODE * nodes:
             raise RunPlainly("a long loop with little array work")
@@ -139,6 +141,8 @@ cdef class Operations:
             (<Frame>result).entered = self.number, len(self.trace.graph.nodes)
             if len(self.frames) > Py_GetRecursionLimit():
                 raise RunPlainly("a recursion past Python's limit")
+        elif follows_finaliser:
+            raise Stop("a finaliser that has to run first")
         return result
 
     def call(self, function, arguments, dict keywords not None=NO_KEYWORDS):
@@ -159,6 +163,13 @@ cdef class Operations:
     def natively(self, function, arguments, dict keywords not None=NO_KEYWORDS, *, bint is_composite=False):
         """Call something that records array work. Unless that `is_composite`, a part of it may stop the block."""
         return _natively(self, function, arguments, keywords, is_composite)
+
+
+cdef bint _has_dropped(Operations t, function, operands) except -1:
+    cdef list held = [function, *operands]
+    for frame in t.frames:
+        held += (<Frame?>frame).slots + (<Frame>frame).stack
+    return not t.finalisable.issubset([_id((<Place>item).value) for item in held if type(item) is Place])
 
 
 cdef bint _may_concern_watched(Operations t, function, operands) except -1:

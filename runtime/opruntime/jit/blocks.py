@@ -16,7 +16,7 @@ import inspect
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from types import CellType, FunctionType, GeneratorType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from opruntime.backends import clusters
@@ -28,10 +28,10 @@ from opruntime.jit import costs, draws, polyfills
 from opruntime.jit._dispatcher import Block, Point
 from opruntime.jit._steps import Apart, Gather, Script, Step, ToArray
 from opruntime.jit.block_trace import BlockTrace, DrawEarlier, OnAnotherDevice
-from opruntime.jit.bytecode import decoded
 from opruntime.jit.differentiated import DifferentiatedTrace
 from opruntime.jit.heap import IMMUTABLE_TYPE
 from opruntime.jit.interpreter import NO_KEYWORDS, Generator
+from opruntime.jit.lifetimes import finalisable
 from opruntime.jit.operations import call_spread
 from opruntime.jit.packages import is_users
 from opruntime.jit.places import Obstacle, Place, RunPlainly, Stop, Unbuildable
@@ -66,6 +66,9 @@ class Job:
     points: dict[Any, Point] = field(default_factory=dict)
     is_single: bool = False
     keeps_unused_arguments: bool = False
+
+    def __post_init__(self) -> None:
+        self.finalisable = finalisable(self.values)  # before a trace refers to them
 
 
 class Store(NamedTuple):
@@ -168,6 +171,7 @@ def start(t: Tracer, point: Point, values: list[Any]) -> None:
     ]
     t.trace.takes_tensors, t.trace.starts_call = t.trace.takes_tensors or point.frames.takes_tensors, is_first
     t.frames += point.frames.frames(places)
+    t.script.shown.extend(places)  # so that no cycle keeps their values once the trace has ended
     if is_first:
         function, arguments, keywords = places
         function.name = getattr(values[0], "__name__", "the step")
@@ -191,8 +195,7 @@ def parameter_names(function: Callable[..., Any], count: int, indexed: str = "{}
 def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
     block, trace = Block(), t.trace
     start(t, job.point, job.values)
-    closing = [item for frame in t.frames for item in frame.stack if _has_clean_up(item)]
-    t.script.shown.extend(closing)  # so that no cycle keeps them once the trace has ended
+    t.finalisable = job.finalisable
     if job.keeps_unused_arguments:
         t.skips_reports = True
         t.opened(t.frames[0].slots[1])
@@ -216,8 +219,6 @@ def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
             raise
         raise RunPlainly(None) from error  # the step raises it, and plain Python will say so best
     t.check_balanced()
-    if closing and not set(map(id, closing)) <= {id(item) for frame in t.frames for item in frame.stack}:
-        raise RunPlainly(None)  # only plain Python closes it just as its loop is left
     t.heap.guard_aliases()
     results, t.script.steps = Results(t), []
     block.stores = []
@@ -244,12 +245,6 @@ def _attempt(job: Job, t: RollingTracer, plan: _Plan) -> tuple[Block, Graph]:
     _choose_inputs(trace, graph, keep_arguments=job.keeps_unused_arguments)
     _keep_writes_apart(trace, graph)
     return block, graph
-
-
-def _has_clean_up(item: Any) -> bool:
-    """Whether it is a real generator that may run code when it is dropped."""
-    real = item.value if type(item) is Place else None
-    return type(real) is GeneratorType and real.gi_suspended and decoded(real.gi_code).has_try
 
 
 def _outermost_idle_call(t: Tracer) -> int:

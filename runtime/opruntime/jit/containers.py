@@ -103,7 +103,7 @@ def place_of(t: Tracer, key: Any) -> Place:
         return key if type(key) is Place else t.script.constant(key, repr(key)[:40])
     parts = [place_of(t, part) for part in key]
     t.script.steps.append(Gather([part.register for part in parts], register := t.script.register()))
-    return Place(register, tuple([part.value for part in parts]), "(...)", None)
+    return Place(register, tuple([part.value for part in parts]), f"({', '.join(x.name for x in parts)})", None)
 
 
 def item(t: Tracer, container: Any, key: Any, name: str | None = None) -> Any:

@@ -213,8 +213,9 @@ class Jitted(Dispatcher):
             return None
         if block.fallback is not None and self._strict and not block.fallback[2]:
             self._notice(*block.fallback)
-        heading = [f"trace {self._traces + 1}: {reason}"] if point.blocks or point is self._start else []
-        self._reasons += heading + [f"  {line}" for line in block.summary or ()]
+        heading = [f"trace {call}: {reason}"] if point.blocks or point is self._start else []
+        for line in heading + [f"  {line}" for line in block.summary or ()]:
+            self._reasons += [line] * (not self._reasons or line != self._reasons[-1])
         point.blocks.insert(0, block)
         if len(point.blocks) > MOST_BLOCKS and (dropped := point.blocks.pop().executor):
             self._past_resizes += dropped.graph.resize_count

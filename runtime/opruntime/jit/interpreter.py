@@ -105,12 +105,11 @@ class Interpreter:
         """Go on, perhaps by raising `error`, until only `depth` frames are left."""
         frames = self.frames
         while True:
-            if error is not None and not self._unwind(depth, error):
-                try:
+            try:
+                if error is not None and not self._unwind(depth, error):
                     raise error
-                finally:
-                    del error  # or its traceback would hold it
-            error = None
+            finally:
+                error = None  # or its traceback would hold it
             try:
                 return run_frames(self, frames, depth)
             except BaseException as raised:
@@ -123,6 +122,7 @@ class Interpreter:
             if handler := frame.code.handlers.get(frame.pc - 1):
                 frame.pc, height, wants_position = handler
                 frame.stack[height:] = [0, error] if wants_position else [error]
+                del error  # its traceback may hold this call
                 return True
             self.frames.pop().stack.clear()  # a traceback may hold the frame, yet a loop's generator has to be closed
             if len(self.frames) > depth:
@@ -130,4 +130,5 @@ class Interpreter:
                     self.frames[-1].caller()(operations.throw, (error,), NO_KEYWORDS)
                 except BaseException:  # its traceback now has the line of the call
                     continue
+        del error
         return False

@@ -147,9 +147,12 @@ def exit_with(exit_method: Callable[..., Any], error: BaseException) -> Any:
 def throw(error: Any = EXHAUSTED, cause: Any = EXHAUSTED) -> NoReturn:
     if error is EXHAUSTED:
         raise
-    if cause is EXHAUSTED:
-        raise error
-    raise error from cause
+    try:
+        if cause is EXHAUSTED:
+            raise error
+        raise error from cause
+    finally:
+        del error, cause  # or the traceback would hold them
 
 
 def import_name(level: int, names: Any, scope: dict[str, Any], name: str) -> Any:

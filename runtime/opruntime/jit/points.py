@@ -1,23 +1,16 @@
 """A call between two blocks: where each of its frames is, and the values that those hold."""
 
-import weakref
 from collections.abc import Iterator, Sequence
-from types import CellType
+from itertools import compress
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from opruntime.jit import costs, polyfills, resuming
 from opruntime.jit._dispatcher import Point
 from opruntime.jit.bytecode import Code, decoded
 from opruntime.jit.interpreter import NULL, Frame, Interpreter
-from opruntime.jit.places import Place
-from opruntime.jit.stand_ins import Closure
-from opruntime.jit.tracer import Tracer, is_plain, is_stateless
-from opruntime.tracing.scalars import Symbolic
-from opruntime.tracing.tensor import Tensor, is_array
+from opruntime.jit.lifetimes import has_lifetime
+from opruntime.jit.tracer import Tracer
 
-_DEEPEST_LOOK = 4
 _MOST_INTERPRETED = 100  # operations, which take about as long as handing a frame back to CPython
 
 
@@ -36,9 +29,12 @@ class Whereabouts(NamedTuple):
         return self.takes_tensors, *[(code, id(scope), pc, mask) for code, scope, pc, mask in self.positions]
 
     def names(self) -> Iterator[str]:
-        for code, _, _, has_value in self.positions:
-            names = [*code.names, *[f"a value in {code.code.co_name}"] * len(has_value)]
-            yield from (name for name, is_there in zip(names, has_value, strict=False) if is_there)
+        for position in self.positions:
+            code, where = position.code, f"line {position.code.lines[position.pc - 1][1]}"
+            names = [*code.names, *[f"a temporary on {where}"] * (len(position.has_value) - len(code.names))]
+            if position.pc and position is self.positions[-1]:
+                names[-1] = f"the result of the host node on {where}"
+            yield from compress(names, position.has_value)
 
     def frames(self, values: Sequence[Any]) -> list[Frame]:
         remaining, frames = iter(values), []
@@ -59,7 +55,7 @@ def point_after(t: Tracer, points: dict[Any, Point]) -> tuple[Point, list[Any]]:
     positions, values = [], []
     for frame in t.frames:
         live = frame.code.live[frame.pc] | frame.code.live[frame.pc - 1]
-        slots = [x if live >> slot & 1 or _has_lifetime(t, x) else NULL for slot, x in enumerate(frame.slots)]
+        slots = [x if live >> slot & 1 or has_lifetime(t, x) else NULL for slot, x in enumerate(frame.slots)]
         held = [*slots, *frame.stack, *[None] * (frame is t.frames[-1])]
         positions.append(Position(frame.code, frame.scope, frame.pc, tuple([item is not NULL for item in held])))
         values += [item for item in held if item is not NULL]
@@ -67,27 +63,6 @@ def point_after(t: Tracer, points: dict[Any, Point]) -> tuple[Point, list[Any]]:
     if where.key() not in points:
         points[where.key()] = Point(where, any(frame.pc in frame.code.handlers for frame in t.frames))
     return points[where.key()], values[:-1]
-
-
-def _has_lifetime(t: Tracer, item: Any, depth: int = 0) -> bool:
-    """Whether dropping a dead variable early could show, through a finaliser or a weak reference."""
-    kind = type(item)
-    referent = item.value if kind is Place else item
-    if weakref.getweakrefcount(referent) and (type(referent) is Tensor or is_array(referent)):
-        return True
-    if kind is Place:
-        found = item.value
-        return not (
-            is_array(found) or issubclass(type(found), Tensor | np.generic | int | float | str) or is_stateless(found)
-        )
-    if item is NULL or kind in (Tensor, Symbolic) or id(item) in t.opaque or is_stateless(item):
-        return False
-    if kind in (list, tuple, dict, Closure, CellType) and depth < _DEEPEST_LOOK:
-        if kind is CellType:
-            return item != CellType() and _has_lifetime(t, item.cell_contents, depth + 1)
-        parts = item.parts.values() if kind is Closure else [*item, *item.values()] if kind is dict else item
-        return any(_has_lifetime(t, part, depth + 1) for part in parts)
-    return not is_plain(item)
 
 
 class _AtLoop(BaseException):

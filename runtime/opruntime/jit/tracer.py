@@ -375,7 +375,9 @@ class Tracer(Operations, Interpreter):
         count = len(given) - len(names)
         value = function(*given[:count], **dict(zip(names, given[count:], strict=True)))
         register = self.script.call(function, [place.register for place in places], names)
-        name = f"{getattr(function, '__name__', 'a function')}({', '.join(place.name for place in places)})"
+        called = getattr(function, "__name__", "a function")
+        is_conversion = called.startswith("_") and not called.endswith("_")  # of ours, which the user has not called
+        name = places[0].name if is_conversion and places else f"{called}({', '.join(x.name for x in places)})"
         return Place(register, value, name, self.site())
 
     def site(self) -> int:
