@@ -138,3 +138,15 @@ def test_an_alias_outlasts_a_host_node(alias_of):
 
     f = rt.jit(step)
     assert [f(np.ones(2, complex)) for _ in range(3)] == [4] * 3
+
+
+@pytest.mark.parametrize("use", [lambda flat: flat.__setitem__(..., flat), lambda flat: flat.flags.writeable])
+def test_a_ravel_is_read_only_for_the_sizes_that_make_it_a_view(use):
+    def step(x):
+        try:
+            return use(np.lib.stride_tricks.sliding_window_view(x, 2, axis=2).ravel())
+        except ValueError:
+            return "refused"
+
+    f, arrays = rt.jit(step), [np.ones((4, 1, size)) for size in (6, 4, 5, 2)]
+    assert list(map(f, arrays)) == list(map(step, arrays)) and step(arrays[0]) != step(arrays[-1])

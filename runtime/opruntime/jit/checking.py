@@ -52,7 +52,7 @@ class _Checker:
     def start(self, block: Block, values: list[Any]) -> bool:
         if checked(block, values) is None:
             return False
-        self._values = values
+        self._values = values[:]
         self._claims, self._spreads = _unchecked(_predictions, values, block)
         return True
 

@@ -169,7 +169,7 @@ class Tensor(Contents, Overrides):
 set_tensor_type(Tensor)
 
 
-def _storage_to_write(tensor: Tensor) -> Storage:
+def storage_to_write(tensor: Tensor) -> Storage:
     if not tensor._writeable:
         raise ValueError(at_line("assignment destination is read-only", user_line()))
     storage = storage_of(tensor)
@@ -186,7 +186,7 @@ def confirm_copies(doubts: Iterable[Expr]) -> None:
 
 def write(tensor: Tensor, value: Value) -> None:
     """`tensor[...] = value`, cast and broadcast."""
-    storage = _storage_to_write(tensor)
+    storage = storage_to_write(tensor)
     if tensor._path and may_overlap(tensor._path) and repeats_elements(tensor._layout):
         raise trace_error("The elements of this view overlap", "Write one tap at a time, or use np.add.at.")
     value = broadcast_to(cast(value, tensor._dtype), tensor._layout.shape)
@@ -199,7 +199,7 @@ def write(tensor: Tensor, value: Value) -> None:
 
 def write_at(tensor: Tensor, indices: Sequence[Value], values: Value, combine: str | None = None) -> None:
     """Write the result of `scatter` into the tensor, without copying the rest of it."""
-    storage = _storage_to_write(tensor)
+    storage = storage_to_write(tensor)
     if not state.context.scatter_in_place(storage, tensor._path, indices, values, combine):
         write(tensor, scatter(read(tensor), indices, values, combine))
     elif storage.on_write is not None:

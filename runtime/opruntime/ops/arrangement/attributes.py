@@ -8,7 +8,7 @@ from opruntime.ir.symbolic import product
 from opruntime.ops.registry import RULES, implements
 from opruntime.ops.shape_arguments import distinct_axes, is_column_major
 from opruntime.tracing.scalars import Symbolic, wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor
+from opruntime.tracing.tensor import Tensor, as_tensor, confirm_copies, is_tensor
 
 
 @implements(np.shape)
@@ -75,6 +75,7 @@ class Flags:
 
     @property
     def writeable(self) -> bool:
+        confirm_copies(self._tensor._storage.unless_written)  # a view would have its source's flag
         return self._tensor._writeable
 
     @writeable.setter

@@ -27,7 +27,18 @@ from opruntime.primitives.views import (
     reshape,
     transpose,
 )
-from opruntime.tracing.tensor import Storage, Tensor, handle, is_tensor, read, view, wrap, write, write_at
+from opruntime.tracing.tensor import (
+    Storage,
+    Tensor,
+    handle,
+    is_tensor,
+    read,
+    storage_to_write,
+    view,
+    wrap,
+    write,
+    write_at,
+)
 
 _SMALL_PART = 4
 
@@ -173,7 +184,8 @@ def setitem(tensor: Tensor, key: Any, value: Any) -> None:
         raise TypeError(f"'numpy.{tensor._dtype}' object does not support item assignment")
     selection = _in_table(select(tensor, key))
     target, picks = selection.target, selection.picks
-    if target._writeable and is_tensor(value) and _is_selected_by(value, selection):
+    if is_tensor(value) and _is_selected_by(value, selection):
+        storage_to_write(target)  # nothing changes, but the write has to be allowed
         return
     values = converted(value, target._dtype)
     if selection.is_element and values.ndim:
