@@ -24,8 +24,8 @@ def eager_outcome(row, arguments):
 
 @pytest.mark.parametrize("row", all_rows(), ids=repr)
 def test_row_matches_numpy(row):
-    """The second call has other values, and meets what the first one cached."""
-    for variant in [{}, {"seed": 1}, *([] if row.raises else row.variants()[1:])]:
+    """Later calls have other values, and meet what earlier ones cached: graphs, and from the fourth on, recipes."""
+    for variant in [{}, *[{"seed": seed} for seed in range(1, 5)], *([] if row.raises else row.variants()[1:])]:
         want = outcome_of(row.function, row.sample(**variant))
         assert variant or isinstance(want.error, row.raises or type(None))
         assert_same_outcome(eager_outcome(row, row.sample(**variant)), want, row)

@@ -240,3 +240,19 @@ def test_a_write_that_follows_an_error_does_not_happen(risk, error):
 @pytest.mark.parametrize("addend_shape", [(1,), (6, 1), (1, 4), (4,), (6, 4)])
 def test_an_addend_stretches_over_a_product_that_was_reshaped_and_back(addend_shape):
     ops(lambda a, b, c: (a @ b).reshape(2, 3, 4).reshape(6, 4) + c, floats(6, 5), floats(5, 4), floats(*addend_shape))
+
+
+@pytest.mark.parametrize(
+    "view, error",
+    [
+        (lambda x, rank: x[(None,) * (rank - 1)], IndexError),
+        (lambda x, rank: x.reshape((1,) * (rank - 1) + x.shape), ValueError),
+        (lambda x, rank: np.expand_dims(x + 0, tuple(range(rank - 1))), ValueError),
+    ],
+)
+def test_a_view_has_no_more_axes_than_numpy_allows(view, error):
+    x, step = floats(3), rt.jit(view)
+    np.testing.assert_array_equal(step(x, 64), view(x, 64), strict=True)
+    for rank in (65, 200):
+        with pytest.raises(error):
+            rt.jit(view)(x, rank)

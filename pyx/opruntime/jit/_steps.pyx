@@ -16,7 +16,7 @@ from libc.math cimport isnan, signbit
 from libc.stdint cimport intptr_t
 from libc.stdlib cimport llabs
 
-from opruntime.backends.cpu._binding cimport MAX_RANK
+from opruntime.backends.cpu._binding cimport MAX_RANK, array_over
 from opruntime.backends.cuda._cupy_fields cimport ArrayFields, fields_agree, fields_of
 from opruntime.tracing._tensor cimport Handle
 from opruntime.ir._values cimport Value
@@ -50,10 +50,6 @@ cdef extern from "Python.h":
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void* data, cnp.ndarray array)
-    object PyArray_NewFromDescr(
-        PyTypeObject* kind, cnp.PyArray_Descr* stolen_dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides,
-        void* data, int flags, PyObject* like
-    )
 
 cdef enum:
     MOST_DIRECT_OPERANDS = 8
@@ -138,12 +134,14 @@ cpdef bint is_equal(object a, object b) except -1:
         return (x == y or (isnan(x) and isnan(y))) and bool(signbit(x)) == bool(signbit(y))
     if type(a) is complex:
         return is_equal(a.real, b.real) and is_equal(a.imag, b.imag)
-    if type(a) is tuple:
+    if type(a) is tuple or type(a) is frozenset:  # equal sets may differ in their order too
         return len(a) == len(b) and all(map(is_equal, a, b))
     if isinstance(a, cnp.generic):
         return a.dtype == b.dtype and a.tobytes() == b.tobytes()  # a time's unit is in its dtype
-    if type(a) is range:
-        return (a.start, a.stop, a.step) == (b.start, b.stop, b.step)
+    if type(a) is range or type(a) is slice:
+        return is_equal((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    if cnp.PyArray_DescrCheck(a):
+        return a == b and a.isalignedstruct == b.isalignedstruct and a.metadata is None and b.metadata is None
     return a == b
 
 
@@ -422,16 +420,14 @@ cdef class ToScalar(Keyed):
 
 def view_of(cnp.ndarray base not None, tuple shape, tuple strides, Py_ssize_t offset, bint writeable):
     """Of a NumPy array's memory. The strides and the offset are in elements."""
-    cdef cnp.npy_intp[MAX_RANK] sizes, steps
+    cdef intptr_t[MAX_RANK] sizes, steps
     cdef Py_ssize_t axis, itemsize = cnp.PyArray_ITEMSIZE(base)
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"an array cannot have {len(shape)} axes")
     for axis in range(len(shape)):
         sizes[axis], steps[axis] = shape[axis], <Py_ssize_t>strides[axis] * itemsize
     cdef char* start = <char*>cnp.PyArray_DATA(base) + offset * itemsize
-    cdef int flags = cnp.NPY_ARRAY_WRITEABLE if writeable else 0
-    cdef cnp.PyArray_Descr* dtype = <cnp.PyArray_Descr*>Py_NewRef(base.descr)
-    view = PyArray_NewFromDescr(<PyTypeObject*>cnp.ndarray, dtype, len(shape), sizes, steps, start, flags, NULL)
-    cnp.set_array_base(view, base)
-    return view
+    return array_over(base, start, base.descr, len(shape), sizes, steps, cnp.NPY_ARRAY_WRITEABLE if writeable else 0)
 
 
 cdef class Extent(Step):

@@ -228,12 +228,14 @@ cdef tuple _REALS = (float, np.float32, np.float64)
 
 cpdef Value literal(number, dtype):
     """A 0-d constant. Equal literals are one value, so that work on them merges."""
-    if type(number) in _REALS and not isnan(<double>number):
-        key = (<double>number, dtype, <bint>signbit(<double>number), type(number))
+    cdef double real
+    if type(number) in _REALS:
+        real = number
+        key = (None if isnan(real) else real, dtype, <bint>signbit(real), type(number))
     elif type(number) is int:
         key = (number, dtype)
     else:
-        key = (repr(number), type(number), dtype)  # repr tells 0.0 from -0.0, and a NaN equals itself
+        key = (number.tobytes() if isinstance(number, np.generic) else repr(number), type(number), dtype)
     found = _literals.get(key)
     if found is None:
         if len(_literals) >= MAX_LITERALS:

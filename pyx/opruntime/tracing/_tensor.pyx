@@ -5,6 +5,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 
+from opruntime.backends.cpu._binding cimport MAX_RANK
 from opruntime.primitives._dispatch cimport applied, current
 from opruntime.ir._values cimport Value
 
@@ -71,6 +72,8 @@ cdef Handle new_handle(Storage storage, tuple path, layout, dtype, bint writeabl
 
 
 cdef Handle new_view(Storage storage, tuple path, layout, dtype, bint writeable):
+    if len(layout[0]) > MAX_RANK:
+        raise ValueError(f"an array cannot have {len(layout[0])} axes")
     if len(path) > LONGEST_PATH and type(storage) is Storage:
         path = shortened(path, storage.layout, layout)
     return new_handle(storage, path, layout, dtype, writeable)
