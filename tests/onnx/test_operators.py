@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime as rt
-from support.onnx_models import assert_agrees, floats, parsed, reference
+from support.onnx_models import assert_agrees, floats, ints, parsed, reference
 
 
 def one_node(node, opset=19, dtype="float", rank=3, **constants):
@@ -54,6 +54,33 @@ def test_a_mean_in_float16_does_not_overflow():
 def test_mean_variance_normalization_keeps_its_dtype_and_its_digits(name, dtype):
     model = rt.onnx.load(one_node("MeanVarianceNormalization<axes = [0]>(x)", dtype=name, rank=1))
     np.testing.assert_array_equal(model(dtype([9992, 10008]))[0], dtype([-1, 1]), strict=True)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'zeros = Sub(x, x) y = ScatterElements<axis = 2, reduction = "add">(zeros, places, x)',
+        "column = Transpose<perm = [0, 2, 1]>(x) wide = Expand(column, square) y = Col2Im(wide, image, block)",
+    ],
+)
+def test_scattered_sums_in_half_precision_round_once(nodes, name):
+    dtype = pytest.importorskip("ml_dtypes").bfloat16 if name == "bfloat16" else np.float16
+    constants = {"places": np.zeros((1, 1, 3), np.int64), "square": ints(1, 3, 3), "image": ints(5), "block": ints(3)}
+    model = rt.onnx.load(parsed(f"({name}[1, 1, 3] x) => ({name}[1, 1, n] y) {{ {nodes} }}", **constants))
+    big = 256 if name == "bfloat16" else 2048  # adding 1 to it changes nothing
+    (y,) = model(np.array([[[big, 1, 1]]], dtype))
+    assert (y.dtype, float(y.max())) == (dtype, big + 2)
+
+
+def test_a_sample_outside_the_image_is_zero_whatever_is_at_the_edge():
+    model = rt.onnx.load(one_node("GridSample(x, grid)", rank=4, grid=np.float32([[[[5, 0], [-5, 0], [0, np.inf]]]])))
+    assert model(np.float32([[[[np.nan, np.inf]]]]))[0].tolist() == [[[[0, 0, 0]]]]
+
+
+def test_hardmax_of_nothing():
+    model = one_node("Hardmax(x)", rank=2)
+    assert_agrees(rt.onnx.load(model), reference(model), floats(2, 0))
 
 
 def test_a_real_signal_may_lack_its_last_axis():

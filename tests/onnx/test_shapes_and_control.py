@@ -133,6 +133,28 @@ def test_recurrent_layers_heed_lengths_in_both_directions(op):
     assert model.cache_info().traces == 2
 
 
+def test_a_sequence_may_have_no_steps():
+    graph = """(float[t, 1, 2] x, float[1, 1, 3] h) => (float[t, 1, 1, 3] y, float[1, 1, 3] last, float[t, 1, 2] z) {
+        y, last = GRU<hidden_size = 3>(x, w, r, , , h)
+        z = Scan<num_scan_inputs = 1, body = step (float[1, 2] row) => (float[1, 2] out) { out = Neg(row) }>(x)
+    }"""
+    model, h = rt.onnx.load(parsed(graph, w=floats(1, 9, 2), r=floats(1, 9, 3))), floats(1, 1, 3)
+    for steps in (0, 2, 3, 0):
+        y, last, z = model(x := floats(steps, 1, 2), h)
+        assert y.shape == (steps, 1, 1, 3)
+        np.testing.assert_array_equal(last, y[-1] if steps else h)
+        np.testing.assert_array_equal(z, -x, strict=True)
+
+
+def test_a_mapped_graph_sees_the_enclosing_one():
+    graph = """(float[n] x) => (float[m] y) {
+        negated = Neg(x) items = SequenceConstruct(x, negated)
+        all = SequenceMap<body = f (float[n] a, float[n] b) => (float[n] d) { c = Add(a, b) d = Mul(c, x) }>(items, x)
+        y = ConcatFromSequence<axis = 0>(all)
+    }"""
+    assert_agrees(*loaded(parsed(graph)), floats(3))
+
+
 def _pytorch_models():
     torch = pytest.importorskip("torch")
     nn, functional = torch.nn, torch.nn.functional

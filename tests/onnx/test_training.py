@@ -84,6 +84,34 @@ def test_settings_are_not_parameters():
     assert list(rt.onnx.load(parsed(graph, w=floats(4), **constants), training=True).parameters) == ["w"]
 
 
+def test_what_the_schemas_misjudge_is_a_parameter_or_not():
+    graph = "(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) { a = Upsample(x, scales) y = Mul(a, w) }"
+    proto = parsed(graph, 9, scales=np.float32([1, 1, 2, 2]), w=floats(4))
+    assert list(rt.onnx.load(proto, training=True).parameters) == ["w"]
+    graph = """(float[1, 1, 1] x) => (float[1, 1, 1, 1] y) {
+        a = LSTM<hidden_size = 1>(x, w, w, , , h, c) y = GridSample(a, grid)
+    }"""
+    weights = {"w": floats(1, 4, 1), "h": floats(1, 1, 1), "c": floats(1, 1, 1), "grid": np.float32([[[[0.2, 0.4]]]])}
+    model = rt.onnx.load(parsed(graph, **weights), training=True)
+    gradients = rt.grad(lambda: model(floats(1, 1, 1))[0].sum(), wrt=model.parameters)()
+    assert [name for name, gradient in gradients.items() if gradient.any()] == list(weights)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("ones, zeros, zeros, ones", "s, b, zeros, ones"), ("s, b, m, v", "b, s, m, v")]
+)
+def test_statistics_that_were_merged_with_other_tensors_are_each_layers_own(first, second):
+    graph = f"""(float[n, 2] x) => (float[n, 2] y) {{
+        a = BatchNormalization<momentum = 0.0>(x, {first}) y = BatchNormalization<momentum = 0.0>(a, {second})
+    }}"""
+    values = {"ones": [1, 1], "zeros": [0, 0], "m": [0, 0], "v": [1, 1], "s": [2, 3], "b": [4, 5]}
+    model = rt.onnx.load(parsed(graph, **{name: np.float32(x) for name, x in values.items()}), training=True)
+    x = floats(8, 2) * 3 + 5
+    (trained,) = model(x)  # without momentum, the statistics are now this batch's
+    np.testing.assert_allclose(model.infer(x)[0], trained, atol=1e-4)
+    assert len(model.buffers) == 4
+
+
 @plain_and_jitted
 def test_gradients_and_running_statistics_match_pytorch(wrapped):
     torch = pytest.importorskip("torch")

@@ -12,6 +12,7 @@ import onnx
 
 from opruntime.errors import at_line, user_line
 from opruntime.jit.differentiated import DifferentiatedTrace
+from opruntime.onnx.adapters.normalization import batch_norm_in_training
 from opruntime.onnx.adapters.shaping import identity
 from opruntime.onnx.body import Statistic
 from opruntime.onnx.files import TensorReader, dtype_for, read_model
@@ -156,10 +157,31 @@ class LoadedGraph:
                     self._body.steps.remove(step)
                 else:
                     roles[source] |= roles[copy]
+        names += self._separate_statistics(set(names), roles)
         floats = {name: constants[name] for name in names if constants[name].dtype.kind in "fV"}
         statistics = {name: array for name, array in floats.items() if roles[name] == {Role.STATISTIC} and array.ndim}
         weights = {name: x for name, x in floats.items() if name not in statistics and roles[name] != {Role.SETTING}}
         return _chosen(weights, trainable), statistics
+
+    def _separate_statistics(self, initializers: set[str], roles: Mapping[str, set[Role]]) -> list[str]:
+        """Copy each statistic that an optimizer merged with a weight or with another layer's. Gives the new names."""
+        owners: dict[str, Any] = {}
+        copies = []
+        for step in self._body.steps:
+            if step.function is not batch_norm_in_training or step.in_inference is None:
+                continue
+            inputs = list(step.inputs)
+            for position, kind in ((3, "running_mean"), (4, "running_var")):
+                name, owner = inputs[position], (kind, *step.inputs[1:])  # a layer that runs twice is one owner
+                if name in initializers and (
+                    roles[name] != {Role.STATISTIC} or owners.setdefault(name, owner) != owner
+                ):
+                    inputs[position] = copy = f"{step.outputs[0]}:{kind}"
+                    self._body.constants[copy] = self._body.constants[name]
+                    roles[copy].add(Role.STATISTIC)
+                    copies.append(copy)
+            step.inputs = step.in_inference.inputs = inputs
+        return copies
 
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Of the inputs that have no default, and of the outputs."""

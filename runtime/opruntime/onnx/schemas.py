@@ -34,6 +34,10 @@ _ROLES = {
     ("BatchNormalization", 4): Role.STATISTIC,
     ("Identity", 0): Role.COPY,
     ("Pow", 1): Role.SETTING,
+    ("Upsample", 1): Role.SETTING,
+    # The schemas call these not differentiable, but models do learn them.
+    **dict.fromkeys([("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)], Role.OPERAND),
+    **dict.fromkeys([("AffineGrid", 0), ("GridSample", 1), ("DFT", 0), ("STFT", 0)], Role.OPERAND),
 }
 
 
@@ -115,11 +119,9 @@ def function_versions(schema: Any, opset: int) -> list[int]:
 
 
 def type_of(item: Any) -> TypeProto:
-    """Of a tensor, a sequence of them, or an input that is absent."""
+    """Of a tensor, or of an input that is absent."""
     if item is None:
         return TypeProto()
-    if type(item) is list:
-        return onnx.helper.make_sequence_type_proto(type_of(next(iter(item), None)))
     return onnx.helper.make_tensor_type_proto(CODES[item.dtype], [n if type(n) is int else None for n in item.shape])
 
 

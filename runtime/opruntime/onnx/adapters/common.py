@@ -28,6 +28,11 @@ def along(x: Array, axis: int, key: Any) -> Array:
     return x[(*[slice(None)] * axis, key)]
 
 
+def row_at(x: Array, index: Any) -> Array:
+    """Zeros if there are no rows: a loop without iterations still traces one, for the shapes of its results."""
+    return x[index] if x.shape[0] else creation.zeros(x.shape[1:], x.dtype)
+
+
 def positions(shape: Any) -> list[Array]:
     """For each axis its indices, shaped to broadcast against the others."""
     return list(creation.indices(shape, sparse=True))

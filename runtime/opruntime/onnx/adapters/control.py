@@ -1,4 +1,4 @@
-"""If, Loop and Scan. A graph among the attributes arrives as a function from tensors to a list of them."""
+"""The ops that hold graphs. A graph among the attributes arrives as a function from tensors to a list of them."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.onnx.adapters.common import Array
+from opruntime.onnx.adapters.common import Array, row_at
 from opruntime.onnx.registry import register
 from opruntime.onnx.repetition import NOT_GENERAL, Iteration, repeat
 from opruntime.onnx.sizes import known, number
@@ -50,12 +50,20 @@ def scan(
         raise ValueError(f"the inputs of Scan have different lengths: {[x.shape[0] for x in rows]}")
 
     def iteration(index: Any, *values: Array) -> Iteration:
-        results = body(*values, *[x[index] for x in rows])
+        results = body(*values, *[row_at(x, index) for x in rows])
         return Iteration(results[: len(values)], results[len(values) :])
 
     last, collected = repeat(iteration, carried, rows[0].shape[0])
     ways = _ways(collected, scan_output_axes, scan_output_directions)
     return (*last, *[np.moveaxis(x[::step], 0, axis) for x, axis, step in ways])
+
+
+@register("SequenceMap")
+def sequence_map(*inputs: Any, body: Graph, output_count: int) -> tuple[list[Array], ...]:
+    """ONNX's function for it would cut `body` off from the tensors of the enclosing graph."""
+    sequences = [x if type(x) is list else [x] * len(inputs[0]) for x in inputs]
+    results = [body(*items) for items in zip(*sequences, strict=True)]
+    return tuple([result[output] for result in results] for output in range(output_count))
 
 
 def _ways(arrays: Any, axes: list[int] | None, directions: list[int] | None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opruntime.nn.resampling import laid_along
-from opruntime.onnx.adapters.common import Array, along, axis_in, positions
+from opruntime.onnx.adapters.common import Array, along, axis_in, positions, wide
 from opruntime.onnx.registry import register
 from opruntime.onnx.sizes import known, number
 from opruntime.ops.arrangement import creation
@@ -43,12 +43,13 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 
 
 def _scattered(x: Array, key: tuple[Array, ...], updates: Array, reduction: str = "none") -> Array:
-    result = x.copy()
     if reduction == "none":
+        result = x.copy()
         result[key] = updates
-    else:
-        _COMBINERS[reduction].at(result, key, updates)
-    return result
+        return result
+    result = wide(x).copy()
+    _COMBINERS[reduction].at(result, key, wide(updates))
+    return result.astype(x.dtype)
 
 
 @register("Scatter")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from opruntime.onnx.adapters import elementwise
-from opruntime.onnx.adapters.common import Array
+from opruntime.onnx.adapters.common import Array, row_at
 from opruntime.onnx.registry import register
 from opruntime.onnx.repetition import Iteration, repeat
 from opruntime.ops.arrangement import creation
@@ -85,7 +85,7 @@ def _through_time(cell: Any, projected: Array, initial: list[Array], lengths: Ar
 
     def iteration(index: Any, *states: Array) -> Iteration:
         time = index if step == 1 else count - 1 - index
-        updated = cell(projected[time], *states)
+        updated = cell(row_at(projected, time), *states)
         if lengths is None:
             return Iteration(updated, updated[:1])
         is_within = (time < lengths)[:, None]

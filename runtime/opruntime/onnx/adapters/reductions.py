@@ -89,6 +89,8 @@ register("CumProd")(_running(np.cumprod, 1))
 
 @register("Hardmax", since=13)
 def hardmax(x: Array, *, axis: int) -> Array:
+    if not x.size:
+        return x
     places = laid_along(creation.arange(x.shape[axis]), axis_in(axis, x.ndim), x.ndim)
     return (places == np.argmax(x, axis, keepdims=True)).astype(x.dtype)
 

@@ -166,13 +166,16 @@ def grid_sample(
             taps = [(np.rint(centres), np.ones_like(centres))]
         else:
             taps = _taps(centres, linear_kernel, 1) if mode.endswith("linear") else _taps(centres, cubic_kernel, 2)
-        if padding_mode == "zeros":
-            taps = [(place, np.where((place >= 0) & (place < size), weight, 0)) for place, weight in taps]
-        inside = partial(_within, size=size, padding=padding_mode, align_corners=align_corners)
-        choices.append([(inside(np.nan_to_num(place)).astype(np.int64), weight) for place, weight in taps])
+        choices.append(taps)
     images, pixels = positions(grid.shape[:-1])[0], np.moveaxis(x, 1, -1)
-    terms = [
-        pixels[(images, *[place for place, _ in corner])] * reduce(np.multiply, [w for _, w in corner])[..., None]
-        for corner in itertools.product(*choices)
-    ]
+    within = partial(_within, padding=padding_mode, align_corners=align_corners)
+    terms = []
+    for corner in itertools.product(*choices):
+        places = [(place, size) for (place, _), size in zip(corner, x.shape[2:], strict=True)]
+        found = pixels[(images, *[within(np.nan_to_num(place), size).astype(np.int64) for place, size in places])]
+        weight = reduce(np.multiply, [weight for _, weight in corner])[..., None]
+        if padding_mode == "zeros":  # a zero weight alone would let an infinity or a NaN at the edge through
+            is_inside = reduce(np.logical_and, [(place >= 0) & (place < size) for place, size in places])[..., None]
+            found, weight = np.where(is_inside, found, 0), np.where(is_inside, weight, 0)
+        terms.append(found * weight)
     return np.moveaxis(reduce(np.add, terms), -1, 1).astype(x.dtype)

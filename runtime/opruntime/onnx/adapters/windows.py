@@ -157,8 +157,10 @@ def columns_to_image(
     gaps, steps = geometry["dilations"], geometry["strides"]
     counts = [(padded[axis] - (window[axis] - 1) * gaps[axis] - 1) // steps[axis] + 1 for axis in range(rank)]
     planes = (x.shape[0], x.shape[1] // math.prod(window))
-    grid, image = positions([*window, *counts]), creation.zeros([*planes, *padded], x.dtype)
+    columns = wide(x).reshape(*planes, *window, *counts)
+    grid, image = positions([*window, *counts]), creation.zeros([*planes, *padded], columns.dtype)
     places = [grid[axis] * gaps[axis] + grid[rank + axis] * steps[axis] for axis in range(rank)]
     key: Any = (..., *places)
-    np.add.at(image, key, x.reshape(*planes, *window, *counts))
-    return image[(..., *[slice(pair[0], pair[0] + size) for size, pair in zip(sizes, geometry["pads"], strict=True)])]
+    np.add.at(image, key, columns)
+    inner = [slice(pair[0], pair[0] + size) for size, pair in zip(sizes, geometry["pads"], strict=True)]
+    return image[(..., *inner)].astype(x.dtype)
