@@ -72,6 +72,14 @@ def test_what_a_mask_leaves_out_has_no_part_in_the_gradient(reduce, device):
     assert not needs_host(gradient, *arguments)
 
 
+def test_logsumexp_of_an_empty_selection_has_a_gradient(device):
+    logsumexp = pytest.importorskip("scipy.special").logsumexp
+    gradient = rt.jit(rt.grad(lambda x: np.logaddexp(logsumexp(x[x > 0]), 0)), strict=True)
+    for x in samples(5):
+        weights = np.exp(x) * (x > 0)
+        assert_same(to_host(gradient(to_device(x, device))), weights / (weights.sum() + 1))
+
+
 def test_masks_in_a_scan_and_in_its_gradient(device):
     def total(x):
         return rt.scan(lambda carry, row: (carry / 2 + np.log(row[row > 0]).sum(), None), x[0, 0] * 0, x)[0]

@@ -7,9 +7,10 @@ import numpy as np
 
 from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
-from opruntime.ir.symbolic import Size
+from opruntime.ir.symbolic import Shape, Size
 from opruntime.ops.arrangement.repeating import order_kept_by
 from opruntime.ops.conversion import converted
+from opruntime.ops.operands import DType
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import progression
 from opruntime.ops.selection.taking import in_range, taken
@@ -33,14 +34,19 @@ def _with_sides(x: Value, axis: int, before: Value, after: Value) -> Value:
     return concatenate([part for part in (before, x, after) if part is x or part.shape[axis] != 0], axis)
 
 
+def _filler(constant: Any, dtype: DType, shape: Shape) -> Value:
+    """NumPy assigns it as a scalar of its own, which has to fit a signed integer but wraps around an unsigned one."""
+    return broadcast_to(converted(as_tensor(constant) if dtype.kind == "u" else constant, dtype), shape)
+
+
 def _with_constants(x: Value, widths: list[tuple[Size, ...]], constants: Any) -> Value:
     if not is_sequence(constants):
         shape = tuple([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
         inside = (tuple([before for before, _ in widths]), (1,) * x.ndim, x.shape)
-        return update(broadcast_to(converted(as_tensor(constants), x.dtype), shape), ((SLICE, inside),), x)
+        return update(_filler(constants, x.dtype, shape), ((SLICE, inside),), x)
     for axis, (pair, fills) in enumerate(zip(widths, _pairs(constants, x.ndim), strict=True)):
         sides = zip(pair, fills, strict=True)
-        x = _with_sides(x, axis, *[broadcast_to(converted(v, x.dtype), replaced(x.shape, axis, n)) for n, v in sides])
+        x = _with_sides(x, axis, *[_filler(v, x.dtype, replaced(x.shape, axis, n)) for n, v in sides])
     return x
 
 

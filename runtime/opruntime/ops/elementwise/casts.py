@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ops.conversion import asarray
 from opruntime.ops.elementwise.ufuncs import call
@@ -58,6 +59,8 @@ def _part(tensor: Tensor, of_value: Callable[[Value], Value], of_array: Callable
 
 @implements(method="view")
 def reinterpreted(x: Tensor, dtype: Any = None, type: Any = None) -> Tensor:
+    if type not in (None, np.ndarray):
+        raise trace_error(f"A Tensor cannot be viewed as {type!r}", "Take that view outside the step.")
     if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x._dtype:
         return x if x._is_scalar else x[...]
     dtype, shape = np.dtype(dtype), x._layout.shape

@@ -63,7 +63,7 @@ def _unary(ufunc: np.ufunc) -> Method:
 
 def _equality(ufunc: np.ufunc) -> Method:
     def method(self: Tensor, other: Any) -> Any:
-        if other is None or type(other) is str:
+        if other is None or type(other) in (str, bytes):
             return elementwise_result(full(self._layout.shape, ufunc is np.not_equal, BOOL), self)
         return call(ufunc, self, other) if _is_operand(other) else NotImplemented
 

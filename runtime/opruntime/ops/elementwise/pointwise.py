@@ -170,7 +170,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
     if copy or x._is_scalar:
         return wrap(value, scalar=True, order=memory_order("K", x.ndim, x._layout))
     write(x, value)
-    return x
+    return x if x.ndim else x[()]
 
 
 @implements(np.isclose)

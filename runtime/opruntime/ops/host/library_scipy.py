@@ -11,16 +11,17 @@ from opruntime.ops.operands import result_order
 from opruntime.ops.registry import NoNativeRule
 from opruntime.primitives.dispatch import apply
 from opruntime.primitives.views import STOP_GRADIENT
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import as_tensor, read, wrap
 
 
-def _shifted(x: Any, axis: Any, *, finite_only: bool) -> tuple[Any, Any]:
+def _shifted(x: Any, axis: Any, *, finite_only: bool, **options: Any) -> tuple[Any, Any]:
     """`x` less its maximum, and that maximum."""
     x = as_tensor(x)
     if x.dtype.kind != "f" or not x.ndim or 0 in read(x).shape:
         raise NoNativeRule
     fixed = wrap(apply(STOP_GRADIENT, (read(x),)), order=result_order(x._layout.shape, [x]))
-    top = np.max(fixed, axis=axis, keepdims=True)
+    top = np.max(fixed, axis=axis, keepdims=True, **options)
     if finite_only:
         top = np.where(np.isfinite(top), top, 0)
     return x - top, top
@@ -39,7 +40,8 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
 def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     if b is not None or return_sign:
         raise NoNativeRule
-    shifted, top = _shifted(a, axis, finite_only=True)
+    if_empty = {"initial": -np.inf} if any(map(is_late, as_tensor(a)._layout.shape)) else {}  # as `a[mask]` may be
+    shifted, top = _shifted(a, axis, finite_only=True, **if_empty)
     total = np.sum(np.exp(shifted), axis=axis, keepdims=keepdims)
     return np.log(total) + (top if keepdims else np.squeeze(top, axis))
 

@@ -269,4 +269,11 @@ class Flat(Overrides):
         _write_back(line, self.base)
 
 
+def _flat_comparison(name: str) -> Any:
+    return lambda self, other: getattr(operator, name)(self.copy(), other.copy() if type(other) is Flat else other)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Flat, f"__{_name}__", _flat_comparison(_name))
+
 Tensor.flat = property(Flat, lambda tensor, value: Flat(tensor).__setitem__(..., value))  # type: ignore[attr-defined]

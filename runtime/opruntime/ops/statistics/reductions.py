@@ -27,7 +27,7 @@ from opruntime.ops.operands import (
 )
 from opruntime.ops.registry import NoNativeRule, implements, ufunc_method
 from opruntime.ops.selection.masks import before_selection, flat
-from opruntime.ops.shape_arguments import one_axis, replaced
+from opruntime.ops.shape_arguments import check_cast, one_axis, replaced
 from opruntime.primitives import elementwise as ew
 from opruntime.primitives.composites import FIND_EXTREME, first_extreme
 from opruntime.primitives.dispatch import apply
@@ -138,7 +138,8 @@ def _reducer(ufunc: np.ufunc, dtype: DType) -> tuple[Callable[[Value, Axes], Val
         return _parity, False
     if ufunc in (np.fmax, np.fmin) and dtype.kind != "c":
         combine = "maximum" if ufunc is np.fmax else "minimum"
-        return partial(_extreme_of_numbers, combine), extreme_identity(combine, dtype)
+        ignored = math.nan if dtype.kind == "f" else extreme_identity(combine, dtype)
+        return partial(_extreme_of_numbers, combine), ignored
     combine = combine_for(ufunc, dtype)
     return partial(reduce, combine), extreme_identity(combine, dtype) if ufunc.identity is None else ufunc.identity
 
@@ -220,6 +221,8 @@ def position_of_extreme(combine: str, a: Any, axis: Any = None, out: Any = None,
     if x._dtype.kind == "c":
         raise NoNativeRule
     axes = reduction_axes(x, axis if axis is None or type(axis) is int else one_axis(axis, x.ndim))
+    if out is not None:
+        check_cast(as_target(out)._dtype, INDEX, "safe")
     value = value_as(x, widened(x._dtype))
     count = size_along(value.shape, axes)
     require_elements(count, f"attempt to get arg{combine[:3]} of an empty sequence")
