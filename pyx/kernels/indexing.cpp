@@ -1,41 +1,28 @@
 // scatter, true_positions, and filling and copying bytes. A gather is a step of a loop: see loop_copies.cpp.
 #include "elements.h"
+#include "strided.h"
 #include "threads.h"
 
 namespace {
 
+using strided::Axis;
+using strided::Index;
 using threads::Range;
 
 constexpr double kNanosecondsPerByte = 0.04, kNanosecondsPerSlice = 2, kNanosecondsPerElement = 0.6;
 
 // The slices of `x` that `count` tuples of indices pick, and the row-major array `dense` of them all,
 // or of just one if that serves for each.
-// Strides are in bytes. A slice has at least one axis, and its last is called a run.
 struct Selection {
-    struct Index {
-        int64_t values, stride;
-
-        int64_t offset(int64_t slice) const { return pointer<const int64_t>(values)[slice] * stride; }
-    };
-    struct Axis {
-        int64_t size, stride;
-    };
-
     int64_t x, dense, has_one_slice, itemsize, count, index_count, rank;
 
     const Index* indices() const { return reinterpret_cast<const Index*>(this + 1); }
-    const Axis* axes() const { return reinterpret_cast<const Axis*>(indices() + index_count); }
-    Axis run() const { return axes()[rank - 1]; }
-
-    int64_t runs_per_slice() const {
-        int64_t runs = 1;
-        for (int64_t axis = 0; axis < rank - 1; ++axis) runs *= axes()[axis].size;
-        return runs;
-    }
+    strided::Axes axes() const { return {reinterpret_cast<const Axis*>(indices() + index_count), rank}; }
+    Axis run() const { return axes().run(); }
 
     double nanoseconds() const {
         if (picks_elements()) return count * kNanosecondsPerElement;
-        return double(count) * runs_per_slice() * (kNanosecondsPerSlice + run().size * itemsize * kNanosecondsPerByte);
+        return double(count) * axes().runs() * (kNanosecondsPerSlice + run().size * itemsize * kNanosecondsPerByte);
     }
 
     bool picks_elements() const { return rank == 1 && run().size == 1; }
@@ -58,7 +45,7 @@ struct Selection {
     // Calls visit(place in x, place in dense) for the runs of each slice, from column `first` on.
     template <class Visit>
     OPRUNTIME_INLINE void for_each_run(int64_t first, const Visit& visit) const {
-        const int64_t runs = runs_per_slice(), run_bytes = run().size * itemsize;
+        const int64_t runs = axes().runs(), run_bytes = run().size * itemsize;
         char* const start = pointer<char>(x) + first * run().stride;
         const int64_t slice_bytes = has_one_slice ? 0 : runs * run_bytes;
         char* const first_slice = pointer<char>(dense) + first * itemsize;
@@ -75,13 +62,9 @@ struct Selection {
 
 private:
     __attribute__((noinline)) int64_t further_offset(int64_t slice, int64_t run_number) const {
-        int64_t offset = 0;
+        int64_t offset = axes().offset_of(run_number);
         for (int64_t axis = 1; axis < index_count; ++axis) offset += indices()[axis].offset(slice);
-        for (int64_t axis = rank - 2; axis > 0; --axis) {
-            offset += run_number % axes()[axis].size * axes()[axis].stride;
-            run_number /= axes()[axis].size;
-        }
-        return offset + run_number * axes()[0].stride;
+        return offset;
     }
 };
 

@@ -2,57 +2,34 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "abi.h"
+#include "strided.h"
 
 namespace {
+
+using strided::Axis;
 
 // An entry takes about as long to make as this many bytes take to copy: within the caches, and to fresh pages.
 constexpr int64_t kEntryCost = 2048, kEntryCostIfLarge = 128, kLargeBytes = 16 << 20;
 // Once the entries cost this fraction of the array, one more saves all of it.
 constexpr int64_t kFraction = 4;
 
-struct Axis {
-    int64_t size, stride;  // in bytes
-};
-
-// Elements of the array. There is at least one axis, and the last is called a run.
+// Elements of the array. Their axes follow.
 struct Region {
     int64_t start, rank;
 
-    const Axis* axes() const { return reinterpret_cast<const Axis*>(this + 1); }
-    const int64_t* end() const { return reinterpret_cast<const int64_t*>(axes() + rank); }
-    Axis run() const { return axes()[rank - 1]; }
-
-    int64_t runs() const {
-        int64_t count = 1;
-        for (int64_t axis = 0; axis < rank - 1; ++axis) count *= axes()[axis].size;
-        return count;
-    }
-
-    int64_t offset_of(int64_t run) const {
-        int64_t offset = 0;
-        for (int64_t axis = rank - 2; axis >= 0; --axis) {
-            offset += run % axes()[axis].size * axes()[axis].stride;
-            run /= axes()[axis].size;
-        }
-        return offset;
-    }
+    strided::Axes axes() const { return {reinterpret_cast<const Axis*>(this + 1), rank}; }
+    const int64_t* end() const { return reinterpret_cast<const int64_t*>(axes().items + rank); }
+    Axis run() const { return axes().run(); }
 };
 
 // The region is taken at `count` offsets, each of which is a sum over the indices, as in a scatter.
 struct Picks {
-    struct Index {
-        int64_t values, stride;
-    };
-
     int64_t count, index_count;
 
     int64_t offset_of(int64_t pick) const {
-        const Index* indices = reinterpret_cast<const Index*>(this + 1);
+        const auto* indices = reinterpret_cast<const strided::Index*>(this + 1);
         int64_t offset = 0;
-        for (int64_t axis = 0; axis < index_count; ++axis) {
-            offset += pointer<const int64_t>(indices[axis].values)[pick] * indices[axis].stride;
-        }
+        for (int64_t axis = 0; axis < index_count; ++axis) offset += indices[axis].offset(pick);
         return offset;
     }
 };
@@ -83,13 +60,13 @@ struct Journal {
     Entry* last;
 
     int add(const Region& region, const Picks& picks, int64_t itemsize) {
-        const int64_t runs = region.runs(), count = runs * picks.count;
+        const int64_t runs = region.axes().runs(), count = runs * picks.count;
         void* memory = std::malloc(sizeof(Entry) + count * (sizeof(char*) + region.run().size * itemsize));
         if (memory == nullptr) return kOutOfMemory;
         *static_cast<Entry*>(memory) = {last, itemsize, count, region.run()};
         last = static_cast<Entry*>(memory);
         for (int64_t number = 0; number < count; ++number) {
-            const int64_t offset = picks.offset_of(number / runs) + region.offset_of(number % runs);
+            const int64_t offset = picks.offset_of(number / runs) + region.axes().offset_of(number % runs);
             last->places()[number] = pointer<char>(region.start + offset);
         }
         last->for_each_piece([](const char* place, char* kept, int64_t bytes) { std::memcpy(kept, place, bytes); });
@@ -118,9 +95,9 @@ OPRUNTIME_KERNEL(journal_save) {
     const Region& whole = *reinterpret_cast<const Region*>(words + 2);
     const Region& part = *reinterpret_cast<const Region*>(whole.end());
     const Picks& picks = *reinterpret_cast<const Picks*>(part.end());
-    const int64_t runs = part.runs() * picks.count;
+    const int64_t runs = part.axes().runs() * picks.count;
     if (runs * part.run().size == 0) return kDone;
-    const int64_t bytes = whole.runs() * whole.run().size * itemsize;
+    const int64_t bytes = whole.axes().runs() * whole.run().size * itemsize;
     journal.cost += bytes < kLargeBytes ? kEntryCost : kEntryCostIfLarge;
     journal.cost += runs * (sizeof(char*) + part.run().size * itemsize);
     if (kFraction * journal.cost < bytes) return journal.add(part, picks, itemsize);

@@ -1,5 +1,4 @@
 // argsort and searchsorted. Both compare keys whose plain order is NumPy's order of the values.
-#include <atomic>
 #include <cstdlib>
 #include <limits>
 #include <tuple>
@@ -146,11 +145,9 @@ OPRUNTIME_KERNEL(argsort) {
     if (job.length == 0) return kDone;
     const int64_t tasks = std::min<int64_t>(job.rows, threads::worthwhile(15.0 * job.rows * job.length));
     return elements::visit(job.type, [&](auto value) {
-        std::atomic<Outcome> outcome{kDone};
-        threads::parallel_for(tasks, [&](int64_t task) {
-            if (!sort_rows<decltype(value)>(job, threads::share(job.rows, task, tasks))) outcome = kOutOfMemory;
+        return threads::run_tasks(tasks, [&](int64_t task) {
+            return sort_rows<decltype(value)>(job, threads::share(job.rows, task, tasks));
         });
-        return outcome.load();
     });
 }
 
