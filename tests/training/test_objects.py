@@ -109,6 +109,31 @@ def test_second_order_and_tensors(transform):
     )().factor.tolist() == [6]
 
 
+class Tanh:
+    def __call__(self, x):
+        self.y = np.tanh(x)
+        return self.y
+
+
+class Caching:
+    def __init__(self):
+        self.cache, self.seen, self.activation, self.w = {}, [], Tanh(), np.ones(3)
+
+    def __call__(self, x):
+        self.cache["z"] = x @ self.w
+        self.seen.append(self.cache["z"])
+        return self.activation(self.cache["z"]).sum()
+
+
+@plain_and_jitted
+def test_parts_that_hold_no_array_until_the_forward_pass(transform):
+    net, gradient = Caching(), transform(rt.grad(lambda net, x: net(x)))
+    for calls in (1, 2, 3):
+        np.testing.assert_allclose(gradient(net, X).w, X.T @ np.cosh(X.sum(1)) ** -2)
+        assert len(net.seen) == calls
+        np.testing.assert_allclose([net.cache["z"], net.seen[-1], np.arctanh(net.activation.y)], [X.sum(1)] * 3)
+
+
 def test_a_way_around_the_gradient_is_refused():
     net = Net()
     with pytest.raises(ValueError, match="by another name"):

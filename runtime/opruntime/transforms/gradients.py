@@ -65,7 +65,7 @@ class Forward:
             _refuse_objects_without_parameters(self.inputs)
         twins = []
         if self.optional:  # the function may change the objects, and the gradient is for what they were
-            self.inputs = [models.map_leaves(lambda leaf: leaf, tree) for tree in self.inputs]
+            self.inputs = list(map(_without_settings, self.inputs))
             twins = [Twins(arguments[at], given[at], partial(_spelled, self.function, at)) for at in positions]
         self.sources += peers
         with self._among_threads():
@@ -103,7 +103,7 @@ class Forward:
             if not self.sources:
                 _refuse_objects_without_parameters(wrt)
             if self.optional:
-                self.inputs = [models.map_leaves(lambda leaf: leaf, wrt)]
+                self.inputs = [_without_settings(wrt)]
             return self._run(arguments, keywords)
 
     def _run(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -172,6 +172,11 @@ def is_differentiated(path: tuple[Any, ...], leaf: Any) -> bool:
     if models.is_inside_object(path):
         return models.is_parameter(leaf)
     return type(leaf) is np.ndarray or not (leaf is None or models.is_object(leaf))
+
+
+def _without_settings(tree: Any) -> Any:
+    """A copy that the function cannot change: it may put arrays into a dict or a layer that has none yet."""
+    return models.map_with_paths(lambda path, leaf: None if models.is_setting(path, leaf) else leaf, tree)
 
 
 def _refuse_objects_without_parameters(tree: Any) -> None:
