@@ -217,6 +217,69 @@ def test_a_counter_is_refused(path):
         rt.onnx.export(counting.step, sample(2), path)
 
 
+class Stateful:
+    calls = 0
+
+    def __init__(self):
+        self.is_on, self.total, self.table, self.seen, self.window = True, None, {}, [], [np.zeros(2)]
+        self.rows = [None]
+
+    def counts_from_its_class(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    def alternates(self, x):
+        self.is_on = not self.is_on
+        return x if self.is_on else -x
+
+    def starts_from_none(self, x):
+        self.total = x if self.total is None else self.total + x
+        return self.total
+
+    def adds_a_key(self, x):
+        self.table["total"] = self.table.get("total", 0) + x
+        return self.table["total"]
+
+    def keeps_every_input(self, x):
+        self.seen.append(x)
+        return np.concatenate(self.seen)
+
+    def slides(self, x):
+        self.window.append(x)
+        return self.window.pop(0) + x
+
+    def leaves_nothing_that_it_reads(self, x):
+        was_on, self.is_on = self.is_on, False
+        self.window.append(x * 2)
+        self.seen.append(x)
+        self.total = self.window.pop() + self.is_on
+        self.is_on, self.rows[0] = was_on, x
+        return self.total
+
+
+@pytest.mark.parametrize(
+    "name", ["counts_from_its_class", "alternates", "starts_from_none", "adds_a_key", "keeps_every_input", "slides"]
+)
+def test_state_that_the_next_call_would_read_is_refused(path, name):
+    with pytest.raises(rt.TraceError, match="reads and changes"):
+        rt.onnx.export(getattr(Stateful(), name), sample(2), path)
+
+
+def test_state_that_is_put_back_or_never_read_is_no_obstacle(exported):
+    step = Stateful().leaves_nothing_that_it_reads
+    agrees(exported(step, sample(2)), step, sample(5))
+
+
+def test_the_gradient_of_a_model_that_keeps_its_input(exported):
+    net = Net()
+    net.last_input = None
+
+    def slope(x):
+        return rt.grad(lambda net: net(x).sum())(net).W
+
+    agrees(exported(slope, sample(2, 4)), slope, sample(5, 4))
+
+
 def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("no space left")
@@ -236,10 +299,9 @@ def test_large_weights_go_to_a_file_beside_the_model(exported, path, monkeypatch
     agrees(model, lambda x: x @ first @ second, sample(5, 33))
 
 
-def test_a_python_branch_on_a_value_is_refused(tmp_path):
-    pytest.importorskip("onnx.backend")
+def test_a_python_branch_on_a_value_is_refused(path):
     with pytest.raises(rt.TraceError, match=r"Python reads a value.*test_export\.py"):
-        rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), tmp_path / "model.onnx")
+        rt.onnx.export(lambda x: x + 1 if x[0] > 0 else x, (np.ones(2),), path)
 
 
 def test_a_timeout_is_no_reason_to_trace_again(monkeypatch, path):

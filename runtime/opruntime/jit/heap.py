@@ -1,7 +1,7 @@
 """What a block reads from the containers outside it, and what it stores there. No store happens until its finish."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from copy import copy
 from typing import Any
 
@@ -41,6 +41,10 @@ def _is_vague(key: Any) -> bool:
 def _identity(key: Any) -> Hashable:
     """Comparing a run-time number would add a guard."""
     return key.expr if type(key) is Symbolic else tuple(map(_identity, key)) if type(key) is tuple else key
+
+
+def _stands_for(item: Any, place: Any) -> bool:
+    return type(place) is Place and any(item is form for form in (place, place.shown, place.value))
 
 
 class Heap:
@@ -200,6 +204,23 @@ class Heap:
         self._writers.setdefault(key, set()).add(owner)
         self._written[owner] = None
         return contents
+
+    def changed_reads(self) -> Iterator[tuple[str, Any]]:
+        """The name and old value of what the block has read and then changed, so that the next call would differ."""
+        for owner, contents in self._contents.items():
+            if contents.found and contents.rewritten is not None:
+                before = [contents.found.get(index) for index in range(list.__len__(owner.value))]
+                if len(before) != len(contents.rewritten) or not all(map(_stands_for, contents.rewritten, before)):
+                    yield owner.name, owner.value
+            elif contents.found and (contents.appended or contents.is_blurred):
+                yield owner.name, owner.value
+            for key, operands in contents.stored.items():
+                if (found := contents.found.get(key)) is ABSENT and operands[-1] is not ABSENT:
+                    yield f"{key!r} in {owner.name}", ABSENT
+                elif type(found) is Place and not _stands_for(operands[-1], found):
+                    is_unused = found.shown is ABSENT and isinstance(owner.value, list | deque)  # but by the store
+                    if not is_unused:
+                        yield found.name, found.value
 
     def tell_apart(self, place: Place) -> None:
         """The block relies on this object being none of the others of which that is said."""

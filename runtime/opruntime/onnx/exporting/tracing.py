@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime import trees
+from opruntime import models, trees
 from opruntime.backends import clusters, device_of
 from opruntime.errors import at_line, is_from_signal, trace_error
 from opruntime.ir.graph import Graph, Value
@@ -155,6 +155,9 @@ def _attempt(call: _Call, dimensions: Dimensions, t: CallTracer) -> Traced:
     _add_weights(traced, trace, set(map(id, replaced)))
     if any(type(before) in (int, float) for before in replaced):
         traced.refusals.append("it changes a Python number on each call; pass that in and return the new value instead")
+    for name in _changed_settings(t):
+        remedy = "pass that in and return the new value instead, or fill a cache by one call before the export"
+        traced.refusals.append(f"it reads and changes {name}; {remedy}")
     for line in dict.fromkeys(trace.lines_that_read):
         traced.refusals.append(at_line("Python reads a value that it computes; write np.where or rt.cond", line))
     if t.generators:
@@ -186,6 +189,13 @@ def _add_weights(traced: Traced, trace: BlockTrace, replaced: set[int]) -> None:
                 traced.refusals.append(f"it reads and changes {name}; pass that in and return the new value instead")
 
 
+def _changed_settings(t: CallTracer) -> list[str]:
+    """The state other than arrays that the function reads and then changes."""
+    if any(type(item) is Place and models.is_object(item.value) for _, item in t.originals.values()):
+        return []  # a transform reads all that an object holds, whether or not a result depends on it
+    return [name for name, before in t.heap.changed_reads() if not (is_array(before) or is_tensor(before))]
+
+
 def _changed_memory(trace: BlockTrace) -> set[Value]:
     """The hidden arrays that are written, and those that share memory with one, whose readers would miss the write."""
     values = list(trace.sources)
@@ -215,6 +225,6 @@ def _replaced(owner: Any, *operands: Any) -> Any:
     owner = owner.value if type(owner) is Place else owner
     if type(owner) is CellType:
         return owner.cell_contents if owner != CellType() else ABSENT
-    if len(operands) < 2:
+    if len(operands) < 2 or type(operands[0]) is slice:
         return owner
     return vars(owner).get(operands[0], ABSENT) if isinstance(owner, type) else item_of(owner, operands[0])
