@@ -3,6 +3,7 @@
 import gc
 import importlib
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -71,6 +72,12 @@ def small_collections():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def faults_are_errors():
+    """Even in a test that lets its step run as plain Python."""
+    warnings.filterwarnings("error", ".*a fault in opruntime")
+
+
 @pytest.fixture
 def cuda(request):
     """The `cupy` module, real or simulated, for a test that needs a GPU."""
@@ -93,10 +100,12 @@ def download():
     hub = pytest.importorskip("huggingface_hub")
 
     def path_of(repository, name):
-        try:
-            return hub.hf_hub_download(repository, name)
-        except hub.errors.LocalEntryNotFoundError:
-            pytest.skip(f"needs the network, to download {repository}")
+        if not hub.try_to_load_from_cache(repository, name):
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))  # a download would keep on trying
+            except Exception as error:
+                pytest.skip(f"needs the network, to download {repository}: {error}")
+        return hub.hf_hub_download(repository, name)
 
     return path_of
 
