@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opruntime as rt
 from support.random_programs import ERRORS, RandomProgram
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*traced")
+pytestmark = pytest.mark.filterwarnings("ignore:.*it has been traced")
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 5))
 WITHOUT_GRADIENTS = ("eigh",)  # of a matrix that is not symmetric, of which it reads one triangle

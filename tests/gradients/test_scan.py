@@ -186,10 +186,10 @@ def test_gradients_on_the_gpu(cuda):
 
 
 def test_a_third_derivative():
-    def cube(x):
+    def fifth_power(x):
         return rt.scan(lambda c, _: (c * x, None), x, None, length=4)[0]
 
-    assert rt.jit(rt.grad(rt.grad(rt.grad(cube))), strict=True)(np.float64(2)) == 5 * 4 * 3 * 2**2
+    assert rt.jit(rt.grad(rt.grad(rt.grad(fifth_power))), strict=True)(np.float64(2)) == 5 * 4 * 3 * 2**2
 
 
 def test_a_carry_that_the_loss_ignores_brings_no_nan(strictly):

@@ -166,17 +166,13 @@ def test_the_example(device):
     assert losses[-1] < losses[0] / 10
 
 
-def _same(x):
-    return x.shape, x.dtype
-
-
 def test_state_that_an_ops_functions_read_is_live():
     class Settings:
         def gradient(self, cotangent, out, x):
             return cotangent * self.slope
 
     settings = Settings()
-    op = rt.define_op("scaled", _same, cpu=lambda x: x * settings.scale, gradient=settings.gradient)
+    op = rt.define_op("scaled", same, cpu=lambda x: x * settings.scale, gradient=settings.gradient)
     f = rt.jit(rt.value_and_grad(lambda x: op(x).sum()))
     for settings.scale, settings.slope in [(1.0, 1.0), (2.0, 1.0), (3.0, 5.0), (4.0, 6.0)]:
         assert_same(f(np.ones(1)), (np.float64(settings.scale), np.full(1, settings.slope)))
@@ -192,12 +188,12 @@ def test_state_that_an_ops_functions_read_is_live():
 )
 def test_a_python_kernel_reads_what_the_step_has_changed(change):
     state = SimpleNamespace(t=1, w=np.ones(3), table={"k": 1})
-    op = rt.define_op("scaled", _same, cpu=lambda x: x * state.t * state.w * state.table["k"])
+    op = rt.define_op("scaled", same, cpu=lambda x: x * state.t * state.w * state.table["k"])
     f = rt.jit(lambda x: (change(state), op(x))[1], strict=True)
     for _ in range(3):
         assert f(np.ones(3))[0] == state.t * state.w[0] * state.table["k"] > 1
 
 
 def test_a_python_kernel_may_close_over_a_scalar():
-    f = rt.jit(lambda x, t: rt.define_op("scaled", _same, cpu=lambda x: x * t)(x))
+    f = rt.jit(lambda x, t: rt.define_op("scaled", same, cpu=lambda x: x * t)(x))
     assert [f(np.ones(1), t)[0] for t in (1.0, 2.0, 3.0)] == [1, 2, 3]

@@ -309,8 +309,10 @@ def test_threads_never_get_the_same_numbers():
 
     with ThreadPoolExecutor(1) as pool:
         others = pool.submit(plainly)
-        ours = np.concatenate([step()[0] for _ in range(200)])
-        done.set()
+        try:
+            ours = np.concatenate([step()[0] for _ in range(200)])
+        finally:
+            done.set()  # or a failure would wait for the pool for ever
     assert kernels_in(step)
     assert not set(ours) & set(others.result())
 

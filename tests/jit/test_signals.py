@@ -13,6 +13,15 @@ import pytest
 import opruntime as rt
 
 X = np.ones(3)
+WEAK = ("weakref", "_weakrefset")  # the modules of the weak containers' callbacks
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """One may come at any allocation, and Python itself drops what is raised in the callbacks that it runs."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=[KeyboardInterrupt, TimeoutError])
@@ -67,7 +76,7 @@ def signal_at_call(index, also=None):
 
     def profile(frame, event, argument):
         # Python itself drops what is raised in a finaliser.
-        may_finalise = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") == "weakref"
+        may_finalise = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals.get("__name__") in WEAK
         if event in ("call", also) and not may_finalise and next(calls) == index:
             sys.setprofile(None)
             sent.append(frame.f_code.co_qualname)
@@ -82,7 +91,6 @@ def signal_at_call(index, also=None):
 @pytest.mark.parametrize("step", [one_block, several_blocks])
 def test_at_any_moment_of_a_trace_or_a_run(step, earlier_calls, replay, error):
     rt.jit(step)(fresh_state(), X)  # loads what a first trace loads
-    gc.collect()  # or the signal may come in a finaliser of what an earlier test left
     for index in itertools.accumulate(itertools.count(), lambda index, _: index + 1 + index // 8):
         f, state, raised = rt.jit(step, replay=replay), fresh_state(), []
         for _ in range(earlier_calls):
@@ -102,6 +110,7 @@ def test_at_any_moment_of_a_trace_or_a_run(step, earlier_calls, replay, error):
         for _ in range(6):
             f(state, X)
         assert progress(state) == [6] * 4 and f.cache_info().hits >= 3
+    assert index > 0 or earlier_calls > 1  # a replay may enter no Python function
 
 
 def test_at_every_call_of_a_walk_in_python(error):

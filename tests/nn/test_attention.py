@@ -9,7 +9,7 @@ from opruntime.backends import get_device
 from support.arrays import to_device, to_host
 from support.layers import check, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")
 BOTH = ["attention", "attention_gradient"]
 
 
