@@ -84,15 +84,18 @@ def test_settings_are_not_parameters():
     assert list(rt.onnx.load(parsed(graph, w=floats(4), **constants), training=True).parameters) == ["w"]
 
 
-def test_what_the_schemas_misjudge_is_a_parameter_or_not():
+def test_scales_initial_states_and_grids_train_only_when_named():
     graph = "(float[1, 1, 2, 2] x) => (float[1, 1, 4, 4] y) { a = Upsample(x, scales) y = Mul(a, w) }"
     proto = parsed(graph, 9, scales=np.float32([1, 1, 2, 2]), w=floats(4))
     assert list(rt.onnx.load(proto, training=True).parameters) == ["w"]
+    model = rt.onnx.load(proto, training=True, trainable=["*", "scales"])
+    assert list(model.parameters) == ["scales", "w"] and model(floats(1, 1, 2, 2))[0].shape == (1, 1, 4, 4)
     graph = """(float[1, 1, 1] x) => (float[1, 1, 1, 1] y) {
         a = LSTM<hidden_size = 1>(x, w, w, , , h, c) y = GridSample(a, grid)
     }"""
     weights = {"w": floats(1, 4, 1), "h": floats(1, 1, 1), "c": floats(1, 1, 1), "grid": np.float32([[[[0.2, 0.4]]]])}
-    model = rt.onnx.load(parsed(graph, **weights), training=True)
+    assert list(rt.onnx.load(parsed(graph, **weights), training=True).parameters) == ["w"]
+    model = rt.onnx.load(parsed(graph, **weights), training=True, trainable=list(weights))
     gradients = rt.grad(lambda: model(floats(1, 1, 1))[0].sum(), wrt=model.parameters)()
     assert [name for name, gradient in gradients.items() if gradient.any()] == list(weights)
 

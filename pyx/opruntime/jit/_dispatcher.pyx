@@ -173,7 +173,7 @@ cdef class Block:
                     self.interruption = error
         finally:
             if self.signals.handlers:
-                self.interruption = self.signals.release()
+                self.interruption = self.signals.release() or self.interruption
         return self.registers[self.result]
 
 

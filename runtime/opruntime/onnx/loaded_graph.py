@@ -75,9 +75,10 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(value.name, dtype, tuple(shape) if tensor.HasField("shape") else None)
 
 
-def _chosen(weights: dict[str, Any], trainable: Trainable) -> dict[str, Any]:
-    """A scalar is most often a constant of a formula, so it trains only if it is named in full."""
-    arrays = [name for name, array in weights.items() if array.ndim]
+def _chosen(weights: dict[str, Any], roles: Mapping[str, set[Role]], trainable: Trainable) -> dict[str, Any]:
+    """What is most often a constant, as a scalar is, trains only if it is named in full."""
+    fixed = ({Role.USUALLY_FIXED}, {Role.USUALLY_FIXED, Role.SETTING})
+    arrays = [name for name, array in weights.items() if array.ndim and roles[name] not in fixed]
     if trainable is None or callable(trainable):
         names = set(filter(trainable, arrays) if trainable else arrays)
     else:
@@ -161,7 +162,7 @@ class LoadedGraph:
         floats = {name: constants[name] for name in names if constants[name].dtype.kind in "fV"}
         statistics = {name: array for name, array in floats.items() if roles[name] == {Role.STATISTIC} and array.ndim}
         weights = {name: x for name, x in floats.items() if name not in statistics and roles[name] != {Role.SETTING}}
-        return _chosen(weights, trainable), statistics
+        return _chosen(weights, roles, trainable), statistics
 
     def _separate_statistics(self, initializers: set[str], roles: Mapping[str, set[Role]]) -> list[str]:
         """Copy each statistic that an optimizer merged with a weight or with another layer's. Gives the new names."""

@@ -25,6 +25,7 @@ class Role(enum.Enum):
 
     OPERAND = enum.auto()
     SETTING = enum.auto()  # such as the scales of Resize, which nobody means to train
+    USUALLY_FIXED = enum.auto()  # such as an LSTM's initial state, which some models learn
     STATISTIC = enum.auto()  # training updates it, but not by its gradient
     COPY = enum.auto()
 
@@ -34,10 +35,8 @@ _ROLES = {
     ("BatchNormalization", 4): Role.STATISTIC,
     ("Identity", 0): Role.COPY,
     ("Pow", 1): Role.SETTING,
-    ("Upsample", 1): Role.SETTING,
-    # The schemas call these not differentiable, but models do learn them.
-    **dict.fromkeys([("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)], Role.OPERAND),
-    **dict.fromkeys([("AffineGrid", 0), ("GridSample", 1), ("DFT", 0), ("STFT", 0)], Role.OPERAND),
+    **dict.fromkeys([("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6), ("Upsample", 1)], Role.USUALLY_FIXED),
+    **dict.fromkeys([("AffineGrid", 0), ("GridSample", 1), ("DFT", 0), ("STFT", 0)], Role.USUALLY_FIXED),
 }
 
 
