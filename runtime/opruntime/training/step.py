@@ -1,11 +1,11 @@
 """A Trainer's step, and the mistakes in one that would let a job run to its end and be of no use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from opruntime import trees
-from opruntime.errors import DeviceError
+from opruntime.errors import DeviceError, is_from_signal
 from opruntime.jit.function import Jitted, JittedMethod, jit
 from opruntime.training.feed import Batch
 from opruntime.training.leaves import is_numeric
@@ -34,8 +34,11 @@ class Step:
         ranks = self._job.ranks if self._must_exchange else None
         if ranks is not None:
             before, is_traced = ranks.exchanges_seen, False
-            with suppress(Exception):  # a step that cannot be traced shows what it does only by running
+            try:
                 is_traced = self.call.graph(self._job.tree, *batch) is not None
+            except Exception as error:  # a step that cannot be traced shows what it does only by running
+                if is_from_signal(error):
+                    raise
             if is_traced and ranks.exchanges_seen == before:
                 raise _divergence(ranks.size)
             self._must_exchange, before = not is_traced, ranks.meetings
