@@ -1,9 +1,12 @@
 """Rare options and awkward values, on the CPU. Each call must return, write or raise what NumPy's does."""
 
+import operator
+
 import numpy as np
 import pytest
 
 import opruntime as rt
+from opruntime.tracing.tensor import as_tensor
 from ops.comparing import assert_same_outcome, outcome_of
 from ops.rows import Array, Row
 
@@ -53,7 +56,23 @@ ROWS = [
     Row(lambda x, values: np.place(x, x > 0, values), BYTES, Array(2), raises=TypeError),
     Row(lambda x: np.interp(x * 1j, [0, 1], [0, 1]), X, raises=TypeError),
     Row(lambda x: np.partition(x, 0, kind="stable"), X, raises=ValueError),
+    Row(lambda x: np.interp(x, [1], [5], left=3, right=4), np.array([np.nan, 0, 1, 2])),
+    Row(lambda x, weights: np.bincount(x, weights, 3), np.zeros(0, int), np.zeros(0)),
+    Row(lambda x, y: np.intersect1d(x, y, assume_unique=True), np.array([3, 1, 1, 2, 2]), np.array([2.0, 5, 5, 3])),
+    Row(lambda x: np.arange(200, 203, dtype="int8") + x[0], BYTES, raises=OverflowError),
+    Row(lambda x: np.arange(x[0], x[1], dtype="int8"), np.array([127, 129]), raises=OverflowError),
+    Row(lambda x: np.arange(-1, len(x), dtype="uint64"), BYTES, raises=OverflowError),
+    Row(lambda x: [np.arange(x[i], x[i + 1], dtype="int8") for i in range(4)], np.array([0, 300, 127, 128, 0])),
+    Row(lambda x: np.sum(x[:0], initial=None), X, raises=ValueError),
+    Row(lambda x: np.nanprod(x, initial=None, where=x > 0), X, raises=ValueError),
+    Row(lambda x: (x.sum(initial=None), np.add.reduce(x[:0], 1, initial=None), x.max(initial=None)), X),
+    Row(lambda x: np.isposinf(x * 1j), X, raises=TypeError),
+    Row(lambda x: np.isneginf(x * 1j), X, raises=TypeError),
+    Row(lambda x: np.cov(x[:1], x[1:2, :3], rowvar=False), X, raises=ValueError),
+    Row(lambda x: (np.cov(x[0], x[1:2], rowvar=False), np.corrcoef(x[:1], rowvar=False)), X),
 ]
+if np.lib.NumpyVersion(np.__version__) >= "2.2.0":  # earlier ones take bins of no width
+    ROWS.append(Row(lambda x: np.histogram(x, 4), np.array([1, 1 + 2e-16]), raises=ValueError))
 if np.lib.NumpyVersion(np.__version__) >= "2.3.0":  # earlier ones only warn of a bad index if the result is empty
     ROWS.append(Row(lambda x, i: x[i, 4:] + 1, X, np.array([0, 3]), raises=IndexError))
 if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # later ones take no vectors of two components
@@ -65,6 +84,35 @@ def test_corner_matches_numpy(row):
     want = outcome_of(row.function, row.sample())
     assert isinstance(want.error, row.raises or type(None))
     assert_same_outcome(outcome_of(rt.jit(row.function), row.sample()), want, row)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_half_power_keeps_the_signs_that_numpy_keeps(dtype):
+    def roots(x):
+        return np.hstack([x**0.5, x[0] ** 0.5, x[1] ** 0.5, np.power(x, 0.5), operator.ipow(x.copy(), 0.5)])
+
+    x = np.array([-np.inf, -0.0, 4], dtype)
+    with np.errstate(invalid="ignore"):
+        found, expected = rt.jit(roots, strict=True)(x), roots(x)
+    np.testing.assert_array_equal(found, expected, strict=True)
+    np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.full_like(x, np.nan, int),
+        lambda x: np.full_like(x, 300.0, "int8"),
+        lambda x: np.repeat(x, 2.0),
+        lambda x: np.repeat(x, [2.5, 1.0]),
+        lambda x: x == object(),
+        lambda x: object() != x,
+    ],
+)
+def test_an_eager_tensor_takes_the_arguments_that_an_array_takes(function):
+    x = np.arange(2.0)
+    np.testing.assert_array_equal(np.asarray(function(as_tensor(x))), function(x), strict=True)
 
 
 def test_put_along_no_axis_writes_to_an_array_that_is_not_contiguous():

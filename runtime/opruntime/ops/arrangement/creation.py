@@ -11,7 +11,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size
 from opruntime.ops.arrangement.shaping import moveaxis
 from opruntime.ops.conversion import array, asarray, converted, new_dtype
-from opruntime.ops.operands import as_operand, result_order
+from opruntime.ops.operands import as_operand, refuse, result_order, size_as
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.indexing import with_rank
 from opruntime.ops.selection.keys import open_grid, progression, range_length
@@ -24,12 +24,18 @@ from opruntime.tracing.scalars import as_size, unwrapped
 from opruntime.tracing.tensor import Tensor, as_tensor, is_tensor, read, wrap
 
 
+def _filling(item: Any, dtype: np.dtype[Any]) -> Value:
+    """A fill value is cast as an array would be, so NaN may fill integers. Only a Python int must fit."""
+    needs_no_cast = isinstance(item, int) or (isinstance(item, float) and dtype.kind == "f")
+    return converted(item if needs_no_cast else as_tensor(item), dtype)
+
+
 @implements(np.full)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
 ) -> Tensor:
     sizes = sizes_of(shape)
-    value = read(as_tensor(fill_value)) if dtype is None else converted(fill_value, new_dtype(dtype))
+    value = read(as_tensor(fill_value)) if dtype is None else _filling(fill_value, new_dtype(dtype))
     return wrap(views.broadcast_to(with_rank(value, len(sizes)), sizes), order=memory_order(order, len(sizes)))
 
 
@@ -46,7 +52,7 @@ def full_like(
 ) -> Tensor:
     model = as_tensor(a)
     sizes = model._layout.shape if shape is None else sizes_of(shape)
-    value = converted(fill_value, model._dtype if dtype is None else new_dtype(dtype))
+    value = _filling(fill_value, model._dtype if dtype is None else new_dtype(dtype))
     axes = memory_order(order or "K", len(sizes), model._layout)
     return wrap(views.broadcast_to(with_rank(value, len(sizes)), sizes), order=axes)
 
@@ -92,12 +98,26 @@ def arange(
         first, last, stride = (int(bound) if type(bound) is bool else as_size(bound) for bound in bounds)
         if holds(stride, operator.eq, 0):
             raise ZeroDivisionError("division by zero")
-        return wrap(ew.cast(progression(first, stride, range_length(first, last, stride)), dtype))
+        count = range_length(first, last, stride)
+        if dtype.kind in "iu" and dtype != views.INDEX:
+            _check_first_elements(first, stride, count, dtype)
+        return wrap(ew.cast(progression(first, stride, count), dtype))
     if not any(isinstance(bound, Overrides) for bound in bounds):
         return array(np.arange(*bounds, dtype=dtype))
     if dtype.kind != "f":
         raise NoNativeRule
     return wrap(_float_range(*bounds, dtype=dtype))
+
+
+def _check_first_elements(first: Size, stride: Size, count: Size, dtype: np.dtype[Any]) -> None:
+    """NumPy assigns two elements, which must fit, and lets the rest wrap around."""
+    lowest, highest = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(views.INDEX).max)
+    for place, number in enumerate((first, first + stride)):
+        if not (type(number) is int and lowest <= number <= highest):
+            value = size_as(number, views.INDEX)
+            is_outside = ew.logical_or(ew.less(value, lowest), ew.greater(value, highest))
+            is_assigned = ew.greater(size_as(count, views.INDEX), place)
+            refuse(ew.logical_and(is_outside, is_assigned), f"arange: integer out of bounds for {dtype}", OverflowError)
 
 
 def _float_range(start: Any, stop: Any, step: Any, dtype: np.dtype[Any]) -> Value:

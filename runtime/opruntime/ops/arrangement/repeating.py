@@ -62,10 +62,10 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     x, axis = with_axis(a, axis)
     size = x.shape[axis]
     if not is_sequence(repeats):
-        (count,) = sizes_of(repeats)
+        (count,) = sizes_of(int(repeats) if isinstance(repeats, float | np.floating) else repeats)
         copies = broadcast_to(reshape(x, replaced(x.shape, axis, size, 1)), replaced(x.shape, axis, size, count))
         return wrap(reshape(copies, replaced(x.shape, axis, size * count)))
-    counts = broadcast_to(integers(repeats), (size,))
+    counts = broadcast_to(integers(array(repeats, INDEX) if isinstance(repeats, list | tuple) else repeats), (size,))
     require(ew.greater_equal(counts, 0), "repeats may not contain negative values")
     counts = ew.maximum(counts, 0)
     total = state.context.size_from(reshape(reduce("add", counts, [0]), ()))

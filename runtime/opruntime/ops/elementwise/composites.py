@@ -3,10 +3,11 @@
 Each function here takes values that have the dtypes of one of the ufunc's loops.
 """
 
+import math
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,23 @@ def power(x: Value, y: Value) -> Value:
     if known is None or x.dtype.kind == "c":
         return ew.power(x, y)
     if known == 0.5:
-        return ew.sqrt(x)
+        return ew.sqrt(x if _half_power_is_sqrt(x.dtype) else base_of_half_power(x))
     if known == -1:
         return ew.divide(1, x)
     if known in range(1, _MAX_UNROLLED_POWER + 1):
         return _repeated_product(x, int(known))
     return full(x.shape, 1, x.dtype) if known == 0 else ew.power(x, y)
+
+
+@cache
+def _half_power_is_sqrt(dtype: np.dtype[Any]) -> bool:
+    """Whether `np.power` takes that short cut, which depends on the dtype and on NumPy's version."""
+    return bool(np.signbit(np.power(np.full(2, -0.0, dtype), 0.5)).all())
+
+
+def base_of_half_power(x: Value) -> Value:
+    """What has C's `pow(x, 0.5)` as its square root. Unlike `sqrt`, that ignores the sign of a zero or an infinity."""
+    return ew.where(ew.equal(x, -math.inf), math.inf, ew.add(x, 0.0))
 
 
 def _repeated_product(x: Value, count: int) -> Value:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from opruntime.ops.algebra.products import matmul
-from opruntime.ops.elementwise.ufuncs import call, call_in_place
+from opruntime.ops.elementwise.composites import base_of_half_power
+from opruntime.ops.elementwise.ufuncs import call, call_in_place, call_with_keywords
 from opruntime.ops.operands import BOOL, WEAK, elementwise_result
 from opruntime.primitives.views import full
-from opruntime.tracing.tensor import Tensor, is_array
+from opruntime.tracing.tensor import Tensor, is_array, read, wrap
 
 Method = Callable[..., Any]
 
@@ -61,19 +62,40 @@ def _unary(ufunc: np.ufunc) -> Method:
     return lambda self: call(ufunc, self)
 
 
+def _equals_no_number(other: Any) -> bool:
+    if other is None or type(other) in (str, bytes):
+        return True
+    kind: Any = type(other)
+    return kind.__eq__ is object.__eq__ and not (hasattr(other, "__array_ufunc__") or hasattr(other, "__len__"))
+
+
 def _equality(ufunc: np.ufunc) -> Method:
     def method(self: Tensor, other: Any) -> Any:
-        if other is None or type(other) in (str, bytes):
+        if _is_operand(other):
+            return call(ufunc, self, other)
+        if _equals_no_number(other):
             return elementwise_result(full(self._layout.shape, ufunc is np.not_equal, BOOL), self)
-        return call(ufunc, self, other) if _is_operand(other) else NotImplemented
+        return NotImplemented
 
     return method
+
+
+def _is_root(base: Tensor, exponent: Any) -> bool:
+    return type(exponent) is float and exponent == 0.5 and base._dtype.kind == "f"
 
 
 def _power(self: Tensor, other: Any) -> Any:
     if type(other) is int and other == 2 and not self._is_scalar:
         return call(np.square, self)  # as in NumPy, where it makes the square of bools int8
+    if _is_root(self, other):  # NumPy takes `sqrt` of an array, but `pow` of a scalar
+        return call(np.sqrt, wrap(base_of_half_power(read(self)), scalar=True) if self._is_scalar else self)
     return call(np.power, self, other) if _is_operand(other) else NotImplemented
+
+
+def _power_in_place(self: Tensor, other: Any) -> Any:
+    if _is_root(self, other) and not self._is_scalar:
+        return call_with_keywords(np.sqrt, self, out=(self,))
+    return _in_place(np.power)(self, other)
 
 
 def _contains(self: Tensor, item: Any) -> bool:
@@ -86,6 +108,7 @@ _METHODS: dict[str, Method] = {
     **{f"i{name}": _in_place(ufunc) for name, ufunc in _ARITHMETIC.items()},
     **{name: _unary(ufunc) for name, ufunc in _UNARY.items()},
     "pow": _power,
+    "ipow": _power_in_place,
     "eq": _equality(np.equal),
     "ne": _equality(np.not_equal),
     "divmod": _forward(np.divmod),

@@ -143,14 +143,20 @@ def fix(x: Any, out: Any = None) -> Any:
     return np.trunc(as_tensor(x), out=out)
 
 
+def _is_infinity(x: Tensor, infinity: float, out: Any) -> Any:
+    if x._dtype.kind == "c":
+        raise TypeError(f"This operation is not supported for {x._dtype} values because it would be ambiguous.")
+    return np.equal(x, infinity, out=out)
+
+
 @implements(np.isposinf)
 def isposinf(x: Any, out: Any = None) -> Any:
-    return np.equal(as_tensor(x), math.inf, out=out)
+    return _is_infinity(as_tensor(x), math.inf, out)
 
 
 @implements(np.isneginf)
 def isneginf(x: Any, out: Any = None) -> Any:
-    return np.equal(as_tensor(x), -math.inf, out=out)
+    return _is_infinity(as_tensor(x), -math.inf, out)
 
 
 @implements(np.nan_to_num)

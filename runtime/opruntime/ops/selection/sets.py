@@ -113,4 +113,7 @@ def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False) -> Tensor:
     if return_indices:
         raise NoNativeRule
+    if assume_unique:  # where that is untrue, NumPy gives every repetition
+        merged = sort(append(ar1, ar2))
+        return wrap(compressed(read(merged[:-1]), read(merged[:-1] == merged[1:])))
     return unique(wrap(compressed(in_common_dtype(ar1, ar2)[0], read(isin(ar1, ar2)))))

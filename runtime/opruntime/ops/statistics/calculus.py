@@ -136,7 +136,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     # An infinite height makes the slope useless, yet a knot, or a level stretch, keeps its height.
     is_flat = np.isinf(heights[low]) & (heights[low] != -heights[high]) | (offset == 0) & ~np.isfinite(slope)
     result = np.where(is_flat, heights[low], heights[low] + slope * offset)
-    for beyond, height in ((at < knots[0], left), (at > knots[-1], right), (np.isnan(at), at)):
+    for_nan = at if holds(knots._layout.shape[0], operator.gt, 1) else None  # a lone knot gives NaN its height too
+    for beyond, height in ((at < knots[0], left), (at > knots[-1], right), (np.isnan(at), for_nan)):
         result = result if height is None else np.where(beyond, height, result)
     return wrap(read(as_tensor(result)), scalar=True)
 

@@ -12,12 +12,15 @@ from opruntime.ops.operands import FLOAT64, require_elements
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.primitives.dispatch import apply, holds, shape_error, shown
 from opruntime.primitives.views import WINDOWS, concatenate, flipped, full
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor, as_tensor, wrap
 
 
 def _variables_in_rows(x: Tensor, rowvar: bool, dtype: Any) -> Any:
     if x.ndim > 2:
         raise shape_error(f"cov: an array of shape {shown(x._layout.shape)} has more than 2 dimensions")
+    if x.ndim == 2 and not rowvar and not is_late(x._layout.shape[0]) and holds(x._layout.shape[0], operator.eq, 1):
+        raise NoNativeRule  # whether NumPy transposes a single row depends on the argument and on its version
     x = x.astype(dtype)
     return x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T
 

@@ -9,7 +9,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Size, hint, product
 from opruntime.ops.arrangement.creation import linspace
 from opruntime.ops.conversion import asarray
-from opruntime.ops.operands import elementwise_result, leave_large_to_numpy, require, size_as, widened
+from opruntime.ops.operands import elementwise_result, leave_large_to_numpy, refuse, require, size_as, widened
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import index_tensor
 from opruntime.ops.selection.masks import flat, unravelled
@@ -21,10 +21,12 @@ from opruntime.primitives.dispatch import holds, is_tracing, same_shape, shape_e
 from opruntime.primitives.indexing import assume_below, gather, scatter, searchsorted
 from opruntime.primitives.reductions import reduce
 from opruntime.primitives.views import INDEX, full, reshape, size_value, sliced
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
 
 _DOUBLE = np.dtype(np.float64)
 _MOST_SAMPLES = 2**20  # of a histogram. Each takes 16 bytes here, where NumPy goes through them in blocks
+_BINS_NEED_WIDTH = np.lib.NumpyVersion(np.__version__) >= "2.2.0"
 
 
 def _tallied(bins: Value, count: Size, weights: Value | None) -> Value:
@@ -57,6 +59,8 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
     if bins.ndim != 1:
         raise shape_error(f"bincount: x must be 1-d, not {bins.ndim}-d")
     require(ew.greater_equal(bins, 0), "bincount: x must have no negative elements")
+    if weights is not None and not is_late(bins.shape[0]) and holds(bins.shape[0], operator.eq, 0):
+        weights = None  # NumPy then gives integers
     amounts = None if weights is None else ew.cast(orderable(read(as_tensor(weights))), _DOUBLE)
     return wrap(_tallied(*_sized(ew.maximum(bins, 0), least), amounts))
 
@@ -90,7 +94,10 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     if bins < 1:
         raise ValueError("`bins` must be positive, when an integer")
     first, last = _outer_edges(x, range)
-    return linspace(first, last, bins + 1, dtype=np.result_type(first, last, x.dtype, 1.0))
+    edges = linspace(first, last, bins + 1, dtype=np.result_type(first, last, x.dtype, 1.0))
+    if _BINS_NEED_WIDTH:
+        refuse(read(edges[:-1] >= edges[1:]), "Too many bins for data range. Cannot create finite-sized bins.")
+    return edges
 
 
 def _edge(edges: Value, place: Size) -> Value:

@@ -47,6 +47,7 @@ from opruntime.tracing.tensor import Tensor, as_tensor, read
 
 Axes = tuple[int, ...]
 
+_IDENTITY = object()  # the default `initial`. With None, NumPy starts from the first element
 _LONG_ROW = 128  # in shorter ones, a fused loop finds an extreme sooner than a call for each row
 
 _COMBINES: dict[np.ufunc, str] = {np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.minimum: "minimum"}
@@ -152,7 +153,7 @@ def reduce_by(
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-    initial: Any = None,
+    initial: Any = _IDENTITY,
     where: Any = True,
 ) -> Tensor:
     x = as_tensor(array)
@@ -160,7 +161,7 @@ def reduce_by(
     dtype = total_dtype(ufunc, x, dtype, out)
     reducer, ignored = _reducer(ufunc, widened(dtype))
     value = ew.cast(value_as(x, dtype), widened(dtype))
-    if ufunc.identity is None and initial is None:
+    if initial is None or (initial is _IDENTITY and ufunc.identity is None):
         name = ufunc.__name__
         if where is not True:
             raise ValueError(f"reduction operation '{name}' has no identity, so a where mask needs 'initial'")
@@ -169,7 +170,9 @@ def reduce_by(
     value, mask = before_selection(value, axes) if where is True else (value, broadcast_to(as_mask(where), value.shape))
     if mask is not None:
         value = ew.where(mask, value, ignored)
-    start = None if initial is None else ew.cast(value_as(as_operand(initial), dtype), value.dtype)
+    start = (
+        None if initial is None or initial is _IDENTITY else ew.cast(value_as(as_operand(initial), dtype), value.dtype)
+    )
     if ufunc is np.multiply and value.dtype.kind in "fc":
         order = x._layout.axis_order()
         total = _product(transpose(value, order), [at for at, axis in enumerate(order) if axis in axes], start)
@@ -189,7 +192,7 @@ def _in_own_dtype(ufunc: np.ufunc) -> Callable[..., Tensor]:
 
 def _logical(ufunc: np.ufunc) -> Callable[..., Tensor]:
     def rule(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True) -> Tensor:
-        return reduce_by(ufunc, a, axis, None, out, keepdims, None, where)
+        return reduce_by(ufunc, a, axis, None, out, keepdims, where=where)
 
     return rule
 
