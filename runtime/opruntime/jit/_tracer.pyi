@@ -29,6 +29,7 @@ class Operations:
     operation: tuple[Any, Sequence[Any], dict[str, Any]]
     is_undone: bool
     runs_users_code: bool
+    finalisable: frozenset[int]
     watched: dict[int, Any]
     def __init__(self, trace: BlockTrace, package: str, is_single: bool, stop_at: int | None) -> None: ...
     def close(self) -> None: ...
