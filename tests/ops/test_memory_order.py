@@ -60,3 +60,25 @@ def test_results_lie_as_numpys_do(function):
 )
 def test_an_order_that_changes_with_the_size(function, shape):
     check(function, Row(function, Array(*shape)), "rotated")
+
+
+@pytest.mark.parametrize("first_rows", [2, 3], ids=["from no row", "from one row"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda part: part // 3,
+        lambda part: part.copy("K") + 1,
+        lambda part: np.concatenate([part * 2, part * 3], 1),
+        lambda part: (part * 2)[:, [0, 2]],
+        lambda part: scipy.special.j0(part * 2),
+    ],
+)
+def test_a_size_that_was_0_or_1_in_the_trace_keeps_its_place_in_memory(call, first_rows):
+    def step(x):
+        return call(x[2:])
+
+    f = rt.jit(step, dynamic=True)
+    for rows in (first_rows, 5, 7):
+        x = np.asfortranarray(np.arange(rows * 12.0).reshape(rows, 3, 4))
+        np.testing.assert_array_equal(f(x), step(x), strict=True)
+        assert rows == first_rows or f(x).strides == step(x).strides

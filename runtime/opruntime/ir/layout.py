@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opruntime.ir.symbolic import Shape, Size, exact_quotient, is_nonnegative, maximum, minimum, stride_length
+from opruntime.ir.symbolic import Expr, Shape, Size, exact_quotient, is_nonnegative, maximum, minimum, stride_length
 
 
 class Layout(NamedTuple):
@@ -25,7 +25,17 @@ class Layout(NamedTuple):
 
     def axis_order(self) -> tuple[int, ...]:
         """The axes from the longest stride to the shortest."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -stride_length(self.strides[axis])))
+        lengths = self.stride_lengths()
+        return tuple(sorted(range(len(lengths)), key=lambda axis: -lengths[axis]))
+
+    def stride_lengths(self) -> list[int]:
+        """For putting the axes in order."""
+        if all(type(stride) is int for stride in self.strides):
+            return list(map(stride_length, self.strides))
+        lengths = {stride: stride_length(stride) for stride in (0, 1, *self.strides)}
+        if len(set(lengths.values())) < len(lengths) or any(isinstance(x, Expr) and x.late for x in lengths):
+            _lengthen_multiples(lengths)
+        return [lengths[stride] for stride in self.strides]
 
     def order_of_copy(self) -> tuple[int, ...] | None:
         """`axis_order` for a new array like it, or None for row-major, which a broadcast also gives."""
@@ -91,6 +101,18 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(strides[::-1]), self.offset) if left == 1 and not runs else None
 
 
+def _lengthen_multiples(lengths: dict[Size, int]) -> None:
+    """A multiple of a stride is longer than that, even if the factor is 0 or 1 in the traced call."""
+    strides = [stride for stride in lengths if stride != 0]
+    factors = {
+        stride: {part: factor for part in strides if (factor := exact_quotient(stride, part)) not in (None, 1, -1)}
+        for stride in strides
+    }
+    for stride in sorted(strides, key=lambda stride: len(factors[stride])):  # its divisors come before it
+        for part, factor in factors[stride].items():
+            lengths[stride] = max(lengths[stride], lengths[part] * max(stride_length(factor or 0), 2))
+
+
 def row_major(shape: Shape, offset: Size = 0) -> Layout:
     strides: list[Size] = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -111,9 +133,10 @@ def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
 def common_axis_order(layouts: Sequence[Layout]) -> list[int]:
     """The memory order that NumPy gives the result of an elementwise op on layouts of one shape."""
 
+    lengths = [layout.stride_lengths() for layout in layouts]
+
     def goes_inside(axis: int, other: int) -> bool | None:
-        pairs = [(stride_length(layout.strides[axis]), stride_length(layout.strides[other])) for layout in layouts]
-        votes = [own < others for own, others in pairs if own and others]
+        votes = [each[axis] < each[other] for each in lengths if each[axis] and each[other]]
         return all(votes) if votes else None
 
     order: list[int] = []  # innermost first

@@ -3,6 +3,7 @@
 This serves the functions whose order follows from the way that NumPy happens to compute them.
 """
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,8 @@ import numpy as np
 from opruntime.ir.layout import Layout
 from opruntime.ir.symbolic import hint
 from opruntime.ops.operands import FLOAT32, DType, Order
-from opruntime.primitives.dispatch import shown
+from opruntime.primitives.dispatch import holds, shown
+from opruntime.tracing.ranges import is_late
 from opruntime.tracing.tensor import Tensor
 
 Array = np.ndarray[Any, Any]
@@ -30,8 +32,12 @@ def axis_order(array: Any) -> Order:
 
 
 def hinted(layout: Layout) -> Layout:
-    """With likely numbers for its symbolic sizes. Only a stride that is always 0 becomes 0."""
-    return Layout(shown(layout.shape), tuple([hint(stride) or int(stride != 0) for stride in layout.strides]))
+    """With likely numbers for its symbolic sizes."""
+    for size in () if layout.is_row_major() else layout.shape:
+        if not is_late(size) and hint(size) == 1:
+            holds(size, operator.eq, 1)  # NumPy ignores where such an axis lies, so other sizes need a new trace
+    pairs = zip(layout.strides, layout.stride_lengths(), strict=True)
+    return Layout(shown(layout.shape), tuple([-length if hint(stride) < 0 else length for stride, length in pairs]))
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.ir.layout import Layout
-from opruntime.ir.symbolic import Size, hint, product
+from opruntime.ir.symbolic import Size, product
 from opruntime.ops.arrangement.shaping import at_least, expand_dims, flatten, moveaxis, transpose
 from opruntime.ops.conversion import array, asarray, converted, new_dtype
 from opruntime.ops.miniatures import numpys_order
@@ -37,7 +37,7 @@ def _joined_order(parts: list[Tensor], axis: int) -> Order:
 
 
 def _strides_descend(layout: Layout) -> bool:
-    strides = [abs(hint(stride)) for size, stride in zip(layout.shape, layout.strides, strict=True) if size != 1]
+    strides = [length for size, length in zip(layout.shape, layout.stride_lengths(), strict=True) if size != 1]
     return strides == sorted(strides, reverse=True)
 
 
