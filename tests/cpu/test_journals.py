@@ -22,3 +22,20 @@ def test_a_failed_run_restores_a_strided_part(part, order):
     with pytest.raises(IndexError):
         rt.Executor(graph).run(x, np.array([3000]))
     np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_failed_run_restores_what_a_loop_over_nothing_wrote(dynamic):
+    def step(count, x, row):
+        total = np.float64(0)
+        for turn in range(41):
+            y = -x[None]
+            y[row % 2] = x
+            total = total + y.sum()
+            row = turn % 2
+            count += 1
+        return total
+
+    with pytest.raises(IndexError):
+        rt.jit(step, dynamic=dynamic)(count := np.array(0), np.ones((3, 0)), 2)
+    assert count == 2

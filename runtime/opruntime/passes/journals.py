@@ -22,11 +22,17 @@ def _may_fail(spec: KernelSpec) -> bool:
     return spec.was_opaque or "check_index" in spec.names or spec.names == ["repeat"]
 
 
+def _stored_part(ref: Ref) -> Ref:
+    """A loop stores a row's value once, even if the row is empty."""
+    axes = zip(ref.shape, ref.strides, strict=True)
+    return ref._replace(shape=tuple([1 if stride == 0 else size for size, stride in axes]))
+
+
 def _writes(spec: KernelSpec) -> list[list[Ref]]:
     """Each array that it writes, with the indices that pick the part."""
     if spec.op == "fused":
         steps = [step for loop in spec.attributes for step in loop.instructions]
-        return [[step.detail] for step in steps if step.op in ("store", "column_sum")]
+        return [[_stored_part(step.detail)] for step in steps if step.op in ("store", "column_sum")]
     if spec.op == "scatter":
         return [spec.outputs + spec.inputs[1:]]
     return [] if spec.op == "jump" else [[ref] for ref in spec.outputs]
