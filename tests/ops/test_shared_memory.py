@@ -150,3 +150,25 @@ def test_a_ravel_is_read_only_for_the_sizes_that_make_it_a_view(use):
 
     f, arrays = rt.jit(step), [np.ones((4, 1, size)) for size in (6, 4, 5, 2)]
     assert list(map(f, arrays)) == list(map(step, arrays)) and step(arrays[0]) != step(arrays[-1])
+
+
+@pytest.mark.parametrize("part_of", [lambda x, i: x[i[0]], lambda x, i: rt.cond(i[0] > 0, lambda: x, lambda: x + 1)])
+def test_a_reshape_of_a_picked_array_is_a_view_for_the_sizes_that_numpy_makes_it_one(part_of):
+    def step(x, i):
+        pairs = part_of(x, i).reshape(-1, 2)
+        x += 1
+        return pairs + 0
+
+    f = rt.jit(step, dynamic=True)
+    for width in (4, 6, 2):
+        ours, theirs = (np.arange(6.0 * width).reshape(2, 3, width)[::-1, ::-1, ::-1] for _ in range(2))
+        assert_array_equal(f(ours, np.array([1])), step(theirs, np.array([1])))
+
+
+def test_two_reshapes_of_a_temporary_share_memory_for_the_sizes_that_make_both_views():
+    def step(x, k):
+        part = (x + 1)[:, :k]
+        return part.ravel(), part.reshape(1, -1)
+
+    f = rt.jit(step, dynamic=True)
+    assert [np.shares_memory(*f(np.ones((2, 4)), k)) for k in (2, 3, 4)] == [False, False, True]

@@ -31,6 +31,8 @@ cdef class Storage:
     has the memory's address, and `is_plain` that the user knows it as a NumPy or CuPy array, not as a tensor.
     """
 
+    sources = ()  # the tensors in whose memory it may lie
+
     def __init__(self, Value value, layout, origin=None):
         self.value = value
         self.layout = layout

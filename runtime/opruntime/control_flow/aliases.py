@@ -5,10 +5,9 @@ from typing import NoReturn
 
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
-from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.dispatch import state
 from opruntime.primitives.elementwise import where
-from opruntime.tracing.following import Follower, following
+from opruntime.tracing.following import following
 from opruntime.tracing.tensor import Tensor, read, write
 
 
@@ -19,8 +18,7 @@ def outer_arrays(tensor: Tensor) -> list[Tensor]:
         return []
     if storage.owner is not state.context:
         return [tensor]
-    sources = storage.sources if isinstance(storage, Follower) else [storage.table] if isinstance(storage, Row) else []
-    return [outer for source in sources for outer in outer_arrays(source)]
+    return [outer for source in storage.sources for outer in outer_arrays(source)]
 
 
 def standing_for(result: Tensor, arrays: Sequence[tuple[Value, Tensor]]) -> Tensor:

@@ -16,6 +16,7 @@ class Storage:
     owner: Any
     on_write: Callable[[Storage], None] | None
     unless_written: tuple[Expr, ...]
+    sources: Sequence[Any]
     is_exposed: bool
     is_plain: bool
     def __init__(self, value: Value, layout: Layout, origin: Value | None = None) -> None: ...

@@ -177,6 +177,17 @@ def storage_to_write(tensor: Tensor) -> Storage:
     return storage
 
 
+def doubt_copy(copy: Tensor, source: Tensor, sizes: tuple[Expr, ...]) -> None:
+    """Note on both that `copy` is a view in NumPy if one of `sizes` is 1. See `Storage.unless_written`."""
+    storages = [storage_of(source)]
+    for storage in storages:
+        storage.unless_written += tuple([size for size in sizes if size not in storage.unless_written])
+        storages += [table._storage for table in storage.sources]
+    # Through its source, it may also share memory with another doubtful copy.
+    shared = [size for storage in storages for size in storage.unless_written if size in sizes or not size.late]
+    copy._storage.unless_written = tuple(dict.fromkeys([*copy._storage.unless_written, *shared]))
+
+
 def confirm_copies(doubts: Iterable[Expr]) -> None:
     """Guard that reshapes which were traced as copies are copies in NumPy too. See `Storage.unless_written`."""
     for size in doubts:
@@ -215,9 +226,7 @@ def view(tensor: Tensor, primitive: View, *attributes: Any, writeable: bool = Tr
     copy = wrap(apply(primitive, (read(tensor),), *attributes))
     copy._writeable = writeable
     if primitive is RESHAPE and state.context.has_symbols:
-        sizes = tuple(expressions_in(tensor._layout.shape))
-        copy._storage.unless_written = sizes
-        storage_of(tensor).unless_written += sizes
+        doubt_copy(copy, tensor, tuple(expressions_in(tensor._layout.shape)))
     return copy
 
 

@@ -32,7 +32,7 @@ from opruntime.primitives.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE, str
 from opruntime.tracing.following import following
 from opruntime.tracing.ranges import is_late
 from opruntime.tracing.scalars import as_shape, wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, handle, read, storage_of, view, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, doubt_copy, handle, read, view, wrap
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -63,15 +63,15 @@ def _copied_for_now(copy: Tensor, source: Tensor, is_view: Callable[..., int], s
     layout = source._layout
     verdict = symbolic.call(is_view, source.ndim, *layout.shape, *layout.strides, *shape, kind=int)
     if isinstance(verdict, Expr) and not source._is_scalar:
-        copy._storage.unless_written += (verdict,)
         if verdict.late:  # or updating `w` after a use of `w[:, :n].ravel()` would be refused for one `n`
+            copy._storage.unless_written += (verdict,)
 
             def refresh(own: Value) -> Value:
                 is_shared = state.context.scalar(verdict, np.dtype(bool))
                 return where(is_shared, apply(RESHAPE, (read(source),), own.shape), own)
 
             return following(copy, [source], refresh)
-        storage_of(source).unless_written += (verdict,)
+        doubt_copy(copy, source, (verdict,))
     return copy
 
 

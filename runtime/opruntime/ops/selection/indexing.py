@@ -46,10 +46,10 @@ _SMALL_PART = 4
 class Row(Storage):
     """The memory of `table[i]` for a traced integer `i`. As in NumPy it is a view: it reads and writes the table."""
 
-    __slots__ = ("indices", "table")
+    __slots__ = ("indices", "sources", "table")
 
     def __init__(self, table: Tensor, indices: list[Value]) -> None:
-        self.table = table
+        self.table, self.sources = table, (table,)
         self.indices = indices
         self.layout = Layout(table._layout.shape[len(indices) :], table._layout.strides[len(indices) :])
         self.origin = self.on_write = None
