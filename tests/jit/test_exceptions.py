@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import opruntime as rt
 from support.outcomes import check_case, outcome
@@ -167,3 +168,24 @@ def test_an_errstate_that_silences_replays():
             return np.log(x)
 
     assert [step(X)[0] for _ in range(3)] == [-np.inf] * 3 and step.cache_info() == (2, 1, 0, 1)
+
+
+def in_a_loop(check, x):
+    for _ in range(40):
+        check(x)
+        x = x * 1.0
+    return x
+
+
+@pytest.mark.parametrize("check", [np.linalg.cholesky, np.linalg.inv, scipy.linalg.cholesky])
+@pytest.mark.parametrize(
+    "step",
+    [lambda check, x: (check(x), x + 1)[1], in_a_loop, lambda check, x: rt.grad(lambda x: (check(x), x.sum())[1])(x)],
+    ids=["alone", "in a loop", "in a gradient"],
+)
+def test_a_library_call_raises_although_nothing_uses_its_result(step, check):
+    f = rt.jit(step)
+    f(check, np.eye(2)), f(check, np.eye(2))
+    assert f.cache_info().hits == 1
+    with pytest.raises(np.linalg.LinAlgError):
+        f(check, np.zeros((2, 2)))

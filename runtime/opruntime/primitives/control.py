@@ -48,10 +48,6 @@ class Control(Opaque):
         symbols = symbols_of(sizes).union(*map(_outer_symbols, self.subgraphs))
         return super().__call__(operands, sorted(symbols, key=lambda symbol: symbol.serial))
 
-    @property
-    def must_run(self) -> bool:
-        return self.assumes or super().must_run
-
 
 class Branch(Control):
     """Operands: a 0-d boolean, then the inputs that both subgraphs take. If it is true, the first runs."""

@@ -33,7 +33,8 @@ class Opaque(Primitive):
 
     @property
     def must_run(self) -> bool:
-        return super().must_run or bool(self.defines) or not self.types
+        """That holds for a library's function too, which a program may call just to see whether it raises."""
+        return super().must_run or self.assumes or bool(self.defines) or not self.types
 
     def backward(self, cotangents: Sequence[Value | None], positions: Sequence[int], node: Node) -> list[Any]:
         raise NotImplementedError(f"{self.name} has no gradient rule")
