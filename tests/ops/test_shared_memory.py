@@ -172,3 +172,8 @@ def test_two_reshapes_of_a_temporary_share_memory_for_the_sizes_that_make_both_v
 
     f = rt.jit(step, dynamic=True)
     assert [np.shares_memory(*f(np.ones((2, 4)), k)) for k in (2, 3, 4)] == [False, False, True]
+
+
+def test_a_row_of_a_reshape_is_the_callers_for_the_sizes_that_make_that_a_view():
+    f, x = rt.jit(lambda x, k, i: x[:, :k].reshape(-1)[i[0], ...], dynamic=True), np.ones((2, 4))
+    assert [np.shares_memory(f(x, k, np.array([1])), x) for k in (2, 3, 4)] == [False, False, True]

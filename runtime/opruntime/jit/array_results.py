@@ -18,7 +18,7 @@ from opruntime.ops.selection.indexing import Row
 from opruntime.primitives.views import transpose
 from opruntime.tracing.eager import tensor_over, tensor_owning
 from opruntime.tracing.scalars import Symbolic, scalar_value
-from opruntime.tracing.tensor import Storage, Tensor, confirm_copies, handle, read, storage_of
+from opruntime.tracing.tensor import Storage, Tensor, confirm_copies, handle, read, storage_of, with_sources
 
 
 class ArrayResults:
@@ -54,7 +54,7 @@ class ArrayResults:
 
     def add_steps(self) -> None:
         """Once it is known which of the tensors share memory."""
-        seen = {*self._arrays, *(source.storage for source in self._trace.sources.values())}
+        seen = with_sources([*self._arrays, *(source.storage for source in self._trace.sources.values())])
         doubts = Counter(size for storage in seen for size in set(storage.unless_written) if not size.late)
         confirm_copies(size for size, count in doubts.items() if count > 1)  # the caller could write to either
         sharers = Counter(_table_of(storage) for storage, wanted in self._arrays.items() for _ in wanted)

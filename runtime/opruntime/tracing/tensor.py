@@ -177,12 +177,21 @@ def storage_to_write(tensor: Tensor) -> Storage:
     return storage
 
 
+def with_sources(storages: Iterable[Storage]) -> list[Storage]:
+    """These, and all in whose memory they may lie."""
+    found = list(seen := dict.fromkeys(storages))
+    for storage in found:
+        new = dict.fromkeys([source._storage for source in storage.sources if source._storage not in seen])
+        seen |= new
+        found += new
+    return found
+
+
 def doubt_copy(copy: Tensor, source: Tensor, sizes: tuple[Expr, ...]) -> None:
     """Note on both that `copy` is a view in NumPy if one of `sizes` is 1. See `Storage.unless_written`."""
-    storages = [storage_of(source)]
+    storages = with_sources([storage_of(source)])
     for storage in storages:
         storage.unless_written += tuple([size for size in sizes if size not in storage.unless_written])
-        storages += [table._storage for table in storage.sources]
     # Through its source, it may also share memory with another doubtful copy.
     shared = [size for storage in storages for size in storage.unless_written if size in sizes or not size.late]
     copy._storage.unless_written = tuple(dict.fromkeys([*copy._storage.unless_written, *shared]))

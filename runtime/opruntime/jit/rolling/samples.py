@@ -16,7 +16,7 @@ from opruntime.ops.selection.indexing import Row
 from opruntime.tracing.following import Follower
 from opruntime.tracing.held_numbers import held, value_of
 from opruntime.tracing.scalars import Symbolic, unwrapped, wrapped
-from opruntime.tracing.tensor import Tensor, as_tensor, read, wrap
+from opruntime.tracing.tensor import Tensor, as_tensor, read, with_sources, wrap
 
 _DEEPEST = 6
 _NUMBERS = (bool, int, float, Symbolic)
@@ -74,7 +74,8 @@ class ArrayForm(NamedTuple):
     @classmethod
     def of(cls, t: Tracer, x: Tensor) -> "ArrayForm":
         """The gaps in an array decide which reshapes are views, and no value of the graph has any."""
-        if not x._is_scalar and not (x._layout.is_dense() and x._writeable and not x._storage.unless_written):
+        is_in_doubt = any(storage.unless_written for storage in with_sources([x._storage]))
+        if not x._is_scalar and (is_in_doubt or not (x._layout.is_dense() and x._writeable)):
             raise Unlike
         return cls(x._layout.shape, x._dtype, x._is_scalar, x._layout.order_of_copy(), t.trace.is_cupys(x))
 
