@@ -147,3 +147,45 @@ def test_a_large_histogram_takes_no_memory_for_each_sample():
     x, counts = np.random.default_rng(0).random(2_000_000), rt.jit(lambda x: np.histogram(x, 100)[0], strict=True)
     np.testing.assert_array_equal(counts(x), np.histogram(x, 100)[0])
     assert "host node" in counts.explain() and counts.cache_info().size == 0
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("way", ["jit", "eager"])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x[0] = v",
+        "x[1:] = v",
+        "x[i] = v",
+        "x[:2] = [v, 1]",
+        "x.fill(v)",
+        "x[:] = np.pad(x[2:], 1, constant_values=v)",
+        "x[[0]] = v",
+        "x[x == 0] = v",
+        "x[:] = v[...]",
+    ],  # these wrap around
+)
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        (np.float32([1, 127.9, -128.9, 128, -129]), np.int8),
+        (np.int64([1, 2**31 - 1, -(2**31), 2**31, -(2**31) - 1]), np.int32),
+        (np.uint64([1, 2**63 - 1, 2**63]), np.int64),
+        (np.float64([1, -(2.0**63), 2.0**63, np.nan, np.inf]), np.int64),
+    ],
+    ids=["float32", "int64", "uint64", "float64"],
+)
+def test_a_scalar_has_to_fit_the_signed_integers_that_it_is_assigned_to(numbers, dtype, statement, way):
+    scope = {"np": np}
+    exec(f"def step(x, numbers, i):\n    v, i = numbers[0], i[0]\n    {statement}", scope)
+    plain = scope["step"]
+    ours = rt.jit(plain) if way == "jit" else lambda *arrays: plain(*map(rt.asarray, arrays))
+
+    def outcome(step, at):
+        try:
+            step(x := np.zeros(3, dtype), numbers[at:][:1], np.array([1]))
+        except (OverflowError, ValueError) as error:
+            return type(error)
+        return x.tolist() if abs(float(numbers[at])) < 2**40 else "any"
+
+    assert [outcome(ours, at) for at in range(len(numbers))] == [outcome(plain, at) for at in range(len(numbers))]

@@ -8,10 +8,11 @@ import numpy as np
 from opruntime.errors import trace_error
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape
-from opruntime.ops.operands import WEAK
+from opruntime.ops.operands import FLOAT64, WEAK, refuse
 from opruntime.ops.registry import implements
 from opruntime.ops.shape_arguments import is_column_major, memory_order, order_letter
-from opruntime.primitives.dispatch import same_shape, shape_error, shown
+from opruntime.primitives import elementwise as ew
+from opruntime.primitives.dispatch import same_shape, shape_error, shown, state
 from opruntime.primitives.elementwise import cast
 from opruntime.primitives.views import RESHAPE, SLICE, empty, reshape, update
 from opruntime.tracing.protocols import Overrides
@@ -32,6 +33,26 @@ def converted(item: Any, dtype: np.dtype[Any]) -> Value:
     if isinstance(item, list | tuple):
         return _from_nested(item, dtype)
     return cast(read(as_tensor(item)), dtype)
+
+
+def assigned(item: Any, dtype: np.dtype[Any]) -> Value:
+    """`converted`, where NumPy makes a Python int of a scalar of its own, which then has to fit a signed integer."""
+    is_scalar = item._is_scalar if is_tensor(item) else isinstance(item, np.generic)
+    may_overflow = dtype.kind == "i" and is_scalar and item.dtype.kind in "iuf" and not np.can_cast(item.dtype, dtype)
+    if may_overflow and not state.follows_cupy:
+        _check_fit(read(as_tensor(item)), dtype)
+    return converted(item, dtype)
+
+
+def _check_fit(number: Value, dtype: np.dtype[Any]) -> None:
+    bound = 2 ** (8 * dtype.itemsize - 1)
+    if number.dtype.kind == "f":
+        refuse(ew.not_equal(number, number), "cannot convert float NaN to integer")
+        number = ew.primitive_for(np.trunc)(cast(number, FLOAT64))
+    is_outside = ew.greater_equal(number, bound)
+    if number.dtype.kind != "u":
+        is_outside = ew.logical_or(is_outside, ew.less(number, -bound))
+    refuse(is_outside, f"a scalar is out of bounds for {dtype}", OverflowError)
 
 
 def _leaves(item: Any, position: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Shape:
@@ -64,7 +85,7 @@ def _from_nested(items: Any, dtype: np.dtype[Any] | None) -> Value:
     for position, leaf in leaves.items():
         rest = shape[len(position) :]
         place = (position + (0,) * len(rest), (1,) * len(shape), (1,) * len(position) + rest)
-        result = update(result, ((SLICE, place),), reshape(converted(leaf, dtype), place[2]))
+        result = update(result, ((SLICE, place),), reshape(assigned(leaf, dtype), place[2]))
     return result
 
 

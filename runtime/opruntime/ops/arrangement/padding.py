@@ -9,7 +9,7 @@ from opruntime.ir import symbolic
 from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, Size
 from opruntime.ops.arrangement.repeating import order_kept_by
-from opruntime.ops.conversion import converted
+from opruntime.ops.conversion import assigned
 from opruntime.ops.operands import DType
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.keys import progression
@@ -36,7 +36,7 @@ def _with_sides(x: Value, axis: int, before: Value, after: Value) -> Value:
 
 def _filler(constant: Any, dtype: DType, shape: Shape) -> Value:
     """NumPy assigns it as a scalar of its own, which has to fit a signed integer but wraps around an unsigned one."""
-    return broadcast_to(converted(as_tensor(constant) if dtype.kind == "u" else constant, dtype), shape)
+    return broadcast_to(assigned(as_tensor(constant) if dtype.kind == "u" else constant, dtype), shape)
 
 
 def _with_constants(x: Value, widths: list[tuple[Size, ...]], constants: Any) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from opruntime.ir.graph import Value
 from opruntime.ir.layout import Layout, inverse_permutation
 from opruntime.ir.symbolic import Shape, hint, product
-from opruntime.ops.conversion import converted
+from opruntime.ops.conversion import assigned, converted
 from opruntime.ops.operands import result_order
 from opruntime.ops.registry import implements
 from opruntime.ops.selection.keys import Selection, index_error, open_grid, select
@@ -187,7 +187,8 @@ def setitem(tensor: Tensor, key: Any, value: Any) -> None:
     if is_tensor(value) and _is_selected_by(value, selection):
         storage_to_write(target)  # nothing changes, but the write has to be allowed
         return
-    values = converted(value, target._dtype)
+    is_basic = not any(pick.ndim or pick.dtype == bool for pick in picks)
+    values = (assigned if is_basic else converted)(value, target._dtype)
     if selection.is_element and values.ndim:
         np.empty(1)[0] = np.zeros(1)  # some versions of NumPy refuse this, and the others warn
     if not picks:

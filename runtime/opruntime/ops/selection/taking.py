@@ -10,7 +10,7 @@ from opruntime.ir.graph import Value
 from opruntime.ir.symbolic import Shape, Size, product
 from opruntime.ops.arrangement.joining import along
 from opruntime.ops.arrangement.shaping import at_least, flatten, ravel, reshaped
-from opruntime.ops.conversion import asarray, converted
+from opruntime.ops.conversion import asarray, assigned, converted
 from opruntime.ops.operands import WEAK, as_mask, delivered, require
 from opruntime.ops.registry import NoNativeRule, implements
 from opruntime.ops.selection.indexing import getitem, setitem, with_rank
@@ -165,7 +165,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 @implements(method="fill")
 def fill(tensor: Tensor, value: Any) -> None:
-    number = converted(value, tensor._dtype)
+    number = assigned(value, tensor._dtype)
     if number.ndim:
         raise shape_error(f"fill: the value must be a scalar, not of shape {shown(number.shape)}")
     write(tensor, number)
