@@ -215,3 +215,17 @@ def test_explain_says_why_a_loop_did_not_roll_and_where_python_computes():
     for step, line, note in ((by_key, 2, "loop not rolled"), (share, 4, "depends on values")):
         check(step, jitted := rt.jit(step), arguments(64))
         assert f"{note} (at {__file__}, line {step.__code__.co_firstlineno + line})" in jitted.explain()
+
+
+@pytest.mark.parametrize("is_fresh", [False, True])
+def test_a_list_gains_one_view_or_a_new_one_in_each_iteration(is_fresh):
+    def step(xs, w):
+        views, turned = [], w.T
+        for x in xs:
+            w += cell(x, x, w)
+            views.append(w.T if is_fresh else turned)
+        return views
+
+    f = rt.jit(step)
+    assert len(set(map(id, f(*arguments(60))))) == (60 if is_fresh else 1)
+    assert ("not rolled" in f.explain()) == is_fresh

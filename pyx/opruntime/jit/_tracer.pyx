@@ -242,7 +242,7 @@ cdef _natively(Operations t, function, arguments, dict keywords, bint is_composi
     finally:
         thread.line, trace.may_stop = outer_line, outer_may_stop
         t.is_undone &= writes == trace.writes
-    _check_result(t, result, may_stop)
+    _check_result(t, result, arguments, may_stop)
     t.numpy_time += _numpy_time(function, arguments, result)
     return result
 
@@ -260,16 +260,18 @@ cdef int _numpy_time(function, arguments, result) except -1:
     return OPERATOR if is_ufunc or type(function) is BuiltinFunctionType else FUNCTION
 
 
-cdef int _check_result(Operations t, result, bint may_stop) except -1:
+cdef int _check_result(Operations t, result, arguments, bint may_stop) except -1:
     if isinstance(result, Handle):
         storage = (<Handle>result)._storage
+        if storage.owner is not current().context and not any([result is item for item in arguments]):
+            t.made(result)  # a new view of older memory
         if type(storage) is Follower:
             t.followers.setdefault(storage, t.number)
         if may_stop and any([size.late for size in storage.unless_written]):
             raise Stop  # NumPy decides whether this reshape is a view
     elif type(result) is tuple or type(result) is list:
         for part in t.made(result):
-            _check_result(t, part, may_stop)
+            _check_result(t, part, arguments, may_stop)
     elif not is_plain(result):
         t.note_unusual(result)
 

@@ -80,6 +80,7 @@ class Gain:
         for place, leaf in enumerate(first.sample.leaves):
             leaves = [entry.sample.leaves[place] for entry in self.entries]
             is_outer = type(leaf) is Tensor and not first.rows and trial.is_older(leaf) and is_fixed(leaf._layout)
+            is_outer = is_outer and self._t.context_of(leaf) is not trial.context  # or each is another object
             if (is_immutable(leaf) or is_outer) and all(is_same(leaf, other) for other in leaves):
                 self._forms.append(None)
                 continue
