@@ -159,6 +159,7 @@ np.add({b}, 1, out={a}, where={c} > 0)
 {a}[{view}] = {b} @ {c}{turned}
 rt.cond({b}.sum() > 0, lambda: {a}.fill(3), lambda: None)
 """
+# NumPy squares an array by a multiplication, but a scalar by the C library's `pow`, which may round otherwise.
 _ROUNDED = """
 {a} {operator} {b}
 {a} {operator} {number}
@@ -171,7 +172,7 @@ _ROUNDED = """
 -{a} {operator} {b}
 {a} {operator} -({b} * {c})
 {a} / {b}.ravel()[0]
-{a} ** 2 {sign} {b}
+{a}[...] ** 2 {sign} {b}
 np.reciprocal({a} + 0.5)
 np.sqrt(abs({a})) {operator} {b}
 {b} / np.sqrt({a} * {a} + {number})
