@@ -211,7 +211,11 @@ def check(seed, device="cpu"):
         arrays = _arguments(np.random.default_rng([seed, call]))
         with np.errstate(all="ignore"):
             want = _outcome(lambda *given: scope["program"](Plain, *given), to_device(arrays, "cpu"))
-            got = _outcome(step if len(want) > len(arrays) else lenient, arrays)
+            try:
+                got = _outcome(step if len(want) > len(arrays) else lenient, arrays)
+            except rt.TraceError as error:  # a body that never runs is traced too, and may have a bad constant index
+                assert "out of bounds" in str(error)
+                got = _outcome(lenient, arrays)
         assert len(got) == len(want), f"seed {seed}\n{source}"
         for ours, theirs in zip(got, want, strict=True):
             assert_same_bits(ours, theirs, f"seed {seed}\n{source}")
