@@ -5,6 +5,7 @@ import pytest
 
 import opruntime as rt
 from opruntime.ir.kernel import KernelSpec
+from opruntime.tracing._eager import layout_of
 from support.cpu_kernels import Guards, refer, run_spec
 
 DTYPES = [np.dtype(code) for code in "?bhiqBHIQefdFD"]
@@ -177,3 +178,11 @@ def test_offsets_beyond_32_bits():
 def test_a_dtype_without_a_kernel_is_refused():
     with pytest.raises(TypeError, match="argsort: the CPU has no kernel for datetime64"):
         run(Guards(), "argsort", [np.zeros(3, "M8[s]")], np.empty(3, np.int64))
+
+
+@pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 3)], ids=str)
+def test_an_empty_array_is_not_read_as_a_broadcast_element(shape):
+    """The sanitizers see the read itself."""
+    empty = np.zeros(shape, np.int32)
+    assert layout_of(empty).strides[shape.index(0)] != 0
+    assert rt.asarray(empty).sum() == 0

@@ -45,7 +45,8 @@ cdef inline int describe(
 
 
 cpdef layout_of(array):
-    if cnp.PyArray_Check(array) and _has_row_major_strides(array):
+    """NumPy gives an empty array strides of 0, which would pass for one element that repeats, and have that read."""
+    if (cnp.PyArray_Check(array) and _has_row_major_strides(array)) or 0 in array.shape:
         return dense_layout(array.shape)
     return Layout(array.shape, tuple([stride // array.itemsize for stride in array.strides]))
 
