@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import opruntime as rt
 from support.arrays import assert_same_bits, to_device, to_host
@@ -68,11 +68,20 @@ def is_identical(got, want):
     )
 
 
+def assert_same_whole_numbers(got, want, message=""):
+    """Sizes other than the first call's can make sums that are too large for float32 to hold exactly."""
+    largest = np.abs(want).max(initial=0) if np.result_type(want) == np.float32 else 0
+    if 2**24 < largest < np.inf:
+        assert_allclose(got, want, rtol=0, atol=1e-6 * largest, err_msg=message, strict=True)
+    else:
+        assert_array_equal(got, want, message, strict=True)
+
+
 def check(program, mode, device="cpu"):
     # On CuPy's arrays a step would follow CuPy, so a jitted one gets NumPy's.
     function = MODES[mode](program.function, **{} if device == "cpu" or mode == "eager" else {"device": device})
     # Which zero a maximum or a matrix product gives is open.
-    compare = assert_same_bits if isinstance(program, RoundedProgram) else partial(assert_array_equal, strict=True)
+    compare = assert_same_bits if isinstance(program, RoundedProgram) else assert_same_whole_numbers
     for call in range(len(program.sizes)):
         theirs, ours = program.arguments(call), program.arguments(call)
         if device != "cpu" and mode == "eager":
