@@ -67,7 +67,10 @@ def try_python_program(writer, dynamic, seed):
 
     for source in iter(writer(seed).program, None):
         with contextlib.suppress(twin_runs.Endless):
-            return difference(source) and f"{(source := shortened(source, difference))}\n{difference(source)}"
+            if not difference(source):
+                return None
+            source = shortened(source, difference)
+            return f"{source}\n{difference(source)}"
 
 
 def try_nest(check, seed):

@@ -215,7 +215,8 @@ class Jitted(Dispatcher):
             self._notice(*block.fallback)
         heading = [f"trace {call}: {reason}"] if point.blocks or point is self._start else []
         for line in heading + [f"  {line}" for line in block.summary or ()]:
-            self._reasons += [line] * (not self._reasons or line != self._reasons[-1])
+            if not self._reasons or line != self._reasons[-1]:
+                self._reasons.append(line)
         point.blocks.insert(0, block)
         if len(point.blocks) > MOST_BLOCKS and (dropped := point.blocks.pop().executor):
             self._past_resizes += dropped.graph.resize_count

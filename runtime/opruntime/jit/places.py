@@ -33,7 +33,7 @@ class Obstacle(BaseException):
 
 
 class RunPlainly(Obstacle):
-    """No block can start at this point. With None for the problem, that holds for this call alone, as if it raises."""
+    """No block can start at this point. With None for the problem, that is because the step raises."""
 
 
 class Stop(Obstacle):
